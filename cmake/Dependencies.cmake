@@ -1,0 +1,43 @@
+# An installed package is used first. Otherwise a pinned release is fetched.
+
+include(FetchContent)
+
+# A macro, so that the package's variables and targets reach the caller.
+macro(brigade_require package target repository tag)
+  if(NOT TARGET ${target})
+    find_package(${package} CONFIG QUIET)
+  endif()
+  if(NOT TARGET ${target} AND NOT ${package}_FOUND)
+    message(STATUS "brigade: ${package} is not installed; fetching ${repository} ${tag}")
+    FetchContent_Declare(${package} SYSTEM
+      URL https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz
+      DOWNLOAD_EXTRACT_TIMESTAMP ON)
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+
+foreach(part TESTS EXAMPLES CONTRIB INSTALL)
+  set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+endforeach()
+brigade_require(hwy hwy::hwy google/highway 1.2.0)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+
+brigade_require(spdlog spdlog::spdlog gabime/spdlog v1.15.3)
+
+if(BRIGADE_MPI)  # AUTO counts as true
+  set(MPI_CXX_SKIP_MPICXX ON)
+  if(BRIGADE_MPI STREQUAL "AUTO")
+    find_package(MPI 3 COMPONENTS CXX QUIET)
+  else()
+    find_package(MPI 3 COMPONENTS CXX REQUIRED)
+  endif()
+endif()
+if(BRIGADE_MPI AND MPI_CXX_FOUND)
+  set(BRIGADE_HAS_MPI ON)
+else()
+  message(STATUS "brigade: building without MPI")
+endif()

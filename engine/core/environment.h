@@ -1,0 +1,39 @@
+// Every environment variable that brigade reads is read here.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace brigade {
+
+enum class TransportChoice : std::uint8_t { automatic, shm, mpi, gloo };
+enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
+
+struct Environment {
+  // BRIGADE_TRANSPORT: what carries host tensors.
+  TransportChoice transport = TransportChoice::automatic;
+  // BRIGADE_THREADS: how many threads reduce beside the caller. Unset: one if a core is spare.
+  std::optional<int> threads;
+  // BRIGADE_TIMEOUT, in seconds.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // BRIGADE_LOG: a level, such as "debug", for rank 0, or "debug:all" for every rank.
+  LogLevel log_level = LogLevel::warning;
+  bool log_all_ranks = false;
+  // BRIGADE_LOG_FILE: the log is appended here as well.
+  std::string log_file;
+  // BRIGADE_* names that are set and mean nothing.
+  std::vector<std::string> unknown;
+
+  // A bad value is a UsageError that lists the good ones.
+  static Environment read();
+};
+
+const char* name_of(TransportChoice choice);
+
+// A launcher's variable. One that is empty counts as unset.
+std::optional<std::string> environment_variable(const char* name);
+
+}  // namespace brigade

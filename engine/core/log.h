@@ -1,0 +1,42 @@
+// The engine's log. It keeps spdlog out of every header, because torch bundles another fmt.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/environment.h"
+#include "core/text.h"
+
+namespace brigade {
+
+// Debug and info lines come from rank 0 alone, unless BRIGADE_LOG asks for all. A warning is about
+// the rank's own trouble, so every rank shows it.
+class Log {
+ public:
+  Log() = default;  // says nothing
+  Log(const Environment& environment, int rank);
+
+  bool shows(LogLevel level) const { return level >= level_; }
+
+  template <class... Parts>
+  void debug(const Parts&... parts) const {
+    if (shows(LogLevel::debug)) write(LogLevel::debug, cat(parts...));
+  }
+  template <class... Parts>
+  void info(const Parts&... parts) const {
+    if (shows(LogLevel::info)) write(LogLevel::info, cat(parts...));
+  }
+  template <class... Parts>
+  void warning(const Parts&... parts) const {
+    if (shows(LogLevel::warning)) write(LogLevel::warning, cat(parts...));
+  }
+
+ private:
+  struct Sinks;
+  void write(LogLevel level, const std::string& message) const;
+
+  LogLevel level_ = LogLevel::off;
+  std::shared_ptr<Sinks> sinks_;
+};
+
+}  // namespace brigade

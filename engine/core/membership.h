@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/log.h"
+#include "core/wait.h"
+
+namespace brigade {
+
+// Who a rank is within its group: what every layer needs to wait, and to word its errors.
+struct Membership {
+  std::string name = "world";
+  int rank = 0;                     // within the group
+  std::vector<int> global_ranks{};  // of every member, in the group's order
+  Patience patience{};
+  Log log{};
+
+  int size() const { return static_cast<int>(global_ranks.size()); }
+
+  // Messages give global ranks, which are the ones that users know.
+  std::string describe(std::span<const int> members) const {
+    std::vector<int> global;
+    for (const int member : members) global.push_back(global_ranks.at(member));
+    return describe_ranks(global);
+  }
+  std::string describe(int member) const { return describe({&member, 1}); }
+};
+
+}  // namespace brigade

@@ -1,0 +1,59 @@
+#include "core/rendezvous.h"
+
+#include <utility>
+
+namespace brigade {
+namespace {
+
+class StoreRendezvous final : public Rendezvous {
+ public:
+  StoreRendezvous(std::shared_ptr<Store> store, Membership members)
+      : store_(std::move(store)), members_(std::move(members)) {}
+
+  std::vector<std::string> all_gather(const std::string& mine) override {
+    ++meeting_;
+    store_->set(key(members_.rank), mine);
+    if (members_.rank != 0) return split_fields(fetch(key("all")));
+
+    std::vector<std::string> all(members_.size());
+    for (int rank = 0; rank < members_.size(); ++rank) all[rank] = fetch(key(rank));
+    store_->set(key("all"), join_fields(all));
+    return all;
+  }
+
+ private:
+  template <class Name>
+  std::string key(const Name& name) const {
+    return cat("brigade/", meeting_, "/", name);
+  }
+
+  std::string fetch(const std::string& key) {
+    std::optional<std::string> value;
+    wait_until([&] { return (value = store_->get(key)).has_value(); }, [&] { return lateness(); },
+               members_.patience, fault_);
+    return *value;
+  }
+
+  std::string lateness() {
+    std::vector<int> missing;
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      if (!store_->get(key(rank))) missing.push_back(rank);
+    }
+    if (missing.empty()) missing.push_back(0);  // everyone came, but rank 0 has not said so
+    return cat(members_.describe(members_.rank), " is opening a channel of group \"", members_.name,
+               "\", but ", members_.describe(missing), " did not arrive");
+  }
+
+  std::shared_ptr<Store> store_;
+  Membership members_;
+  Fault fault_;
+  std::uint64_t meeting_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Rendezvous> store_rendezvous(std::shared_ptr<Store> store, Membership members) {
+  return std::make_unique<StoreRendezvous>(std::move(store), std::move(members));
+}
+
+}  // namespace brigade

@@ -1,0 +1,103 @@
+#include "core/wait.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "core/text.h"
+
+namespace brigade {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A peer in the same operation answers within the first span. Yielding through the second lets a
+// peer that shares this core run, and still spares a wake-up. After that, sleep.
+constexpr Clock::duration spin_time = 3us;
+constexpr Clock::duration yield_time = 200us;
+// How soon a sleeper notices a fault, an interrupt or a dead peer.
+constexpr Clock::duration longest_sleep = 50ms;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fault) {
+  Clock::time_point idle_since{};
+  Clock::time_point interrupt_checked{};
+  for (Poll last = Poll::progressed;;) {
+    const Poll state = awaited.poll();
+    if (state == Poll::done) return;
+    fault.check();
+    if (state == Poll::idle) {
+      const auto now = Clock::now();
+      if (last != Poll::idle) idle_since = interrupt_checked = now;
+      const auto idle = now - idle_since;
+      if (idle < spin_time) {
+        relax();
+      } else if (idle < yield_time) {
+        std::this_thread::yield();
+      } else if (idle >= patience.timeout) {
+        throw TimeoutError(cat(awaited.lateness(), " within ", describe_seconds(patience.timeout),
+                               ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT)."));
+      } else {
+        awaited.sleep(idle, longest_sleep);
+      }
+      if (patience.interrupt && now - interrupt_checked >= longest_sleep) {
+        interrupt_checked = now;
+        patience.interrupt();
+      }
+    }
+    last = state;
+  }
+}
+
+}  // namespace
+
+void Fault::set(std::exception_ptr error) {
+  const std::lock_guard lock(mutex_);
+  if (error_) return;
+  error_ = std::move(error);
+  set_.store(true, std::memory_order_release);
+}
+
+void Fault::check() const {
+  if (is_set()) std::rethrow_exception(error_);
+}
+
+void Awaited::sleep(Clock::duration idle, Clock::duration limit) {
+  std::this_thread::sleep_for(std::min(idle / 16, limit));
+}
+
+void wait(Awaited& awaited, const Patience& patience, Fault& fault) {
+  try {
+    poll_until_done(awaited, patience, fault);
+  } catch (const Error&) {
+    fault.set(std::current_exception());
+    throw;
+  } catch (const std::exception& error) {
+    fault.set(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+    throw;
+  }
+}
+
+void wait_until(const std::function<bool()>& condition,
+                const std::function<std::string()>& lateness, const Patience& patience,
+                Fault& fault) {
+  struct Condition final : Awaited {
+    Condition(const std::function<bool()>& holds, const std::function<std::string()>& explain)
+        : holds(holds), explain(explain) {}
+    Poll poll() override { return holds() ? Poll::done : Poll::idle; }
+    std::string lateness() override { return explain(); }
+    const std::function<bool()>& holds;
+    const std::function<std::string()>& explain;
+  } awaited(condition, lateness);
+  wait(awaited, patience, fault);
+}
+
+}  // namespace brigade

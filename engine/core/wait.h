@@ -1,0 +1,59 @@
+// The one way that brigade waits for a peer: abortable, with a deadline, and asleep when idle.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+
+namespace brigade {
+
+using Clock = std::chrono::steady_clock;
+
+struct Patience {
+  // How long a wait may go without progress.
+  std::chrono::milliseconds timeout{};
+  // Called now and then during a long wait. It throws to end the wait, as for Ctrl-C.
+  std::function<void()> interrupt{};
+};
+
+// The first error that broke a channel. Every wait on that channel throws it from then on.
+class Fault {
+ public:
+  void set(std::exception_ptr error);
+  bool is_set() const { return set_.load(std::memory_order_acquire); }
+  void check() const;
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> set_{false};
+  std::exception_ptr error_;
+};
+
+enum class Poll : std::uint8_t { idle, progressed, done };
+
+// Something to wait for.
+class Awaited {
+ public:
+  virtual ~Awaited() = default;
+  // Does what can be done without waiting.
+  virtual Poll poll() = 0;
+  // Sleeps until poll() may have news, for `limit` at most. By default that is a nap, which grows
+  // with the time already spent `idle`.
+  virtual void sleep(Clock::duration idle, Clock::duration limit);
+  // What is waiting and for whom, to stand before "within 30 s".
+  virtual std::string lateness() = 0;
+};
+
+// Polls until done. Throws the fault, once that is set; anything else that ends the wait early, a
+// TimeoutError included, becomes the fault.
+void wait(Awaited& awaited, const Patience& patience, Fault& fault);
+
+// The same, for a condition that must be asked again and again.
+void wait_until(const std::function<bool()>& condition,
+                const std::function<std::string()>& lateness, const Patience& patience,
+                Fault& fault);
+
+}  // namespace brigade

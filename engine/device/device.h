@@ -1,0 +1,101 @@
+// Memory, streams, events and kernels: all that buckets and transports know of a device.
+#pragma once
+
+#include <brigade/types.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace brigade {
+
+// A point in a stream's work. Every method throws the error of work that failed before that point.
+class Event {
+ public:
+  virtual ~Event() = default;
+  // Whether the work has finished. Never waits.
+  virtual bool done() = 0;
+  // Holds back what `consumer` is given from now on. On a GPU the calling thread goes on.
+  virtual void block(Stream consumer) = 0;
+  // Holds back the calling thread.
+  virtual void synchronize() = 0;
+};
+using EventPtr = std::shared_ptr<Event>;
+
+// One tensor's part in a bucket, in elements. Spans are sorted by offset and do not overlap.
+struct Span {
+  const void* source = nullptr;  // null: an absent gradient, which counts as zeros
+  std::size_t offset = 0;
+  std::size_t count = 0;
+};
+
+// Where a kernel puts one Statistics for each span. They are valid once its work is done.
+struct Readings {
+  std::shared_ptr<Statistics> table;  // from Device::allocate_statistics; null: none are taken
+  double eps = 0;
+};
+
+// Gathers tensors into one buffer: buffer[offset + i] = source[i] / divisor, and zeros between the
+// spans. A source may already be its own place in the buffer, if the types are equal.
+struct PackJob {
+  std::vector<Span> spans;
+  DType source_type{};
+  void* buffer = nullptr;
+  DType buffer_type{};
+  std::size_t count = 0;  // of the buffer, padding included
+  double divisor = 1;
+  Readings readings{};  // of the sources
+};
+
+// Finishes a sum: result[offset + i] = buffer[offset + i] / divisor, for each span. The two may be
+// the same array, if the types are equal.
+struct MeanJob {
+  std::vector<Span> spans;  // their sources are not used
+  const void* buffer = nullptr;
+  DType buffer_type{};
+  void* result = nullptr;
+  DType result_type{};
+  double divisor = 1;
+  Readings readings{};  // of the results
+};
+
+// output = (inputs[0] + inputs[1] + ...) / divisor, added in that order in fp32 or wider and
+// rounded once. The output may be one of the inputs.
+struct SumJob {
+  std::vector<const void*> inputs;
+  void* output = nullptr;
+  DType type{};
+  std::size_t count = 0;
+  double divisor = 1;
+};
+
+// Calls that take a stream queue their work on it. Their memory must outlive that work.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceId id() const = 0;
+  // Of a slot, in bytes.
+  virtual std::size_t alignment() const = 0;
+
+  // Zeroed and aligned, and ready for use on any stream.
+  virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) = 0;
+  // An array that kernels write and the host reads.
+  virtual std::shared_ptr<Statistics> allocate_statistics(std::size_t count) = 0;
+
+  // A stream for communication. The pointer is the Stream; dropping it waits for its work.
+  virtual std::shared_ptr<void> make_stream() = 0;
+  virtual EventPtr record(Stream stream) = 0;
+
+  virtual void pack(Stream stream, PackJob job) = 0;
+  virtual void mean(Stream stream, MeanJob job) = 0;
+  virtual void sum(Stream stream, SumJob job) = 0;
+  virtual void copy(Stream stream, void* destination, const void* source, std::size_t bytes) = 0;
+  virtual void zero(Stream stream, void* destination, std::size_t bytes) = 0;
+};
+
+inline std::string name_of(DeviceId device) {
+  return device.kind == DeviceId::Kind::host ? "cpu" : "cuda:" + std::to_string(device.index);
+}
+
+}  // namespace brigade

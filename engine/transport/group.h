@@ -1,0 +1,41 @@
+#pragma once
+
+#include <brigade/communicator.h>
+
+#include <functional>
+#include <memory>
+
+#include "core/environment.h"
+#include "core/membership.h"
+#include "core/rendezvous.h"
+#include "transport/network.h"
+
+namespace brigade {
+
+// A set of ranks and the means to connect them. Whoever knows the launcher fills it in.
+struct Group {
+  // Opens a new conversation between all members. Collective.
+  using Connect = std::function<std::unique_ptr<Network>()>;
+
+  // Reads the environment. `global_ranks` lists the members.
+  Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout);
+
+  Environment environment;
+  Membership members;
+  std::unique_ptr<Rendezvous> rendezvous;
+  Connect connect_mpi;   // empty unless the job runs under MPI
+  Connect connect_gloo;  // empty outside PyTorch
+  // How many threads this rank computes with. Cores beyond those are spare.
+  int compute_threads = 1;
+
+  // The size of the pieces that the shm transport works in: small enough to stay in the cache
+  // between one rank's copy and another's sum.
+  std::size_t chunk_bytes = 128 << 10;
+  // The most that the staged transport holds for one all-to-all.
+  std::size_t scratch_bytes = 16 << 20;
+};
+
+// 0, 1, ..., size - 1.
+std::vector<int> first_ranks(int size);
+
+}  // namespace brigade

@@ -1,0 +1,49 @@
+// What a rank says about each operation, so that its peers can check that they are in the same one.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "core/membership.h"
+
+namespace brigade {
+
+enum class Operation : std::uint8_t {
+  bucket,
+  agreement,
+  allreduce,
+  broadcast,
+  allgather,
+  reduce_scatter,
+  barrier,
+};
+
+// Plain bytes, equal on all ranks.
+struct Header {
+  Header() = default;
+  // `detail` holds whatever else must match, in words: "fp32, sum". Its first 31 bytes are kept.
+  Header(Operation operation, std::uint64_t count, std::string_view detail = {});
+
+  std::uint64_t channel = 0;
+  std::uint64_t sequence = 0;
+  std::uint64_t count = 0;  // of elements; of bytes if the operation has no type
+  std::array<char, 31> detail{};
+  Operation operation{};
+
+  bool operator==(const Header&) const = default;
+};
+static_assert(sizeof(Header) == 56, "a header and its stamp share one cache line");
+
+// "allreduce #12 (1024 x fp32, sum)".
+std::string describe(const Header& header);
+
+// Throws a MismatchError that shows both sides, unless they are equal.
+void check_headers(const Membership& members, const Header& mine, int peer, const Header& theirs);
+
+// The start of a TimeoutError. `missing` may be empty, if that is not known.
+std::string describe_lateness(const Membership& members, const Header& header,
+                              std::span<const int> missing);
+
+}  // namespace brigade

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <memory>
+
+#include "core/membership.h"
+#include "transport/network.h"
+
+namespace brigade::mpi {
+
+// A conversation on a duplicate of `comm`, whose ranks are `members`. Collective, with a deadline.
+std::unique_ptr<Network> open_network(MPI_Comm comm, const Membership& members);
+
+// Throws unless MPI may be called from the staged transport's thread.
+void require_threads();
+
+}  // namespace brigade::mpi

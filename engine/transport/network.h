@@ -1,0 +1,42 @@
+// Collectives on host memory between any hosts: what brigade asks of MPI or of Gloo.
+#pragma once
+
+#include <brigade/types.h>
+
+#include <memory>
+#include <vector>
+
+#include "core/wait.h"
+
+namespace brigade {
+
+// An operation under way. If it is dropped unfinished, its memory must never be reused.
+class Request {
+ public:
+  virtual ~Request() = default;
+  // Drives the operation, and says whether it has finished. Never waits.
+  virtual bool done() = 0;
+  // Sleeps until the operation ends, for `limit` at most. Returns false at once if the operation
+  // moves only while done() is called.
+  virtual bool sleep(Clock::duration /*limit*/) { return false; }
+  // The ranks that have not been heard from, if the library can tell.
+  virtual std::vector<int> missing() { return {}; }
+};
+
+// One ordered conversation, driven by one thread at a time. No call waits, and any size works.
+class Network {
+ public:
+  virtual ~Network() = default;
+  virtual const char* name() const = 0;
+
+  virtual bool can_sum(DType type) const = 0;
+  virtual std::unique_ptr<Request> sum(void* data, std::size_t count, DType type) = 0;
+  // Block r of `send` goes to rank r, and block r of `receive` comes from it.
+  virtual std::unique_ptr<Request> all_to_all(const void* send, void* receive,
+                                              std::size_t block_bytes) = 0;
+  // In place: block r of `blocks` comes from rank r.
+  virtual std::unique_ptr<Request> all_gather(void* blocks, std::size_t block_bytes) = 0;
+  virtual std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) = 0;
+};
+
+}  // namespace brigade

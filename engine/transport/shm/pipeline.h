@@ -1,0 +1,138 @@
+// The protocol behind every shared-memory operation.
+//
+// An operation is a task of one or more steps, and a step has three phases:
+//
+//   rank 0   publish ──┬─→ combine ──┬─→ collect      publish: put out what the peers will read
+//                      ╳             ╳                combine: work on what all have published
+//   rank 1   publish ──┴─→ combine ──┴─→ collect      collect: take what all have combined
+//
+// Steps are numbered through the pipeline's life, and each rank counts in shared memory how many
+// it has taken through each phase. A rank alone writes its counters, after the phase's work, with
+// release order; peers load them with acquire order before they touch what that phase wrote or
+// overwrite what it read. Nothing else orders the data, and no phase ever waits: one that is not
+// due is left for a later poll. So publishing runs ahead of a late peer, across tasks too.
+//
+// A rank about to sleep sets its `asleep` flag and then reads the counters again; a rank that has
+// moved a counter then reads the flags. All four accesses are sequentially consistent, so at least
+// one of the two sees the other.
+//
+// Whoever submits or waits does the work. Each rank also has a helper thread, which a waiting peer
+// calls before it sleeps. That guarantees progress whatever this rank's own thread is blocked in,
+// and costs nothing while the ranks keep pace.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/membership.h"
+#include "device/device.h"
+#include "transport/header.h"
+
+namespace brigade::shm {
+
+class Pipeline;
+struct Board;
+
+class Task : public Event {
+ public:
+  bool done() final;
+  void block(Stream /*consumer*/) final { synchronize(); }
+  void synchronize() final;
+
+  // Called once, with null or the error, by whichever thread ends the task. The pipeline is locked
+  // then, so this and the task's destructor must neither block nor use the pipeline.
+  std::function<void(std::exception_ptr)> on_end;
+
+ protected:
+  // A `staged` task uses stage(), so it publishes only as far ahead as the ring is deep.
+  Task(Header header, std::size_t steps, bool staged);
+
+  virtual void publish(std::size_t /*step*/) {}
+  virtual void combine(std::size_t /*step*/) {}
+  virtual void collect(std::size_t /*step*/) {}
+
+  int rank() const;
+  int ranks() const;
+  std::size_t steps() const { return steps_; }
+  // The buffer of Pipeline::stage_bytes() that `rank` writes for this step.
+  std::byte* stage(int rank, std::size_t step) const;
+
+ private:
+  friend class Pipeline;
+  enum class State : std::uint8_t { pending, finished, failed };
+  std::uint64_t end() const { return first_ + steps_; }
+
+  Header header_;
+  std::size_t steps_;
+  bool staged_;
+  Pipeline* pipeline_ = nullptr;
+  std::uint64_t first_ = 0;  // the pipeline's number for step 0
+  std::atomic<State> state_{State::pending};
+  std::exception_ptr error_;
+};
+
+// Who works on a task until someone waits for it.
+enum class Driver : std::uint8_t {
+  caller,  // submit() does all that is due, then returns
+  helper,  // submit() returns at once
+};
+
+// Thread-safe. Every rank must submit the same tasks in the same order.
+class Pipeline {
+ public:
+  // How much zeroed shared memory each rank brings.
+  static std::size_t board_bytes(std::size_t stage_bytes);
+
+  // `boards` holds that memory, for every rank.
+  Pipeline(Membership members, std::uint64_t channel, std::vector<std::shared_ptr<std::byte>> boards,
+           std::size_t stage_bytes);
+  // Pending tasks fail. No thread may be waiting for one.
+  ~Pipeline();
+
+  void submit(const std::shared_ptr<Task>& task, Driver driver);
+  // Fails every pending and later task, here and on the peers.
+  void abort(std::exception_ptr error);
+
+  const Membership& members() const { return members_; }
+  std::size_t stage_bytes() const { return stage_bytes_; }
+
+ private:
+  friend class Task;
+  class Waiter;
+
+  Board& board(int rank) const;
+  bool advance();
+  bool publish_step();
+  bool combine_step();
+  bool collect_step();
+  void fail_pending();
+  void check_peers(const Task& task) const;
+  std::string lateness();
+  void wait_for(Task& task);
+  void help();
+
+  const Membership members_;
+  const std::uint64_t channel_;
+  const std::vector<std::shared_ptr<std::byte>> boards_;
+  const std::size_t stage_bytes_;
+  Fault fault_;
+
+  std::mutex mutex_;
+  std::deque<std::shared_ptr<Task>> tasks_;  // the front one is the next to collect
+  std::size_t publishing_ = 0;               // indices into tasks_
+  std::size_t combining_ = 0;
+  std::uint64_t next_sequence_ = 0;
+  std::uint64_t next_step_ = 0;
+
+  std::atomic<int> waiters_{0};  // while there are any, the helper stands back
+  std::atomic<bool> closing_{false};
+  std::thread helper_;
+};
+
+}  // namespace brigade::shm

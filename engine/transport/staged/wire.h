@@ -1,0 +1,32 @@
+// The collectives under the staged transport: NCCL on a GPU, a Network on the host.
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "device/device.h"
+#include "transport/header.h"
+
+namespace brigade {
+
+// Calls queue their work on a stream of the transport's device, and mean what Network's do.
+class Wire {
+ public:
+  virtual ~Wire() = default;
+  virtual std::string name() const = 0;
+
+  // Comes first in every operation, which may then make several of the calls below.
+  virtual void announce(Stream stream, const Header& header) = 0;
+
+  virtual bool can_sum(DType type) const = 0;
+  virtual void sum(Stream stream, void* data, std::size_t count, DType type) = 0;
+  virtual void all_to_all(Stream stream, const void* send, void* receive,
+                          std::size_t block_bytes) = 0;
+  virtual void all_gather(Stream stream, void* blocks, std::size_t block_bytes) = 0;
+  virtual void broadcast(Stream stream, void* data, std::size_t bytes, int root) = 0;
+
+  // Frees a stream that is stuck in this wire.
+  virtual void abort(std::exception_ptr error) = 0;
+};
+
+}  // namespace brigade

@@ -1,0 +1,78 @@
+// How buckets cross between ranks. The bucket says what must happen, and the transport may fuse it.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device/device.h"
+#include "transport/header.h"
+
+namespace brigade {
+
+struct ByteRange {
+  std::size_t offset = 0;
+  std::size_t size = 0;
+};
+
+struct BucketShape {
+  std::size_t count = 0;  // of elements, padding included
+  std::size_t slots = 0;
+  DType type{};
+  DType wire{};
+
+  std::size_t bytes() const { return count * size_of(type); }
+};
+
+class BucketMemory {
+ public:
+  virtual ~BucketMemory() = default;
+  // Whoever holds a copy of this pointer keeps its addresses valid.
+  virtual const std::shared_ptr<std::byte>& block() const = 0;
+  // Leaves the present block to its other holders, with the `kept` ranges intact, and goes on at
+  // new addresses with undefined contents. Peers take no part. No reduction may be in flight.
+  virtual void retire(std::span<const ByteRange> kept) = 0;
+};
+
+// memory[span] = (the sum over ranks of that span's source) / divisor, for a run of slots.
+struct Reduction {
+  BucketMemory* memory = nullptr;
+  std::size_t bucket = 0;      // its index in the plan
+  std::size_t first_slot = 0;  // the slot of spans[0]
+  std::vector<Span> spans;     // never empty; a source may be its own slot
+  DType type{};                // of sources and result
+  DType wire{};
+  Accumulate accumulate{};
+  int divisor = 1;
+  Readings local{};
+  Readings reduced{};
+  std::vector<EventPtr> pre{};  // the sources are ready after these: one for each producing stream
+
+  // The elements from the first span's start to the last one's end.
+  std::size_t begin() const { return spans.front().offset; }
+  std::size_t count() const { return spans.back().offset + spans.back().count - begin(); }
+  Header header() const;
+};
+
+// One ordered conversation, for one device. Every rank makes the same calls in the same order, and
+// keeps a call's memory alive until the event that it returns, the post event, has passed.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual std::string name() const = 0;
+  virtual Device& device() = 0;
+
+  // Zeroed memory for a whole plan. It may wait for the peers. Nothing may be in flight.
+  virtual std::vector<std::unique_ptr<BucketMemory>> allocate(
+      std::span<const BucketShape> shapes) = 0;
+  virtual EventPtr reduce(Reduction reduction) = 0;
+  virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
+  // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
+  virtual EventPtr agree(std::span<std::uint8_t> flags) = 0;
+  // Fails every pending and later call with this error. Once it returns, or at the latest once the
+  // transport is destroyed, no source is being read.
+  virtual void abort(std::exception_ptr error) = 0;
+};
+
+}  // namespace brigade

@@ -1,0 +1,12 @@
+brigade_require(Catch2 Catch2::Catch2 catchorg/Catch2 v3.8.1)
+
+# brigade_test(NAME SOURCES... [LABELS ...] [LIBRARIES ...]) makes the program NAME-tests.
+function(brigade_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "LABELS;LIBRARIES")
+  add_executable(${name}-tests ${arg_UNPARSED_ARGUMENTS})
+  target_include_directories(${name}-tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name}-tests PRIVATE
+    brigade_warnings Catch2::Catch2WithMain ${arg_LIBRARIES})
+  add_test(NAME ${name} COMMAND ${name}-tests)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
+endfunction()
