@@ -5,12 +5,34 @@ add_library(brigade_engine STATIC
   core/rendezvous.cpp
   core/text.cpp
   core/wait.cpp
+  device/host.cpp
+  transport/channel.cpp
+  transport/communicator.cpp
+  transport/group.cpp
   transport/header.cpp
+  transport/network.cpp
+  transport/shm/board.cpp
+  transport/shm/collectives.cpp
+  transport/shm/courier.cpp
+  transport/shm/fused_pass.cpp
+  transport/shm/node.cpp
+  transport/shm/pipeline.cpp
+  transport/shm/segment.cpp
+  transport/shm/transport.cpp
+  transport/staged/host_wire.cpp
+  transport/staged/transport.cpp
+  transport/transport.cpp
 )
 target_include_directories(brigade_engine PUBLIC .)
 target_link_libraries(brigade_engine
   PUBLIC brigade_kernels Threads::Threads
   PRIVATE brigade_warnings spdlog::spdlog)
+
+# Apart, so that the Python package can be imported where libmpi is missing.
+if(BRIGADE_HAS_MPI)
+  add_library(brigade_mpi STATIC transport/mpi/communicator.cpp transport/mpi/network.cpp)
+  target_link_libraries(brigade_mpi PUBLIC brigade_engine MPI::MPI_CXX PRIVATE brigade_warnings)
+endif()
 
 if(BRIGADE_TORCH)
   add_subdirectory(torch)

@@ -40,8 +40,7 @@ class StoreRendezvous final : public Rendezvous {
       if (!store_->get(key(rank))) missing.push_back(rank);
     }
     if (missing.empty()) missing.push_back(0);  // everyone came, but rank 0 has not said so
-    return cat(members_.describe(members_.rank), " is opening a channel of group \"", members_.name,
-               "\", but ", members_.describe(missing), " did not arrive");
+    return describe_absence(members_, missing);
   }
 
   std::shared_ptr<Store> store_;
@@ -51,6 +50,12 @@ class StoreRendezvous final : public Rendezvous {
 };
 
 }  // namespace
+
+std::string describe_absence(const Membership& members, std::span<const int> missing) {
+  return cat(members.describe(members.rank), " is opening a channel of group \"", members.name,
+             "\", but ", missing.empty() ? "some rank" : members.describe(missing),
+             " did not arrive");
+}
 
 std::unique_ptr<Rendezvous> store_rendezvous(std::shared_ptr<Store> store, Membership members) {
   return std::make_unique<StoreRendezvous>(std::move(store), std::move(members));

@@ -70,6 +70,14 @@ void Fault::check() const {
   if (is_set()) std::rethrow_exception(error_);
 }
 
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& exception) {
+    return exception.what();
+  }
+}
+
 void Awaited::sleep(Clock::duration idle, Clock::duration limit) {
   std::this_thread::sleep_for(std::min(idle / 16, limit));
 }

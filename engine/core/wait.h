@@ -7,6 +7,7 @@
 #include <exception>
 #include <functional>
 #include <mutex>
+#include <string>
 
 namespace brigade {
 
@@ -24,6 +25,7 @@ class Fault {
  public:
   void set(std::exception_ptr error);
   bool is_set() const { return set_.load(std::memory_order_acquire); }
+  std::exception_ptr error() const { return is_set() ? error_ : nullptr; }
   void check() const;
 
  private:
@@ -31,6 +33,8 @@ class Fault {
   std::atomic<bool> set_{false};
   std::exception_ptr error_;
 };
+
+std::string message_of(const std::exception_ptr& error);
 
 enum class Poll : std::uint8_t { idle, progressed, done };
 
@@ -51,7 +55,7 @@ class Awaited {
 // TimeoutError included, becomes the fault.
 void wait(Awaited& awaited, const Patience& patience, Fault& fault);
 
-// The same, for a condition that must be asked again and again.
+// The same as wait(), for a condition that must be asked again and again.
 void wait_until(const std::function<bool()>& condition,
                 const std::function<std::string()>& lateness, const Patience& patience,
                 Fault& fault);

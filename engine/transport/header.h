@@ -34,7 +34,6 @@ struct Header {
 
   bool operator==(const Header&) const = default;
 };
-static_assert(sizeof(Header) == 56, "a header and its stamp share one cache line");
 
 // "allreduce #12 (1024 x fp32, sum)".
 std::string describe(const Header& header);

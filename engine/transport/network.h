@@ -3,9 +3,12 @@
 
 #include <brigade/types.h>
 
+#include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
+#include "core/rendezvous.h"
 #include "core/wait.h"
 
 namespace brigade {
@@ -38,5 +41,18 @@ class Network {
   virtual std::unique_ptr<Request> all_gather(void* blocks, std::size_t block_bytes) = 0;
   virtual std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) = 0;
 };
+
+// What a request waits on. A peer may be minutes late for the first, and that wait must cost no
+// CPU. The second starts when all have arrived, and may move only as fast as it is polled.
+enum class Phase : std::uint8_t { arrival, transfer };
+
+// The abortable wait, for a request. `lateness` words the timeout, given the missing ranks.
+void wait_for(Request& request, Phase phase,
+              const std::function<std::string(std::span<const int>)>& lateness,
+              const Patience& patience, Fault& fault);
+
+// Lets ranks that have a network meet without a store.
+std::unique_ptr<Rendezvous> network_rendezvous(std::unique_ptr<Network> network,
+                                               Membership members);
 
 }  // namespace brigade

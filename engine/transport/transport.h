@@ -70,8 +70,8 @@ class Transport {
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr agree(std::span<std::uint8_t> flags) = 0;
-  // Fails every pending and later call with this error. Once it returns, or at the latest once the
-  // transport is destroyed, no source is being read.
+  // Fails every pending and later call with this error. Once it returns, the host no longer uses
+  // the memory of those calls.
   virtual void abort(std::exception_ptr error) = 0;
 };
 

@@ -12,6 +12,9 @@ namespace brigade::mpi {
 // A conversation on a duplicate of `comm`, whose ranks are `members`. Collective, with a deadline.
 std::unique_ptr<Network> open_network(MPI_Comm comm, const Membership& members);
 
+// That duplicate. It lives as long as the network.
+MPI_Comm communicator_of(const Network& network);
+
 // Throws unless MPI may be called from the staged transport's thread.
 void require_threads();
 

@@ -12,9 +12,9 @@
 // overwrite what it read. Nothing else orders the data, and no phase ever waits: one that is not
 // due is left for a later poll. So publishing runs ahead of a late peer, across tasks too.
 //
-// A rank about to sleep sets its `asleep` flag and then reads the counters again; a rank that has
-// moved a counter then reads the flags. All four accesses are sequentially consistent, so at least
-// one of the two sees the other.
+// A rank about to sleep listens on its bell and then reads the counters again; a rank that has
+// moved a counter then looks at the bells. All four accesses are sequentially consistent, so at
+// least one of the two sees the other.
 //
 // Whoever submits or waits does the work. Each rank also has a helper thread, which a waiting peer
 // calls before it sleeps. That guarantees progress whatever this rank's own thread is blocked in,
@@ -90,8 +90,8 @@ class Pipeline {
   static std::size_t board_bytes(std::size_t stage_bytes);
 
   // `boards` holds that memory, for every rank.
-  Pipeline(Membership members, std::uint64_t channel, std::vector<std::shared_ptr<std::byte>> boards,
-           std::size_t stage_bytes);
+  Pipeline(Membership members, std::uint64_t channel,
+           std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes);
   // Pending tasks fail. No thread may be waiting for one.
   ~Pipeline();
 
@@ -105,15 +105,20 @@ class Pipeline {
  private:
   friend class Task;
   class Waiter;
+  using Counter = std::atomic<std::uint64_t> Board::*;
 
   Board& board(int rank) const;
   bool advance();
   bool publish_step();
   bool combine_step();
   bool collect_step();
-  void fail_pending();
-  void check_peers(const Task& task) const;
+  bool all_passed(Counter counter, std::uint64_t step) const;
+  void move(Counter counter, std::uint64_t steps);
+  void end_front(const std::exception_ptr& error);
+  void check_headers_of(const Task& task) const;
+  void check_peers();
   std::string lateness();
+  void catch_up();
   void wait_for(Task& task);
   void help();
 

@@ -1,7 +1,10 @@
 // The collectives under the staged transport: NCCL on a GPU, a Network on the host.
 #pragma once
 
+#include <brigade/error.h>
+
 #include <exception>
+#include <span>
 #include <string>
 
 #include "device/device.h"
@@ -24,8 +27,12 @@ class Wire {
                           std::size_t block_bytes) = 0;
   virtual void all_gather(Stream stream, void* blocks, std::size_t block_bytes) = 0;
   virtual void broadcast(Stream stream, void* data, std::size_t bytes, int root) = 0;
+  // In place. Hosts agree among themselves, so only a host's wire is asked.
+  virtual void bitwise_or(Stream /*stream*/, std::span<std::uint8_t> /*flags*/) {
+    throw Error(name() + " carries no agreement");
+  }
 
-  // Frees a stream that is stuck in this wire.
+  // Frees a stream that is stuck in this wire. A host's wire also waits until its stream is idle.
   virtual void abort(std::exception_ptr error) = 0;
 };
 

@@ -1,0 +1,230 @@
+#include "device/host.h"
+
+#include <brigade/error.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <thread>
+#include <utility>
+
+#include "core/text.h"
+#include "kernels/cpu/kernels.h"
+
+namespace brigade {
+namespace {
+
+// Starts the span's figures afresh.
+cpu::Probe probe(const Readings& readings, std::size_t index) {
+  if (!readings.table) return {};
+  Statistics* into = readings.table.get() + index;
+  *into = {};
+  return {into, readings.eps};
+}
+
+void run(const PackJob& job) {
+  const std::size_t width = size_of(job.buffer_type);
+  auto* buffer = static_cast<std::byte*>(job.buffer);
+  std::size_t filled = 0;
+  for (std::size_t index = 0; index < job.spans.size(); ++index) {
+    const auto& [source, offset, count] = job.spans[index];
+    std::byte* slot = buffer + offset * width;
+    std::memset(buffer + filled * width, 0, (offset - filled) * width);
+    filled = offset + count;
+    if (source == nullptr) std::memset(slot, 0, count * width);
+    cpu::pack({.source = source != nullptr ? source : slot,
+               .source_type = source != nullptr ? job.source_type : job.buffer_type,
+               .destination = slot,
+               .destination_type = job.buffer_type,
+               .count = count,
+               .divisor = job.divisor,
+               .before = probe(job.readings, index)});
+  }
+  std::memset(buffer + filled * width, 0, (job.count - filled) * width);
+}
+
+void run(const MeanJob& job) {
+  for (std::size_t index = 0; index < job.spans.size(); ++index) {
+    const Span& span = job.spans[index];
+    cpu::pack({
+        .source =
+            static_cast<const std::byte*>(job.buffer) + span.offset * size_of(job.buffer_type),
+        .source_type = job.buffer_type,
+        .destination = static_cast<std::byte*>(job.result) + span.offset * size_of(job.result_type),
+        .destination_type = job.result_type,
+        .count = span.count,
+        .divisor = job.divisor,
+        .after = probe(job.readings, index),
+    });
+  }
+}
+
+void run(const SumJob& job) {
+  cpu::sum({.inputs = job.inputs,
+            .outputs = {&job.output, 1},
+            .type = job.type,
+            .wire = job.type,
+            .count = job.count,
+            .divisor = job.divisor});
+}
+
+}  // namespace
+
+// The host's event.
+class HostDevice::Mark final : public Event,
+                               private Awaited,
+                               public std::enable_shared_from_this<Mark> {
+ public:
+  explicit Mark(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  void pass() {
+    const std::lock_guard lock(mutex_);
+    passed_ = true;
+    changed_.notify_all();
+  }
+
+  bool done() override {
+    if (!passed_) state_->fault.check();
+    return passed_;
+  }
+
+  void block(Stream consumer) override;
+
+  void synchronize() override {
+    if (!passed_) wait(*this, state_->patience, state_->fault);
+  }
+
+ private:
+  Poll poll() override { return passed_ ? Poll::done : Poll::idle; }
+  void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, limit, [&] { return passed_.load(); });
+  }
+  std::string lateness() override { return "a host stream did not finish"; }
+
+  std::shared_ptr<State> state_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> passed_{false};
+};
+
+// The host's stream.
+class HostDevice::Queue {
+ public:
+  explicit Queue(std::shared_ptr<State> state)
+      : state_(std::move(state)), thread_([this] { serve(); }) {}
+
+  ~Queue() {
+    push(nullptr);
+    thread_.join();
+  }
+
+  void push(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(work));
+    filled_.notify_one();
+  }
+
+ private:
+  void serve() {
+    pthread_setname_np(pthread_self(), "brigade-stream");
+    while (const auto work = pop()) {
+      try {
+        const std::shared_lock lock(state_->working);
+        if (!state_->fault.is_set()) work();
+      } catch (const std::exception&) {
+        state_->fault.set(std::current_exception());
+      }
+    }
+  }
+
+  std::function<void()> pop() {
+    std::unique_lock lock(mutex_);
+    filled_.wait(lock, [&] { return !queue_.empty(); });
+    auto work = std::move(queue_.front());
+    queue_.pop_front();
+    return work;
+  }
+
+  std::shared_ptr<State> state_;
+  std::mutex mutex_;
+  std::condition_variable filled_;
+  std::deque<std::function<void()>> queue_;
+  std::thread thread_;
+};
+
+void HostDevice::Mark::block(Stream consumer) {
+  if (consumer == nullptr) return synchronize();
+  if (done()) return;
+  static_cast<Queue*>(consumer)->push([self = shared_from_this()] { self->synchronize(); });
+}
+
+HostDevice::HostDevice(const Patience& patience) : state_(std::make_shared<State>()) {
+  // The work on a stream has deadlines of its own, whose errors can name the peer.
+  state_->patience = {std::chrono::years(100), patience.interrupt};
+  const auto mark = std::make_shared<Mark>(state_);
+  mark->pass();
+  passed_ = mark;
+}
+
+void HostDevice::halt(std::exception_ptr error) {
+  state_->fault.set(std::move(error));
+  const std::unique_lock lock(state_->working);
+}
+
+void HostDevice::enqueue(Stream stream, std::function<void()> work) {
+  if (stream == nullptr) return work();
+  static_cast<Queue*>(stream)->push(std::move(work));
+}
+
+std::shared_ptr<std::byte> HostDevice::allocate(std::size_t bytes) {
+  bytes = std::max<std::size_t>(bytes, 1);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    throw Error(cat("cannot allocate ", describe_bytes(bytes), ": ", describe_errno(errno)));
+  }
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(data), [bytes, state = state_](std::byte* start) {
+            if (!state->keeps_memory) munmap(start, bytes);
+          }};
+}
+
+std::shared_ptr<Statistics> HostDevice::allocate_statistics(std::size_t count) {
+  const auto table = std::make_shared<std::vector<Statistics>>(count);
+  return {table, table->data()};
+}
+
+std::shared_ptr<void> HostDevice::make_stream() { return std::make_shared<Queue>(state_); }
+
+EventPtr HostDevice::record(Stream stream) {
+  if (stream == nullptr) return passed_;
+  auto mark = std::make_shared<Mark>(state_);
+  enqueue(stream, [mark] { mark->pass(); });
+  return mark;
+}
+
+void HostDevice::pack(Stream stream, PackJob job) {
+  enqueue(stream, [job = std::move(job)] { run(job); });
+}
+
+void HostDevice::mean(Stream stream, MeanJob job) {
+  enqueue(stream, [job = std::move(job)] { run(job); });
+}
+
+void HostDevice::sum(Stream stream, SumJob job) {
+  enqueue(stream, [job = std::move(job)] { run(job); });
+}
+
+void HostDevice::copy(Stream stream, void* destination, const void* source, std::size_t bytes) {
+  if (bytes > 0) enqueue(stream, [=] { std::memcpy(destination, source, bytes); });
+}
+
+void HostDevice::zero(Stream stream, void* destination, std::size_t bytes) {
+  if (bytes > 0) enqueue(stream, [=] { std::memset(destination, 0, bytes); });
+}
+
+}  // namespace brigade

@@ -1,0 +1,52 @@
+// The CPU as a device. A stream is a thread with a queue; the null stream is the calling thread.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <shared_mutex>
+
+#include "core/wait.h"
+#include "device/device.h"
+
+namespace brigade {
+
+class HostDevice final : public Device {
+ public:
+  explicit HostDevice(const Patience& patience);
+
+  // Once it is set, streams skip their work and events throw it. Work that throws sets it.
+  Fault& fault() { return state_->fault; }
+  // Sets the fault, and waits until no stream is at work.
+  void halt(std::exception_ptr error);
+  // From now on no allocation is freed, because a library may still write to one.
+  void keep_memory() { state_->keeps_memory = true; }
+  // Work that waits for a peer must have a deadline of its own, and heed the fault.
+  void enqueue(Stream stream, std::function<void()> work);
+
+  DeviceId id() const override { return {}; }
+  std::size_t alignment() const override { return 64; }
+  std::shared_ptr<std::byte> allocate(std::size_t bytes) override;
+  std::shared_ptr<Statistics> allocate_statistics(std::size_t count) override;
+  std::shared_ptr<void> make_stream() override;
+  EventPtr record(Stream stream) override;
+  void pack(Stream stream, PackJob job) override;
+  void mean(Stream stream, MeanJob job) override;
+  void sum(Stream stream, SumJob job) override;
+  void copy(Stream stream, void* destination, const void* source, std::size_t bytes) override;
+  void zero(Stream stream, void* destination, std::size_t bytes) override;
+
+ private:
+  struct State {
+    Patience patience;
+    Fault fault;
+    std::shared_mutex working;  // streams share it while they work
+    std::atomic<bool> keeps_memory{false};
+  };
+  class Queue;
+  class Mark;
+
+  std::shared_ptr<State> state_;  // events may outlive the device
+  EventPtr passed_;               // the calling thread's work is always done
+};
+
+}  // namespace brigade

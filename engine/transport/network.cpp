@@ -1,0 +1,95 @@
+#include "transport/network.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+namespace brigade {
+namespace {
+
+using namespace std::chrono_literals;
+
+class AwaitedRequest final : public Awaited {
+ public:
+  AwaitedRequest(Request& request, Phase phase,
+                 const std::function<std::string(std::span<const int>)>& lateness)
+      : request_(request), phase_(phase), lateness_(lateness) {}
+
+  Poll poll() override {
+    const auto start = Clock::now();
+    if (request_.done()) return Poll::done;
+    // MPI does not say whether a poll moved data, but one that did takes longer.
+    const auto end = Clock::now();
+    if (end - start > 10us) moved_ = end;
+    return Poll::idle;
+  }
+
+  void sleep(Clock::duration idle, Clock::duration limit) override {
+    if (request_.sleep(limit)) return;
+    if (phase_ == Phase::arrival)
+      return Awaited::sleep(idle, std::min<Clock::duration>(limit, 5ms));
+    if (Clock::now() - moved_ < 200us && idle < 10s) return std::this_thread::yield();
+    Awaited::sleep(idle / 8, std::min<Clock::duration>(limit, 2ms));
+  }
+
+  std::string lateness() override { return lateness_(request_.missing()); }
+
+ private:
+  Request& request_;
+  Phase phase_;
+  const std::function<std::string(std::span<const int>)>& lateness_;
+  Clock::time_point moved_ = Clock::now();
+};
+
+class NetworkRendezvous final : public Rendezvous {
+ public:
+  NetworkRendezvous(std::unique_ptr<Network> network, Membership members)
+      : network_(std::move(network)), members_(std::move(members)) {}
+
+  std::vector<std::string> all_gather(const std::string& mine) override {
+    fault_.check();
+    sizes_.assign(members_.size(), mine.size());
+    finish(*network_->all_gather(sizes_.data(), sizeof sizes_[0]));
+
+    const std::size_t block = *std::max_element(sizes_.begin(), sizes_.end());
+    blocks_.assign(block * members_.size(), '\0');
+    mine.copy(blocks_.data() + block * members_.rank, block);
+    finish(*network_->all_gather(blocks_.data(), block));
+
+    std::vector<std::string> all(members_.size());
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      all[rank] = blocks_.substr(rank * block, sizes_[rank]);
+    }
+    return all;
+  }
+
+ private:
+  void finish(Request& request) {
+    const auto lateness = [&](std::span<const int> missing) {
+      return describe_absence(members_, missing);
+    };
+    wait_for(request, Phase::arrival, lateness, members_.patience, fault_);
+  }
+
+  std::unique_ptr<Network> network_;
+  Membership members_;
+  Fault fault_;
+  std::vector<std::uint64_t> sizes_;
+  std::string blocks_;
+};
+
+}  // namespace
+
+void wait_for(Request& request, Phase phase,
+              const std::function<std::string(std::span<const int>)>& lateness,
+              const Patience& patience, Fault& fault) {
+  AwaitedRequest awaited(request, phase, lateness);
+  wait(awaited, patience, fault);
+}
+
+std::unique_ptr<Rendezvous> network_rendezvous(std::unique_ptr<Network> network,
+                                               Membership members) {
+  return std::make_unique<NetworkRendezvous>(std::move(network), std::move(members));
+}
+
+}  // namespace brigade

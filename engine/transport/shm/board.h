@@ -1,0 +1,72 @@
+// What one rank shows its peers. pipeline.h explains the protocol.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+
+#include "core/wait.h"
+#include "transport/header.h"
+
+namespace brigade::shm {
+
+// A flag that threads of any process can sleep on.
+class Bell {
+ public:
+  // Says that a thread is about to sleep. It must then look once more for what it wants.
+  void listen() { listening_.store(1); }
+  void sleep(Clock::duration limit);
+  // Free of system calls unless someone listens.
+  void ring();
+
+ private:
+  std::atomic<std::uint32_t> listening_;
+};
+
+enum class Standing : std::uint32_t { opening, present, mismatched, failed, left, dead };
+
+// It lives in zeroed shared memory, and is never constructed.
+struct Board {
+  static constexpr std::size_t header_ring = 256;
+  static constexpr std::size_t stage_ring = 8;
+
+  alignas(64) std::atomic<std::uint64_t> published;
+  std::atomic<std::uint64_t> combined;
+  std::atomic<std::uint64_t> collected;
+
+  alignas(64) Bell progress;  // rung when any rank moves a counter
+  alignas(64) Bell helper;
+  std::atomic<bool> helper_wanted;
+
+  struct alignas(64) HeaderLine {
+    Header header;
+  };
+  std::array<HeaderLine, header_ring> headers;
+
+  Header& header(std::uint64_t sequence) { return headers[sequence % header_ring].header; }
+  void call_helper() {
+    helper_wanted.store(true);
+    helper.ring();
+  }
+
+  // The owner's helper thread calls these as it starts and ends. In between it holds a robust
+  // mutex, which the kernel marks if the process dies. Unlike a pid or a socket, that works across
+  // namespaces and is not kept alive by forked children.
+  void arrive();
+  void depart();
+  // The owner gives up, and tells its peers why.
+  void fail(Standing standing, const std::string& reason);
+
+  Standing standing();
+  std::string reason() const { return reason_.data(); }
+
+ private:
+  std::atomic<Standing> standing_;
+  pthread_mutex_t lifeline_;
+  std::array<char, 2048> reason_;
+};
+
+}  // namespace brigade::shm

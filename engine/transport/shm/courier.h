@@ -1,0 +1,38 @@
+// Hands segments from rank to rank, as descriptors over a local socket.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/membership.h"
+#include "transport/shm/segment.h"
+
+namespace brigade::shm {
+
+// The socket has a random name in the abstract namespace, so it leaves no file behind. A message
+// counts only if it comes from this user, and from a peer's socket.
+class Courier {
+ public:
+  explicit Courier(Membership members);
+
+  const std::string& address() const { return address_; }
+  // Takes every rank's address. Throws if one of them cannot be reached.
+  void meet(std::vector<std::string> addresses);
+
+  // Sends `mine` to every peer, and maps the `bytes` that each of them sends. This rank's own entry
+  // is null. Collective, and the ranks must meet in some other way between two exchanges.
+  std::vector<std::shared_ptr<std::byte>> exchange(const Descriptor& mine, std::size_t bytes);
+
+ private:
+  bool send(int rank, const Descriptor& segment);
+  bool receive(std::span<std::shared_ptr<std::byte>> views, std::size_t bytes);
+
+  Membership members_;
+  Descriptor socket_;
+  std::string address_;
+  std::vector<std::string> addresses_;
+};
+
+}  // namespace brigade::shm

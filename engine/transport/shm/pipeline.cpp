@@ -1,0 +1,311 @@
+#include "transport/shm/pipeline.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "transport/shm/board.h"
+
+namespace brigade::shm {
+namespace {
+
+constexpr auto relaxed = std::memory_order_relaxed;
+
+Standing standing_after(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const MismatchError&) {
+    return Standing::mismatched;
+  } catch (const std::exception&) {
+    return Standing::failed;
+  }
+}
+
+}  // namespace
+
+Task::Task(Header header, std::size_t steps, bool staged)
+    : header_(header), steps_(std::max<std::size_t>(steps, 1)), staged_(staged) {}
+
+bool Task::done() {
+  const State state = state_.load(std::memory_order_acquire);
+  if (state == State::failed) std::rethrow_exception(error_);
+  return state == State::finished;
+}
+
+void Task::synchronize() {
+  if (!done()) pipeline_->wait_for(*this);
+}
+
+int Task::rank() const { return pipeline_->members_.rank; }
+int Task::ranks() const { return pipeline_->members_.size(); }
+
+std::byte* Task::stage(int rank, std::size_t step) const {
+  return pipeline_->boards_[rank].get() + sizeof(Board) +
+         (first_ + step) % Board::stage_ring * pipeline_->stage_bytes_;
+}
+
+// Drives the pipeline until `task` ends. Without a task it is the helper, which drives until the
+// queue is empty or another thread takes over.
+class Pipeline::Waiter final : public Awaited {
+ public:
+  Waiter(Pipeline& pipeline, Task* task) : pipeline_(pipeline), task_(task) {}
+
+  Poll poll() override {
+    if (task_ != nullptr ? task_->done() : pipeline_.waiters_.load() > 0) return Poll::done;
+    const std::lock_guard lock(pipeline_.mutex_);
+    if (task_ == nullptr && pipeline_.tasks_.empty()) return Poll::done;
+    return pipeline_.advance() ? Poll::progressed : Poll::idle;
+  }
+
+  void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
+    pipeline_.check_peers();
+    for (int rank = 0; rank < pipeline_.members_.size(); ++rank) {
+      if (rank != pipeline_.members_.rank) pipeline_.board(rank).call_helper();
+    }
+    Bell& bell = pipeline_.board(pipeline_.members_.rank).progress;
+    bell.listen();
+    if (poll() == Poll::idle && !pipeline_.fault_.is_set()) bell.sleep(limit);
+  }
+
+  std::string lateness() override { return pipeline_.lateness(); }
+
+ private:
+  Pipeline& pipeline_;
+  Task* task_;
+};
+
+std::size_t Pipeline::board_bytes(std::size_t stage_bytes) {
+  return sizeof(Board) + Board::stage_ring * stage_bytes;
+}
+
+Pipeline::Pipeline(Membership members, std::uint64_t channel,
+                   std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes)
+    : members_(std::move(members)),
+      channel_(channel),
+      boards_(std::move(boards)),
+      stage_bytes_(stage_bytes) {
+  std::promise<void> arrival;
+  auto arrived = arrival.get_future();
+  helper_ = std::thread([this, arrival = std::move(arrival)]() mutable {
+    pthread_setname_np(pthread_self(), "brigade-shm");
+    Board& mine = board(members_.rank);
+    mine.arrive();
+    arrival.set_value();
+    help();
+    mine.depart();
+  });
+  arrived.wait();
+}
+
+Pipeline::~Pipeline() {
+  closing_.store(true);
+  abort(std::make_exception_ptr(
+      Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
+  board(members_.rank).call_helper();
+  helper_.join();
+  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+}
+
+Board& Pipeline::board(int rank) const { return *reinterpret_cast<Board*>(boards_[rank].get()); }
+
+void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
+  {
+    const std::lock_guard lock(mutex_);
+    task->pipeline_ = this;
+    task->header_.channel = channel_;
+    task->header_.sequence = next_sequence_++;
+    task->first_ = std::exchange(next_step_, next_step_ + task->steps_);
+    tasks_.push_back(task);
+  }
+  if (fault_.is_set()) {
+    abort(fault_.error());
+  } else if (driver == Driver::helper) {
+    board(members_.rank).call_helper();
+    board(members_.rank).progress.ring();
+  } else {
+    catch_up();
+  }
+}
+
+void Pipeline::abort(std::exception_ptr error) {
+  fault_.set(std::move(error));
+  const std::lock_guard lock(mutex_);
+  if (!closing_.load()) {
+    board(members_.rank).fail(standing_after(fault_.error()), message_of(fault_.error()));
+  }
+  while (!tasks_.empty()) end_front(fault_.error());
+  publishing_ = combining_ = 0;
+  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+}
+
+void Pipeline::catch_up() {
+  try {
+    const std::lock_guard lock(mutex_);
+    while (advance()) {
+    }
+  } catch (const std::exception&) {
+    abort(std::current_exception());
+  }
+}
+
+// Later phases go first, while what they read is still in a cache.
+bool Pipeline::advance() {
+  return !fault_.is_set() && (collect_step() || combine_step() || publish_step());
+}
+
+bool Pipeline::publish_step() {
+  if (publishing_ >= std::min(tasks_.size(), Board::header_ring)) return false;
+  Task& task = *tasks_[publishing_];
+  Board& mine = board(members_.rank);
+  const auto step = mine.published.load(relaxed);
+  if (task.staged_ && step >= Board::stage_ring &&
+      !all_passed(&Board::collected, step - Board::stage_ring)) {
+    return false;
+  }
+  // The header that this replaces is that of a task that has ended here, so all have read it.
+  if (step == task.first_) mine.header(task.header_.sequence) = task.header_;
+  task.publish(step - task.first_);
+  if (step + 1 == task.end()) ++publishing_;
+  move(&Board::published, step + 1);
+  return true;
+}
+
+bool Pipeline::combine_step() {
+  const auto step = board(members_.rank).combined.load(relaxed);
+  if (!all_passed(&Board::published, step)) return false;
+  Task& task = *tasks_[combining_];
+  if (step == task.first_) check_headers_of(task);
+  task.combine(step - task.first_);
+  if (step + 1 == task.end()) ++combining_;
+  move(&Board::combined, step + 1);
+  return true;
+}
+
+bool Pipeline::collect_step() {
+  const auto step = board(members_.rank).collected.load(relaxed);
+  if (!all_passed(&Board::combined, step)) return false;
+  Task& task = *tasks_.front();
+  task.collect(step - task.first_);
+  if (step + 1 == task.end()) {
+    --publishing_;
+    --combining_;
+    end_front(nullptr);
+  }
+  move(&Board::collected, step + 1);
+  return true;
+}
+
+// This rank's own counter comes first, since that costs no cache miss.
+bool Pipeline::all_passed(Counter counter, std::uint64_t step) const {
+  if ((board(members_.rank).*counter).load(relaxed) <= step) return false;
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    if ((board(rank).*counter).load() <= step) return false;
+  }
+  return true;
+}
+
+void Pipeline::move(Counter counter, std::uint64_t steps) {
+  (board(members_.rank).*counter).store(steps);
+  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+}
+
+void Pipeline::end_front(const std::exception_ptr& error) {
+  const auto task = std::move(tasks_.front());
+  tasks_.pop_front();
+  task->error_ = error;
+  task->state_.store(error ? Task::State::failed : Task::State::finished,
+                     std::memory_order_release);
+  if (task->on_end) std::exchange(task->on_end, nullptr)(error);
+}
+
+// Only for a task that this rank has not begun to combine, so that no peer can have ended it.
+void Pipeline::check_headers_of(const Task& task) const {
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    if (board(rank).published.load() > task.first_) {
+      check_headers(members_, task.header_, rank, board(rank).header(task.header_.sequence));
+    }
+  }
+}
+
+// Throws if the front task can never end.
+void Pipeline::check_peers() {
+  const std::lock_guard lock(mutex_);
+  if (tasks_.empty() || fault_.is_set()) return;
+  const Task& task = *tasks_.front();
+  if (board(members_.rank).combined.load(relaxed) == task.first_) check_headers_of(task);
+
+  // A rank that vanished is the likely cause of the others' failures, so it is named first.
+  int culprit = -1;
+  Standing worst = Standing::present;
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    const Standing standing = board(rank).standing();
+    if (standing > worst && board(rank).combined.load() < task.end()) {
+      worst = standing;
+      culprit = rank;
+    }
+  }
+  if (culprit < 0) return;
+  if (worst == Standing::mismatched) throw MismatchError(board(culprit).reason());
+  const auto fate = worst == Standing::dead   ? " has died or exited."
+                    : worst == Standing::left ? " has closed it."
+                                              : " gave up: " + board(culprit).reason();
+  throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(task.header_),
+                      " of group \"", members_.name, "\", but ", members_.describe(culprit), fate));
+}
+
+// Names the ranks that hold up the earliest phase: the others may only be waiting for those.
+std::string Pipeline::lateness() {
+  const std::lock_guard lock(mutex_);
+  const Board& mine = board(members_.rank);
+  const auto behind = [&](Counter counter, std::uint64_t steps) {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      if ((board(rank).*counter).load() < steps) ranks.push_back(rank);
+    }
+    return ranks;
+  };
+  const auto step = mine.collected.load();
+  auto missing = behind(&Board::collected, step);
+  if (mine.published.load() > step) {
+    missing = mine.combined.load() > step ? behind(&Board::combined, step + 1)
+                                          : behind(&Board::published, step + 1);
+  }
+  return describe_lateness(members_, tasks_.empty() ? Header{} : tasks_.front()->header_, missing);
+}
+
+void Pipeline::wait_for(Task& task) {
+  ++waiters_;
+  try {
+    Waiter waiter(*this, &task);
+    wait(waiter, members_.patience, fault_);
+  } catch (const std::exception&) {
+    --waiters_;
+    abort(std::current_exception());
+    throw;
+  }
+  --waiters_;
+  const std::lock_guard lock(mutex_);
+  if (!tasks_.empty()) board(members_.rank).call_helper();
+}
+
+void Pipeline::help() {
+  Board& mine = board(members_.rank);
+  const Patience patience{members_.patience.timeout};
+  while (!closing_.load()) {
+    if (!mine.helper_wanted.exchange(false)) {
+      mine.helper.listen();
+      if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::hours(1));
+      continue;
+    }
+    try {
+      Waiter waiter(*this, nullptr);
+      wait(waiter, patience, fault_);
+    } catch (const std::exception&) {
+      abort(std::current_exception());
+    }
+  }
+}
+
+}  // namespace brigade::shm

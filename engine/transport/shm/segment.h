@@ -1,0 +1,61 @@
+// Shared memory that has no name, so nothing outlives the job and no other user can open it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "transport/transport.h"
+
+namespace brigade::shm {
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+std::size_t round_up_to_pages(std::size_t bytes);
+
+// Zeroed memory, reserved now and by this thread: a shortage is an error here rather than a SIGBUS
+// later, and the pages are local to this rank's NUMA node.
+Descriptor create_segment(std::size_t bytes);
+
+// A view for the engine's own use.
+std::shared_ptr<std::byte> map_segment(const Descriptor& segment, std::size_t bytes);
+
+// A view of whole pages that the user's tensors will point into. In a forked child it becomes
+// copy-on-write, so the child can read gradients and cannot spoil its parent's.
+class UserView {
+ public:
+  UserView(std::shared_ptr<Descriptor> segment, ByteRange range);
+  UserView(const UserView&) = delete;
+  UserView& operator=(const UserView&) = delete;
+  ~UserView();
+
+  std::byte* data() const { return data_; }
+  // Cuts the tie to the segment. The same addresses then hold a private copy of the `kept` ranges,
+  // and only those take up memory.
+  void detach(std::span<const ByteRange> kept);
+
+ private:
+  struct Registry;
+  static Registry& registry();
+
+  std::shared_ptr<Descriptor> segment_;  // null once detached
+  ByteRange range_;
+  std::byte* data_;
+};
+
+}  // namespace brigade::shm

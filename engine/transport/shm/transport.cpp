@@ -1,0 +1,149 @@
+#include "transport/shm/transport.h"
+
+#include <brigade/error.h>
+
+#include <utility>
+
+#include "device/host.h"
+#include "transport/shm/collectives.h"
+#include "transport/shm/fused_pass.h"
+
+namespace brigade::shm {
+namespace {
+
+// One segment for each rank holds all the buckets of a plan.
+struct Segments {
+  std::shared_ptr<Descriptor> own;
+  std::vector<std::shared_ptr<std::byte>> peers;  // null at this rank
+};
+
+// A bucket's pages: its elements, and then its partial statistics.
+struct Place {
+  ByteRange pages;
+  std::size_t partials = 0;  // the offset of those within the pages
+};
+
+class SharedBucket final : public BucketMemory {
+ public:
+  SharedBucket(std::shared_ptr<const Segments> segments, Place place, int rank)
+      : segments_(std::move(segments)), place_(place), rank_(rank) {
+    for (const auto& peer : segments_->peers) {
+      views_.push_back(peer ? view_at(peer.get() + place.pages.offset) : BucketView{});
+    }
+    adopt(std::make_shared<UserView>(segments_->own, place_.pages));
+  }
+
+  const std::shared_ptr<std::byte>& block() const override { return block_; }
+
+  void retire(std::span<const ByteRange> kept) override {
+    auto fresh = std::make_shared<UserView>(segments_->own, place_.pages);
+    own_->detach(kept);
+    adopt(fresh);
+  }
+
+  std::span<const BucketView> views() const { return views_; }
+
+ private:
+  BucketView view_at(std::byte* pages) const {
+    return {pages, reinterpret_cast<Statistics*>(pages + place_.partials)};
+  }
+
+  void adopt(const std::shared_ptr<UserView>& view) {
+    own_ = view.get();
+    block_ = {view, view->data()};
+    views_[rank_] = view_at(view->data());
+  }
+
+  std::shared_ptr<const Segments> segments_;
+  Place place_;
+  int rank_;
+  std::vector<BucketView> views_;
+  std::shared_ptr<std::byte> block_;
+  UserView* own_ = nullptr;  // owned by block_
+};
+
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(std::unique_ptr<Node> node)
+      : node_(std::move(node)),
+        pipeline_(*node_->pipeline),
+        device_(pipeline_.members().patience) {}
+
+  std::string name() const override {
+    return node_->driver == Driver::helper ? "shm, reducing on a spare core"
+                                           : "shm, reducing inline";
+  }
+
+  Device& device() override { return device_; }
+
+  std::vector<std::unique_ptr<BucketMemory>> allocate(
+      std::span<const BucketShape> shapes) override {
+    std::vector<Place> places;
+    std::size_t bytes = 0;
+    for (const BucketShape& shape : shapes) {
+      const std::size_t partials = (shape.bytes() + 63) / 64 * 64;
+      const std::size_t size = round_up_to_pages(partials + shape.slots * sizeof(Statistics));
+      places.push_back({{std::exchange(bytes, bytes + size), size}, partials});
+    }
+
+    try {
+      auto segments = std::make_shared<Segments>();
+      segments->own = std::make_shared<Descriptor>(create_segment(bytes));
+      // The courier needs the ranks to meet between exchanges, and a dead or failed peer shows
+      // here.
+      run(barrier(), Driver::caller)->synchronize();
+      segments->peers = node_->courier->exchange(*segments->own, bytes);
+      std::vector<std::unique_ptr<BucketMemory>> buckets;
+      buckets.reserve(places.size());
+      for (const Place& place : places) {
+        buckets.push_back(
+            std::make_unique<SharedBucket>(segments, place, pipeline_.members().rank));
+      }
+      return buckets;
+    } catch (const std::exception&) {
+      abort(std::current_exception());
+      throw;
+    }
+  }
+
+  EventPtr reduce(Reduction reduction) override {
+    for (const EventPtr& event : reduction.pre) event->synchronize();
+    const auto views = static_cast<SharedBucket&>(*reduction.memory).views();
+    // Waking the helper costs more than a small bucket does.
+    const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
+    return run(fused_pass(pipeline_, std::move(reduction), views),
+               small && quiet() ? Driver::caller : node_->driver);
+  }
+
+  EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
+    pre->synchronize();
+    return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);
+  }
+
+  EventPtr agree(std::span<std::uint8_t> flags) override {
+    return run(agreement(pipeline_, flags), Driver::caller);
+  }
+
+  void abort(std::exception_ptr error) override { pipeline_.abort(std::move(error)); }
+
+ private:
+  bool quiet() const { return !last_ || last_->done(); }
+
+  EventPtr run(const std::shared_ptr<Task>& task, Driver driver) {
+    pipeline_.submit(task, driver);
+    return last_ = task;
+  }
+
+  std::unique_ptr<Node> node_;
+  Pipeline& pipeline_;
+  HostDevice device_;
+  EventPtr last_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(std::unique_ptr<Node> node) {
+  return std::make_unique<ShmTransport>(std::move(node));
+}
+
+}  // namespace brigade::shm

@@ -1,0 +1,168 @@
+#include "transport/staged/transport.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+namespace brigade {
+namespace {
+
+class DeviceBucket final : public BucketMemory {
+ public:
+  DeviceBucket(Device& device, std::size_t bytes)
+      : device_(device), bytes_(bytes), block_(device.allocate(bytes)) {}
+
+  const std::shared_ptr<std::byte>& block() const override { return block_; }
+  void retire(std::span<const ByteRange> /*kept*/) override { block_ = device_.allocate(bytes_); }
+
+ private:
+  Device& device_;
+  std::size_t bytes_;
+  std::shared_ptr<std::byte> block_;
+};
+
+class StagedTransport final : public Transport {
+ public:
+  StagedTransport(const Group& group, std::shared_ptr<Device> device, std::unique_ptr<Wire> wire)
+      : members_(group.members),
+        device_(std::move(device)),
+        wire_(std::move(wire)),
+        stripe_bytes_(device_->alignment() * members_.size()),
+        scratch_limit_(std::max<std::size_t>(group.scratch_bytes / stripe_bytes_, 1) *
+                       stripe_bytes_),
+        stream_(device_->make_stream()) {}
+
+  ~StagedTransport() override {
+    abort(std::make_exception_ptr(
+        Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
+  }
+
+  std::string name() const override { return wire_->name(); }
+  Device& device() override { return *device_; }
+
+  std::vector<std::unique_ptr<BucketMemory>> allocate(
+      std::span<const BucketShape> shapes) override {
+    std::vector<std::unique_ptr<BucketMemory>> buckets;
+    std::size_t converted = 0;
+    for (const BucketShape& shape : shapes) {
+      buckets.push_back(std::make_unique<DeviceBucket>(*device_, shape.bytes()));
+      if (shape.wire != shape.type) {
+        converted = std::max(converted, shape.count * size_of(shape.wire));
+      }
+    }
+    if (converted > converted_bytes_) {
+      device_->record(stream())->synchronize();
+      converted_ = device_->allocate(converted);
+      converted_bytes_ = converted;
+    }
+    return buckets;
+  }
+
+  EventPtr reduce(Reduction job) override {
+    const Header header = job.header();
+    const std::size_t begin = job.begin();
+    const std::size_t count = job.count();
+    for (Span& span : job.spans) span.offset -= begin;
+    std::byte* result = job.memory->block().get() + begin * size_of(job.type);
+    std::byte* buffer = job.wire == job.type ? result : converted_.get();
+
+    // The wire's own fp16 sum could overflow, unless the values are scaled down first. A power of
+    // two does that without rounding.
+    const bool native = uses_native_sum(job);
+    const double prescale =
+        native && job.wire == DType::fp16 ? std::bit_ceil(static_cast<unsigned>(job.divisor)) : 1;
+
+    for (const EventPtr& event : job.pre) event->block(stream());
+    device_->pack(stream(), {job.spans, job.type, buffer, job.wire, count, prescale, job.local});
+    wire_->announce(stream(), header);
+    if (native) {
+      wire_->sum(stream(), buffer, count, job.wire);
+    } else {
+      ordered_mean(buffer, count, job.wire, job.divisor);
+    }
+    const double divisor = native ? job.divisor / prescale : 1;
+    if (divisor != 1 || buffer != result || job.reduced.table) {
+      device_->mean(stream(), {std::move(job.spans), buffer, job.wire, result, job.type, divisor,
+                               job.reduced});
+    }
+    return device_->record(stream());
+  }
+
+  EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
+    pre->block(stream());
+    wire_->announce(stream(), {Operation::broadcast, bytes,
+                               cat("bytes from ", members_.global_ranks.at(root))});
+    wire_->broadcast(stream(), data, bytes, root);
+    return device_->record(stream());
+  }
+
+  EventPtr agree(std::span<std::uint8_t> flags) override {
+    wire_->announce(stream(), {Operation::agreement, flags.size()});
+    wire_->bitwise_or(stream(), flags);
+    return device_->record(stream());
+  }
+
+  void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
+
+ private:
+  Stream stream() const { return stream_.get(); }
+
+  // On the host the ordered sum serves the wide types too. It moves no more bytes than a ring does,
+  // and gives the same bits as shm.
+  bool uses_native_sum(const Reduction& job) const {
+    if (!wire_->can_sum(job.wire)) return false;
+    if (job.accumulate == Accumulate::native) return true;
+    if (device_->id().kind == DeviceId::Kind::host) return false;
+    return job.accumulate == Accumulate::automatic || size_of(job.wire) > 2;
+  }
+
+  // Takes the buffer through the scratch memory a piece at a time. A piece is whole stripes, with
+  // one aligned block for each rank, so the buffer's tail travels in a padded copy.
+  void ordered_mean(std::byte* buffer, std::size_t count, DType type, int divisor) {
+    if (!scratch_) scratch_ = device_->allocate(scratch_limit_ + stripe_bytes_);
+    const std::size_t bytes = count * size_of(type);
+    const std::size_t whole = bytes / stripe_bytes_ * stripe_bytes_;
+    for (std::size_t done = 0; done < whole; done += scratch_limit_) {
+      ordered_mean_of_piece(buffer + done, std::min(scratch_limit_, whole - done), type, divisor);
+    }
+    if (whole == bytes) return;
+    std::byte* tail = scratch_.get() + scratch_limit_;
+    device_->copy(stream(), tail, buffer + whole, bytes - whole);
+    ordered_mean_of_piece(tail, stripe_bytes_, type, divisor);
+    device_->copy(stream(), buffer + whole, tail, bytes - whole);
+  }
+
+  void ordered_mean_of_piece(std::byte* piece, std::size_t bytes, DType type, int divisor) {
+    const std::size_t block = bytes / members_.size();
+    SumJob job{{}, piece + members_.rank * block, type, block / size_of(type), 1.0 * divisor};
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      job.inputs.push_back(scratch_.get() + rank * block);
+    }
+    wire_->all_to_all(stream(), piece, scratch_.get(), block);
+    device_->sum(stream(), std::move(job));
+    wire_->all_gather(stream(), piece, block);
+  }
+
+  Membership members_;
+  std::shared_ptr<Device> device_;
+  std::unique_ptr<Wire> wire_;
+  std::size_t stripe_bytes_;
+  std::size_t scratch_limit_;
+  std::shared_ptr<std::byte> scratch_;
+  // A bucket in its wire type, where that is not its own. The stream handles one at a time.
+  std::shared_ptr<std::byte> converted_;
+  std::size_t converted_bytes_ = 0;
+  std::shared_ptr<void> stream_;  // last, so that it drains before the rest is destroyed
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_staged_transport(const Group& group, std::shared_ptr<Device> device,
+                                                 std::unique_ptr<Wire> wire) {
+  return std::make_unique<StagedTransport>(group, std::move(device), std::move(wire));
+}
+
+}  // namespace brigade
