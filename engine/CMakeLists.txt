@@ -1,5 +1,12 @@
 # All of the engine but MPI and torch, with its internal headers.
 add_library(brigade_engine STATIC
+  bucket/api.cpp
+  bucket/bucket.cpp
+  bucket/layout.cpp
+  bucket/plan.cpp
+  bucket/precision.cpp
+  bucket/reducer.cpp
+  bucket/roster.cpp
   core/environment.cpp
   core/log.cpp
   core/rendezvous.cpp
@@ -33,6 +40,23 @@ if(BRIGADE_HAS_MPI)
   add_library(brigade_mpi STATIC transport/mpi/communicator.cpp transport/mpi/network.cpp)
   target_link_libraries(brigade_mpi PUBLIC brigade_engine MPI::MPI_CXX PRIVATE brigade_warnings)
 endif()
+
+# The library for C++ users. It exports what engine/include declares, and nothing else.
+add_library(brigade SHARED)
+add_library(brigade::brigade ALIAS brigade)
+target_include_directories(brigade PUBLIC include)
+target_compile_features(brigade PUBLIC cxx_std_20)
+target_link_libraries(brigade PRIVATE brigade_warnings)
+set(whole brigade_engine)
+if(BRIGADE_HAS_MPI)
+  list(PREPEND whole brigade_mpi)
+  target_link_libraries(brigade PUBLIC MPI::MPI_CXX)
+  target_compile_definitions(brigade PUBLIC BRIGADE_HAS_MPI)
+endif()
+foreach(library IN LISTS whole)
+  target_sources(brigade PRIVATE $<TARGET_OBJECTS:${library}>)
+  target_link_libraries(brigade PRIVATE ${library})
+endforeach()
 
 if(BRIGADE_TORCH)
   add_subdirectory(torch)

@@ -53,12 +53,6 @@ Transport& Channel::transport(DeviceId device) {
       cat("a tensor is on ", name_of(device), ", but brigade was built without CUDA."));
 }
 
-std::vector<std::string> Channel::all_gather(const std::string& mine) {
-  std::vector<std::string> all(members().size());
-  for (int rank = 0; rank < members().size(); ++rank) all[rank] = broadcast(mine, rank);
-  return all;
-}
-
 std::string Channel::broadcast(std::string text, int root) {
   std::uint64_t size = text.size();
   await(host_->broadcast(&size, sizeof size, root, host_->device().record(nullptr)));

@@ -21,9 +21,9 @@ class Channel {
   // Collective the first time that a device is asked for.
   Transport& transport(DeviceId device);
 
-  // Every rank's text, in rank order. Collective, and not for the steady state.
-  std::vector<std::string> all_gather(const std::string& mine);
-  // The same text, from `root`.
+  // The calls below are collective, and wait.
+
+  // The text that `root` has.
   std::string broadcast(std::string text, int root);
   // Whether all ranks hold the same text. It moves a few bytes only.
   bool all_equal(const std::string& text);

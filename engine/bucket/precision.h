@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "bucket/tensor.h"
+
+namespace brigade {
+
+// Sets each tensor's wire type, by the policy that Options describes. A policy that contradicts
+// itself or names nothing is a UsageError.
+void assign_wire_types(std::span<TensorEntry> tensors, const Options& options);
+
+}  // namespace brigade

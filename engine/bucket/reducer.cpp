@@ -1,0 +1,330 @@
+#include "bucket/reducer.h"
+
+#include <algorithm>
+#include <future>
+#include <numeric>
+#include <unordered_set>
+#include <utility>
+
+namespace brigade {
+namespace {
+
+// Sizes in bytes, padding included, then stay far from overflow.
+constexpr std::size_t most_elements = std::size_t{1} << 44;
+
+// A rank that abandons a round has an error to report, and its peers may be stuck in a collective
+// that it will never make. So it waits for them this long at most.
+constexpr std::chrono::seconds abandon_grace{60};
+
+std::vector<TensorEntry> checked(std::vector<TensorEntry> tensors, const Options& options) {
+  BucketReducer::check(tensors, options);
+  return tensors;
+}
+
+void release(const Gradient& gradient) {
+  if (gradient.release) gradient.release();
+}
+
+}  // namespace
+
+void BucketReducer::check(std::span<const TensorEntry> tensors, const Options& options) {
+  if (tensors.empty()) throw UsageError("a reducer needs at least one tensor.");
+  std::unordered_set<std::string_view> names;
+  for (const TensorEntry& tensor : tensors) {
+    if (!names.insert(tensor.name).second) {
+      throw UsageError(cat("two tensors are named \"", tensor.name,
+                           "\". Ranks match tensors by name, so each needs its own."));
+    }
+    if (tensor.count > most_elements) {
+      throw UsageError(cat("tensor ", tensor.name, " has ", tensor.count,
+                           " elements, and the limit is ", most_elements, "."));
+    }
+  }
+  check_cuts(options, tensors.size());
+}
+
+BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<TensorEntry> tensors,
+                             Options options)
+    : channel_(std::move(channel)),
+      tensors_(checked(std::move(tensors), options)),
+      options_(std::move(options)),
+      roster_(*channel_, tensors_, options_),
+      settings_{options_.average ? channel_->members().size() : 1, options_.accumulate},
+      replanned_(options_.bucket_splits.has_value()),
+      progress_(tensors_.size()),
+      streams_(tensors_.size()),
+      flags_(tensors_.size() + (channel_->members().size() + 7) / 8) {
+  std::vector<std::size_t> order(tensors_.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  plan_for(std::move(order));
+}
+
+BucketReducer::~BucketReducer() {
+  if (phase_ == Phase::idle || phase_ == Phase::broken) return;
+  break_down(std::make_exception_ptr(Error("its reducer was destroyed in the middle of a round")));
+}
+
+// Any failure past the checks on arguments leaves this rank out of step with its peers for good.
+template <class Step>
+auto BucketReducer::guarded(const Step& step) {
+  if (phase_ == Phase::broken) std::rethrow_exception(error_);
+  try {
+    return step();
+  } catch (const std::exception&) {
+    break_down(std::current_exception());
+    throw;
+  }
+}
+
+void BucketReducer::break_down(const std::exception_ptr& error) {
+  phase_ = Phase::broken;
+  error_ = error;
+  channel_->abort(error);
+  for (Bucket& bucket : layout_->buckets()) bucket.release();
+  for (const auto& [tensor, gradient] : std::exchange(late_, {})) release(gradient);
+}
+
+Layout::Place BucketReducer::checked_place(std::size_t tensor) const {
+  if (phase_ == Phase::broken) std::rethrow_exception(error_);
+  if (tensor >= tensors_.size()) {
+    throw UsageError(cat("tensor ", tensor, " is not in the plan, which has the tensors 0 to ",
+                         tensors_.size() - 1, "."));
+  }
+  const Layout::Place place = layout_->place(tensor);
+  if (place.bucket == nullptr) {
+    throw UsageError(cat("tensor ", tensors_[tensor].name, " is not in the plan."));
+  }
+  return place;
+}
+
+Layout::Place BucketReducer::checked_place(std::size_t tensor, const Gradient& gradient) const {
+  const Layout::Place place = checked_place(tensor);
+  const TensorEntry& spec = tensors_[tensor];
+  if (gradient.count != spec.count || gradient.type != spec.type) {
+    throw UsageError(cat("the gradient of ", spec.name, " is ", gradient.count, " x ",
+                         name_of(gradient.type), ", but the plan has ", spec.count, " x ",
+                         name_of(spec.type), "."));
+  }
+  if (gradient.data == nullptr && spec.count > 0) {
+    throw UsageError(cat("the gradient of ", spec.name, " is a null pointer. If this rank has ",
+                         "none, leave the tensor out of the round."));
+  }
+  if (gradient.stream != nullptr && spec.device.kind == DeviceId::Kind::host) {
+    throw UsageError(cat("the gradient of ", spec.name, " comes with a stream, but the plan has ",
+                         "that tensor on the host."));
+  }
+  return place;
+}
+
+void BucketReducer::open() {
+  if (phase_ != Phase::idle) return;
+  phase_ = Phase::open;
+  previous_.reset();
+  for (Bucket& bucket : layout_->buckets()) bucket.reset();
+  std::fill(progress_.begin(), progress_.end(), Progress::none);
+  std::fill(flags_.begin(), flags_.end(), 0);
+  arrivals_.clear();
+  launched_ = released_ = 0;
+}
+
+void* BucketReducer::slot(std::size_t tensor) { return checked_place(tensor).address(); }
+
+void BucketReducer::accumulate(std::size_t tensor, Gradient gradient) {
+  const Layout::Place place = checked_place(tensor, gradient);
+  open();
+  if (progress_[tensor] == Progress::ready) {
+    if (gradient.data == place.address() && gradient.count > 0) {
+      throw UsageError(cat(tensors_[tensor].name, " is ready, so its slot must be left alone."));
+    }
+    note(tensor, Note::late);
+    late_.emplace_back(tensor, std::move(gradient));
+    return;
+  }
+  note(tensor, Note::used);
+  streams_[tensor] = gradient.stream;
+  guarded([&] { add_into_slot(place, std::move(gradient), progress_[tensor] == Progress::none); });
+  progress_[tensor] = Progress::accumulating;
+}
+
+void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
+  const Layout::Place place = checked_place(tensor, gradient);
+  open();
+  if (progress_[tensor] == Progress::ready) {
+    throw UsageError(cat(tensors_[tensor].name, " is already in bucket ", place.bucket->id(),
+                         ". Call finish() to end the round, or accumulate() to add to it."));
+  }
+  note(tensor, Note::used);
+  arrivals_.push_back(tensor);
+  guarded([&] {
+    if (std::exchange(progress_[tensor], Progress::ready) == Progress::accumulating) {
+      Gradient total{place.address(), gradient.count, gradient.type, gradient.stream};
+      add_into_slot(place, std::exchange(gradient, total), false);
+    }
+    place.bucket->add(place.slot, std::move(gradient));
+    advance();
+  });
+}
+
+void* BucketReducer::wait(std::size_t tensor, const Consumers& consumers) {
+  const Layout::Place place = checked_place(tensor);
+  if (phase_ == Phase::idle) {
+    throw UsageError(cat("cannot wait for ", tensors_[tensor].name, ": no round is open."));
+  }
+  if (place.bucket->id() >= launched_) {
+    const Bucket& next = layout_->buckets()[launched_];
+    std::size_t slot = 0;
+    while (next.has(slot)) ++slot;
+    throw UsageError(cat("cannot wait for ", tensors_[tensor].name, " in bucket ",
+                         place.bucket->id(), ", because bucket ", next.id(), " still lacks ",
+                         tensors_[next.plan().slots[slot].tensor].name,
+                         ". Mark that ready, or call finish()."));
+  }
+  guarded([&] {
+    place.bucket->wait(consumers(tensors_[tensor].device));
+    advance();
+  });
+  return place.address();
+}
+
+void BucketReducer::note(std::size_t tensor, Note note) {
+  open();
+  flags_[roster_.shared_index(tensor)] |= note;
+}
+
+bool BucketReducer::agreed(std::size_t tensor, Note note) const {
+  return (flags_[roster_.shared_index(tensor)] & note) != 0;
+}
+
+// Runs on the gradient's stream. A gradient that is the slot itself is there already.
+void BucketReducer::add_into_slot(Layout::Place place, Gradient gradient, bool first) {
+  Device& device = place.bucket->device();
+  std::byte* slot = place.address();
+  if (gradient.data != slot && first) {
+    device.copy(gradient.stream, slot, gradient.data, gradient.count * size_of(gradient.type));
+  } else if (gradient.data != slot) {
+    device.sum(gradient.stream, {{slot, gradient.data}, slot, gradient.type, gradient.count});
+  }
+  release(gradient);
+}
+
+// Frees what it can, then launches what is due.
+void BucketReducer::advance() {
+  const auto buckets = layout_->buckets();
+  while (true) {
+    while (released_ < launched_ && buckets[released_].poll()) buckets[released_++].release();
+    if (launched_ == buckets.size() || buckets[launched_].state() != Bucket::State::full) return;
+    buckets[launched_].launch(settings_);
+    ++launched_;
+  }
+}
+
+void BucketReducer::flush(bool abandon) {
+  guarded([&] {
+    open();
+    for (Bucket& bucket : layout_->buckets().subspan(launched_)) {
+      for (std::size_t slot = 0; slot < bucket.plan().slots.size(); ++slot) {
+        if (bucket.has(slot)) continue;
+        const std::size_t tensor = bucket.plan().slots[slot].tensor;
+        const bool held = progress_[tensor] == Progress::accumulating;
+        bucket.add(slot,
+                   {.data = held ? bucket.address(slot) : nullptr, .stream = streams_[tensor]});
+      }
+    }
+    advance();
+    const int rank = channel_->members().rank;
+    if (abandon) flags_[tensors_.size() + rank / 8] |= 1U << (rank % 8);
+    abandoning_ = abandon;
+    agreement_ = channel_->host().agree(flags_);
+    phase_ = Phase::flushed;
+  });
+}
+
+std::vector<int> BucketReducer::finish(const Consumers& consumers) {
+  if (phase_ != Phase::flushed) flush();
+  return guarded([&] {
+    await_agreement();
+    for (Bucket& bucket : layout_->buckets()) {
+      bucket.wait(consumers(bucket.plan().device));
+      if (bucket.id() >= released_) bucket.release();
+    }
+    reduce_late(consumers);
+
+    std::vector<int> quitters;
+    for (int rank = 0; rank < channel_->members().size(); ++rank) {
+      if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0) quitters.push_back(rank);
+    }
+    if (!replanned_ && quitters.empty()) replan();
+    phase_ = Phase::idle;
+    return quitters;
+  });
+}
+
+void BucketReducer::await_agreement() {
+  if (!abandoning_) return agreement_->synchronize();
+  std::future<void> timer;
+  std::promise<void> over;  // destroyed first, which wakes the timer however the wait ends
+  timer = std::async(std::launch::async, [this, ended = over.get_future()] {
+    if (ended.wait_for(abandon_grace) != std::future_status::timeout) return;
+    channel_->abort(std::make_exception_ptr(TimeoutError(
+        cat(channel_->members().describe(channel_->members().rank), " abandoned a round, and its ",
+            "peers did not reach the end of it within ", describe_seconds(abandon_grace), "."))));
+  });
+  agreement_->synchronize();
+}
+
+RoundAborted BucketReducer::aborted_by(std::span<const int> ranks) const {
+  return RoundAborted(cat("backward failed on ", channel_->members().describe(ranks),
+                          ", so this step's gradients are incomplete. See the error there; to go ",
+                          "on, clear the gradients."));
+}
+
+// The slot holds the mean so far. As many ranks as the divisor keep that and the others start from
+// zero, so once each has added its late part, a second reduction gives the whole mean.
+void BucketReducer::reduce_late(const Consumers& consumers) {
+  std::vector<Layout::Place> places;
+  for (Bucket& bucket : layout_->buckets()) {
+    for (std::size_t slot = 0; slot < bucket.plan().slots.size(); ++slot) {
+      const Slot& planned = bucket.plan().slots[slot];
+      if (!agreed(planned.tensor, Note::late)) continue;
+      places.push_back({&bucket, slot});
+      if (channel_->members().rank < settings_.divisor) continue;
+      bucket.device().zero(consumers(bucket.plan().device), bucket.address(slot),
+                           planned.count * size_of(bucket.plan().type));
+    }
+  }
+  for (auto& [tensor, gradient] : std::exchange(late_, {})) {
+    const Layout::Place place = layout_->place(tensor);
+    Device& device = place.bucket->device();
+    Stream consumer = consumers(device.id());
+    device.record(consumer)->block(gradient.stream);
+    Stream producer = gradient.stream;
+    add_into_slot(place, std::move(gradient), false);
+    device.record(producer)->block(consumer);
+  }
+  for (const auto& [bucket, slot] : places) {
+    bucket->reduce_again(slot, settings_, consumers(bucket->plan().device));
+  }
+  for (const auto& [bucket, slot] : places) bucket->wait(consumers(bucket->plan().device));
+}
+
+// Collective. Every rank follows rank 0's order.
+void BucketReducer::plan_for(std::vector<std::size_t> order) {
+  const Plan plan =
+      make_plan(tensors_, roster_.adopt_order(*channel_, std::move(order)), options_,
+                [&](DeviceId device) { return channel_->transport(device).device().alignment(); });
+  if (layout_ && plan == layout_->plan()) return;
+  channel_->members().log.debug("the plan has ", plan.size(), " buckets");
+  previous_ = std::exchange(layout_, std::make_unique<Layout>(*channel_, plan, tensors_.size()));
+}
+
+// Tensors that did not arrive go last, where they hold up nothing.
+void BucketReducer::replan() {
+  replanned_ = true;
+  std::vector<std::size_t> order = arrivals_;
+  for (std::size_t tensor = tensors_.size(); tensor-- > 0;) {
+    if (progress_[tensor] != Progress::ready) order.push_back(tensor);
+  }
+  plan_for(std::move(order));
+}
+
+}  // namespace brigade

@@ -1,0 +1,109 @@
+// The reducer behind both the public C++ class and the PyTorch wrapper. It runs rounds: it takes
+// gradients in any order, launches buckets in plan order, and deals with those that are absent or
+// late. It is for one thread at a time.
+#pragma once
+
+#include <brigade/error.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "bucket/layout.h"
+#include "bucket/roster.h"
+
+namespace brigade {
+
+// What the ranks tell each other about a tensor as a round closes. Each learns the OR of all.
+enum Note : std::uint8_t {
+  used = 1,       // it has a gradient
+  late = 2,       // part of that came after the tensor was ready
+  sparse = 4,     // it has a sparse gradient, which the caller must reduce
+  unplanned = 8,  // it needs a slot that the plan does not give it
+};
+
+// The stream that will read the results on each device.
+using Consumers = std::function<Stream(DeviceId)>;
+
+class BucketReducer {
+ public:
+  // Collective.
+  BucketReducer(std::shared_ptr<Channel> channel, std::vector<TensorEntry> tensors,
+                Options options);
+  BucketReducer(const BucketReducer&) = delete;
+  BucketReducer& operator=(const BucketReducer&) = delete;
+  ~BucketReducer();
+
+  // Throws the UsageError that the constructor would, without communicating.
+  static void check(std::span<const TensorEntry> tensors, const Options& options);
+
+  std::span<const TensorEntry> tensors() const { return tensors_; }
+  // The next round's.
+  Layout& layout() { return *layout_; }
+  // They may change between rounds, on all ranks alike.
+  LaunchSettings& settings() { return settings_; }
+
+  // These mean what brigade::Reducer's do.
+  void* slot(std::size_t tensor);
+  void accumulate(std::size_t tensor, Gradient gradient);
+  void ready(std::size_t tensor, Gradient gradient);
+  void* wait(std::size_t tensor, const Consumers& consumers);
+
+  void note(std::size_t tensor, Note note);
+  // The first half of the close, which waits for nothing: launches the remaining buckets and the
+  // agreement. A caller with several reducers flushes them all before it finishes any.
+  void flush(bool abandon = false);
+  // The second half. It returns the ranks that abandoned the round; their gradients so far count.
+  std::vector<int> finish(const Consumers& consumers);
+  // The error for a rank that learns of those.
+  RoundAborted aborted_by(std::span<const int> ranks) const;
+
+  bool idle() const { return phase_ == Phase::idle; }
+  // About the round that has just finished, until the next one opens.
+  bool agreed(std::size_t tensor, Note note) const;
+  Layout& results() const { return previous_ ? *previous_ : *layout_; }
+  // Says that only leases are needed from now on, which lets a replaced plan's memory go.
+  void drop_results() { previous_.reset(); }
+
+ private:
+  enum class Phase : std::uint8_t { idle, open, flushed, broken };
+  enum class Progress : std::uint8_t { none, accumulating, ready };
+
+  Layout::Place checked_place(std::size_t tensor) const;
+  Layout::Place checked_place(std::size_t tensor, const Gradient& gradient) const;
+  void open();
+  void add_into_slot(Layout::Place place, Gradient gradient, bool first);
+  void advance();
+  void reduce_late(const Consumers& consumers);
+  void await_agreement();
+  void plan_for(std::vector<std::size_t> order);
+  void replan();
+  template <class Step>
+  auto guarded(const Step& step);
+  void break_down(const std::exception_ptr& error);
+
+  std::shared_ptr<Channel> channel_;
+  std::vector<TensorEntry> tensors_;
+  Options options_;
+  Roster roster_;
+  LaunchSettings settings_;
+  std::unique_ptr<Layout> layout_;
+  std::unique_ptr<Layout> previous_;  // holds the last results, just after a re-plan
+  bool replanned_;
+
+  Phase phase_ = Phase::idle;
+  std::exception_ptr error_;  // why it is broken
+  std::vector<Progress> progress_;
+  std::vector<Stream> streams_;  // that last added into each slot
+  std::vector<std::size_t> arrivals_;
+  std::size_t launched_ = 0;  // counts of buckets
+  std::size_t released_ = 0;
+  std::vector<std::pair<std::size_t, Gradient>> late_;
+  // A byte of notes for each tensor, by shared index; then a bit for each rank that abandons.
+  std::vector<std::uint8_t> flags_;
+  EventPtr agreement_;
+  bool abandoning_ = false;
+};
+
+}  // namespace brigade

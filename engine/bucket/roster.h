@@ -1,0 +1,37 @@
+// Matches the ranks' tensors by name.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bucket/tensor.h"
+#include "transport/channel.h"
+
+namespace brigade {
+
+// Facts by name, such as {"fc.weight", "fp32, shape [3, 4]"}.
+using Facts = std::map<std::string, std::string>;
+
+// Collective. Unless all ranks hold the same facts, every rank throws the same MismatchError, which
+// names the first that differs and the rank.
+void verify_facts(Channel& channel, const Facts& facts);
+
+// Ranks may list their tensors in any order, so between ranks a tensor is known by its place among
+// the sorted names.
+class Roster {
+ public:
+  // Collective: verifies that the ranks have the same tensors and options.
+  Roster(Channel& channel, std::span<const TensorEntry> tensors, const Options& options);
+
+  std::size_t shared_index(std::size_t tensor) const { return shared_index_[tensor]; }
+  // Rank 0's order, in this rank's indices. Collective.
+  std::vector<std::size_t> adopt_order(Channel& channel, std::vector<std::size_t> order) const;
+
+ private:
+  std::vector<std::size_t> sorted_;
+  std::vector<std::size_t> shared_index_;
+};
+
+}  // namespace brigade

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <brigade/reducer.h>
+
+#include <string>
+
+namespace brigade {
+
+// What the engine knows of one tensor.
+struct TensorEntry : TensorSpec {
+  DType wire = type;
+  // Whatever else must be equal on all ranks for the elements to line up, in words: "shape [3, 4]".
+  std::string layout{};
+  // A tensor outside the plan has no slot, but the ranks can still agree on facts about it.
+  bool planned = true;
+};
+
+}  // namespace brigade

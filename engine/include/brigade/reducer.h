@@ -1,0 +1,102 @@
+// Averages a model's gradients over the ranks of a communicator.
+//
+//   brigade::Reducer reducer(communicator, tensors);
+//   for (each step) {
+//     for (each gradient, as backward makes it) reducer.ready(index, {data, count, type});
+//     reducer.finish();
+//     for (each tensor) update(weights[index], reducer.result(index));
+//   }
+//
+// The calls from one finish() to the next are a round. A reducer is for one thread at a time.
+#pragma once
+
+#include <brigade/communicator.h>
+#include <brigade/types.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace brigade {
+
+struct TensorSpec {
+  std::string name;  // ranks match their tensors by it
+  std::size_t count = 0;
+  DType type = DType::fp32;
+  DeviceId device{};
+  bool normalization = false;  // part of a normalisation layer: see Options::wire_dtype
+};
+
+struct Options {
+  // How to cut buckets. Give one of the three at most; the default is 25 MiB.
+  std::optional<std::int64_t> bucket_bytes{};
+  std::optional<std::int64_t> bucket_tensors{};
+  // The last index of each bucket but the final one: {20, 35} cuts 50 tensors into 21, 15 and 14.
+  std::optional<std::vector<std::int64_t>> bucket_splits{};
+
+  bool average = true;  // false gives the sum
+  Accumulate accumulate = Accumulate::automatic;
+
+  // fp16 or bf16. Allowed tensors travel in it, denied ones in fp32 and the rest in their own type.
+  // By default normalisation layers are denied and all others allowed. The lists hold globs on
+  // names: `wire_allow` narrows the default to what it names, and `wire_deny` adds to it.
+  std::optional<DType> wire_dtype{};
+  std::optional<std::vector<std::string>> wire_allow{};
+  std::vector<std::string> wire_deny{};
+};
+
+// Leave its memory alone until `release` is called, or the round ends.
+struct Gradient {
+  void* data = nullptr;
+  std::size_t count = 0;
+  DType type = DType::fp32;
+  Stream stream = nullptr;  // whose work so far produces it
+  // The lazy free: called once, when work on `stream` may reuse the memory. It runs inside a
+  // call to the reducer, and must neither throw nor call the reducer.
+  std::function<void()> release{};
+  // Also copy the result into `data`, in wait() or finish(). It cannot go with `release`.
+  bool copy_back = false;
+};
+
+class BRIGADE_API Reducer {
+ public:
+  // Collective. List the tensors in the order of the forward pass: the first round expects their
+  // gradients in reverse, and later ones in the order that rank 0 saw.
+  Reducer(const Communicator& communicator, std::vector<TensorSpec> tensors, Options options = {});
+  Reducer(Reducer&& other) noexcept;
+  Reducer& operator=(Reducer&& other) noexcept;
+  ~Reducer();
+
+  // Where this round's gradient may be written directly, to be passed to ready() without a copy.
+  // It holds nothing of use at first, and it can move between rounds.
+  void* slot(std::size_t index);
+  // Adds to a tensor's gradient without communicating, as for all micro-batches but the last. After
+  // ready() it still counts, at the cost of a second reduction in finish().
+  void accumulate(std::size_t index, Gradient gradient);
+  // Adds the last part of a tensor's gradient, and launches the buckets that are due. It does not
+  // wait for peers.
+  void ready(std::size_t index, Gradient gradient);
+
+  // Waits for one tensor, whose bucket and all before it must be full, and returns its result.
+  // Only finish() can tell that no rank has added to it late, or abandoned the round.
+  void* wait(std::size_t index, Stream consumer = nullptr);
+  // Collective. Ends the round, counting missing gradients as zero. On a GPU it is `consumer` that
+  // waits for the results. Throws RoundAborted if a peer abandoned the round.
+  void finish(Stream consumer = nullptr);
+  // Takes the place of finish() after a failure, so that the peers throw rather than wait.
+  void abandon();
+
+  // The result of the round that has just finished, or null if no rank had a gradient. It is valid
+  // until the next round writes to a slot or passes a gradient.
+  void* result(std::size_t index) const;
+  // The indices of each bucket's tensors, in the order of launch.
+  std::vector<std::vector<std::size_t>> buckets() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace brigade
