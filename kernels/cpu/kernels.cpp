@@ -14,9 +14,10 @@ void run(const Pass& pass) {
 
 // Copies, unless `destination` is null, and measures on the way.
 void copy(const void* source, void* destination, DType type, std::size_t count, Probe probe) {
-  if (probe.into == nullptr) {
-    if (destination != nullptr && count > 0)
-      std::memcpy(destination, source, count * size_of(type));
+  if (count == 0 || (destination == nullptr && probe.into == nullptr)) return;
+  // Past a page, the pass's prefetching makes it faster than memcpy.
+  if (probe.into == nullptr && count * size_of(type) <= 4096) {
+    std::memcpy(destination, source, count * size_of(type));
     return;
   }
   run({.inputs = {&source, 1},

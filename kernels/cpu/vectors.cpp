@@ -95,31 +95,43 @@ std::size_t copy(const Pass& pass) {
   const auto* source = static_cast<const ElementOf<Format>*>(pass.inputs[0]);
   void* destination = pass.outputs.empty() ? nullptr : pass.outputs[0];
   const std::size_t count = pass.count - pass.count % kStep<Format>;
+  const bool measure = pass.local.into != nullptr;
   Tally<R> tally(pass.local);
   for (std::size_t first = 0; first < count; first += kBlock<Format>) {
     const std::size_t end = std::min(first + kBlock<Format>, count);
     auto block = Block<R>::empty();
     for (std::size_t at = first; at < end; at += kStep<Format>) {
       const auto raw = read<Format>(source, at);
-      block.add(Format::widen(raw), tally.bound());
+      if (measure) block.add(Format::widen(raw), tally.bound());
       if (destination != nullptr) write<Format>(raw, destination, at, false);
     }
-    tally.template add<Format>(block, source + first, end - first);
+    if (measure) tally.template add<Format>(block, source + first, end - first);
   }
-  tally.finish(count);
+  if (measure) tally.finish(count);
   return count;
 }
 
+// Two pointers are copied, so that they stay in registers.
+template <bool kTwo, class Pointer>
+HWY_INLINE auto hold(std::span<Pointer const> pointers) {
+  if constexpr (kTwo) {
+    return std::array{pointers[0], pointers[1]};
+  } else {
+    return pointers;
+  }
+}
+
 // The options are tested inside the loop: branches that never change cost little beside memory,
-// and far less than compiling every combination.
-template <class In, class Out = In>
+// and far less than compiling every combination. Only two ranks with a lossless wire, who have the
+// fewest bytes to hide the branches behind, get a loop of their own.
+template <class In, class Out = In, bool kTwoRanks = false>
 std::size_t reduce(const Pass& pass) {
   using R = RealOf<In>;
-  const auto inputs = pass.inputs;
-  const auto outputs = pass.outputs;
+  const auto inputs = hold<kTwoRanks>(pass.inputs);
+  const auto outputs = hold<kTwoRanks>(pass.outputs);
   const std::size_t count = pass.count - pass.count % kStep<In>;
   const Divisor<R> divisor(pass.divisor);
-  const DType wire = pass.wire;
+  const DType wire = kTwoRanks ? DType::fp64 : pass.wire;
   const bool streaming = pass.streaming && aligned(outputs);
   const bool measure_local = pass.local.into != nullptr;
   const bool measure_reduced = pass.reduced.into != nullptr;
@@ -136,8 +148,8 @@ std::size_t reduce(const Pass& pass) {
     auto local_block = Block<R>::empty();
     auto reduced_block = Block<R>::empty();
     for (std::size_t at = first; at < end; at += kStep<In>) {
-      // x + -0 is x, for both zeros too.
-      Pair<R> total{hn::Set(Tag<R>(), R{-0.0}), hn::Set(Tag<R>(), R{-0.0})};
+      Pair<R> total{hn::Zero(Tag<R>()), hn::Zero(Tag<R>())};
+#pragma GCC unroll 2
       for (std::size_t input = 0; input < inputs.size(); ++input) {
         const auto raw = read<In>(inputs[input], at);
         if (input == own) {
@@ -145,10 +157,11 @@ std::size_t reduce(const Pass& pass) {
           if (save) In::store(raw, saved.data() + (at - first), false);
         }
         const Pair<R> term = round_to(wire, In::widen(raw));
-        total = {hn::Add(total.a, term.a), hn::Add(total.b, term.b)};
+        total = input == 0 ? term : Pair<R>{hn::Add(total.a, term.a), hn::Add(total.b, term.b)};
       }
       const auto result = Out::narrow(round_to(wire, divide(total, divisor)));
       if (measure_reduced) reduced_block.add(Out::widen(result), reduced.bound());
+#pragma GCC unroll 2
       for (void* output : outputs) write<Out>(result, output, at, streaming);
     }
     if (measure_local) {
@@ -169,7 +182,11 @@ std::size_t reduce(const Pass& pass) {
 
 template <class Format>
 std::size_t within(const Pass& pass) {
-  return pass.verbatim ? copy<Format>(pass) : reduce<Format>(pass);
+  if (pass.verbatim) return copy<Format>(pass);
+  if (pass.inputs.size() == 2 && pass.outputs.size() == 2 && pass.wire == DType::fp64) {
+    return reduce<Format, Format, true>(pass);
+  }
+  return reduce<Format>(pass);
 }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }

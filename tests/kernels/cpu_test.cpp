@@ -56,7 +56,7 @@ struct SumCase {
   DType type = fp32;
   DType wire = type;
   std::size_t shift = 0;
-  bool in_place = false;  // every input is an output too
+  bool in_place = false;  // every input but the first is an output too
   bool measured = true;
 };
 
@@ -73,10 +73,10 @@ Values check_sum(const std::vector<Values>& inputs, SumCase c) {
     std::vector<void*> to;
     for (const Values& input : inputs) {
       from.push_back(arrays.emplace_back(c.type, input, c.shift).data());
-      if (c.in_place) to.push_back(arrays.back().data());
+      if (c.in_place && arrays.size() > 1) to.push_back(arrays.back().data());
     }
     to.push_back(arrays.emplace_back(c.type, Values(count)).data());
-    const std::size_t own = inputs.size() / 2;
+    const std::size_t own = (count / 2) % inputs.size();
     Statistics local;
     Statistics reduced;
     cpu::sum({from,
@@ -90,7 +90,8 @@ Values check_sum(const std::vector<Values>& inputs, SumCase c) {
               {c.measured ? &reduced : nullptr, kEps},
               true});
     for (std::size_t i = 0; i < arrays.size(); ++i) {
-      require_same(arrays[i].values(), c.in_place || i == inputs.size() ? expected : inputs[i]);
+      require_same(arrays[i].values(),
+                   (c.in_place && i > 0) || i == inputs.size() ? expected : inputs[i]);
     }
     if (!c.measured) return;
     require_statistics(local, inputs[own], kEps);
@@ -238,6 +239,8 @@ TEST_CASE("statistics match float64 where fp32 squares overflow or underflow") {
   Values values = sample(type, 2100, 4);
   for (double& x : values) x = round_to(type, std::ldexp(x, exponent));
   check_measure(type, values, std::ldexp(kEps, exponent));
+  check_sum({values, values}, {.type = type, .in_place = true});
+  values.resize(values.size() - 2);  // the local input is now the one that is overwritten
   check_sum({values, values}, {.type = type, .in_place = true});
 }
 
