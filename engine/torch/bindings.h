@@ -1,0 +1,11 @@
+// Each part of brigade._C adds its own names to the module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace brigade {
+
+void bind_errors(pybind11::module_& module);
+void bind_group(pybind11::module_& module);
+
+}  // namespace brigade

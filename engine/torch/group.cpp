@@ -1,0 +1,45 @@
+#include "torch/group.h"
+
+#include <ATen/Parallel.h>
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <utility>
+
+#include "core/process.h"
+#include "torch/bindings.h"
+#include "torch/gil.h"
+#include "torch/gloo.h"
+
+namespace brigade {
+
+std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
+                                  std::vector<int> global_ranks, Timeout timeout) {
+  auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
+  group->members.patience.interrupt = python_interrupt();
+  group->compute_threads = at::get_num_threads();
+
+  const auto own_store = fresh_store(store, group->members);
+  group->rendezvous = store_rendezvous(adapt_store(own_store), group->members);
+  group->connect_gloo = [own_store, members = group->members] {
+    return open_gloo_network(own_store, members);
+  };
+  return owned_by_this_process(std::move(group));
+}
+
+void bind_group(pybind11::module_& module) {
+  namespace py = pybind11;
+  using py::literals::operator""_a;
+
+  py::class_<Group, std::shared_ptr<Group>>(module, "Group")
+      .def_property_readonly("name", [](const Group& group) { return group.members.name; })
+      .def_property_readonly("rank", [](const Group& group) { return group.members.rank; })
+      .def_property_readonly("global_ranks",
+                             [](const Group& group) { return group.members.global_ranks; })
+      .def_property_readonly("timeout",
+                             [](const Group& group) { return group.members.patience.timeout; });
+  module.def("make_group", &make_group, "store"_a, "name"_a, "rank"_a, "global_ranks"_a,
+             "timeout"_a, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace brigade

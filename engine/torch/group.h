@@ -1,0 +1,18 @@
+// The engine's Group for the ranks of a torch process group.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "torch/store.h"
+#include "transport/group.h"
+
+namespace brigade {
+
+// Collective. Any number of groups may be made on one store, in the same order on every rank.
+// Call it without the GIL. Under mpirun, brigade._mpi adds connect_mpi.
+std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
+                                  std::vector<int> global_ranks, Timeout timeout);
+
+}  // namespace brigade

@@ -1,0 +1,9 @@
+#include "torch/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  // Our signatures and base classes name its types.
+  pybind11::module_::import("torch.distributed");
+
+  brigade::bind_errors(module);
+  brigade::bind_group(module);
+}

@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# What the scripts share. They source it from the repository's root.
+
+PATH=$PWD/.venv/bin:$PATH
+
+# Ninja would run two jobs more than there are cores, and a file with libtorch takes 2 GiB.
+if [[ -z ${CMAKE_BUILD_PARALLEL_LEVEL-} ]]; then
+  CMAKE_BUILD_PARALLEL_LEVEL=$(env -u OMP_NUM_THREADS nproc)
+  export CMAKE_BUILD_PARALLEL_LEVEL
+fi
+
+say() { echo "$(basename "$0"): $*" >&2; }
+
+fail() {
+  say "$@"
+  exit 1
+}
+
+# Installs those of the Debian packages that are missing, and says which.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "this is not Debian or Ubuntu, so it is up to you to install the likes of: $*"
+    return
+  fi
+  local package missing=() available=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      grep -qsx "$package" build/unavailable || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "there is no sudo to install ${missing[*]}." \
+      "Ask root for them, or go on without: scripts/setup python build"
+    as_root=(sudo)
+  fi
+  say "installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  for package in "${missing[@]}"; do
+    if [[ $(LC_ALL=C apt-cache policy "$package") == *"Candidate: "[0-9]* ]]; then
+      available+=("$package")
+    else
+      say "this distribution has no $package"
+      mkdir -p build && echo "$package" >>build/unavailable
+    fi
+  done
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${available[@]}"
+}

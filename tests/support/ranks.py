@@ -1,0 +1,174 @@
+"""Runs test code on several real processes.
+
+`run` forks its ranks from a server that has imported torch once, which takes a few hundredths of
+a second. `launch` starts a script under a real launcher, where each rank imports torch afresh.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+_server = multiprocessing.get_context("forkserver")
+# An optimizer imports torch._dynamo, which takes as long as torch itself.
+_server.set_forkserver_preload(["torch._dynamo", "brigade", "pytest", __name__])
+
+
+@dataclasses.dataclass
+class Died:
+    """The outcome of a rank that ended without returning or raising."""
+
+    exit_code: int
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a rank raised: where it did so."""
+
+
+def outcomes(function, size, *args, backend="brigade", env=None, timeout=30, deadline=120):
+    """Calls `function(*args)` on `size` ranks. Returns each one's result, exception or `Died`.
+
+    The default group is started on `backend`, unless that is None, with `timeout` in seconds.
+    RANK, WORLD_SIZE and `env` are in each rank's environment. The function may be a closure.
+    After `deadline` seconds the ranks show their stacks and are killed, and the test fails.
+    """
+    job = cloudpickle.dumps((function, args))
+    with tempfile.TemporaryDirectory() as folder:
+        processes, pipes = [], []
+        try:
+            for rank in range(size):
+                environment = {**os.environ, "RANK": str(rank), "WORLD_SIZE": str(size)}
+                environment.update(env or {})
+                receiver, sender = _server.Pipe(duplex=False)
+                process = _server.Process(
+                    target=_be_rank,
+                    args=(job, rank, size, backend, f"{folder}/store", timeout, environment),
+                    kwargs={"pipe": sender, "output": _Output()},
+                )
+                process.start()
+                sender.close()
+                processes.append(process)
+                pipes.append(receiver)
+            return _collect(processes, pipes, time.monotonic() + deadline)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def run(function, size, *args, **options):
+    """Like `outcomes`, but every rank must return. If not, it raises the likeliest cause."""
+    import brigade
+
+    results = outcomes(function, size, *args, **options)
+    errors = [result for result in results if isinstance(result, BaseException)]
+    assert not any(isinstance(result, Died) for result in results), results
+    if errors:
+        raise min(errors, key=lambda e: isinstance(e, brigade.PeerError | brigade.TimeoutError))
+    return results
+
+
+def launch(launcher, size, *command, env=None, deadline=120):
+    """Runs `python *command` under "mpirun", "torchrun" or (one rank) "python".
+
+    Returns the finished process, with its output as text.
+    """
+    prefix = {
+        "mpirun": ["mpirun", "-np", size, "--oversubscribe", "--bind-to", "none", sys.executable],
+        "torchrun": [
+            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        ],
+        "python": [sys.executable],
+    }[launcher]
+    words = [str(word) for word in (*prefix, *command)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        words, env={**os.environ, **(env or {})}, stdout=pipe, stderr=pipe, text=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=deadline)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # a launcher passes this on to its ranks
+            raise AssertionError(f"{words} hung:\n{process.communicate(timeout=60)}") from None
+    return subprocess.CompletedProcess(words, process.returncode, output, errors)
+
+
+class _Output:
+    """Unpickles as this process's stdout and stderr, which pytest redirects for each test."""
+
+    def __reduce__(self):
+        return list, ([multiprocessing.reduction.DupFd(stream) for stream in (1, 2)],)
+
+
+def _be_rank(job, rank, size, backend, store, timeout, environment, pipe, output):
+    for stream, duplicate in enumerate(output, 1):
+        os.dup2(duplicate.detach(), stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    multiprocessing.set_start_method("fork", force=True)  # as in a script on Linux
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.set_debug_level_from_env()
+    try:
+        function, args = cloudpickle.loads(job)
+        if backend is not None:
+            dist.init_process_group(
+                backend, f"file://{store}", timedelta(seconds=timeout), size, rank
+            )
+        pipe.send_bytes(cloudpickle.dumps((function(*args), None)))
+    except BaseException as error:
+        pipe.send_bytes(cloudpickle.dumps((error, f"rank {rank}:\n{traceback.format_exc()}")))
+    else:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _collect(processes, pipes, deadline):
+    results = {}
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        if not ready:
+            _fail_as_hung(processes, {pipes.index(pipe): r for pipe, r in results.items()})
+        for pipe in ready:
+            results[pipe] = _receive(pipe)
+    for process, pipe in zip(processes, pipes, strict=True):
+        process.join(max(deadline - time.monotonic(), 0))
+        if process.exitcode is None:
+            _fail_as_hung(processes, "all of them, but one did not exit")
+        if process.exitcode != 0 or isinstance(results[pipe], Died):
+            results[pipe] = Died(process.exitcode)
+    return [results[pipe] for pipe in pipes]
+
+
+def _receive(pipe):
+    try:
+        result, trace = cloudpickle.loads(pipe.recv_bytes())
+    except EOFError:
+        return Died(0)
+    if trace is not None:
+        result.__cause__ = RemoteTraceback(trace)
+    return result
+
+
+def _fail_as_hung(processes, finished):
+    for process in filter(multiprocessing.Process.is_alive, processes):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(0.1)
+    raise AssertionError(f"the ranks hung, and their stacks are in stderr. Finished: {finished}")
