@@ -1,5 +1,8 @@
 brigade_require(Catch2 Catch2::Catch2 catchorg/Catch2 v3.8.1)
 
+# Optimising test code costs more time than it saves.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
 # brigade_test(NAME SOURCES... [LABELS ...] [LIBRARIES ...]) makes the program NAME-tests.
 function(brigade_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "LABELS;LIBRARIES")
@@ -11,3 +14,15 @@ function(brigade_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
 endfunction()
 brigade_test(kernels kernels/cpu_test.cpp LIBRARIES brigade_kernels hwy::hwy)
+
+# The cases that run on every device. A program adds them to its own definition of platforms().
+add_library(brigade_device_cases OBJECT support/rig.cpp bucket/reducer_test.cpp)
+target_include_directories(brigade_device_cases PRIVATE .)
+target_link_libraries(brigade_device_cases PUBLIC brigade_engine PRIVATE brigade_warnings Catch2::Catch2)
+
+brigade_test(engine
+  bucket/plan_test.cpp
+  core/environment_test.cpp
+  support/host_platforms.cpp
+  transport/host_test.cpp
+  LIBRARIES brigade_device_cases)

@@ -1,0 +1,7 @@
+#include "support/rig.h"
+
+namespace brigade::test {
+
+std::vector<Platform> platforms() { return {shm_platform(0), shm_platform(1), staged_platform()}; }
+
+}  // namespace brigade::test
