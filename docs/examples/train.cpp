@@ -1,0 +1,104 @@
+// Trains a small network on all ranks, with no Python.
+//
+//   mpirun -np 2 build/bin/example-train
+//
+// The network, y = w2 . tanh(w1 x + b1) + b2, learns sin(3x). Each rank draws its own samples and
+// makes two micro-batches a step.
+#include <brigade/brigade.h>
+
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+namespace {
+
+constexpr std::size_t hidden = 32;
+constexpr int micro_batches = 2;
+constexpr int batch = 16;
+
+enum Tensor : std::uint8_t { w1, b1, w2, b2 };
+using Tensors = std::array<std::vector<float>, 4>;
+
+Tensors zeros() {
+  const std::vector<float> row(hidden);
+  return {row, row, row, {0}};
+}
+
+// Returns the loss on fresh samples, and fills `gradients`.
+float backward(const Tensors& weights, Tensors& gradients, std::mt19937& random) {
+  gradients = zeros();
+  float loss = 0;
+  for (int sample = 0; sample < batch; ++sample) {
+    const float x = std::uniform_real_distribution<float>(-1, 1)(random);
+    std::array<float, hidden> h{};
+    float error = weights[b2][0] - std::sin(3 * x);
+    for (std::size_t j = 0; j < hidden; ++j) {
+      h[j] = std::tanh(weights[w1][j] * x + weights[b1][j]);
+      error += weights[w2][j] * h[j];
+    }
+    loss += error * error / batch;
+
+    const float dy = 2 * error / (batch * micro_batches);
+    gradients[b2][0] += dy;
+    for (std::size_t j = 0; j < hidden; ++j) {
+      const float dh = dy * weights[w2][j] * (1 - h[j] * h[j]);
+      gradients[w2][j] += dy * h[j];
+      gradients[b1][j] += dh;
+      gradients[w1][j] += dh * x;
+    }
+  }
+  return loss;
+}
+
+float train() {
+  const brigade::Communicator world = brigade::mpi_communicator(MPI_COMM_WORLD);
+  brigade::Reducer reducer(world, {{"w1", hidden}, {"b1", hidden}, {"w2", hidden}, {"b2", 1}},
+                           {.bucket_tensors = 2});
+
+  // The same seed gives every rank the same weights; its own then gives it its own data.
+  std::mt19937 random(0);
+  Tensors weights = zeros();
+  for (float& w : weights[w1]) w = std::normal_distribution<float>(0, 2)(random);
+  random.seed(world.rank() + 1);
+
+  float loss = 0;
+  Tensors gradients;
+  for (int step = 0; step <= 3000; ++step) {
+    for (int micro = 1; micro <= micro_batches; ++micro) {
+      loss = backward(weights, gradients, random);
+      for (const Tensor t : {b2, w2, b1, w1}) {
+        const brigade::Gradient gradient{gradients[t].data(), gradients[t].size()};
+        if (micro < micro_batches) {
+          reducer.accumulate(t, gradient);
+        } else {
+          reducer.ready(t, gradient);  // a bucket leaves as soon as it is full
+        }
+      }
+    }
+    reducer.finish();
+
+    for (const Tensor t : {w1, b1, w2, b2}) {
+      const auto* mean = static_cast<const float*>(reducer.result(t));
+      for (std::size_t i = 0; i < weights[t].size(); ++i) weights[t][i] -= 0.03F * mean[i];
+    }
+    if (world.rank() == 0 && step % 500 == 0) std::printf("step %4d  loss %.5f\n", step, loss);
+  }
+  return loss;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  int threads = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &threads);
+  try {
+    const bool learned = train() < 0.05F;
+    MPI_Finalize();
+    return learned ? 0 : 1;
+  } catch (const brigade::Error& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return MPI_Abort(MPI_COMM_WORLD, 1);
+  }
+}
