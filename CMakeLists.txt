@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(brigade VERSION 0.1.0 LANGUAGES C CXX)
 
 set(BRIGADE_MPI AUTO CACHE STRING "Build the MPI wire: AUTO, ON or OFF")
+set(BRIGADE_CUDA AUTO CACHE STRING "Build the CUDA device and the NCCL wire: AUTO, ON or OFF")
 option(BRIGADE_TORCH "Build the Python package's extension modules" OFF)
 option(BRIGADE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(BRIGADE_PROGRAMS "Build the benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
@@ -10,6 +11,7 @@ set(BRIGADE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(kernels)
 add_subdirectory(engine)

@@ -35,6 +35,21 @@ target_link_libraries(brigade_engine
   PUBLIC brigade_kernels Threads::Threads
   PRIVATE brigade_warnings spdlog::spdlog)
 
+if(BRIGADE_HAS_CUDA)
+  target_sources(brigade_engine PRIVATE
+    device/cuda/device.cpp
+    device/cuda/runtime.cpp
+    transport/nccl/library.cpp
+    transport/nccl/self_check.cpp
+    transport/nccl/transport.cpp
+    transport/nccl/wire.cpp)
+  target_include_directories(brigade_engine SYSTEM PUBLIC ${BRIGADE_NCCL_INCLUDE_DIR})
+  target_compile_definitions(brigade_engine PUBLIC BRIGADE_HAS_CUDA)
+  set_source_files_properties(transport/nccl/library.cpp PROPERTIES
+    COMPILE_DEFINITIONS BRIGADE_NCCL_LIBRARY="${BRIGADE_NCCL_LIBRARY}")
+  target_link_libraries(brigade_engine PUBLIC brigade_cuda_kernels ${CMAKE_DL_LIBS})
+endif()
+
 # Apart, so that the Python package can be imported where libmpi is missing.
 if(BRIGADE_HAS_MPI)
   add_library(brigade_mpi STATIC transport/mpi/communicator.cpp transport/mpi/network.cpp)

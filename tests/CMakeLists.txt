@@ -26,3 +26,7 @@ brigade_test(engine
   support/host_platforms.cpp
   transport/host_test.cpp
   LIBRARIES brigade_device_cases)
+
+if(BRIGADE_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

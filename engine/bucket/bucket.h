@@ -41,6 +41,8 @@ class Bucket {
   State state() const { return state_; }
   bool has(std::size_t slot) const { return entries_[slot].added; }
   std::byte* address(std::size_t slot) const;
+  // The streams that were given the last results.
+  std::span<const Stream> consumers() const { return consumers_; }
 
   // A gradient without data is absent.
   void add(std::size_t slot, Gradient gradient);

@@ -53,7 +53,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       replanned_(options_.bucket_splits.has_value()),
       progress_(tensors_.size()),
       streams_(tensors_.size()),
-      flags_(tensors_.size() + (channel_->members().size() + 7) / 8) {
+      flags_(tensors_.size() + (channel_->members().size() + 7) / 8 + Channel::stamp_bytes) {
   std::vector<std::size_t> order(tensors_.size());
   std::iota(order.rbegin(), order.rend(), 0);
   plan_for(std::move(order));
@@ -113,6 +113,13 @@ Layout::Place BucketReducer::checked_place(std::size_t tensor, const Gradient& g
     throw UsageError(cat("the gradient of ", spec.name, " comes with a stream, but the plan has ",
                          "that tensor on the host."));
   }
+  const DeviceId found =
+      spec.count > 0 ? place.bucket->device().locate(gradient.data) : spec.device;
+  if (found != spec.device) {
+    throw UsageError(cat("the gradient of ", spec.name, " is on ", name_of(found),
+                         ", but the plan has that tensor on ", name_of(spec.device),
+                         ". Make it there, or describe the tensor as it is."));
+  }
   return place;
 }
 
@@ -141,8 +148,12 @@ void BucketReducer::accumulate(std::size_t tensor, Gradient gradient) {
     return;
   }
   note(tensor, Note::used);
-  streams_[tensor] = gradient.stream;
-  guarded([&] { add_into_slot(place, std::move(gradient), progress_[tensor] == Progress::none); });
+  Stream stream = gradient.stream;
+  guarded([&] {
+    follow_last_use(tensor, gradient.stream);
+    add_into_slot(place, std::move(gradient), progress_[tensor] == Progress::none);
+  });
+  streams_[tensor] = stream;
   progress_[tensor] = Progress::accumulating;
 }
 
@@ -156,10 +167,12 @@ void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
   note(tensor, Note::used);
   arrivals_.push_back(tensor);
   guarded([&] {
-    if (std::exchange(progress_[tensor], Progress::ready) == Progress::accumulating) {
+    if (progress_[tensor] == Progress::accumulating) {
+      follow_last_use(tensor, gradient.stream);
       Gradient total{place.address(), gradient.count, gradient.type, gradient.stream};
       add_into_slot(place, std::exchange(gradient, total), false);
     }
+    progress_[tensor] = Progress::ready;
     place.bucket->add(place.slot, std::move(gradient));
     advance();
   });
@@ -195,6 +208,15 @@ bool BucketReducer::agreed(std::size_t tensor, Note note) const {
   return (flags_[roster_.shared_index(tensor)] & note) != 0;
 }
 
+// Before `stream` writes to a slot, it must follow whoever last added to it or read it.
+void BucketReducer::follow_last_use(std::size_t tensor, Stream stream) {
+  Bucket& bucket = *layout_->place(tensor).bucket;
+  const bool added = progress_[tensor] == Progress::accumulating;
+  for (Stream last : added ? std::span<const Stream>(&streams_[tensor], 1) : bucket.consumers()) {
+    if (last != stream) bucket.device().record(last)->block(stream);
+  }
+}
+
 // Runs on the gradient's stream. A gradient that is the slot itself is there already.
 void BucketReducer::add_into_slot(Layout::Place place, Gradient gradient, bool first) {
   Device& device = place.bucket->device();
@@ -208,14 +230,19 @@ void BucketReducer::add_into_slot(Layout::Place place, Gradient gradient, bool f
 }
 
 // Frees what it can, then launches what is due.
-void BucketReducer::advance() {
+void BucketReducer::advance(bool closing) {
   const auto buckets = layout_->buckets();
   while (true) {
     while (released_ < launched_ && buckets[released_].poll()) buckets[released_++].release();
     if (launched_ == buckets.size() || buckets[launched_].state() != Bucket::State::full) return;
+    if (hold_ && !closing && buckets[launched_].plan().device.kind == DeviceId::Kind::cuda) return;
     buckets[launched_].launch(settings_);
     ++launched_;
   }
+}
+
+std::span<std::uint8_t, Channel::stamp_bytes> BucketReducer::stamp() {
+  return std::span(flags_).last<Channel::stamp_bytes>();
 }
 
 void BucketReducer::flush(bool abandon) {
@@ -230,7 +257,8 @@ void BucketReducer::flush(bool abandon) {
                    {.data = held ? bucket.address(slot) : nullptr, .stream = streams_[tensor]});
       }
     }
-    advance();
+    advance(true);
+    channel_->stamp(stamp());
     const int rank = channel_->members().rank;
     if (abandon) flags_[tensors_.size() + rank / 8] |= 1U << (rank % 8);
     abandoning_ = abandon;
@@ -243,6 +271,7 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
   if (phase_ != Phase::flushed) flush();
   return guarded([&] {
     await_agreement();
+    channel_->verify(stamp());
     for (Bucket& bucket : layout_->buckets()) {
       bucket.wait(consumers(bucket.plan().device));
       if (bucket.id() >= released_) bucket.release();

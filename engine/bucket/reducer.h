@@ -43,6 +43,9 @@ class BucketReducer {
   Layout& layout() { return *layout_; }
   // They may change between rounds, on all ranks alike.
   LaunchSettings& settings() { return settings_; }
+  // Two NCCL communicators deadlock if ranks interleave them differently. While launches are held,
+  // a GPU's buckets, and those after them, wait for flush(). Ranks need not agree on this.
+  void hold_launches(bool hold) { hold_ = hold; }
 
   // These mean what brigade::Reducer's do.
   void* slot(std::size_t tensor);
@@ -73,8 +76,10 @@ class BucketReducer {
   Layout::Place checked_place(std::size_t tensor) const;
   Layout::Place checked_place(std::size_t tensor, const Gradient& gradient) const;
   void open();
+  void follow_last_use(std::size_t tensor, Stream stream);
   void add_into_slot(Layout::Place place, Gradient gradient, bool first);
-  void advance();
+  void advance(bool closing = false);
+  std::span<std::uint8_t, Channel::stamp_bytes> stamp();
   void reduce_late(const Consumers& consumers);
   void await_agreement();
   void plan_for(std::vector<std::size_t> order);
@@ -91,6 +96,7 @@ class BucketReducer {
   std::unique_ptr<Layout> layout_;
   std::unique_ptr<Layout> previous_;  // holds the last results, just after a re-plan
   bool replanned_;
+  bool hold_ = false;
 
   Phase phase_ = Phase::idle;
   std::exception_ptr error_;  // why it is broken
@@ -100,7 +106,8 @@ class BucketReducer {
   std::size_t launched_ = 0;  // counts of buckets
   std::size_t released_ = 0;
   std::vector<std::pair<std::size_t, Gradient>> late_;
-  // A byte of notes for each tensor, by shared index; then a bit for each rank that abandons.
+  // A byte of notes for each tensor, by shared index; then a bit for each rank that abandons; then
+  // the channel's stamp.
   std::vector<std::uint8_t> flags_;
   EventPtr agreement_;
   bool abandoning_ = false;

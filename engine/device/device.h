@@ -60,7 +60,7 @@ struct MeanJob {
 };
 
 // output = (inputs[0] + inputs[1] + ...) / divisor, added in that order in fp32 or wider and
-// rounded once. The output may be one of the inputs.
+// rounded once. The output may be one of the inputs, which are evenly spaced, as any two are.
 struct SumJob {
   std::vector<const void*> inputs;
   void* output = nullptr;
@@ -77,6 +77,8 @@ class Device {
   virtual DeviceId id() const = 0;
   // Of a slot, in bytes.
   virtual std::size_t alignment() const = 0;
+  // Where this address is, as far as this device can tell.
+  virtual DeviceId locate(const void* /*data*/) const { return id(); }
 
   // Zeroed and aligned, and ready for use on any stream.
   virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) = 0;

@@ -2,9 +2,12 @@
 
 #include <brigade/error.h>
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
+#include "transport/nccl/transport.h"
 #include "transport/shm/transport.h"
 #include "transport/staged/host_wire.h"
 
@@ -33,10 +36,15 @@ std::unique_ptr<Transport> open_host_transport(Group& group) {
 }
 
 // FNV-1a, which unlike std::hash is the same in every build.
-std::uint64_t digest(const std::string& text) {
+std::uint64_t digest(std::string_view text) {
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
   return hash;
+}
+
+std::string_view bytes_of(const std::vector<Header>& headers) {
+  static_assert(std::has_unique_object_representations_v<Header>);
+  return {reinterpret_cast<const char*>(headers.data()), headers.size() * sizeof(Header)};
 }
 
 }  // namespace
@@ -49,8 +57,25 @@ Channel::Channel(std::shared_ptr<Group> group)
 
 Transport& Channel::transport(DeviceId device) {
   if (device.kind == DeviceId::Kind::host) return *host_;
-  throw UsageError(
-      cat("a tensor is on ", name_of(device), ", but brigade was built without CUDA."));
+  for (const auto& gpu : gpus_) {
+    if (gpu->device().id() == device) return *gpu;
+  }
+#ifdef BRIGADE_HAS_CUDA
+  auto gpu = nccl::make_transport(*group_, device,
+                                  [this](const std::string& mine) { return all_gather(mine); });
+  members().log.info("GPU tensors of group \"", members().name, "\" go over ", gpu->name());
+  const std::lock_guard lock(gpus_mutex_);
+  return *gpus_.emplace_back(std::move(gpu));
+#else
+  throw UsageError(cat("a tensor is on ", name_of(device), ", but brigade was built without CUDA. ",
+                       "Put the CUDA Toolkit's nvcc on PATH, and build it again."));
+#endif
+}
+
+std::vector<std::string> Channel::all_gather(const std::string& mine) {
+  std::vector<std::string> all(members().size());
+  for (int rank = 0; rank < members().size(); ++rank) all[rank] = broadcast(mine, rank);
+  return all;
 }
 
 std::string Channel::broadcast(std::string text, int root) {
@@ -68,7 +93,41 @@ bool Channel::all_equal(const std::string& text) {
   return (words[0] & words[1]) == 0;
 }
 
-void Channel::abort(const std::exception_ptr& error) { host_->abort(error); }
+void Channel::stamp(std::span<std::uint8_t, stamp_bytes> bytes) {
+  stamped_.clear();
+  for (const auto& gpu : gpus_)
+    std::ranges::copy(gpu->take_unchecked(), std::back_inserter(stamped_));
+  const std::uint64_t hash = digest(bytes_of(stamped_));
+  const std::array words{hash, ~hash};
+  std::memcpy(bytes.data(), words.data(), stamp_bytes);
+}
+
+void Channel::verify(std::span<const std::uint8_t, stamp_bytes> agreed) {
+  std::array<std::uint64_t, 2> words{};
+  std::memcpy(words.data(), agreed.data(), stamp_bytes);
+  if ((words[0] & words[1]) == 0) return;
+
+  const auto all = all_gather(std::string(bytes_of(stamped_)));
+  for (int rank = 0; rank < members().size(); ++rank) {
+    const std::size_t count = all[rank].size() / sizeof(Header);
+    for (std::size_t i = 0; i < std::min(count, stamped_.size()); ++i) {
+      Header theirs;
+      std::memcpy(&theirs, &all[rank][i * sizeof theirs], sizeof theirs);
+      check_headers(members(), stamped_[i], rank, theirs);
+    }
+    if (count == stamped_.size()) continue;
+    throw MismatchError(cat("the ranks of group \"", members().name, "\" are out of step: ",
+                            members().describe(members().rank), " queued ", stamped_.size(),
+                            " operations on its GPU, but ", members().describe(rank), " queued ",
+                            count, ". Every rank must make the same calls in the same order."));
+  }
+}
+
+void Channel::abort(const std::exception_ptr& error) {
+  host_->abort(error);
+  const std::lock_guard lock(gpus_mutex_);
+  for (const auto& gpu : gpus_) gpu->abort(error);
+}
 
 // The operation uses the caller's stack, so it must be over however the wait ends.
 void Channel::await(const EventPtr& event) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ class Channel {
 
   // The text that `root` has.
   std::string broadcast(std::string text, int root);
+  // Every rank's text, in rank order.
+  std::vector<std::string> all_gather(const std::string& mine);
   // Whether all ranks hold the same text. It moves a few bytes only.
   bool all_equal(const std::string& text);
   // Waits for the bitwise OR of all ranks' values.
@@ -33,6 +36,16 @@ class Channel {
     await(host_->agree({reinterpret_cast<std::uint8_t*>(values.data()), values.size_bytes()}));
   }
 
+  // Whether any transport is a GPU's.
+  bool has_gpus() const { return !gpus_.empty(); }
+  // A GPU's headers are checked afterwards. stamp() sums up those since its last call, in bytes
+  // that join an agreement; verify() takes their OR, and throws a MismatchError if the ranks
+  // differed.
+  static constexpr std::size_t stamp_bytes = 16;
+  void stamp(std::span<std::uint8_t, stamp_bytes> bytes);
+  void verify(std::span<const std::uint8_t, stamp_bytes> agreed);
+
+  // Any thread may call this.
   void abort(const std::exception_ptr& error);
 
  private:
@@ -40,6 +53,9 @@ class Channel {
 
   std::shared_ptr<Group> group_;
   std::unique_ptr<Transport> host_;
+  std::mutex gpus_mutex_;  // keeps abort() apart from an addition
+  std::vector<std::unique_ptr<Transport>> gpus_;
+  std::vector<Header> stamped_;
 };
 
 }  // namespace brigade

@@ -27,6 +27,8 @@ struct Group {
   Connect connect_gloo;  // empty outside PyTorch
   // How many threads this rank computes with. Cores beyond those are spare.
   int compute_threads = 1;
+  // Makes the framework give back the GPU memory that it holds unused. It may be empty.
+  std::function<void()> release_gpu_cache;
 
   // The size of the pieces that the shm transport works in: small enough to stay in the cache
   // between one rank's copy and another's sum.

@@ -70,6 +70,9 @@ class Transport {
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr agree(std::span<std::uint8_t> flags) = 0;
+  // The headers since the last call that no peer has seen. On a GPU that is all of them, since to
+  // compare them there the host would have to wait.
+  virtual std::vector<Header> take_unchecked() { return {}; }
   // Fails every pending and later call with this error. Once it returns, the host no longer uses
   // the memory of those calls.
   virtual void abort(std::exception_ptr error) = 0;

@@ -107,6 +107,10 @@ void Rank::expect(Values actual, Values expected) {
 
 void run(const Platform& platform, int ranks, const std::function<void(Rank&)>& body,
          Timeout timeout) {
+  if (ranks > platform.most_ranks) {
+    WARN("skipped: " << ranks << " ranks are too many for " << platform.name);
+    return;
+  }
   const auto store = std::make_shared<MemoryStore>();
   std::vector<std::vector<std::function<void()>>> checks(ranks);
   std::vector<std::string> errors(ranks);

@@ -22,6 +22,7 @@ struct Platform {
   // Called on the rank's thread. It prepares the group, and returns the device that the test's own
   // tensors live on.
   std::function<std::shared_ptr<Device>(Group&)> prepare;
+  int most_ranks = 8;  // larger jobs are skipped
 };
 
 // Each test program defines the platforms that it runs on. They are made anew for every job.

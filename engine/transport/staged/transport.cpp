@@ -36,7 +36,7 @@ class StagedTransport final : public Transport {
         stream_(device_->make_stream()) {}
 
   ~StagedTransport() override {
-    abort(std::make_exception_ptr(
+    wire_->close(std::make_exception_ptr(
         Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
   }
 
@@ -104,6 +104,8 @@ class StagedTransport final : public Transport {
     wire_->bitwise_or(stream(), flags);
     return device_->record(stream());
   }
+
+  std::vector<Header> take_unchecked() override { return wire_->take_unchecked(); }
 
   void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
 

@@ -6,6 +6,8 @@
 #include <exception>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "device/device.h"
 #include "transport/header.h"
@@ -21,6 +23,9 @@ class Wire {
   // Comes first in every operation, which may then make several of the calls below.
   virtual void announce(Stream stream, const Header& header) = 0;
 
+  // As Transport's.
+  virtual std::vector<Header> take_unchecked() { return {}; }
+
   virtual bool can_sum(DType type) const = 0;
   virtual void sum(Stream stream, void* data, std::size_t count, DType type) = 0;
   virtual void all_to_all(Stream stream, const void* send, void* receive,
@@ -34,6 +39,8 @@ class Wire {
 
   // Frees a stream that is stuck in this wire. A host's wire also waits until its stream is idle.
   virtual void abort(std::exception_ptr error) = 0;
+  // The transport is being destroyed, and is about to wait for its stream.
+  virtual void close(std::exception_ptr error) { abort(std::move(error)); }
 };
 
 }  // namespace brigade

@@ -1,0 +1,70 @@
+# Sets BRIGADE_HAS_CUDA if there is a CUDA Toolkit and an NCCL to compile against.
+
+set(missing "")
+if(NOT BRIGADE_CUDA)
+  set(missing "BRIGADE_CUDA is OFF")
+else()
+  find_package(CUDAToolkit 12.1 QUIET)  # the first with 32 KB of kernel arguments
+  # NCCL_ROOT may name a folder with include/ and lib/, such as site-packages/nvidia/nccl.
+  set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
+  find_path(BRIGADE_NCCL_INCLUDE_DIR nccl.h HINTS ${hints} PATH_SUFFIXES include)
+  find_library(BRIGADE_NCCL_LIBRARY libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
+  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+    set(missing "no CUDA Toolkit 12.1 or later was found; put its nvcc on PATH")
+  elseif(NOT BRIGADE_NCCL_INCLUDE_DIR OR NOT BRIGADE_NCCL_LIBRARY)
+    set(missing "NCCL was not found; install libnccl-dev, or set NCCL_ROOT")
+  else()
+    file(STRINGS ${BRIGADE_NCCL_INCLUDE_DIR}/nccl.h recent REGEX "ncclAlltoAll")
+    if(NOT recent)
+      set(missing "${BRIGADE_NCCL_INCLUDE_DIR}/nccl.h is older than NCCL 2.28; set NCCL_ROOT")
+      unset(BRIGADE_NCCL_INCLUDE_DIR CACHE)
+      unset(BRIGADE_NCCL_LIBRARY CACHE)
+    endif()
+  endif()
+endif()
+
+if(missing AND BRIGADE_CUDA AND NOT BRIGADE_CUDA STREQUAL "AUTO")
+  message(FATAL_ERROR "brigade: BRIGADE_CUDA is ON, but ${missing}")
+elseif(missing)
+  message(STATUS "brigade: building without CUDA: ${missing}")
+  return()
+endif()
+set(BRIGADE_HAS_CUDA ON)
+
+# Unless CMAKE_CUDA_ARCHITECTURES says otherwise, the kernels are built for every card from sm_75
+# on. They use nothing newer, so one PTX serves as the source of all machine code, which is quicker
+# to build, and is kept for cards to come.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(every_card sm_75,sm_80,sm_90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    string(APPEND every_card ,sm_100,sm_120)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT CMAKE_CUDA_COMPILER_LAUNCHER)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # targets name CUDA::cudart_static themselves
+
+set(CMAKE_CUDA_STANDARD 20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which does not know that nvcc has C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+endif()
+
+# A register spill is a warning, and so fails a strict build.
+set(flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+if(every_card)
+  list(APPEND flags "--generate-code=arch=compute_75,code=[${every_card},compute_75]")
+endif()
+if(BRIGADE_WERROR)
+  list(APPEND flags --Werror=all-warnings)
+endif()
+add_library(brigade_nvcc INTERFACE)
+target_compile_options(brigade_nvcc INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -1,0 +1,245 @@
+#include "device/cuda/device.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "core/text.h"
+#include "device/cuda/runtime.h"
+#include "kernels/cuda/kernels.h"
+
+namespace brigade::cuda {
+
+// Making or freeing an event is slow, and pinned memory stalls the GPU, so both are used again.
+struct Gpu::State {
+  State(int gpu, Patience patience) : gpu(gpu), patience(std::move(patience)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    const Current current(gpu);
+    for (cudaEvent_t event : spare_events) cudaEventDestroy(event);
+  }
+
+  cudaEvent_t take_event() {
+    const std::lock_guard lock(mutex);
+    cudaEvent_t event = nullptr;
+    if (spare_events.empty()) {
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), gpu, "make an event");
+    } else {
+      event = spare_events.back();
+      spare_events.pop_back();
+    }
+    return event;
+  }
+
+  const int gpu;
+  const Patience patience;
+  Fault fault;
+  std::mutex mutex;
+  std::vector<cudaEvent_t> spare_events;
+  std::map<std::size_t, std::vector<std::shared_ptr<void>>> spare_tables;  // by capacity
+};
+
+// A recorded event. A stream's wait holds the record that it was given, so the event can go back to
+// the pool, and be recorded again, while that wait is still queued.
+class Gpu::Mark final : public Event {
+ public:
+  explicit Mark(std::shared_ptr<State> state)
+      : state_(std::move(state)), event_(state_->take_event()) {}
+  Mark(const Mark&) = delete;
+  Mark& operator=(const Mark&) = delete;
+  ~Mark() override {
+    const std::lock_guard lock(state_->mutex);
+    state_->spare_events.push_back(event_);
+  }
+
+  cudaEvent_t event() const { return event_; }
+
+  bool done() override {
+    if (passed_) return true;
+    const Current current(state_->gpu);
+    const cudaError_t status = cudaEventQuery(event_);
+    state_->fault.check();  // after the query, because an abort is one way for an event to pass
+    if (status == cudaErrorNotReady) return false;
+    check(status, state_->gpu, "finish queued work");
+    return passed_ = true;
+  }
+
+  void block(Stream consumer) override {
+    if (passed_) return;
+    state_->fault.check();
+    const Current current(state_->gpu);
+    check(cudaStreamWaitEvent(native(consumer), event_, 0), state_->gpu, "order two streams");
+  }
+
+  void synchronize() override {
+    wait_until([&] { return done(); },
+               [&] { return cat("the work on cuda:", state_->gpu, " did not finish"); },
+               state_->patience, state_->fault);
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+  cudaEvent_t event_;
+  std::atomic<bool> passed_{false};
+};
+
+Gpu::Gpu(int index, const Patience& patience, std::function<void()> release_cache)
+    : index_(index), release_cache_(std::move(release_cache)) {
+  require_gpu(index);
+  // A wire's own deadline should come first, because its error can name the operation.
+  state_ = std::make_shared<State>(index, Patience{2 * patience.timeout, patience.interrupt});
+  zeroing_stream_ = make_stream();
+}
+
+Fault& Gpu::fault() { return state_->fault; }
+
+DeviceId Gpu::locate(const void* data) const {
+  const Current current(index_);
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, data), index_, "look up an address");
+  if (attributes.type == cudaMemoryTypeManaged) return id();
+  return attributes.type == cudaMemoryTypeDevice ? DeviceId::cuda(attributes.device) : DeviceId{};
+}
+
+std::shared_ptr<std::byte> Gpu::allocate(std::size_t bytes) {
+  const Current current(index_);
+  bytes = std::max<std::size_t>(bytes, 1);
+  void* data = nullptr;
+  cudaError_t status = cudaMalloc(&data, bytes);
+  if (status == cudaErrorMemoryAllocation && release_cache_) {
+    cudaGetLastError();
+    release_cache_();
+    status = cudaMalloc(&data, bytes);
+  }
+  check(status, index_, cat("allocate ", describe_bytes(bytes)).c_str());
+  // Nobody knows which streams have read a bucket, and cudaFree waits for them all.
+  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(data),
+                                    [gpu = index_](std::byte* start) {
+                                      const Current owner(gpu);
+                                      cudaFree(start);
+                                    });
+  zero(zeroing_stream_.get(), data, bytes);
+  record(zeroing_stream_.get())->synchronize();
+  return memory;
+}
+
+std::shared_ptr<void> Gpu::allocate_mapped(std::size_t bytes) const {
+  const Current current(index_);
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), index_, "pin host memory for use");
+  std::memset(data, 0, bytes);
+  return {data, [gpu = index_](void* start) {
+            const Current owner(gpu);
+            cudaFreeHost(start);
+          }};
+}
+
+// A table may be dropped before its kernel has run. Its next kernel comes later on the same stream,
+// the transport's, so the right figures are written last.
+std::shared_ptr<Statistics> Gpu::allocate_statistics(std::size_t count) {
+  const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(count, 64));
+  const std::lock_guard lock(state_->mutex);
+  auto& spare = state_->spare_tables[capacity];
+  if (spare.empty()) spare.push_back(allocate_mapped(capacity * sizeof(Statistics)));
+  std::shared_ptr<void> table = std::move(spare.back());
+  spare.pop_back();
+  return {static_cast<Statistics*>(table.get()), [state = state_, table, capacity](Statistics*) {
+            const std::lock_guard returning(state->mutex);
+            state->spare_tables[capacity].push_back(table);
+          }};
+}
+
+// At the highest priority, its blocks take the first free place among backward's. It does not
+// synchronise with the default stream, where backward usually runs.
+std::shared_ptr<void> Gpu::make_stream() {
+  const Current current(index_);
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), index_, "make a stream");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), index_,
+        "make a stream");
+  return {stream, [gpu = index_](cudaStream_t dropped) {
+            const Current owner(gpu);
+            cudaStreamSynchronize(dropped);
+            cudaStreamDestroy(dropped);
+          }};
+}
+
+EventPtr Gpu::record(Stream stream) {
+  const Current current(index_);
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(native(stream), &capture), index_, "record an event");
+  if (capture != cudaStreamCaptureStatusNone) {
+    throw UsageError(
+        "a round cannot be captured in a CUDA graph, because the hosts take part in it. Capture "
+        "the model alone, as torch.cuda.make_graphed_callables does.");
+  }
+  auto mark = std::make_shared<Mark>(state_);
+  check(cudaEventRecord(mark->event(), native(stream)), index_, "record an event");
+  return mark;
+}
+
+void Gpu::pack(Stream stream, PackJob job) {
+  const std::size_t leading = job.spans.empty() ? job.count : job.spans.front().offset;
+  zero(stream, job.buffer, leading * size_of(job.buffer_type));
+  std::vector<Segment> segments;
+  segments.reserve(job.spans.size());
+  for (const Span& span : job.spans) segments.push_back({span.source, span.offset, span.count});
+  CastJob work{segments,    job.source_type, job.buffer,     job.buffer_type,
+               job.divisor, job.count,       Measure::source};
+  cast(stream, work, job.readings);
+}
+
+void Gpu::mean(Stream stream, MeanJob job) {
+  const auto* buffer = static_cast<const std::byte*>(job.buffer);
+  std::vector<Segment> segments;
+  segments.reserve(job.spans.size());
+  for (const Span& span : job.spans) {
+    segments.push_back({buffer + span.offset * size_of(job.buffer_type), span.offset, span.count});
+  }
+  CastJob work{segments, job.buffer_type, job.result, job.result_type, job.divisor,
+               0,        Measure::result};
+  cast(stream, work, job.readings);
+}
+
+void Gpu::cast(Stream stream, CastJob& job, const Readings& readings) {
+  const Current current(index_);
+  if (readings.table) {
+    const std::lock_guard lock(mutex_);
+    auto& partials = partials_[stream];
+    if (!partials) partials = allocate(kMostBlocks * sizeof(Statistics));
+    job.partials = reinterpret_cast<Statistics*>(partials.get());
+    job.results = readings.table.get();
+    job.eps = readings.eps;
+  } else {
+    job.measure = Measure::nothing;
+  }
+  check(cuda::cast(native(stream), job), index_, "launch a kernel");
+}
+
+void Gpu::sum(Stream stream, SumJob job) {
+  const Current current(index_);
+  check(cuda::sum(native(stream), job.inputs, job.output, job.type, job.count, job.divisor), index_,
+        "launch a kernel");
+}
+
+void Gpu::copy(Stream stream, void* destination, const void* source, std::size_t bytes) {
+  if (bytes == 0) return;
+  const Current current(index_);
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, native(stream)), index_,
+        "copy memory");
+}
+
+void Gpu::zero(Stream stream, void* destination, std::size_t bytes) {
+  if (bytes == 0) return;
+  const Current current(index_);
+  check(cudaMemsetAsync(destination, 0, bytes, native(stream)), index_, "zero memory");
+}
+
+}  // namespace brigade::cuda

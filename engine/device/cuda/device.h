@@ -1,0 +1,53 @@
+// One GPU as a device. Only allocating and freeing memory make the host wait for it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "core/wait.h"
+#include "device/device.h"
+
+namespace brigade::cuda {
+
+struct CastJob;
+
+class Gpu final : public Device {
+ public:
+  // `release_cache` is called when memory runs out, to get back what a framework holds unused.
+  Gpu(int index, const Patience& patience, std::function<void()> release_cache = {});
+
+  // Once it is set, events throw it: what the streams do from then on cannot be trusted.
+  Fault& fault();
+  // Zeroed host memory that kernels can reach at the same address.
+  std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
+
+  DeviceId id() const override { return DeviceId::cuda(index_); }
+  std::size_t alignment() const override { return 256; }
+  DeviceId locate(const void* data) const override;
+  std::shared_ptr<std::byte> allocate(std::size_t bytes) override;
+  std::shared_ptr<Statistics> allocate_statistics(std::size_t count) override;
+  std::shared_ptr<void> make_stream() override;
+  EventPtr record(Stream stream) override;
+  void pack(Stream stream, PackJob job) override;
+  void mean(Stream stream, MeanJob job) override;
+  void sum(Stream stream, SumJob job) override;
+  void copy(Stream stream, void* destination, const void* source, std::size_t bytes) override;
+  void zero(Stream stream, void* destination, std::size_t bytes) override;
+
+ private:
+  struct State;
+  class Mark;
+
+  void cast(Stream stream, CastJob& job, const Readings& readings);
+
+  int index_;
+  std::function<void()> release_cache_;
+  std::shared_ptr<State> state_;  // events and tables may outlive the device
+  std::shared_ptr<void> zeroing_stream_;
+  std::mutex mutex_;
+  std::map<Stream, std::shared_ptr<std::byte>> partials_;  // for each stream that has measured
+};
+
+}  // namespace brigade::cuda

@@ -1,0 +1,92 @@
+#include "device/cuda/runtime.h"
+
+#include <brigade/error.h>
+
+#include "core/environment.h"
+#include "core/text.h"
+
+namespace brigade::cuda {
+namespace {
+
+std::string describe_version(int version) { return cat(version / 1000, ".", version % 1000 / 10); }
+
+std::string describe_driver() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (version == 0) {
+    return "No NVIDIA driver is loaded. Install one (in a container, pass --gpus all), or keep the "
+           "tensors on the CPU.";
+  }
+  return cat("The driver supports CUDA ", describe_version(version),
+             ", and brigade was built with ", describe_version(CUDART_VERSION),
+             ". Update the driver, or build with that toolkit.");
+}
+
+std::string describe_visibility() {
+  const auto visible = environment_variable("CUDA_VISIBLE_DEVICES");
+  return visible ? cat("CUDA_VISIBLE_DEVICES is \"", *visible, "\"")
+                 : "check nvidia-smi, and that CUDA_VISIBLE_DEVICES is not set to nothing";
+}
+
+std::string cure_for(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorStubLibrary:
+    case cudaErrorUnsupportedPtxVersion:
+      return describe_driver();
+    case cudaErrorNoDevice:
+      return cat("This process sees no GPU (", describe_visibility(),
+                 "). Give it one, or keep the tensors on the CPU.");
+    case cudaErrorNoKernelImageForDevice:
+      return "brigade was built for other cards. Build it on this machine, or with "
+             "CMAKE_CUDA_ARCHITECTURES unset.";
+    case cudaErrorInvalidResourceHandle:
+      return "Check that every stream given to brigade is alive and belongs to that GPU.";
+    case cudaErrorMemoryAllocation:
+      return "Free some of its memory, or use a smaller batch or model.";
+    default:
+      return "An earlier kernel on that GPU may be the cause; CUDA_LAUNCH_BLOCKING=1 finds it.";
+  }
+}
+
+}  // namespace
+
+void check(cudaError_t status, int gpu, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or a program that shares this runtime would take the error for its own
+  throw Error(cat("cannot ", action, " on cuda:", gpu, ": ", cudaGetErrorString(status), ". ",
+                  cure_for(status)));
+}
+
+void require_gpu(int gpu) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), gpu, "work");
+  if (gpu >= 0 && gpu < count) return;
+  throw UsageError(cat("there is no cuda:", gpu, ": this process sees ", count,
+                       count == 1 ? " GPU (" : " GPUs (", describe_visibility(),
+                       "). Start no more ranks on a host than it has GPUs."));
+}
+
+std::string uuid_of(int gpu) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, gpu), gpu, "read the properties");
+  std::string text = "GPU-";
+  for (const char byte : properties.uuid.bytes) {
+    constexpr std::string_view digits = "0123456789abcdef";
+    text += {digits[byte >> 4 & 15], digits[byte & 15]};
+    if (const auto at = text.size(); at == 12 || at == 17 || at == 22 || at == 27) text += '-';
+  }
+  return text;
+}
+
+Current::Current(int gpu) : gpu_(gpu), previous_(gpu) {
+  cudaGetDevice(&previous_);
+  // Even if it is the current one: on a new thread, that is what binds its context.
+  cudaSetDevice(gpu);
+}
+
+Current::~Current() {
+  if (previous_ != gpu_) cudaSetDevice(previous_);
+}
+
+}  // namespace brigade::cuda

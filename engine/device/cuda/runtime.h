@@ -1,0 +1,34 @@
+// Small things that every caller of the CUDA runtime needs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace brigade::cuda {
+
+// Throws an Error that says what was being done on which GPU, why it failed, and the cure.
+void check(cudaError_t status, int gpu, const char* action);
+
+// Throws unless this process can use that GPU.
+void require_gpu(int gpu);
+
+// "GPU-8f6c...", as nvidia-smi prints it.
+std::string uuid_of(int gpu);
+
+// Makes a GPU the calling thread's current one for a while. A failure shows in the next call.
+class Current {
+ public:
+  explicit Current(int gpu);
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current();
+
+ private:
+  int gpu_;
+  int previous_;
+};
+
+inline cudaStream_t native(void* stream) { return static_cast<cudaStream_t>(stream); }
+
+}  // namespace brigade::cuda

@@ -1,0 +1,30 @@
+// NCCL, found at run time: a process must hold only one, and with PyTorch that is torch's.
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+
+namespace brigade::nccl {
+
+constexpr int oldest_version = NCCL_VERSION(2, 28, 0);  // the first with ncclAlltoAll
+
+struct Library {
+  // Throws an Error if there is no NCCL, or only an old one. It needs no GPU.
+  static Library load();
+
+  std::string version;  // "2.28.9"
+  decltype(&ncclGetErrorString) get_error_string;
+  decltype(&ncclGetLastError) get_last_error;
+  decltype(&ncclGetUniqueId) get_unique_id;
+  decltype(&ncclCommInitRankConfig) init_rank_config;
+  decltype(&ncclCommGetAsyncError) get_async_error;
+  decltype(&ncclCommFinalize) finalize;
+  decltype(&ncclCommAbort) abort;
+  decltype(&ncclAllReduce) all_reduce;
+  decltype(&ncclAlltoAll) all_to_all;
+  decltype(&ncclAllGather) all_gather;
+  decltype(&ncclBroadcast) broadcast;
+};
+
+}  // namespace brigade::nccl

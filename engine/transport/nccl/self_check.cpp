@@ -1,0 +1,183 @@
+#include "transport/nccl/self_check.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <tuple>
+#include <vector>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cuda/work.h"
+
+namespace brigade::nccl {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+using Values = std::vector<float>;
+
+constexpr std::array types{DType::fp32, DType::fp64, DType::fp16, DType::bf16};
+constexpr std::size_t length = 8704;  // more than a tile of any type
+constexpr std::size_t area_bytes = length * sizeof(double);
+constexpr double eps = 0.75;
+
+// Small whole numbers, so that sums are exact in every type and in any order.
+float value_at(std::size_t at, std::size_t seed) {
+  return static_cast<float>((at + seed) * 7 % 13) - 6;
+}
+
+Bytes convert(const Values& values, DType type, double divisor = 1) {
+  Bytes bytes(values.size() * size_of(type));
+  cpu::pack({values.data(), DType::fp32, bytes.data(), type, values.size(), divisor});
+  return bytes;
+}
+
+class Check {
+ public:
+  Check(Transport& transport, const Membership& members)
+      : transport_(transport),
+        device_(transport.device()),
+        members_(members),
+        memory_(device_.allocate(3 * area_bytes)),
+        stream_(device_.make_stream()) {}
+
+  // Packs into the next type and takes the mean back again.
+  void casts(DType type, std::size_t tensors, bool measured) {
+    const auto wire = static_cast<DType>((static_cast<std::size_t>(type) + 1) % types.size());
+    const Values source = pattern(0);
+    upload(area(0), convert(source, type));
+    upload(area(1), convert(pattern(1), wire));  // for the gaps to overwrite
+    device_.zero(stream(), area(2), area_bytes);
+
+    // A long aligned tensor, one that is not aligned, an absent one, empty ones, and a short one.
+    std::vector<Span> spans{
+        {area(0), 0, 8205}, {area(0) + size_of(type), 8208, 301}, {nullptr, 8513, 7}};
+    spans.resize(tensors - 1, {area(0), 8600, 0});
+    spans.push_back({area(0) + 16, 8601, 35});
+    Values packed(length);
+    for (const Span& span : spans) {
+      if (span.source == nullptr) continue;
+      const auto first = (static_cast<const std::byte*>(span.source) - area(0)) / size_of(type);
+      std::copy_n(&source[first], span.count, &packed[span.offset]);
+    }
+
+    const Readings before = readings(measured ? tensors : 0);
+    const Readings after = readings(measured ? tensors : 0);
+    device_.pack(stream(), {spans, type, area(1), wire, length, 0.25, before});
+    device_.mean(stream(), {spans, area(1), wire, area(2), type, 4, after});
+    expect("pack", wire, area(1), convert(packed, wire, 0.25));
+    expect("mean", type, area(2), convert(packed, type));
+    if (!measured) return;
+    expect_statistics(before, spans, packed, type);
+    expect_statistics(after, spans, packed, type);
+  }
+
+  void sum(DType type) {
+    Values total = pattern(0);
+    for (std::size_t at = 0; at < length; ++at) total[at] += value_at(at, 1);
+    total.resize(length - 3);
+    upload(area(0), convert(pattern(0), type));
+    upload(area(1), convert(pattern(1), type));
+    device_.sum(stream(), {{area(0), area(1)}, area(0), type, total.size(), 2});
+    expect("sum", type, area(0), convert(total, type, 2));
+  }
+
+  // Each element is non-zero on 16 ranks at most, which keeps its sum exact in a job of any size.
+  void allreduce(DType type, BucketMemory& bucket) {
+    const auto ranks = static_cast<std::size_t>(members_.size());
+    const std::size_t turns = (ranks + 15) / 16;
+    Values mine(length - 5);
+    Values total(mine.size());
+    for (std::size_t at = 0; at < mine.size(); ++at) {
+      for (std::size_t rank = at % turns; rank < ranks; rank += turns) {
+        total[at] += value_at(at, rank);
+        if (static_cast<int>(rank) == members_.rank) mine[at] = value_at(at, rank);
+      }
+    }
+    upload(area(0) + size_of(type), convert(mine, type));
+    transport_
+        .reduce({.memory = &bucket,
+                 .spans = {{area(0) + size_of(type), 0, mine.size()}},
+                 .type = type,
+                 .wire = type,
+                 .accumulate = Accumulate::native,
+                 .divisor = 2,
+                 .local = readings(1),
+                 .pre = {device_.record(stream())}})
+        ->synchronize();
+    expect("allreduce", type, bucket.block().get(), convert(total, type, 2));
+  }
+
+  // A rank goes on after a wrong answer, because its peers wait for it in the allreduces.
+  const std::string& failure() const { return failure_; }
+
+ private:
+  Stream stream() const { return stream_.get(); }
+  std::byte* area(std::size_t index) const { return memory_.get() + index * area_bytes; }
+
+  static Values pattern(std::size_t seed) {
+    Values values(length);
+    for (std::size_t at = 0; at < length; ++at) values[at] = value_at(at, seed);
+    return values;
+  }
+
+  Readings readings(std::size_t count) {
+    return {count > 0 ? device_.allocate_statistics(count) : nullptr, eps};
+  }
+
+  void copy(void* destination, const void* source, std::size_t bytes) {
+    device_.copy(stream(), destination, source, bytes);
+    device_.record(stream())->synchronize();
+  }
+
+  void upload(void* destination, const Bytes& bytes) {
+    copy(destination, bytes.data(), bytes.size());
+  }
+
+  void expect(const char* what, DType type, const void* actual, const Bytes& expected) {
+    Bytes found(expected.size());
+    copy(found.data(), actual, found.size());
+    if (!failure_.empty() || std::memcmp(found.data(), expected.data(), found.size()) == 0) return;
+    const auto at = std::mismatch(found.begin(), found.end(), expected.begin()).first;
+    failure_ = cat("the ", what, " of ", name_of(type), " is wrong at element ",
+                   (at - found.begin()) / size_of(type));
+  }
+
+  void expect_statistics(const Readings& actual, const std::vector<Span>& spans,
+                         const Values& values, DType type) {
+    const auto fields = [](const Statistics& s) {
+      return std::tie(s.min, s.max, s.sum, s.sum_of_squares, s.count, s.zeros, s.nans, s.infs);
+    };
+    for (std::size_t i = 0; i < spans.size() && failure_.empty(); ++i) {
+      Statistics expected;
+      cpu::measure(&values[spans[i].offset], DType::fp32, spans[i].count, {&expected, eps});
+      if (fields(actual.table.get()[i]) == fields(expected)) continue;
+      failure_ = cat("the statistics of ", spans[i].count, " x ", name_of(type), " are wrong");
+    }
+  }
+
+  Transport& transport_;
+  Device& device_;
+  const Membership& members_;
+  std::shared_ptr<std::byte> memory_;
+  std::shared_ptr<void> stream_;
+  std::string failure_;
+};
+
+}  // namespace
+
+std::string self_check(Transport& transport, const Membership& members) {
+  const BucketShape shape{length, 1, DType::fp64, DType::fp64};
+  const auto buckets = transport.allocate({&shape, 1});
+  Check check(transport, members);
+  for (const DType type : types) {
+    for (const std::size_t tensors : {9U, cuda::kFewSegments + 1}) {
+      check.casts(type, tensors, false);
+      check.casts(type, tensors, true);
+    }
+    check.sum(type);
+  }
+  for (const DType type : types) check.allreduce(type, *buckets[0]);
+  return check.failure();
+}
+
+}  // namespace brigade::nccl

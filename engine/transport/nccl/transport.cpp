@@ -1,0 +1,92 @@
+#include "transport/nccl/transport.h"
+
+#include <brigade/error.h>
+
+#include <map>
+#include <utility>
+
+#include "device/cuda/runtime.h"
+#include "transport/nccl/self_check.h"
+#include "transport/nccl/wire.h"
+#include "transport/staged/transport.h"
+
+namespace brigade::nccl {
+namespace {
+
+using Fields = std::vector<std::string>;
+
+// Runs `step` on every rank and gathers what it returns. If it throws anywhere, so do all.
+std::vector<Fields> together(const Membership& members, const AllGather& all_gather,
+                             const std::function<Fields()>& step) {
+  Fields mine;
+  try {
+    mine = step();
+    mine.emplace_back();
+  } catch (const Error& error) {
+    mine = {error.what()};
+  }
+  std::vector<Fields> all;
+  for (const std::string& text : all_gather(join_fields(mine))) all.push_back(split_fields(text));
+  for (int rank = 0; rank < members.size(); ++rank) {
+    if (!all[rank].back().empty()) throw Error(cat(members.describe(rank), ": ", all[rank].back()));
+  }
+  return all;
+}
+
+enum Field : std::uint8_t { uuid, host_id, version, unique_id };
+
+// NCCL would refuse too, but with no word of the cure. Ranks that it is told are on different hosts
+// may share a card, which is how two ranks are tested on one.
+void require_compatible(const Membership& members, const std::vector<Fields>& all) {
+  std::map<std::pair<std::string, std::string>, int> owners;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    const auto [owner, fresh] = owners.try_emplace({all[rank][uuid], all[rank][host_id]}, rank);
+    if (!fresh) {
+      throw UsageError(cat(members.describe(owner->second), " and ", members.describe(rank),
+                           " are on the same card, ", all[rank][uuid],
+                           ". Start no more ranks on a ",
+                           "host than it has GPUs, and give each rank the GPU of its local rank."));
+    }
+    if (all[rank][version] != all[0][version]) {
+      throw MismatchError(cat(members.describe(0), " has NCCL ", all[0][version], ", but ",
+                              members.describe(rank), " has ", all[rank][version],
+                              ". Install the same version on every host."));
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
+                                          const AllGather& all_gather) {
+  const Membership& members = group.members;
+  std::shared_ptr<cuda::Gpu> gpu;
+  Library library{};
+  ncclUniqueId id{};
+  const auto all = together(members, all_gather, [&] {
+    gpu = std::make_shared<cuda::Gpu>(device.index, members.patience, group.release_gpu_cache);
+    library = Library::load();
+    const cuda::Current current(device.index);
+    const ncclResult_t result = members.rank == 0 ? library.get_unique_id(&id) : ncclSuccess;
+    if (result != ncclSuccess) {
+      throw Error(cat("NCCL cannot start: ", library.get_error_string(result), ". If it finds no ",
+                      "network, name one in NCCL_SOCKET_IFNAME; NCCL_DEBUG=WARN shows more."));
+    }
+    return Fields{cuda::uuid_of(device.index), environment_variable("NCCL_HOSTID").value_or(""),
+                  library.version, std::string(id.internal, members.rank == 0 ? sizeof id : 0)};
+  });
+  require_compatible(members, all);
+  all[0][unique_id].copy(id.internal, sizeof id);
+
+  auto transport = make_staged_transport(group, gpu, make_wire(members, gpu, library, id));
+  const std::string failure = self_check(*transport, members);
+  together(members, all_gather, [&] {
+    if (failure.empty()) return Fields{};
+    throw Error(cat("the self-check of ", name_of(device), " failed: ", failure,
+                    ". Training there would be wrong. Suspect the card, its driver or the network, "
+                    "and run scripts/gpu-check."));
+  });
+  return transport;
+}
+
+}  // namespace brigade::nccl

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/group.h"
+#include "transport/transport.h"
+
+namespace brigade::nccl {
+
+// Every rank's text, in rank order.
+using AllGather = std::function<std::vector<std::string>(const std::string&)>;
+
+// The staged transport over NCCL, for one GPU of each rank, once it has passed the self-check.
+// Collective: if any rank cannot take part, every rank throws an error that names it.
+std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
+                                          const AllGather& all_gather);
+
+}  // namespace brigade::nccl

@@ -1,0 +1,36 @@
+// Arithmetic on a GPU's memory, with the same results as kernels/cpu. Every call queues its work on
+// a stream of the current device and returns.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <span>
+
+#include "kernels/cuda/work.h"
+
+namespace brigade::cuda {
+
+// destination[offset + i] = source[i] / divisor, in one launch for up to kManySegments tensors.
+// A source may be its own place in the destination, if the types are equal.
+struct CastJob {
+  std::span<const Segment> segments;  // sorted by offset
+  DType source_type{};
+  void* destination = nullptr;
+  DType destination_type{};
+  double divisor = 1;
+  // Unless this is 0, what no segment covers, from the first one up to this element, is zeroed.
+  std::uint64_t zero_until = 0;
+
+  Measure measure = Measure::nothing;
+  double eps = 0;
+  Statistics* partials = nullptr;  // device memory for kMostBlocks, which this stream alone uses
+  Statistics* results = nullptr;   // one for each segment
+};
+cudaError_t cast(cudaStream_t stream, const CastJob& job);
+
+// output = (inputs[0] + inputs[1] + ...) / divisor, added in that order and rounded once. The
+// inputs are evenly spaced, as any two are. The output may be one of them.
+cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* output, DType type,
+                std::uint64_t count, double divisor);
+
+}  // namespace brigade::cuda

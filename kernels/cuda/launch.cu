@@ -1,0 +1,86 @@
+// Statistics are deterministic: threads, then blocks, are merged in a fixed order, without atomics.
+#include "kernels/cuda/launch.h"
+
+#include <cub/block/block_reduce.cuh>
+
+#include "kernels/cuda/threads.h"
+
+namespace brigade::cuda {
+namespace {
+
+// The result is thread 0's.
+template <class Value, class Merge>
+__device__ Value reduce_block(Value mine, Merge merge) {
+  using Reduce = cub::BlockReduce<Value, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  return Reduce(storage).Reduce(mine, merge);
+}
+
+// As many blocks as share a multiprocessor's 65536 registers without spilling any.
+template <class In, bool kMeasured>
+constexpr int kResident = !kMeasured       ? 4
+                          : sizeof(In) < 8 ? 3
+                                           : 2;
+
+template <class In, bool kMeasured, unsigned kCapacity>
+__global__ void __launch_bounds__(kThreads, kResident<In, kMeasured>)
+    cast(const __grid_constant__ Cast<kCapacity> work) {
+  const auto mine = cast_thread<In, kMeasured>(work, blockIdx.x, threadIdx.x);
+  if constexpr (kMeasured) {
+    const auto total = reduce_block(mine, [](const auto& a, const auto& b) { return a + b; });
+    if (threadIdx.x == 0) work.partials[blockIdx.x] = total.statistics();
+  }
+}
+
+template <unsigned kCapacity>
+__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ Cast<kCapacity> work) {
+  const Statistics total = reduce_block(merge_thread(work, blockIdx.x, threadIdx.x),
+                                        [](Statistics a, const Statistics& b) {
+                                          a.merge(b);
+                                          return a;
+                                        });
+  if (threadIdx.x == 0) work.results[blockIdx.x] = total;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum(const Sum work) {
+  sum_thread<T>(work, std::uint64_t{blockIdx.x} * kThreads + threadIdx.x,
+                std::uint64_t{gridDim.x} * kThreads);
+}
+
+__global__ void __launch_bounds__(kThreads) spoil(const Spoil work) {
+  spoil_thread(work, threadIdx.x);
+}
+
+// Unlike <<<>>> with cudaGetLastError, this reports no earlier call's error as its own.
+template <class Work>
+cudaError_t start(void (*kernel)(Work), unsigned blocks, cudaStream_t stream, const Work& work) {
+  if (blocks == 0) return cudaSuccess;
+  void* argument = const_cast<Work*>(&work);
+  return cudaLaunchKernel(kernel, blocks, kThreads, &argument, 0, stream);
+}
+
+}  // namespace
+
+template <unsigned kCapacity>
+cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work) {
+  const bool measured = work.measure != Measure::nothing;
+  const auto kernel = with_type(work.source_type, [&]<class In>(In) {
+    return measured ? &cast<In, true, kCapacity> : &cast<In, false, kCapacity>;
+  });
+  const cudaError_t status = start(kernel, work.first_block[work.size], stream, work);
+  if (status != cudaSuccess || !measured) return status;
+  return start(&merge<kCapacity>, work.size, stream, work);
+}
+template cudaError_t launch(cudaStream_t, const Cast<kFewSegments>&);
+template cudaError_t launch(cudaStream_t, const Cast<kManySegments>&);
+
+cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
+  return start(with_type(work.type, []<class T>(T) { return &sum<T>; }), blocks, stream, work);
+}
+
+cudaError_t launch(cudaStream_t stream, const Spoil& work) {
+  return start(&spoil, 1, stream, work);
+}
+
+}  // namespace brigade::cuda

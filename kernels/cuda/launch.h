@@ -1,0 +1,16 @@
+// The kernels' launches: all that nvcc compiles. Tests link a fake in their place.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/work.h"
+
+namespace brigade::cuda {
+
+// Runs first_block[size] blocks, and then, if it measures, one block a segment to merge.
+template <unsigned kCapacity>
+cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work);
+cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks);
+cudaError_t launch(cudaStream_t stream, const Spoil& work);
+
+}  // namespace brigade::cuda

@@ -1,0 +1,83 @@
+// What one launch is asked to do. These are the kernels' arguments, so they are plain bytes.
+#pragma once
+
+#include <brigade/types.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/number.h"
+
+namespace brigade::cuda {
+
+// A thread has four 16-byte loads in flight, so a block takes 16 KiB at a time: a tile.
+constexpr unsigned kThreads = 256;
+constexpr unsigned kLoads = 4;
+constexpr unsigned kVectorBytes = 16;
+constexpr unsigned kTileBytes = kThreads * kLoads * kVectorBytes;
+
+// Arguments are copied at every launch, so most launches use the table that fits in 4 KB. The
+// other one is near the limit of 32 KB.
+constexpr unsigned kFewSegments = 128;
+constexpr unsigned kManySegments = 1024;
+// Past this many tiles a block takes several, which bounds the memory for partial statistics.
+constexpr unsigned kMostTiles = 8192;
+constexpr unsigned kMostBlocks = kMostTiles + kManySegments;
+
+// One tensor, in elements of the destination.
+struct Segment {
+  const void* source;  // null stands for zeros
+  std::uint64_t offset;
+  std::uint64_t count;
+};
+
+enum class Measure : std::uint8_t { nothing, source, result };
+
+struct CastOptions {
+  DType source_type{};
+  void* destination = nullptr;
+  DType destination_type{};
+  Divisor<float> divisor{};
+  Divisor<double> wide_divisor{};  // for fp64 sources
+  bool zero_gaps = false;          // from each segment's end to the next one's offset
+
+  Measure measure = Measure::nothing;
+  float zero_bound = 0;
+  double wide_zero_bound = 0;
+  Statistics* partials = nullptr;  // one for each block
+  Statistics* results = nullptr;   // one for each segment
+};
+
+// destination[offset + i] = source[i] / divisor, for many tensors: both the pack and the mean.
+// NOLINTBEGIN(modernize-avoid-c-arrays): std::array cannot be indexed on the device
+template <unsigned kCapacity>
+struct Cast : CastOptions {
+  std::uint32_t size = 0;
+  std::uint64_t block_elements = 0;
+  // Each has one more entry, which says where the last segment's gap and blocks end.
+  Segment segments[kCapacity + 1];
+  std::uint32_t first_block[kCapacity + 1];
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+static_assert(sizeof(Cast<kFewSegments>) <= 4096 && sizeof(Cast<kManySegments>) <= 32764);
+
+// output = (the sum of `terms` evenly spaced arrays, in their order) / divisor.
+struct Sum {
+  const void* inputs = nullptr;
+  std::int64_t stride = 0;  // from one input to the next, in bytes
+  std::uint32_t terms = 0;
+  void* output = nullptr;
+  DType type{};
+  std::uint64_t count = 0;
+  Divisor<float> divisor{};
+  Divisor<double> wide_divisor{};
+};
+
+// If the host has set `*flag`, fills the data with ones, which is a NaN in every type.
+struct Spoil {
+  const std::uint32_t* flag = nullptr;
+  void* data = nullptr;
+  std::uint64_t bytes = 0;
+};
+
+}  // namespace brigade::cuda

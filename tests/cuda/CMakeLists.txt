@@ -1,0 +1,17 @@
+add_library(brigade_cuda_cases OBJECT kernels_test.cpp ordering_test.cpp platform.cpp)
+target_include_directories(brigade_cuda_cases PRIVATE ..)
+target_link_libraries(brigade_cuda_cases PRIVATE brigade_engine brigade_warnings Catch2::Catch2)
+
+# The fake's objects define every function of the CUDA runtime and of launch.cu that the engine
+# calls, so the linker takes nothing from those. A call that the fake lacks fails the link.
+brigade_test(cuda failure_test.cpp fake_kernels.cpp fake_nccl.cpp fake_runtime.cpp
+  LABELS cuda LIBRARIES brigade_cuda_cases brigade_device_cases)
+set_target_properties(cuda-tests PROPERTIES ENABLE_EXPORTS ON)
+# These loops stand in for a GPU. They run under one lock, where there is no race to find.
+set_source_files_properties(fake_kernels.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-sanitize=thread")
+
+# The same cases with the real runtime, kernels and NCCL. Without a GPU they are skipped.
+brigade_test(gpu real_test.cpp LABELS gpu LIBRARIES brigade_cuda_cases brigade_device_cases)
+set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: needs a GPU")
+add_test(NAME cuda-libraries COMMAND gpu-tests [libraries])
+set_tests_properties(cuda-libraries PROPERTIES TIMEOUT 60 LABELS cuda)

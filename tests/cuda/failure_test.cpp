@@ -1,0 +1,223 @@
+// What only the fake can show: broken machines, and what the host does and does not ask of a GPU.
+#include <barrier>
+#include <optional>
+
+#include "bucket/reducer.h"
+#include "cuda/fake.h"
+#include "support/rig.h"
+
+namespace brigade::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Words = std::vector<std::string>;
+
+BucketReducer make_reducer(Rank& rank, const std::vector<std::size_t>& counts,
+                           Options options = {}) {
+  std::vector<TensorEntry> entries;
+  for (const auto& spec : rank.specs(counts)) entries.push_back({spec});
+  return {std::make_shared<Channel>(rank.group), entries, std::move(options)};
+}
+
+Consumers own_stream(Rank& rank) {
+  return [&rank](DeviceId) { return rank.stream(); };
+}
+
+// Two ranks, of which rank r asks for `gpus[r]`, must both be refused.
+void expect_refusal(const fake::Trouble& trouble, const Words& words,
+                    std::array<int, 2> gpus = {0, 1}) {
+  const fake::Troubled troubled(trouble);
+  const int before = fake::live_objects();
+  run(shm_platform(), 2, [&](Rank& rank) {
+    const TensorSpec tensor{"t", 1 << 20, DType::fp32, DeviceId::cuda(gpus.at(rank.id()))};
+    rank.expect_error<Error>([&] { Reducer(rank.communicator(), {tensor}); }, words);
+  });
+  CHECK(fake::live_objects() == before);
+}
+
+TEST_CASE(
+    "a machine that cannot do the job is refused on every rank, with the cause and the cure") {
+  expect_refusal({.driver = cudaErrorNoDevice}, {"sees no GPU", "CUDA_VISIBLE_DEVICES"});
+  expect_refusal({.driver = cudaErrorInsufficientDriver},
+                 {"supports CUDA 11.8", "Update the driver"});
+  expect_refusal({.gpus = 1}, {"rank 1: there is no cuda:1", "sees 1 GPU", "no more ranks"});
+  expect_refusal(
+      {}, {"rank 0 and rank 1 are on the same card, GPU-a3a3a3a3-a3a3-a3a3-a3a3-a3a3a3a3a3a3."},
+      {3, 3});
+  expect_refusal({.nccl_version = NCCL_VERSION(2, 21, 5)}, {"NCCL 2.21.5", "too old", "2.28.0"});
+  expect_refusal({.memory = 1 << 20}, {"cannot allocate 4 MiB", "out of memory", "smaller batch"});
+  expect_refusal({.gpu_with_bad_arithmetic = 1},
+                 {"rank 1: the self-check of cuda:1 failed", "sum of fp32 is wrong at element 25"});
+}
+
+TEST_CASE("when memory runs out, the framework's cache is emptied before the error") {
+  std::optional<fake::Troubled> full;
+  run_everywhere(1, [&](Rank& rank) {
+    rank.group->release_gpu_cache = [&] { full.reset(); };
+    full.emplace(fake::Trouble{.memory = 1 << 20});
+    const Reducer reducer(rank.communicator(), rank.specs({1 << 20}));
+    rank.expect(!full, "the cache released");
+  });
+}
+
+TEST_CASE("a gradient on the wrong device is refused, and the round goes on") {
+  std::array<void*, 2> gradients{};
+  std::barrier shared(2);
+  run_everywhere(2, [&](Rank& rank) {
+    Reducer reducer(rank.communicator(), rank.specs({4}));
+    const Gradient mine = rank.gradient(Values(4, 2 * rank.id()));
+    gradients.at(rank.id()) = mine.data;
+    shared.arrive_and_wait();
+    std::array<float, 4> host{};
+    rank.expect_error<UsageError>(
+        [&] {
+          reducer.ready(0, {host.data(), 4});
+        },
+        {"t0 is on cpu", cat("tensor on cuda:", rank.id())});
+    rank.expect_error<UsageError>(
+        [&] {
+          reducer.ready(0, {gradients.at(1 - rank.id()), 4});
+        },
+        {cat("t0 is on cuda:", 1 - rank.id())});
+    reducer.ready(0, mine);
+    reducer.finish(rank.stream());
+    rank.expect(rank.read(reducer.result(0), 4), Values(4, 1));
+  });
+}
+
+TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") {
+  std::barrier together(2);
+  const int before = fake::live_objects();
+  const auto accumulate = GENERATE(Accumulate::native, Accumulate::fp32);
+  run_everywhere(2, [&](Rank& rank) {
+    auto specs = rank.specs(std::vector<std::size_t>(600, 5), DType::bf16);
+    std::vector<TensorEntry> entries;
+    for (const auto& spec : specs) entries.push_back({spec});
+    rank.group->scratch_bytes = 1 << 20;
+    BucketReducer reducer(std::make_shared<Channel>(rank.group), entries,
+                          {.bucket_tensors = 300, .accumulate = accumulate});
+    reducer.settings().eps = 0;
+    void* data = rank.gradient(Values(5, rank.id()), DType::bf16).data;
+    const auto step = [&] {
+      for (std::size_t t = 600; t-- > 0;) reducer.ready(t, {data, 5, DType::bf16, rank.stream()});
+      reducer.finish(own_stream(rank));
+    };
+    step();
+    step();
+    rank.device->record(rank.stream())->synchronize();
+    together.arrive_and_wait();
+    {
+      const fake::Frozen frozen;  // a step that polled for the GPU would now never end
+      const fake::Counts first = fake::counts();
+      step();
+      const fake::Counts last = fake::counts();
+      rank.expect(last.waits == first.waits, "no wait");
+      rank.expect(last.allocations == first.allocations, "no allocation");
+      rank.expect(last.casts == first.casts + 4, "one pack and one mean for each bucket");
+      together.arrive_and_wait();
+    }
+    rank.expect(rank.read(reducer.results().place(17).address(), 5, DType::bf16), Values(5, 0.5));
+  });
+  CHECK(fake::live_objects() == before);
+}
+
+TEST_CASE("events are used again") {
+  run_everywhere(1, [](Rank& rank) {
+    rank.device->record(rank.stream());
+    const int made = fake::counts().events;
+    for (int i = 0; i < 10; ++i) rank.device->record(rank.stream());
+    rank.expect(fake::counts().events == made, "no new event");
+  });
+}
+
+TEST_CASE("held launches wait for the close, whether or not the peers hold theirs") {
+  run_everywhere(2, [](Rank& rank) {
+    auto reducer = make_reducer(rank, {4, 4}, {.bucket_tensors = 1});
+    reducer.hold_launches(rank.id() == 0);
+    const std::array gradients{rank.gradient(Values(4, rank.id())), rank.gradient(Values(4, 3))};
+    const int before = fake::counts().collectives;
+    reducer.ready(1, gradients[1]);
+    reducer.ready(0, gradients[0]);
+    rank.expect(fake::counts().collectives == before + 2 * rank.id(), "launches only if not held");
+    reducer.finish(own_stream(rank));
+    rank.expect(rank.read(reducer.results().place(0).address(), 4), Values(4, 0.5));
+  });
+}
+
+TEST_CASE("GPU operations that differ between ranks are named at the close") {
+  const bool extra = GENERATE(false, true);
+  run_everywhere(2, [&](Rank& rank) {
+    auto reducer = make_reducer(rank, {4});
+    if (!extra && rank.id() == 1) reducer.settings().divisor = 1;
+    reducer.ready(0, rank.gradient(Values(4, 1)));
+    if (extra && rank.id() == 1) {
+      reducer.layout().place(0).bucket->reduce_again(0, reducer.settings(), rank.stream());
+    }
+    rank.expect_error<Error>([&] { reducer.finish(own_stream(rank)); },
+                             extra ? Words{"out of step", "operations on its GPU"}
+                                   : Words{"out of step", "4 x fp32, /1", "4 x fp32, /2"});
+  });
+}
+
+// The hosts end the round, and then wait for their GPUs as a training loop does when it prints.
+TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradients") {
+  std::optional<fake::Troubled> troubled;
+  std::barrier ready(
+      2, [&]() noexcept { troubled.emplace(fake::Trouble{.nccl_rank = 1, .stuck = true}); });
+  const auto accumulate = GENERATE(Accumulate::native, Accumulate::fp32);
+  run_everywhere(
+      2,
+      [&](Rank& rank) {
+        rank.group->members.log = {};
+        Reducer reducer(rank.communicator(), rank.specs({256}, DType::bf16),
+                        {.accumulate = accumulate});
+        const Gradient gradient = rank.gradient(Values(256, 1), DType::bf16);
+        ready.arrive_and_wait();
+        reducer.ready(0, gradient);
+        reducer.finish(rank.stream());
+        cudaStreamSynchronize(static_cast<cudaStream_t>(rank.stream()));
+        rank.expect(rank.read(reducer.result(0), 256, DType::bf16), Values(256, oracle::kNan));
+        rank.expect_error<TimeoutError>(
+            [&] { reducer.finish(rank.stream()); },
+            {"is in bucket allreduce #4 (256 x bf16", "on its GPU within 1 s"});
+      },
+      1s);
+}
+
+TEST_CASE("an asynchronous NCCL error frees the stream without waiting for the deadline") {
+  std::optional<fake::Troubled> troubled;
+  run_everywhere(1, [&](Rank& rank) {
+    rank.group->members.log = {};
+    Reducer reducer(rank.communicator(), rank.specs({4}));
+    const Gradient gradient = rank.gradient(Values(4, 1));
+    // The call itself must go well, so the error comes after it.
+    troubled.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true});
+    reducer.ready(0, gradient);
+    reducer.finish(rank.stream());
+    const fake::Troubled worse({.nccl_rank = 0, .async_error = ncclRemoteError});
+    rank.expect(rank.read(reducer.result(0), 4), Values(4, oracle::kNan));
+    rank.expect_error<PeerError>([&] { reducer.finish(rank.stream()); },
+                                 {"rank 0", "cuda:0", "remote process exited", "last words"});
+  });
+}
+
+TEST_CASE("an NCCL call that fails is an error on every rank, and gradients are handed back") {
+  std::optional<fake::Troubled> troubled;
+  std::barrier ready(2, [&]() noexcept {
+    troubled.emplace(fake::Trouble{.nccl_rank = 1, .call_result = ncclSystemError});
+  });
+  run_everywhere(2, [&](Rank& rank) {
+    Reducer reducer(rank.communicator(), rank.specs({4}));
+    const Gradient gradient = rank.gradient(Values(4, 1));
+    ready.arrive_and_wait();
+    const auto step = [&] {
+      reducer.ready(0, gradient);
+      reducer.finish(rank.stream());
+    };
+    rank.expect_error<Error>(step, {"allreduce failed on rank 1", "unhandled system error"});
+    rank.expect(rank.releases == 1, "the gradient released");
+  });
+}
+
+}  // namespace
+}  // namespace brigade::test

@@ -1,0 +1,69 @@
+// Each kernel as loops over its blocks and threads. Additions stand in for CUB's reductions.
+#include <atomic>
+
+#include "cuda/fake_machine.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/threads.h"
+
+namespace brigade::cuda {
+namespace {
+
+template <class In, bool kMeasured, unsigned kCapacity>
+void run(const Cast<kCapacity>& work) {
+  for (unsigned block = work.first_block[work.size]; block-- > 0;) {
+    auto total = Tally<Real<In>>::empty();
+    for (unsigned thread = 0; thread < kThreads; ++thread) {
+      total = total + cast_thread<In, kMeasured>(work, block, thread);
+    }
+    if (kMeasured) work.partials[block] = total.statistics();
+  }
+  for (unsigned segment = 0; kMeasured && segment < work.size; ++segment) {
+    Statistics total;
+    for (unsigned thread = 0; thread < kThreads; ++thread) {
+      total.merge(merge_thread(work, segment, thread));
+    }
+    work.results[segment] = total;
+  }
+}
+
+}  // namespace
+
+template <unsigned kCapacity>
+cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work) {
+  ++fake::this_thread().counts.casts;
+  return fake::Locked()->enqueue(stream, [work] {
+    with_type(work.source_type, [&]<class In>(In) {
+      work.measure == Measure::nothing ? run<In, false>(work) : run<In, true>(work);
+    });
+    return true;
+  });
+}
+template cudaError_t launch(cudaStream_t, const Cast<kFewSegments>&);
+template cudaError_t launch(cudaStream_t, const Cast<kManySegments>&);
+
+cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
+  const fake::Locked machine;
+  const bool bad = machine->trouble.gpu_with_bad_arithmetic == fake::this_thread().gpu;
+  return machine->enqueue(stream, [=] {
+    const std::uint64_t threads = std::uint64_t{blocks} * kThreads;
+    with_type(work.type, [&]<class T>(T) {
+      for (std::uint64_t thread = 0; thread < threads; ++thread) {
+        sum_thread<T>(work, thread, threads);
+      }
+    });
+    if (bad) static_cast<char*>(work.output)[100] ^= 1;
+    return true;
+  });
+}
+
+cudaError_t launch(cudaStream_t stream, const Spoil& work) {
+  return fake::Locked()->enqueue(stream, [work] {
+    const std::uint32_t flag = std::atomic_ref(*const_cast<std::uint32_t*>(work.flag));
+    for (unsigned thread = 0; thread < kThreads; ++thread) {
+      spoil_thread({&flag, work.data, work.bytes}, thread);
+    }
+    return true;
+  });
+}
+
+}  // namespace brigade::cuda

@@ -1,0 +1,61 @@
+// The state that the parts of the fake share.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+
+#include "cuda/fake.h"
+
+// Does its work and returns true, or returns false because it must wait.
+using Work = std::function<bool()>;
+
+struct CUstream_st {
+  int gpu = 0;
+  std::deque<Work> queue{};
+};
+
+namespace brigade::fake {
+
+struct Machine {
+  std::mutex mutex;
+  Trouble trouble;
+  int frozen = 0;
+  int live_objects = 0;
+  std::minstd_rand random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::list<CUstream_st> streams;
+  std::map<int, CUstream_st> default_streams;
+  std::map<const char*, std::pair<std::size_t, int>> allocations;  // their sizes and GPUs
+
+  // The null stream is the current GPU's own.
+  CUstream_st& stream(cudaStream_t handle);
+  // Refuses a stream of another GPU than the current one, as launches do.
+  cudaError_t enqueue(cudaStream_t handle, Work work);
+  // Works until `goal` holds or all streams wait, and says which.
+  bool run_until(const std::function<bool()>& goal);
+};
+
+// Holds the machine's lock for one call.
+class Locked {
+ public:
+  Locked();
+  Machine* operator->() const { return &machine_; }
+  // Blocks the calling thread until `goal` holds.
+  void wait(const std::function<bool()>& goal);
+
+ private:
+  Machine& machine_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+struct Thread {
+  int gpu = 0;
+  Counts counts;
+};
+Thread& this_thread();
+
+}  // namespace brigade::fake

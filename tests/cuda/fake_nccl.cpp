@@ -1,0 +1,187 @@
+// NCCL between the threads of one process. A collective holds its stream until every rank's stream
+// has reached the same one; ranks that differ wait for ever, as they may on GPUs.
+#pragma GCC visibility push(default)  // the engine finds these with dlsym
+#include <nccl.h>
+#pragma GCC visibility pop
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cuda/fake_machine.h"
+#include "kernels/cpu/kernels.h"
+
+namespace {
+
+using brigade::DType;
+using brigade::fake::Locked;
+using Bytes = std::vector<char>;
+
+enum class Kind : std::uint8_t { all_reduce, all_to_all, all_gather, broadcast };
+
+struct Call {
+  Kind kind;
+  std::size_t bytes;  // of one block
+  ncclDataType_t type;
+  int root = 0;
+
+  bool operator==(const Call&) const = default;
+};
+
+// What the ranks that have arrived at one collective have sent.
+using Meeting = std::map<int, std::pair<Call, Bytes>>;
+
+struct Clique {
+  int joined = 0;
+  std::vector<std::deque<std::shared_ptr<Meeting>>> ahead;  // that each rank has yet to call
+};
+
+DType type_of(ncclDataType_t type) {
+  if (type == ncclFloat32) return DType::fp32;
+  if (type == ncclFloat64) return DType::fp64;
+  return type == ncclFloat16 ? DType::fp16 : DType::bf16;
+}
+
+void receive(const Meeting& meeting, const Call& call, int rank, char* to) {
+  for (const auto& [peer, sent] : meeting) {
+    const char* from = sent.second.data();
+    if (call.kind == Kind::all_reduce && peer > 0) {  // rounding at every hop, like a ring
+      const DType type = type_of(call.type);
+      const void* inputs[] = {to, from};
+      void* outputs[] = {to};
+      brigade::cpu::sum({inputs, outputs, type, type, call.bytes / size_of(type)});
+    } else if (call.kind == Kind::all_to_all) {
+      std::copy_n(from + rank * call.bytes, call.bytes, to + peer * call.bytes);
+    } else if (call.kind == Kind::all_gather) {
+      std::copy_n(from, call.bytes, to + peer * call.bytes);
+    } else if (peer == call.root) {
+      std::copy_n(from, call.bytes, to);
+    }
+  }
+}
+
+}  // namespace
+
+struct ncclComm {
+  std::shared_ptr<Clique> clique;
+  int rank;
+  std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
+  std::function<void()> in_progress{};  // what the last call has yet to queue
+};
+
+namespace {
+
+ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const void* from,
+                        void* to) {
+  const Locked machine;
+  ++brigade::fake::this_thread().counts.collectives;
+  const brigade::fake::Trouble& trouble = machine->trouble;
+  if (comm->in_progress) return ncclInvalidUsage;
+  if (trouble.nccl_rank == comm->rank && trouble.call_result != ncclSuccess) {
+    return trouble.call_result;
+  }
+  auto& ahead = comm->clique->ahead;
+  if (ahead[comm->rank].empty()) {
+    const auto fresh = std::make_shared<Meeting>();
+    for (auto& meetings : ahead) meetings.push_back(fresh);
+  }
+  const auto meeting = ahead[comm->rank].front();
+  ahead[comm->rank].pop_front();
+
+  const std::size_t size = ahead.size();
+  const Work work = [=, &trouble, rank = comm->rank, aborted = comm->aborted] {
+    if (*aborted) return true;
+    if (trouble.nccl_rank == rank && (trouble.stuck || trouble.async_error != ncclSuccess)) {
+      return false;
+    }
+    const auto* first = static_cast<const char*>(from);
+    const std::size_t bytes = call.bytes * (call.kind == Kind::all_to_all ? size : 1);
+    if (!meeting->contains(rank)) (*meeting)[rank] = {call, Bytes(first, first + bytes)};
+    const auto same = [&](const auto& arrival) { return arrival.second.first == call; };
+    if (meeting->size() < size || !std::ranges::all_of(*meeting, same)) return false;
+    receive(*meeting, call, rank, static_cast<char*>(to));
+    return true;
+  };
+  comm->in_progress = [&queue = machine->stream(stream).queue, work] { queue.push_back(work); };
+  if (machine->random() % 2 == 0) return ncclInProgress;
+  std::exchange(comm->in_progress, {})();
+  return ncclSuccess;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+ncclResult_t ncclGetVersion(int* version) {
+  *version = Locked()->trouble.nccl_version;
+  return ncclSuccess;
+}
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote process exited" : "unhandled system error";
+}
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return "the fake's last words"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  const Locked machine;
+  static int next = 0;
+  *id = {};
+  std::memcpy(id->internal + 100, &++next, sizeof next);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  if (config->blocking != 0) return ncclInvalidArgument;
+  const Locked machine;
+  static std::map<std::string, std::shared_ptr<Clique>> forming;
+  const auto found =
+      forming.try_emplace({id.internal, sizeof id}, std::make_shared<Clique>()).first;
+  *comm = new ncclComm{found->second, rank};
+  found->second->ahead.resize(size);
+  if (++found->second->joined == size) forming.erase(found);
+  ++machine->live_objects;
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const Locked machine;
+  if (comm->in_progress && machine->random() % 2 == 0) std::exchange(comm->in_progress, {})();
+  const bool busy = comm->in_progress || comm->clique->joined < std::ssize(comm->clique->ahead);
+  *state = busy ? ncclInProgress : ncclSuccess;
+  if (!busy && machine->trouble.nccl_rank == comm->rank) *state = machine->trouble.async_error;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t /*comm*/) { return ncclInProgress; }
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const Locked machine;
+  *comm->aborted = true;
+  delete comm;
+  --machine->live_objects;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  if (op != ncclSum) return ncclInvalidArgument;
+  return collective(comm, stream, {Kind::all_reduce, count * size_of(type_of(type)), type}, from,
+                    to);
+}
+ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t bytes, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
+  if (type != ncclUint8) return ncclInvalidArgument;
+  return collective(comm, stream, {Kind::all_to_all, bytes, type}, from, to);
+}
+ncclResult_t ncclAllGather(const void* from, void* to, std::size_t bytes, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  if (type != ncclUint8) return ncclInvalidArgument;
+  return collective(comm, stream, {Kind::all_gather, bytes, type}, from, to);
+}
+ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t bytes, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  if (type != ncclUint8) return ncclInvalidArgument;
+  return collective(comm, stream, {Kind::broadcast, bytes, type, root}, from, to);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
