@@ -12,3 +12,11 @@ if(BRIGADE_HAS_MPI)
   target_link_libraries(brigade-bench PRIVATE brigade_mpi brigade_warnings CLI11::CLI11)
   set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 endif()
+
+if(BRIGADE_HAS_CUDA)
+  add_executable(brigade-gpu-bench cuda/kernels.cpp)
+  target_link_libraries(brigade-gpu-bench PRIVATE brigade_engine brigade_warnings)
+  if(BRIGADE_HAS_MPI)
+    target_sources(brigade-bench PRIVATE cuda/gpu.cpp)
+  endif()
+endif()

@@ -4,8 +4,10 @@
 
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "core/text.h"
+#include "cuda/gpu.h"
 #include "kernels/cpu/kernels.h"
 
 namespace brigade::bench {
@@ -63,7 +65,7 @@ class Copy : public Contender {
   void pass() override {
     for (std::size_t bucket = 0; bucket < shape_.buckets; ++bucket) {
       const std::size_t first = bucket * shape_.tensors;
-      std::memcpy(slot(first), workload_.gradient(first), shape_.bucket_bytes());
+      copy(first, shape_.bucket_bytes());
     }
   }
 
@@ -76,6 +78,14 @@ class Copy : public Contender {
  protected:
   std::byte* slot(std::size_t tensor) const {
     return buckets_.get() + tensor * shape_.tensor_bytes();
+  }
+
+  void copy(std::size_t tensor, std::size_t bytes) {
+    if (workload_.on_host()) {
+      std::memcpy(slot(tensor), workload_.gradient(tensor), bytes);
+    } else {
+      workload_.device().copy(nullptr, slot(tensor), workload_.gradient(tensor), bytes);
+    }
   }
 
   Workload& workload_;
@@ -105,7 +115,7 @@ class MpiPipeline final : public Copy {
                                                         : MPI_UINT16_T;
     for (std::size_t first = 0; first < shape_.buckets * shape_.tensors; first += shape_.tensors) {
       for (std::size_t tensor = first; tensor < first + shape_.tensors; ++tensor) {
-        std::memcpy(slot(tensor), workload_.gradient(tensor), shape_.tensor_bytes());
+        copy(tensor, shape_.tensor_bytes());
       }
       MPI_Allreduce(MPI_IN_PLACE, slot(first), static_cast<int>(count), element, sum_,
                     MPI_COMM_WORLD);
@@ -130,13 +140,55 @@ class MpiPipeline final : public Copy {
   MPI_Op sum_ = MPI_SUM;
 };
 
+// The scale is brigade's own mean kernel.
+class NcclPipeline final : public Copy {
+ public:
+  NcclPipeline(Workload& workload, int ranks, Allreduce allreduce)
+      : Copy(workload), ranks_(ranks), allreduce_(std::move(allreduce)) {}
+
+  std::string name() const override { return "NCCL"; }
+
+  void pass() override {
+    const std::size_t count = shape_.tensors * shape_.count;
+    for (std::size_t first = 0; first < shape_.buckets * shape_.tensors; first += shape_.tensors) {
+      for (std::size_t tensor = first; tensor < first + shape_.tensors; ++tensor) {
+        copy(tensor, shape_.tensor_bytes());
+      }
+      allreduce_(slot(first), count, shape_.type);
+      workload_.device().mean(nullptr, {{{nullptr, 0, count}},
+                                        slot(first),
+                                        shape_.type,
+                                        slot(first),
+                                        shape_.type,
+                                        1.0 * ranks_});
+    }
+  }
+
+  void verify() override {
+    for (std::size_t tensor = 0; tensor < shape_.buckets * shape_.tensors; ++tensor) {
+      workload_.verify_mean(tensor, slot(tensor));
+    }
+  }
+
+ private:
+  int ranks_;
+  Allreduce allreduce_;
+};
+
+std::unique_ptr<Contender> make_pipeline(Workload& workload, int ranks) {
+#ifdef BRIGADE_HAS_CUDA
+  if (!workload.on_host()) return std::make_unique<NcclPipeline>(workload, ranks, plain_nccl());
+#endif
+  return std::make_unique<MpiPipeline>(workload, ranks);
+}
+
 }  // namespace
 
 std::vector<std::unique_ptr<Contender>> make_contenders(const Communicator& communicator,
                                                         Workload& workload) {
   std::vector<std::unique_ptr<Contender>> contenders;
   contenders.push_back(std::make_unique<Brigade>(communicator, workload));
-  contenders.push_back(std::make_unique<MpiPipeline>(workload, communicator.size()));
+  contenders.push_back(make_pipeline(workload, communicator.size()));
   contenders.push_back(std::make_unique<Copy>(workload));
   return contenders;
 }

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "core/text.h"
+#include "cuda/gpu.h"
 #include "device/host.h"
 #include "kernels/cpu/kernels.h"
 #include "sweep.h"
@@ -15,6 +16,7 @@ namespace {
 
 struct Arguments {
   std::vector<std::string> sizes{"4KiB", "64KiB", "1MiB", "4MiB", "25MiB", "100MiB"};
+  std::string device = "cpu";
   SweepOptions sweep;
 };
 
@@ -31,6 +33,9 @@ void declare(CLI::App& app, Arguments& arguments) {
   app.add_option_function<std::string>("--dtype", set_type, "The gradients' type")
       ->transform(CLI::IsMember({"fp32", "fp64", "fp16", "bf16"}, CLI::ignore_case))
       ->default_str("fp32");
+  app.add_option("--device", arguments.device, "Where the gradients are")
+      ->transform(CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case))
+      ->capture_default_str();
   app.add_option("--tensors", arguments.sweep.tensors, "Tensors in each bucket")
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
@@ -39,19 +44,44 @@ void declare(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
 }
 
-// The gradients and three contenders' buckets, for every rank on this host.
-void require_memory(const Workload::Shape& shape) {
+struct Neighbours {
+  int rank = 0;
+  int ranks = 0;
+};
+
+// The ranks on this host.
+Neighbours neighbours() {
   MPI_Comm host{};
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  int ranks = 0;
-  MPI_Comm_size(host, &ranks);
+  Neighbours result;
+  MPI_Comm_rank(host, &result.rank);
+  MPI_Comm_size(host, &result.ranks);
   MPI_Comm_free(&host);
+  return result;
+}
+
+// The gradients and three contenders' buckets, for every rank on this host.
+void require_memory(const Workload::Shape& shape) {
+  const int ranks = neighbours().ranks;
   const std::size_t needed = (4 * shape.bytes() + 4 * shape.bucket_bytes()) * ranks;
   const auto present = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (needed <= present) return;
   throw UsageError(cat("buckets of ", describe_bytes(shape.bucket_bytes()), " need ",
                        describe_bytes(needed), " for ", ranks, " ranks, and this host has ",
                        describe_bytes(present), ". Choose smaller buckets or fewer ranks."));
+}
+
+// With a description.
+std::pair<std::unique_ptr<Device>, std::string> open_device(const std::string& kind) {
+  if (kind == "cpu") {
+    return {std::make_unique<HostDevice>(Patience{}), cat(cpu::instruction_set(), " kernels")};
+  }
+#ifdef BRIGADE_HAS_CUDA
+  auto gpu = open_gpu(neighbours().rank);
+  return {std::move(gpu), gpu_name()};
+#else
+  throw UsageError("brigade was built without CUDA. Put nvcc on PATH, and build it again.");
+#endif
 }
 
 void print_heading(const std::vector<Timing>& timings) {
@@ -79,17 +109,17 @@ void sweep(const Arguments& arguments) {
     require_memory(shapes.emplace_back(shape_for(parse_size(size), arguments.sweep)));
   }
   const Communicator communicator = mpi_communicator(MPI_COMM_WORLD);
-  if (communicator.size() < 2) {
+  if (communicator.size() < 2 && arguments.device == "cpu") {
     throw UsageError("there is only one rank. Launch it as: mpirun -np 2 brigade-bench");
   }
 
-  HostDevice device({});
+  const auto [device, description] = open_device(arguments.device);
   for (const Workload::Shape& shape : shapes) {
-    const auto timings = measure(communicator, device, shape, arguments.sweep.rounds);
+    const auto timings = measure(communicator, *device, shape, arguments.sweep.rounds);
     if (communicator.rank() != 0) continue;
     if (&shape == &shapes.front()) {
-      std::printf("%d ranks, %s, %s kernels. Medians of %d rounds; every result verified.\n\n",
-                  communicator.size(), name_of(shape.type), cpu::instruction_set(),
+      std::printf("%d ranks, %s, %s. Medians of %d rounds; every result verified.\n\n",
+                  communicator.size(), name_of(shape.type), description.c_str(),
                   arguments.sweep.rounds);
       print_heading(timings);
     }
@@ -98,7 +128,7 @@ void sweep(const Arguments& arguments) {
 }
 
 int run(int argc, char** argv, int rank) {
-  CLI::App app("Times the averaging of one bucket: brigade, MPI's pipeline and a plain copy.",
+  CLI::App app("Times the averaging of one bucket: brigade, MPI's or NCCL's pipeline, and a copy.",
                "brigade-bench");
   Arguments arguments;
   declare(app, arguments);

@@ -26,7 +26,8 @@ double timed_pass(Contender& contender, Device& device) {
   MPI_Barrier(MPI_COMM_WORLD);
   const double start = MPI_Wtime();
   contender.pass();
-  device.record(nullptr)->synchronize();
+  for (const EventPtr end = device.record(nullptr); !end->done();) {  // a sleep would be timed too
+  }
   double seconds = MPI_Wtime() - start;
   MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return seconds;

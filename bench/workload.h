@@ -28,6 +28,7 @@ class Workload {
   Workload(Device& device, Shape shape, int rank, int ranks);
 
   Device& device() const { return device_; }
+  bool on_host() const { return device_.id().kind == DeviceId::Kind::host; }
   const Shape& shape() const { return shape_; }
   // Tensors are numbered through all the buckets.
   std::byte* gradient(std::size_t tensor) const;

@@ -67,6 +67,7 @@ void receive(const Meeting& meeting, const Call& call, int rank, char* to) {
 struct ncclComm {
   std::shared_ptr<Clique> clique;
   int rank;
+  bool blocking;
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
   std::function<void()> in_progress{};  // what the last call has yet to queue
 };
@@ -105,7 +106,7 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
     return true;
   };
   comm->in_progress = [&queue = machine->stream(stream).queue, work] { queue.push_back(work); };
-  if (machine->random() % 2 == 0) return ncclInProgress;
+  if (!comm->blocking && machine->random() % 2 == 0) return ncclInProgress;
   std::exchange(comm->in_progress, {})();
   return ncclSuccess;
 }
@@ -132,16 +133,16 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  if (config->blocking != 0) return ncclInvalidArgument;
+  if (config->blocking != 0 && size > 1) return ncclInvalidArgument;
   const Locked machine;
   static std::map<std::string, std::shared_ptr<Clique>> forming;
   const auto found =
       forming.try_emplace({id.internal, sizeof id}, std::make_shared<Clique>()).first;
-  *comm = new ncclComm{found->second, rank};
+  *comm = new ncclComm{found->second, rank, config->blocking != 0};
   found->second->ahead.resize(size);
   if (++found->second->joined == size) forming.erase(found);
   ++machine->live_objects;
-  return ncclInProgress;
+  return (*comm)->blocking ? ncclSuccess : ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

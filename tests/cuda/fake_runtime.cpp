@@ -124,6 +124,8 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return machine->trouble.driver;
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
+  *properties = {};
+  std::strcpy(properties->name, "a fake GPU");
   std::memset(&properties->uuid, 0xa0 + gpu, sizeof properties->uuid);
   return cudaSuccess;
 }

@@ -1,13 +1,20 @@
 // NCCL, found at run time: a process must hold only one, and with PyTorch that is torch's.
 #pragma once
 
+#include <brigade/types.h>
 #include <nccl.h>
 
+#include <array>
 #include <string>
 
 namespace brigade::nccl {
 
 constexpr int oldest_version = NCCL_VERSION(2, 28, 0);  // the first with ncclAlltoAll
+
+constexpr ncclDataType_t type_of(DType type) {
+  constexpr std::array types{ncclFloat32, ncclFloat64, ncclFloat16, ncclBfloat16};
+  return types.at(static_cast<std::size_t>(type));
+}
 
 struct Library {
   // Throws an Error if there is no NCCL, or only an old one. It needs no GPU.

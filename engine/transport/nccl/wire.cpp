@@ -9,7 +9,6 @@
 
 #include <pthread.h>
 
-#include <array>
 #include <condition_variable>
 #include <deque>
 #include <thread>
@@ -25,11 +24,6 @@ using namespace std::chrono_literals;
 using cuda::native;
 
 constexpr auto watch_period = 20ms;
-
-ncclDataType_t native(DType type) {
-  constexpr std::array types{ncclFloat32, ncclFloat64, ncclFloat16, ncclBfloat16};
-  return types.at(static_cast<std::size_t>(type));
-}
 
 class NcclWire final : public Wire {
  public:
@@ -80,7 +74,7 @@ class NcclWire final : public Wire {
   // Not ncclAvg, which rounds 1/N to the data's type and rules out NVLink's switch.
   void sum(Stream stream, void* data, std::size_t count, DType type) override {
     call("allreduce", [&] {
-      return nccl_.all_reduce(data, data, count, native(type), ncclSum, communicator_,
+      return nccl_.all_reduce(data, data, count, type_of(type), ncclSum, communicator_,
                               native(stream));
     });
     spoil_if_aborted(stream, data, count * size_of(type));
