@@ -8,6 +8,7 @@ add_library(brigade_engine STATIC
   bucket/reducer.cpp
   bucket/roster.cpp
   core/environment.cpp
+  core/launcher.cpp
   core/log.cpp
   core/rendezvous.cpp
   core/text.cpp

@@ -40,12 +40,27 @@ function(brigade_part name)
 endfunction()
 
 brigade_part(backend
+  backend/arguments.cpp
+  backend/backend.cpp
+  backend/bindings.cpp
+  backend/calls_moving.cpp
+  backend/calls_reducing.cpp
+  backend/collectives.cpp
+  backend/nccl.cpp
+  backend/queue.cpp
+  backend/staging.cpp
+  backend/work.cpp
   errors.cpp
   gloo.cpp
   group.cpp
+  launch.cpp
   module.cpp
   store.cpp
 )
+# Its loops are worth vectorising, and it needs few of torch's headers.
+target_sources(_C PRIVATE backend/reduction.cpp)
+set_source_files_properties(backend/reduction.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 if(BRIGADE_HAS_MPI)
   brigade_module(_mpi mpi_module.cpp)

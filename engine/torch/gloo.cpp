@@ -13,6 +13,14 @@
 
 namespace brigade {
 
+std::exception_ptr gloo_failure(const std::string& place, const std::string& cause) {
+  if (cause.find("Timed out") == std::string::npos) {
+    return std::make_exception_ptr(PeerError(cat(place, " failed in Gloo: ", cause)));
+  }
+  return std::make_exception_ptr(
+      TimeoutError(cat(place, " waited in Gloo for a rank that did not arrive: ", cause)));
+}
+
 class Gloo::Following final : public Request {
  public:
   Following(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work)
@@ -31,11 +39,7 @@ class Gloo::Following final : public Request {
     if (!end_->reached) return false;
     const auto future = work_->getFuture();
     if (!future->hasError()) return true;
-    const auto cause = future->tryRetrieveErrorMessage();
-    if (cause.find("Timed out") != std::string::npos) {
-      throw TimeoutError(cat(place_, " waited in Gloo for a rank that did not arrive: ", cause));
-    }
-    throw PeerError(cat(place_, " failed in Gloo: ", cause));
+    std::rethrow_exception(gloo_failure(place_, future->tryRetrieveErrorMessage()));
   }
 
   bool sleep(Clock::duration limit) override {

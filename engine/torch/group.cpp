@@ -37,7 +37,11 @@ void bind_group(pybind11::module_& module) {
       .def_property_readonly("global_ranks",
                              [](const Group& group) { return group.members.global_ranks; })
       .def_property_readonly("timeout",
-                             [](const Group& group) { return group.members.patience.timeout; });
+                             [](const Group& group) { return group.members.patience.timeout; })
+      .def(
+          "all_gather",
+          [](Group& group, const std::string& mine) { return group.rendezvous->all_gather(mine); },
+          py::call_guard<py::gil_scoped_release>());
   module.def("make_group", &make_group, "store"_a, "name"_a, "rank"_a, "global_ranks"_a,
              "timeout"_a, py::call_guard<py::gil_scoped_release>());
 }

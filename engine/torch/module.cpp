@@ -6,4 +6,6 @@ PYBIND11_MODULE(_C, module) {
 
   brigade::bind_errors(module);
   brigade::bind_group(module);
+  brigade::bind_launch(module);
+  brigade::bind_backend(module);
 }

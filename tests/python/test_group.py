@@ -30,7 +30,7 @@ def test_a_group_before_init_is_refused():
         group_for()
 
 
-@pytest.mark.parametrize("backend", ["gloo"])
+@pytest.mark.parametrize("backend", ["brigade", "gloo"])
 def test_a_group_has_the_ranks_and_timeout_of_torchs(backend):
     def work():
         seen = [describe(group_for()) for _ in range(3)]

@@ -84,6 +84,7 @@ def run(function, size, *args, **options):
 def launch(launcher, size, *command, env=None, deadline=120):
     """Runs `python *command` under "mpirun", "torchrun" or (one rank) "python".
 
+    "two hosts" is mpirun with four ranks in two network namespaces, which takes root.
     Returns the finished process, with its output as text.
     """
     prefix = {
@@ -92,6 +93,7 @@ def launch(launcher, size, *command, env=None, deadline=120):
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"),
             *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         ],
+        "two hosts": [os.path.join(os.path.dirname(__file__), "two_hosts.sh"), sys.executable],
         "python": [sys.executable],
     }[launcher]
     words = [str(word) for word in (*prefix, *command)]

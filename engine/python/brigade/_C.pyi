@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+from torch._C import _distributed_c10d
 from torch.distributed import Store
 
 class Error(RuntimeError): ...
@@ -18,7 +19,35 @@ class Group:
     def global_ranks(self) -> list[int]: ...
     @property
     def timeout(self) -> timedelta: ...
+    def all_gather(self, mine: str) -> list[str]: ...
 
 def make_group(
     store: Store, name: str, rank: int, global_ranks: list[int], timeout: timedelta | None
 ) -> Group: ...
+
+class Launch:
+    under_mpirun: bool
+    rank: int
+    size: int
+    local_rank: int | None
+    address: str | None
+    port: int | None
+    store_is_served: bool
+    job: str
+
+def detect_launch() -> Launch: ...
+def default_timeout() -> timedelta: ...
+
+class BackendOptions(_distributed_c10d.Backend.Options):
+    def __init__(self, timeout: timedelta) -> None: ...
+
+class Backend(_distributed_c10d.Backend):
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        rank: int,
+        global_ranks: list[int],
+        timeout: timedelta | None,
+        options: _distributed_c10d.Backend.Options | None,
+    ) -> None: ...

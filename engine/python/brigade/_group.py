@@ -8,6 +8,7 @@ from torch.distributed import distributed_c10d
 from torch.distributed.constants import default_pg_timeout
 
 from brigade import _C
+from brigade._launch import mpi_world
 
 
 def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
@@ -24,13 +25,16 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
     if process_group not in distributed_c10d._world.pg_map:
         raise _C.UsageError("that process group was destroyed.")
 
-    return _C.make_group(
+    group = _C.make_group(
         distributed_c10d._get_process_group_store(process_group),
         "world" if process_group is dist.group.WORLD else process_group.group_name,
         process_group.rank(),
         dist.get_process_group_ranks(process_group),
         _timeout_of(process_group),
     )
+    if (mpi := mpi_world()) is not None:
+        mpi.serve(group)
+    return group
 
 
 def backends_of(process_group: dist.ProcessGroup) -> list[Any]:
@@ -47,5 +51,6 @@ def chosen(timeout: timedelta) -> timedelta | None:
 def _timeout_of(process_group: dist.ProcessGroup) -> timedelta | None:
     for backend in backends_of(process_group):
         if (options := getattr(backend, "options", None)) is not None:
-            return chosen(options._timeout)
+            ours = isinstance(options, _C.BackendOptions)
+            return options._timeout if ours else chosen(options._timeout)
     return None

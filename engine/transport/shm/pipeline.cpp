@@ -35,7 +35,11 @@ bool Task::done() {
 }
 
 void Task::synchronize() {
-  if (!done()) pipeline_->wait_for(*this);
+  if (!done()) pipeline_->wait_for(*this, pipeline_->members_.patience);
+}
+
+void Task::synchronize(std::chrono::milliseconds timeout) {
+  if (!done()) pipeline_->wait_for(*this, {timeout, pipeline_->members_.patience.interrupt});
 }
 
 int Task::rank() const { return pipeline_->members_.rank; }
@@ -275,11 +279,11 @@ std::string Pipeline::lateness() {
   return describe_lateness(members_, tasks_.empty() ? Header{} : tasks_.front()->header_, missing);
 }
 
-void Pipeline::wait_for(Task& task) {
+void Pipeline::wait_for(Task& task, const Patience& patience) {
   ++waiters_;
   try {
     Waiter waiter(*this, &task);
-    wait(waiter, members_.patience, fault_);
+    wait(waiter, patience, fault_);
   } catch (const std::exception&) {
     --waiters_;
     abort(std::current_exception());

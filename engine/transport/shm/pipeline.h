@@ -44,6 +44,8 @@ class Task : public Event {
   bool done() final;
   void block(Stream /*consumer*/) final { synchronize(); }
   void synchronize() final;
+  // With another timeout than the group's.
+  void synchronize(std::chrono::milliseconds timeout);
 
   // Called once, with null or the error, by whichever thread ends the task. The pipeline is locked
   // then, so this and the task's destructor must neither block nor use the pipeline.
@@ -119,7 +121,7 @@ class Pipeline {
   void check_peers();
   std::string lateness();
   void catch_up();
-  void wait_for(Task& task);
+  void wait_for(Task& task, const Patience& patience);
   void help();
 
   const Membership members_;

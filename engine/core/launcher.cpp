@@ -1,0 +1,139 @@
+#include "core/launcher.h"
+
+#include <brigade/error.h>
+
+#include <charconv>
+#include <limits>
+
+#include "core/text.h"
+
+namespace brigade {
+namespace {
+
+constexpr std::int64_t most_ranks = std::numeric_limits<int>::max();
+
+// The first name in a Slurm host list: "gpu[07-09,12],cpu3" begins with "gpu07".
+std::string first_host(const std::string& list) {
+  std::string host;
+  for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    const auto close = list.find(']', at);
+    if (close == std::string::npos) {
+      throw UsageError(cat("SLURM_STEP_NODELIST=", list, " is not a list of hosts."));
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = close;
+  }
+  return host;
+}
+
+class Detector {
+ public:
+  explicit Detector(const Variables& variables) : get_(variables) {}
+
+  Launch detect() const {
+    Launch launch = get_("RANK") && get_("WORLD_SIZE") ? torchrun() : outer_launcher();
+    // A rank on its own needs no address, and those that it inherited may be another job's.
+    if (launch.size == 1 && !launch.store_is_served)
+      return {launch.launcher, 0, 1, launch.local_rank};
+    if (auto address = get_("MASTER_ADDR")) launch.address = std::move(address);
+    if (get_("MASTER_PORT")) launch.port = static_cast<int>(number("MASTER_PORT", 1, 65535));
+    if (launch.launcher == Launcher::torchrun && !(launch.address && launch.port)) {
+      throw UsageError(cat("RANK and WORLD_SIZE are set, but ",
+                           launch.address ? "MASTER_PORT" : "MASTER_ADDR",
+                           " is not. Set it, or start the job with torchrun, mpirun or srun."));
+    }
+    return launch;
+  }
+
+ private:
+  Launch torchrun() const {
+    Launch launch = read(Launcher::torchrun, "RANK", "WORLD_SIZE", "LOCAL_RANK");
+    launch.store_is_served = get_("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    if (get_("TORCHELASTIC_RUN_ID")) return launch;
+
+    // A wrapper script may have copied the launcher's values, or a stale shell contradict them.
+    Launch outer = outer_launcher();
+    if (outer.size > launch.size) {
+      throw UsageError(cat("WORLD_SIZE is ", launch.size, ", but ",
+                           outer.launcher == Launcher::srun ? "srun" : "mpirun", " started ",
+                           outer.size, " ranks. Unset RANK and WORLD_SIZE."));
+    }
+    return outer.rank == launch.rank && outer.size == launch.size ? outer : launch;
+  }
+
+  Launch outer_launcher() const {
+    if (get_("OMPI_COMM_WORLD_RANK")) {
+      return read(Launcher::mpirun, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                  "OMPI_COMM_WORLD_LOCAL_RANK");
+    }
+    // srun --mpi=pmi2 sets PMI_RANK too, but only MPICH's and Intel's mpirun set MPI_LOCALRANKID.
+    if (get_("PMI_RANK") && (get_("MPI_LOCALRANKID") || !in_slurm_step())) {
+      return read(Launcher::mpirun, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
+    }
+    if (in_slurm_step()) return srun();
+    if (get_("WORLD_SIZE").value_or("1") != "1" && !get_("RANK")) {
+      throw UsageError("WORLD_SIZE is set, but RANK is not. Set both or neither.");
+    }
+    return {};
+  }
+
+  // A batch script has a task's variables too, but no step. Slurm's own steps, such as the shell
+  // of salloc, have the highest ids.
+  bool in_slurm_step() const {
+    return get_("SLURM_PROCID") && get_("SLURM_STEP_ID") &&
+           number("SLURM_STEP_ID", -16, 0xffffffff) % 0x100000000U < 0xfffffff0U;
+  }
+
+  Launch srun() const {
+    // SLURM_NTASKS may be left over from the allocation.
+    const char* size = get_("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+    Launch launch = read(Launcher::srun, "SLURM_PROCID", size, "SLURM_LOCALID");
+    const auto job = number("SLURM_JOB_ID", 0, 0xffffffff);
+    const auto step = number("SLURM_STEP_ID", 0, 0xffffffff);
+    launch.job = cat(job, ".", step);
+    // Below the ports that Linux hands out by itself, and different for neighbouring ids.
+    launch.port = static_cast<int>(20000 + (job * 101 + step) % 12007);
+    const auto hosts = text("SLURM_STEP_NODELIST");
+    if (first_host(hosts) != hosts) launch.address = first_host(hosts);
+    return launch;
+  }
+
+  Launch read(Launcher launcher, const char* rank, const char* size, const char* local) const {
+    Launch launch{launcher};
+    launch.size = static_cast<int>(number(size, 1, most_ranks));
+    launch.rank = static_cast<int>(number(rank, 0, launch.size - 1));
+    if (get_(local)) launch.local_rank = static_cast<int>(number(local, 0, most_ranks));
+    return launch;
+  }
+
+  std::string text(const char* name) const {
+    const auto value = get_(name);
+    if (!value)
+      throw UsageError(cat("the launcher set some of its variables, but not ", name, "."));
+    return *value;
+  }
+
+  std::uint64_t number(const char* name, std::int64_t least, std::int64_t most) const {
+    const auto value = text(name);
+    std::int64_t parsed = 0;
+    const char* end = value.data() + value.size();
+    const auto [stop, error] = std::from_chars(value.data(), end, parsed);
+    if (error != std::errc{} || stop != end || parsed < least || parsed > most) {
+      throw UsageError(
+          cat(name, "=", value, " is not valid. Use a number from ", least, " to ", most, "."));
+    }
+    return parsed;
+  }
+
+  const Variables& get_;
+};
+
+}  // namespace
+
+Launch detect_launch(const Variables& variables) { return Detector(variables).detect(); }
+
+}  // namespace brigade

@@ -1,0 +1,40 @@
+// What started this process, read from the variables that launchers set.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "core/environment.h"
+
+namespace brigade {
+
+enum class Launcher : std::uint8_t {
+  none,
+  torchrun,  // or anything else that sets RANK and WORLD_SIZE
+  mpirun,
+  srun,
+};
+
+struct Launch {
+  Launcher launcher = Launcher::none;
+  int rank = 0;
+  int size = 1;
+  std::optional<int> local_rank{};
+
+  // Where rank 0 serves the store. What is absent is for rank 0 to choose.
+  std::optional<std::string> address{};
+  std::optional<int> port{};
+  // torchrun serves the store itself.
+  bool store_is_served = false;
+  // Tells this job's keys from those of another that was given the same port.
+  std::string job{};
+};
+
+using Variables = std::function<std::optional<std::string>(const char*)>;
+
+// Launchers nest, and the innermost counts. Variables that make no sense are a UsageError.
+Launch detect_launch(const Variables& variables = environment_variable);
+
+}  // namespace brigade

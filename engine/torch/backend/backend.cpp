@@ -1,0 +1,278 @@
+#include "torch/backend/backend.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/process.h"
+#include "torch/backend/nccl.h"
+#include "torch/backend/work.h"
+#include "torch/gil.h"
+#include "torch/group.h"
+#include "transport/shm/node.h"
+
+namespace brigade::backend {
+namespace {
+
+c10::intrusive_ptr<Backend::Options> nccl_part(
+    const c10::intrusive_ptr<Backend::Options>& options) {
+  if (const auto* ours = dynamic_cast<const BackendOptions*>(options.get())) return ours->nccl;
+  if (!options || options->backend == "nccl") return options;
+  throw UsageError(
+      cat("pg_options are for ", options->backend, ", but the brigade backend takes only NCCL's."));
+}
+
+// The device of the operation's tensors, which must be ones that can be moved.
+at::DeviceType check_tensors(const Operation& operation) {
+  std::optional<at::Device> device;
+  const auto check = [&](const at::Tensor& tensor) {
+    if (!device) device = tensor.device();
+    if (tensor.device() != *device) {
+      throw UsageError(cat(operation.name(), " needs its tensors on one device, but has some on ",
+                           *device, " and some on ", tensor.device(), "."));
+    }
+    const bool summed = tensor.is_sparse() && operation.type == c10d::OpType::_ALLREDUCE_SPARSE;
+    if ((tensor.layout() != at::kStrided && !summed) || tensor.is_nested() ||
+        tensor.is_quantized()) {
+      throw UsageError(cat(operation.name(), " takes ordinary dense tensors, but was given a ",
+                           tensor.is_nested() ? "nested" : tensor.toString(), " tensor."));
+    }
+  };
+  std::for_each(operation.inputs.begin(), operation.inputs.end(), check);
+  for (const auto& output : operation.outputs) {
+    check(output);
+    if (operation.access != Access::read && !output.is_sparse() &&
+        at::has_internal_overlap(output) == at::MemOverlap::Yes) {
+      throw UsageError(cat(operation.name(), " cannot write to a tensor whose elements share ",
+                           "memory, as after expand(). Clone it first."));
+    }
+  }
+  return device ? device->type() : operation.device;
+}
+
+}  // namespace
+
+// The ways to the peers. An operation holds them until it has ended.
+struct Backend::Links {
+  // Shared memory comes first, since its waits can name a missing rank.
+  Links(Group& group, const TorchStore& store, const c10::intrusive_ptr<Options>& nccl_options)
+      : members(group.members),
+        node(shm::connect(group)),
+        nccl(open_nccl(store, members, nccl_options)),
+        gloo(store, members) {}
+
+  void run(const Operation& operation) {
+    fault.check();
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    Staging staging(operation.inputs, operation.outputs, operation.access);
+    Collectives between_hosts(gloo, members, fault, operation.name(), operation.timeout);
+    if (node) {
+      ShmCollectives on_one_host(between_hosts, *node->pipeline);
+      operation.on_host(on_one_host, staging);
+    } else {
+      operation.on_host(between_hosts, staging);
+    }
+    staging.copy_back();
+  }
+
+  const Membership members;
+  const std::unique_ptr<shm::Node> node;         // null unless the ranks share memory
+  const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
+  const Gloo gloo;
+  Fault fault;
+};
+
+Backend::Backend(const TorchStore& store, std::string name, int rank, std::vector<int> global_ranks,
+                 Timeout timeout, const c10::intrusive_ptr<Options>& options)
+    : c10d::Backend(rank, static_cast<int>(global_ranks.size())),
+      nccl_options_(nccl_part(options)),
+      group_(make_group(store, std::move(name), rank, std::move(global_ranks), timeout)),
+      queue_(std::make_shared<Queue>(group_->members)),
+      timeout_(group_->members.patience.timeout),
+      links_(owned_by_this_process(std::make_unique<Links>(*group_, store, nccl_options_))) {
+  has_nccl_ = static_cast<bool>(links_->nccl);
+  group_->members.log.info("group \"", group_->members.name, "\" moves host tensors through ",
+                           links_->node ? "shared memory" : "Gloo");
+}
+
+Backend::~Backend() {
+  try {
+    shutdown();
+  } catch (const std::exception& error) {
+    group_->members.log.warning("group \"", group_->members.name,
+                                "\" did not end cleanly: ", error.what());
+  }
+}
+
+void Backend::shutdown() {
+  const WithoutGil released;
+  const auto links = links_if_open();
+  if (!links) return;
+  try {
+    queue_->close();
+  } catch (const std::exception&) {  // Ctrl-C
+    abort();
+    throw;
+  }
+  if (links->nccl) links->nccl->shutdown();
+  const std::lock_guard lock(mutex_);
+  links_.reset();
+}
+
+void Backend::abort() {
+  const WithoutGil released;
+  const auto links = links_if_open();
+  if (!links) return;
+  const auto error =
+      std::make_exception_ptr(Error(cat("group \"", links->members.name, "\" was aborted.")));
+  links->fault.set(error);
+  if (links->node) links->node->pipeline->abort(error);
+  if (links->nccl) links->nccl->abort();
+  queue_->close();
+  const std::lock_guard lock(mutex_);
+  links_.reset();
+}
+
+// A forked child leaves everything be.
+std::shared_ptr<Backend::Links> Backend::links_if_open() {
+  if (getpid() != process_) return nullptr;
+  const std::lock_guard lock(mutex_);
+  return links_;
+}
+
+std::shared_ptr<Backend::Links> Backend::links() {
+  if (auto links = links_if_open()) return links;
+  require_process(process_);
+  throw UsageError(cat("group \"", group_->members.name, "\" was destroyed."));
+}
+
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  auto options = c10::make_intrusive<BackendOptions>(timeout_);
+  options->nccl = nccl_options_;
+  options->group_name = getGroupUid();
+  const auto& ranks = group_->members.global_ranks;
+  options->global_ranks_in_group.assign(ranks.begin(), ranks.end());
+  return options;
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) throw UsageError("the timeout must be positive.");
+  const auto open = links();
+  timeout_ = timeout;
+  open->gloo->setTimeout(timeout);
+  if (open->nccl) open->nccl->setTimeout(timeout);
+}
+
+void Backend::setGroupUid(const std::string& uid) {
+  c10d::Backend::setGroupUid(uid);
+  if (const auto nccl = links()->nccl) nccl->setGroupUid(uid);
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (const auto nccl = links()->nccl) {
+    nccl->setBoundDeviceId(device);
+    nccl->eagerConnectSingleDevice(device);
+  }
+}
+
+// The part connects afresh, so unlike NCCL's split this needs nothing of the other ranks.
+c10::intrusive_ptr<c10d::Backend> Backend::split(const TorchStore& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  const auto mine = std::find(ranks.begin(), ranks.end(), rank_);
+  if (mine == ranks.end()) return {};
+  std::vector<int> global_ranks(ranks.size());
+  std::transform(ranks.begin(), ranks.end(), global_ranks.begin(),
+                 [&](int rank) { return group_->members.global_ranks.at(rank); });
+  const WithoutGil released;
+  return c10::make_intrusive<Backend>(store, options->group_name,
+                                      static_cast<int>(mine - ranks.begin()),
+                                      std::move(global_ranks), options->timeout, options);
+}
+
+void Backend::startCoalescing() {
+  const auto open = links();
+  const std::lock_guard lock(mutex_);
+  if (!batch_) batch_.emplace();
+}
+
+WorkPtr Backend::endCoalescing() {
+  const auto open = links();
+  std::unique_lock lock(mutex_);
+  auto batch = std::exchange(batch_, std::nullopt);
+  lock.unlock();
+  if (!batch) throw UsageError("endCoalescing was called without startCoalescing.");
+  if (batch->on_nccl) {
+    auto work = open->nccl->endCoalescing();
+    if (batch->works.empty() && batch->stagings.empty()) return work;
+    batch->works.push_back(std::move(work));
+  }
+  return c10::make_intrusive<DelegatedWork>(rank_, c10d::OpType::COALESCED, std::move(batch->works),
+                                            std::move(batch->stagings), Tensors{});
+}
+
+WorkPtr Backend::launch(Operation operation) {
+  auto open = links();
+  const auto device = check_tensors(operation);
+  if (operation.timeout.count() <= 0) operation.timeout = timeout_;
+  if (!c10d::isP2POp(operation.type)) ++sequence_;
+  if (device == at::kCUDA && open->nccl) return launch_on_nccl(*open, operation);
+  if (device != at::kCPU) {
+    throw UsageError(cat(operation.name(), " was given ", device, " tensors. The brigade backend ",
+                         "takes CPU tensors, and CUDA tensors where torch has NCCL."));
+  }
+  // Only two ranks take part in a send, so it has no place in the order that all ranks share.
+  auto work = operation.on_host ? launch_in_turn(std::move(open), std::move(operation))
+                                : launch_on_gloo(*open, operation);
+  const std::lock_guard lock(mutex_);
+  if (batch_) batch_->works.push_back(work);
+  return work;
+}
+
+WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation) {
+  links.fault.check();
+  std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
+  std::vector<WorkPtr> parts;
+  try {
+    parts.push_back(operation.delegated(*links.gloo, stagings[0]));
+  } catch (const std::exception& error) {
+    std::rethrow_exception(gloo_failure(links.gloo.place(), error.what()));
+  }
+  return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::move(parts),
+                                            std::move(stagings), operation.outputs,
+                                            links.gloo.place());
+}
+
+WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operation) {
+  const bool waits = !operation.async;
+  auto work = c10::make_intrusive<QueuedWork>(rank_, operation, sequence_);
+  const WithoutGil released;
+  work->start(
+      queue_,
+      [links = std::move(links), operation = std::move(operation)] { links->run(operation); },
+      waits);
+  if (waits) work->wait(kNoTimeout);
+  return work;
+}
+
+WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation) {
+  std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
+  std::unique_lock lock(mutex_);
+  if (batch_) {
+    if (!std::exchange(batch_->on_nccl, true)) links.nccl->startCoalescing();
+    if (stagings[0].owes_copies()) batch_->stagings.push_back(stagings[0]);
+    lock.unlock();
+    return operation.delegated(*links.nccl, stagings[0]);
+  }
+  lock.unlock();
+  auto work = operation.delegated(*links.nccl, stagings[0]);
+  if (!stagings[0].owes_copies()) return work;
+  work = c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{work},
+                                            std::move(stagings), operation.outputs);
+  if (!operation.async) work->wait();
+  return work;
+}
+
+}  // namespace brigade::backend

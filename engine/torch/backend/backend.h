@@ -1,0 +1,121 @@
+// torch.distributed's "brigade" backend.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "torch/backend/operation.h"
+#include "torch/backend/queue.h"
+#include "transport/group.h"
+
+namespace brigade::backend {
+
+struct BackendOptions final : c10d::Backend::Options {
+  explicit BackendOptions(std::chrono::milliseconds timeout)
+      : c10d::Backend::Options("brigade", timeout) {}
+  // A ProcessGroupNCCL::Options, if the user gave one.
+  c10::intrusive_ptr<c10d::Backend::Options> nccl;
+};
+
+// Host tensors go through shared memory or Gloo (collectives.h), and CUDA tensors to torch's NCCL.
+// backend.cpp has the group's life and launch(); the files calls_*.cpp describe each call to it.
+class Backend final : public c10d::Backend {
+ public:
+  // Collective. `options` is null, ours or NCCL's.
+  Backend(const TorchStore& store, std::string name, int rank, std::vector<int> global_ranks,
+          Timeout timeout, const c10::intrusive_ptr<Options>& options);
+  ~Backend() override;
+
+  const std::string getBackendName() const override { return "brigade"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setGroupUid(const std::string& uid) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+  // Every rank counts its collectives from zero, so there is nothing to agree on.
+  void setSequenceNumberForGroup() override {}
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const TorchStore& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+
+  // NCCL needs its sends and receives in batches. Elsewhere each keeps a work of its own.
+  bool supportsCoalescing() const override { return has_nccl_; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // Both end the group. The first lets pending operations finish, and the second fails them.
+  void shutdown() override;
+  void abort() override;
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
+                        std::vector<std::int64_t>& output_rows,
+                        std::vector<std::int64_t>& input_rows,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) override;
+
+ private:
+  struct Links;
+  // What was launched between startCoalescing and endCoalescing.
+  struct Batch {
+    std::vector<WorkPtr> works;
+    std::vector<Staging> stagings;
+    bool on_nccl = false;
+  };
+
+  // Every operation passes here, whoever carries it out.
+  WorkPtr launch(Operation operation);
+  WorkPtr launch_in_turn(std::shared_ptr<Links> links, Operation operation);
+  WorkPtr launch_on_gloo(Links& links, const Operation& operation);
+  WorkPtr launch_on_nccl(Links& links, const Operation& operation);
+  std::shared_ptr<Links> links();
+  std::shared_ptr<Links> links_if_open();
+
+  const pid_t process_ = getpid();
+  const c10::intrusive_ptr<Options> nccl_options_;
+  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<Queue> queue_;
+  bool has_nccl_ = false;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  std::atomic<std::uint64_t> sequence_{0};
+
+  std::mutex mutex_;
+  std::shared_ptr<Links> links_;  // null once the group has ended
+  std::optional<Batch> batch_;
+};
+
+}  // namespace brigade::backend

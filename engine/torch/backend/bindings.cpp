@@ -1,0 +1,37 @@
+#include "torch/bindings.h"
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch/backend/backend.h"
+
+namespace brigade {
+
+void bind_backend(pybind11::module_& module) {
+  namespace py = pybind11;
+  using backend::Backend;
+  using backend::BackendOptions;
+  using Options = c10::intrusive_ptr<Backend::Options>;
+
+  // split_group deep-copies the parent's options.
+  py::class_<BackendOptions, Backend::Options, c10::intrusive_ptr<BackendOptions>>(module,
+                                                                                   "BackendOptions")
+      .def(py::init<std::chrono::milliseconds>())
+      .def("__deepcopy__", [](const BackendOptions& options, const py::dict& /*memo*/) {
+        return c10::make_intrusive<BackendOptions>(options);
+      });
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(py::init([](const TorchStore& store, std::string name, int rank,
+                       std::vector<int> global_ranks, Timeout timeout,
+                       const std::optional<Options>& options) {
+        const py::gil_scoped_release released;
+        return c10::make_intrusive<Backend>(store, std::move(name), rank, std::move(global_ranks),
+                                            timeout, options.value_or(Options()));
+      }))
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      // new_group calls this on the ranks that it leaves out, which have nothing to do.
+      .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
+}
+
+}  // namespace brigade

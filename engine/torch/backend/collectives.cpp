@@ -1,0 +1,176 @@
+#include "torch/backend/collectives.h"
+
+#include <utility>
+
+#include "transport/shm/collectives.h"
+
+namespace brigade::backend {
+namespace {
+
+// Gloo's own sum would round 16-bit values at every hop, and it lacks most other cases.
+bool gloo_adds(at::ScalarType type, Operator op) {
+  if (type == at::kFloat || type == at::kDouble) return op == Operator::sum || op == Operator::avg;
+  return (type == at::kInt || type == at::kLong) && op == Operator::sum;
+}
+
+}  // namespace
+
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+Tensors as_bytes(Tensors tensors) {
+  for (auto& tensor : tensors) tensor = as_bytes(tensor);
+  return tensors;
+}
+
+template <class Options>
+Options Collectives::options() const {
+  Options result;
+  result.timeout = timeout_;
+  return result;
+}
+
+void Collectives::finish(c10::intrusive_ptr<c10d::Work> work) {
+  const auto lateness = [&](std::span<const int>) {
+    return cat(members_.describe(members_.rank), " is in ", name_, " of group \"", members_.name,
+               "\", but not every rank did its part");
+  };
+  wait_for(*gloo_.follow(std::move(work)), Phase::arrival, lateness,
+           {timeout_, members_.patience.interrupt}, fault_);
+}
+
+void Collectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
+  if (gloo_adds(data.scalar_type(), reduction.op())) {
+    Tensors tensors{data};
+    finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()));
+    if (reduction.op() == Operator::avg) data.div_(members_.size());
+    return;
+  }
+  // Each rank combines one block and shares it, which moves as many bytes as a ring does.
+  const auto block = (data.numel() + members_.size() - 1) / members_.size();
+  const auto blocks = at::empty({members_.size(), block}, data.options());
+  const auto size = static_cast<std::int64_t>(data.nbytes());
+  as_bytes(blocks).slice(0, 0, size).copy_(as_bytes(data));
+  as_bytes(blocks).slice(0, size).zero_();
+  const auto mine = blocks[members_.rank];
+  reduce_blocks(blocks, mine, reduction);
+  allgather(mine, blocks.unbind());
+  as_bytes(data).copy_(as_bytes(blocks).slice(0, 0, size));
+}
+
+void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
+                                 const Reduction& reduction) {
+  reduce_blocks(at::cat(as_bytes(inputs)), output, reduction);
+}
+
+// Rank r's output combines block r of every rank.
+void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
+                                const Reduction& reduction) {
+  auto sent = as_bytes(blocks);
+  auto received = at::empty_like(sent);
+  std::vector<std::int64_t> even;
+  finish(gloo_->alltoall_base(received, sent, even, even, options<c10d::AllToAllOptions>()));
+
+  std::vector<const void*> parts(members_.size());
+  for (std::size_t rank = 0; rank < parts.size(); ++rank) {
+    parts[rank] = received.const_data_ptr<std::uint8_t>() + rank * output.nbytes();
+  }
+  void* const result = output.data_ptr();
+  reduction(parts, {&result, 1}, output.numel());
+}
+
+void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
+  Tensors inputs{as_bytes(input)};
+  std::vector<Tensors> lists{as_bytes(outputs)};
+  finish(gloo_->allgather(lists, inputs, options<c10d::AllgatherOptions>()));
+}
+
+void Collectives::broadcast(const at::Tensor& data, int root) {
+  Tensors tensors{as_bytes(data)};
+  auto chosen = options<c10d::BroadcastOptions>();
+  chosen.rootRank = root;
+  finish(gloo_->broadcast(tensors, chosen));
+}
+
+void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>())); }
+
+void Collectives::reduce(const at::Tensor& data, const Reduction& reduction, int root) {
+  allreduce_for(root, members_.rank == root ? data : data.clone(), reduction);
+}
+
+void Collectives::sparse_sum(const at::Tensor& data) {
+  Tensors tensors{data};
+  finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()));
+}
+
+void Collectives::gather(const at::Tensor& input, const Tensors& outputs, int root) {
+  Tensors inputs{as_bytes(input)};
+  std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(outputs));
+  auto chosen = options<c10d::GatherOptions>();
+  chosen.rootRank = root;
+  finish(gloo_->gather(lists, inputs, chosen));
+}
+
+void Collectives::scatter(const Tensors& inputs, const at::Tensor& output, int root) {
+  Tensors outputs{as_bytes(output)};
+  std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(inputs));
+  auto chosen = options<c10d::ScatterOptions>();
+  chosen.rootRank = root;
+  finish(gloo_->scatter(outputs, lists, chosen));
+}
+
+void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
+                             const at::Tensor& output, std::vector<std::int64_t> output_counts) {
+  for (auto& count : input_counts) count *= input.element_size();
+  for (auto& count : output_counts) count *= output.element_size();
+  auto sent = as_bytes(input);
+  auto received = as_bytes(output);
+  finish(gloo_->alltoall_base(received, sent, output_counts, input_counts,
+                              options<c10d::AllToAllOptions>()));
+}
+
+void Collectives::monitored_barrier(bool wait_for_all) {
+  gloo_->monitoredBarrier(options<c10d::BarrierOptions>(), wait_for_all);
+}
+
+void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
+  pipeline_.submit(task, shm::Driver::caller);
+  task->synchronize(timeout_);
+}
+
+void ShmCollectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
+  allreduce_as(reduction.name(), data, reduction);
+}
+
+void ShmCollectives::allreduce_for(int root, const at::Tensor& data, const Reduction& reduction) {
+  allreduce_as(cat(reduction.name(), ", to ", members_.global_ranks[root]), data, reduction);
+}
+
+void ShmCollectives::allreduce_as(const std::string& name, const at::Tensor& data,
+                                  const Reduction& reduction) {
+  run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), reduction}));
+}
+
+void ShmCollectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
+                                    const Reduction& reduction) {
+  std::vector<const void*> addresses(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) addresses[i] = inputs[i].const_data_ptr();
+  run(shm::reduce_scatter(pipeline_, std::move(addresses), output.data_ptr(), output.numel(),
+                          {reduction.name(), output.itemsize(), reduction}));
+}
+
+void ShmCollectives::allgather(const at::Tensor& input, const Tensors& outputs) {
+  std::vector<void*> addresses(outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) addresses[i] = outputs[i].data_ptr();
+  run(shm::allgather(pipeline_, input.const_data_ptr(), std::move(addresses), input.nbytes(),
+                     name_of(input.scalar_type())));
+}
+
+void ShmCollectives::broadcast(const at::Tensor& data, int root) {
+  run(shm::broadcast(pipeline_, data.data_ptr(), data.nbytes(), root, name_of(data.scalar_type())));
+}
+
+void ShmCollectives::barrier() { run(shm::barrier()); }
+
+}  // namespace brigade::backend

@@ -1,0 +1,30 @@
+#include "torch/backend/nccl.h"
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace brigade::backend {
+
+// Through Python, so that one build serves a torch with CUDA and one without.
+c10::intrusive_ptr<c10d::Backend> open_nccl(
+    const TorchStore& store, const Membership& members,
+    const c10::intrusive_ptr<c10d::Backend::Options>& options) {
+  namespace py = pybind11;
+  const auto own_store = fresh_store(store, members);
+  const py::gil_scoped_acquire gil;
+  const auto distributed = py::module_::import("torch.distributed");
+  if (!distributed.attr("is_nccl_available")().cast<bool>() ||
+      py::module_::import("torch.cuda").attr("device_count")().cast<int>() == 0) {
+    return {};
+  }
+  const auto type = distributed.attr("ProcessGroupNCCL");
+  const auto chosen =
+      options ? py::module_::import("copy").attr("copy")(options) : type.attr("Options")();
+  chosen.attr("_timeout") = members.patience.timeout;
+  chosen.attr("global_ranks_in_group") = members.global_ranks;
+  chosen.attr("group_name") = members.name;
+  const auto made = type(own_store, members.rank, members.size(), chosen);
+  return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>());
+}
+
+}  // namespace brigade::backend

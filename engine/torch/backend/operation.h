@@ -1,0 +1,34 @@
+// One call of torch.distributed, in the form that the backend launches.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "torch/backend/collectives.h"
+#include "torch/backend/staging.h"
+
+namespace brigade::backend {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+struct Operation {
+  c10d::OpType type{};
+  const char* title = "";  // in torch's profiler: "brigade:all_reduce"
+  Tensors inputs{};
+  Tensors outputs{};
+  Access access = Access::write;
+  bool async = true;
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+
+  // Carries out a collective on host tensors, when its turn comes.
+  std::function<void(Collectives&, Staging&)> on_host{};
+  // Starts it on NCCL, or a send or a receive of host tensors on Gloo. It is called during the
+  // launch if at all, so it may refer to the caller's arguments.
+  std::function<WorkPtr(c10d::Backend&, Staging&)> delegated{};
+  // Where it runs, if it has no tensor to tell.
+  at::DeviceType device = at::kCPU;
+
+  const char* name() const { return title + sizeof "brigade:" - 1; }
+};
+
+}  // namespace brigade::backend

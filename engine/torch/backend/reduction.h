@@ -1,0 +1,39 @@
+// The arithmetic of an allreduce, for each of torch's operators and types.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace brigade::backend {
+
+enum class Operator : std::uint8_t { sum, avg, product, min, max, band, bor, bxor };
+
+// "float32".
+std::string name_of(c10::ScalarType type);
+
+// Values are combined in rank order. Floats narrower than fp32 are combined in fp32 and rounded
+// once, NaN wins a min or a max, integers wrap, and an integer mean is rounded towards zero.
+class Reduction {
+ public:
+  // A UsageError if the operator means nothing for the type.
+  Reduction(c10::ScalarType type, Operator op);
+
+  Operator op() const { return op_; }
+  // "float32, sum".
+  std::string name() const;
+  // Writes the result for `count` elements to every output. An output may be one of the inputs.
+  void operator()(std::span<const void* const> inputs, std::span<void* const> outputs,
+                  std::size_t count) const;
+
+  using Kernel = void (*)(std::span<const void* const>, std::span<void* const>, std::size_t);
+
+ private:
+  c10::ScalarType type_;
+  Operator op_;
+  Kernel kernel_;
+};
+
+}  // namespace brigade::backend

@@ -1,0 +1,66 @@
+// The handles that operations return.
+#pragma once
+
+#include <unistd.h>
+
+#include <memory>
+
+#include "torch/backend/operation.h"
+#include "torch/backend/queue.h"
+
+namespace brigade::backend {
+
+// Throws in a forked child of `owner`, which has none of its threads and is no rank.
+void require_process(pid_t owner);
+
+// A collective on host tensors.
+class QueuedWork final : public c10d::Work {
+ public:
+  QueuedWork(int rank, const Operation& operation, std::uint64_t sequence);
+
+  // Has the queue call `run`, which may throw.
+  void start(std::shared_ptr<Queue> queue, std::function<void()> run, bool waits);
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  Tensors result() override { return outputs_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  std::uint64_t getSequencenumber() const override { return sequence_; }
+
+ private:
+  Queue::Callbacks end(std::exception_ptr error);
+  void settle(c10::ivalue::Future& future) const;
+
+  const char* name_;
+  const Tensors outputs_;
+  const std::uint64_t sequence_;
+  const pid_t process_ = getpid();
+  std::shared_ptr<Queue> queue_;
+  std::shared_ptr<Queue::Job> job_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on request
+};
+
+// Work that Gloo or NCCL has under way, and whose results reach strided outputs in wait().
+class DelegatedWork final : public c10d::Work {
+ public:
+  // With `gloo_place`, which is Gloo::place(), a failure becomes a TimeoutError or a PeerError.
+  DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
+                std::vector<Staging> stagings, Tensors outputs, std::string gloo_place = {});
+
+  bool isCompleted() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override { wait(kNoTimeout); }
+  int sourceRank() const override { return parts_.at(0)->sourceRank(); }
+  void abort() override;
+  Tensors result() override { return outputs_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ private:
+  const std::vector<WorkPtr> parts_;
+  const Tensors outputs_;
+  const std::string gloo_place_;
+  const pid_t process_ = getpid();
+  std::mutex waiting_;
+  std::vector<Staging> stagings_;
+};
+
+}  // namespace brigade::backend
