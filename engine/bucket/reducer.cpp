@@ -132,6 +132,7 @@ void BucketReducer::open() {
   std::fill(flags_.begin(), flags_.end(), 0);
   arrivals_.clear();
   launched_ = released_ = 0;
+  typical_ = true;
 }
 
 void* BucketReducer::slot(std::size_t tensor) { return checked_place(tensor).address(); }
@@ -217,6 +218,17 @@ void BucketReducer::follow_last_use(std::size_t tensor, Stream stream) {
   }
 }
 
+bool BucketReducer::agreed_of_any(unsigned notes) const {
+  const auto tensors = std::span(flags_).first(tensors_.size());
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [&](auto flag) { return (flag & notes) != 0; });
+}
+
+void BucketReducer::postpone_replan() {
+  open();
+  typical_ = false;
+}
+
 // Runs on the gradient's stream. A gradient that is the slot itself is there already.
 void BucketReducer::add_into_slot(Layout::Place place, Gradient gradient, bool first) {
   Device& device = place.bucket->device();
@@ -282,7 +294,7 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
     for (int rank = 0; rank < channel_->members().size(); ++rank) {
       if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0) quitters.push_back(rank);
     }
-    if (!replanned_ && quitters.empty()) replan();
+    if (!replanned_ && typical_ && quitters.empty()) replan();
     phase_ = Phase::idle;
     return quitters;
   });

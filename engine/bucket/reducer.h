@@ -21,6 +21,9 @@ enum Note : std::uint8_t {
   late = 2,       // part of that came after the tensor was ready
   sparse = 4,     // it has a sparse gradient, which the caller must reduce
   unplanned = 8,  // it needs a slot that the plan does not give it
+  // These concern the whole model, and may be noted of any tensor.
+  model_changed = 16,
+  buffers_changed = 32,
 };
 
 // The stream that will read the results on each device.
@@ -54,6 +57,8 @@ class BucketReducer {
   void* wait(std::size_t tensor, const Consumers& consumers);
 
   void note(std::size_t tensor, Note note);
+  // Says that this round's order of arrival is not one to plan by.
+  void postpone_replan();
   // The first half of the close, which waits for nothing: launches the remaining buckets and the
   // agreement. A caller with several reducers flushes them all before it finishes any.
   void flush(bool abandon = false);
@@ -65,6 +70,7 @@ class BucketReducer {
   bool idle() const { return phase_ == Phase::idle; }
   // About the round that has just finished, until the next one opens.
   bool agreed(std::size_t tensor, Note note) const;
+  bool agreed_of_any(unsigned notes) const;
   Layout& results() const { return previous_ ? *previous_ : *layout_; }
   // Says that only leases are needed from now on, which lets a replaced plan's memory go.
   void drop_results() { previous_.reset(); }
@@ -111,6 +117,7 @@ class BucketReducer {
   std::vector<std::uint8_t> flags_;
   EventPtr agreement_;
   bool abandoning_ = false;
+  bool typical_ = true;  // whether its order of arrival is one to plan by
 };
 
 }  // namespace brigade

@@ -62,6 +62,16 @@ target_sources(_C PRIVATE backend/reduction.cpp)
 set_source_files_properties(backend/reduction.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
+brigade_part(ddp
+  ddp/autograd.cpp
+  ddp/bindings.cpp
+  ddp/comm_hook.cpp
+  ddp/model.cpp
+  ddp/parameter.cpp
+  ddp/reducer.cpp
+  ddp/tensors.cpp
+)
+
 if(BRIGADE_HAS_MPI)
   brigade_module(_mpi mpi_module.cpp)
   target_link_libraries(_mpi PRIVATE brigade_mpi ${CMAKE_DL_LIBS})

@@ -9,5 +9,6 @@ void bind_errors(pybind11::module_& module);
 void bind_group(pybind11::module_& module);
 void bind_launch(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
+void bind_reducer(pybind11::module_& module);
 
 }  // namespace brigade

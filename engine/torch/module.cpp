@@ -8,4 +8,5 @@ PYBIND11_MODULE(_C, module) {
   brigade::bind_group(module);
   brigade::bind_launch(module);
   brigade::bind_backend(module);
+  brigade::bind_reducer(module);
 }

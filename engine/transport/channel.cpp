@@ -129,10 +129,9 @@ void Channel::abort(const std::exception_ptr& error) {
   for (const auto& gpu : gpus_) gpu->abort(error);
 }
 
-// The operation uses the caller's stack, so it must be over however the wait ends.
-void Channel::await(const EventPtr& event) {
+void Channel::await(const EventPtr& event, Stream consumer) {
   try {
-    event->synchronize();
+    event->block(consumer);
   } catch (const std::exception&) {
     abort(std::current_exception());
     throw;

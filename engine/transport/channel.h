@@ -36,6 +36,9 @@ class Channel {
     await(host_->agree({reinterpret_cast<std::uint8_t*>(values.data()), values.size_bytes()}));
   }
 
+  // Has `consumer` wait for an operation's event. If that fails, the operation is over too.
+  void await(const EventPtr& event, Stream consumer = nullptr);
+
   // Whether any transport is a GPU's.
   bool has_gpus() const { return !gpus_.empty(); }
   // A GPU's headers are checked afterwards. stamp() sums up those since its last call, in bytes
@@ -49,8 +52,6 @@ class Channel {
   void abort(const std::exception_ptr& error);
 
  private:
-  void await(const EventPtr& event);
-
   std::shared_ptr<Group> group_;
   std::unique_ptr<Transport> host_;
   std::mutex gpus_mutex_;  // keeps abort() apart from an addition

@@ -4,12 +4,11 @@ import pickle
 import time
 from datetime import timedelta
 
+import brigade
 import pytest
 import torch.distributed as dist
-from support import ranks
-
-import brigade
 from brigade._group import group_for
+from support import ranks
 
 
 def describe(group):

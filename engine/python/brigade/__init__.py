@@ -4,9 +4,12 @@ import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
 
 from brigade import _backend
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError
+from brigade._ddp.patch import patch
+from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._launch import init
 
 __all__ = [
+    "DistributedDataParallel",
     "Error",
     "MismatchError",
     "PeerError",
@@ -14,6 +17,7 @@ __all__ = [
     "TimeoutError",
     "UsageError",
     "init",
+    "patch",
 ]
 
 _backend.register()

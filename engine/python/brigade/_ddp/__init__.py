@@ -1,0 +1,1 @@
+"""The DistributedDataParallel wrapper."""

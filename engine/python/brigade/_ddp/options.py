@@ -1,0 +1,145 @@
+"""The wrapper's own arguments: checked, and turned into the engine's options."""
+
+import dataclasses
+import fnmatch
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from brigade import _C
+from brigade._C import UsageError
+
+Selector = str | type[nn.Module]
+
+_WIRE_TYPES: dict[object, _C.DType] = {
+    **dict.fromkeys([torch.float16, "fp16", "float16"], _C.DType.fp16),
+    **dict.fromkeys([torch.bfloat16, "bf16", "bfloat16"], _C.DType.bf16),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """As the user gave them. A pickled wrapper stores these fields."""
+
+    bucket_cap_mb: float | None = None
+    bucket_tensors: int | None = None
+    bucket_splits: list[int] | None = None
+    average: bool = True
+    wire_dtype: torch.dtype | str | None = None
+    wire_allow: list[Selector] | None = None
+    wire_deny: list[Selector] | None = None
+    accumulate: str | None = None
+
+    def for_engine(self, module: nn.Module, names: list[str]) -> _C.Options:
+        """`names` are those of the parameters that are not ignored."""
+        cuts = ("bucket_cap_mb", "bucket_tensors", "bucket_splits")
+        if len(given := [name for name in cuts if getattr(self, name) is not None]) > 1:
+            raise UsageError(
+                f"buckets are cut in one way, but {' and '.join(given)} were given. Keep one."
+            )
+        if not isinstance(self.average, bool):
+            raise UsageError(f"average must be True or False, not {self.average!r}.")
+
+        options = _C.Options()
+        options.average = self.average
+        if self.bucket_cap_mb is not None:
+            options.bucket_bytes = _bucket_bytes(self.bucket_cap_mb)
+        if self.bucket_tensors is not None:
+            options.bucket_tensors = _whole("bucket_tensors", self.bucket_tensors)
+        if self.bucket_splits is not None:
+            options.bucket_splits = _splits(self.bucket_splits, module, names)
+        if self.accumulate is not None:
+            options.accumulate = _accumulate(self.accumulate)
+        if self.wire_dtype is not None:
+            options.wire_dtype = _wire_type(self.wire_dtype)
+        if self.wire_allow is not None:
+            options.wire_allow = _patterns("wire_allow", self.wire_allow, module, names)
+        if self.wire_deny is not None:
+            options.wire_deny = _patterns("wire_deny", self.wire_deny, module, names)
+        return options
+
+
+def as_list(value: Any) -> Any:
+    """None stays None, and one value stands for a list of one."""
+    if value is None:
+        return None
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _bucket_bytes(megabytes: float) -> int:
+    if not isinstance(megabytes, numbers.Real) or isinstance(megabytes, bool):
+        raise UsageError(f"bucket_cap_mb must be a number of MiB, not {megabytes!r}.")
+    if not megabytes > 0:
+        raise UsageError(f"bucket_cap_mb must be positive, but it is {megabytes}.")
+    return math.ceil(min(megabytes, 2**40) * 2**20)
+
+
+def _whole(option: str, value: object) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise UsageError(f"{option} takes whole numbers, not {value!r}.")
+    return max(-(2**62), min(int(value), 2**62))
+
+
+def _splits(splits: list[int], module: nn.Module, names: list[str]) -> list[int]:
+    """Indices in `parameters()` order become indices among the parameters that are not ignored."""
+    indices = [_whole("bucket_splits", split) for split in splits]
+    every = [name for name, _ in module.named_parameters()]
+    if len(every) == len(names):
+        return indices
+    if indices != sorted(set(indices)) or not all(0 <= index < len(every) for index in indices):
+        raise UsageError(f"bucket_splits must increase within 0 to {len(every) - 1}: {indices}.")
+    kept = set(names)
+    return sorted({sum(name in kept for name in every[: i + 1]) - 1 for i in indices} - {-1})
+
+
+def _accumulate(name: str) -> _C.Accumulate:
+    if name not in ("fp32", "native"):
+        raise UsageError(f'accumulate must be "fp32" or "native", not {name!r}.')
+    return _C.Accumulate.fp32 if name == "fp32" else _C.Accumulate.native
+
+
+def _wire_type(dtype: object) -> _C.DType:
+    wire = _WIRE_TYPES.get(dtype.lower() if isinstance(dtype, str) else dtype)
+    if wire is None:
+        raise UsageError(
+            f'wire_dtype must be torch.float16 ("fp16") or torch.bfloat16 ("bf16"), not {dtype!r}. '
+            "Leave it out to send gradients in their own type."
+        )
+    return wire
+
+
+def _patterns(
+    option: str, selectors: list[Selector], module: nn.Module, names: list[str]
+) -> list[str]:
+    """Globs stay as they are. A class, or a tied parameter's other name, becomes a plain name."""
+    kept = set(names)
+    name_of = {parameter: name for name, parameter in module.named_parameters() if name in kept}
+    aliases = {
+        alias: name_of[parameter]
+        for alias, parameter in module.named_parameters(remove_duplicate=False)
+        if parameter in name_of and alias not in kept
+    }
+    patterns = []
+    for selector in selectors:
+        if isinstance(selector, str):
+            tied = [name for alias, name in aliases.items() if fnmatch.fnmatchcase(alias, selector)]
+            only_tied = tied and not any(fnmatch.fnmatchcase(name, selector) for name in names)
+            patterns += tied if only_tied else [selector, *tied]
+        elif isinstance(selector, type) and issubclass(selector, nn.Module):
+            layers = [layer for layer in module.modules() if isinstance(layer, selector)]
+            found = [name_of[p] for layer in layers for p in layer.parameters() if p in name_of]
+            if not found:
+                raise UsageError(
+                    f"{option}: {selector.__name__} matches nothing, as the model has no such "
+                    "layer with parameters. Remove it."
+                )
+            patterns += found
+        else:
+            raise UsageError(
+                f"{option} takes globs on parameter names, and module classes, not {selector!r}."
+            )
+    return patterns

@@ -1,0 +1,248 @@
+"""brigade.DistributedDataParallel."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
+from torch.nn.parallel.distributed import _find_tensors
+
+from brigade._C import UsageError
+from brigade._ddp.join import ServeRounds
+from brigade._ddp.options import Options, Selector, as_list
+from brigade._ddp.reducer import Reducer
+
+# Of what a pickled wrapper holds beyond torch's own state.
+_FORMAT_VERSION = 1
+
+# torch's arguments that brigade cannot honour, with the reason and the cure.
+_REFUSED = {
+    "mixed_precision": "it replaces the parameters' memory during a step. "
+    "Use torch.autocast, and wire_dtype for 16-bit traffic",
+    "delay_all_reduce_named_params": "it averages those parameters outside the reducer. "
+    "Leave it out, or give them a bucket of their own with bucket_splits",
+    "param_to_hook_all_reduce": "it belongs to delay_all_reduce_named_params. Leave it out",
+    "skip_all_reduce_unused_params": "ranks learn what was unused only after their buckets have "
+    "left. Leave it out: unused parameters are handled without it",
+    "bucket_cap_mb_list": "buckets have one size limit. Give exact cuts with bucket_splits",
+}
+
+
+class DistributedDataParallel(TorchDDP):
+    """torch's DistributedDataParallel, with brigade averaging the gradients.
+
+    It takes all of torch's arguments, and works on any initialised process group. Unused
+    parameters and changing graphs need no flag.
+
+    Args:
+        bucket_tensors: Cut buckets at this many tensors, instead of at `bucket_cap_mb`.
+        bucket_splits: Cut buckets after these indices of `parameters()`.
+        average: False gives the sum of the ranks' gradients instead of their mean.
+        wire_dtype: torch.float16 or torch.bfloat16, the type that gradients travel in.
+        wire_allow: Globs on parameter names, or module classes. Only these use `wire_dtype`.
+        wire_deny: The same, for parameters that travel in fp32, as normalisation layers do.
+        accumulate: "fp32" adds 16-bit values in fp32, and "native" leaves the sum to NCCL, MPI or
+            Gloo. The default is "fp32" on CPUs and "native" on GPUs.
+    """
+
+    reducer: Reducer  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *args: Any,
+        bucket_tensors: int | None = None,
+        bucket_splits: Iterable[int] | None = None,
+        average: bool = True,
+        wire_dtype: torch.dtype | str | None = None,
+        wire_allow: Selector | Iterable[Selector] | None = None,
+        wire_deny: Selector | Iterable[Selector] | None = None,
+        accumulate: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = (
+            inspect.signature(TorchDDP.__init__).bind(self, module, *args, **kwargs).arguments
+        )
+        _check_arguments(arguments)
+        del arguments["self"]
+        init_sync = arguments.pop("init_sync", True)
+        options = Options(
+            bucket_cap_mb=arguments.pop("bucket_cap_mb", None),
+            bucket_tensors=bucket_tensors,
+            bucket_splits=as_list(bucket_splits),
+            average=average,
+            wire_dtype=wire_dtype,
+            wire_allow=as_list(wire_allow),
+            wire_deny=as_list(wire_deny),
+            accumulate=accumulate,
+        )
+        # torch's constructor reads its own arguments, and then calls _ddp_init_helper.
+        self._brigade = {"version": _FORMAT_VERSION, "options": vars(options)}
+        super().__init__(**arguments, init_sync=False)
+        if options.bucket_cap_mb is not None:
+            # torch.compile splits its graphs by this, and refuses less than 1 MiB.
+            self.bucket_bytes_cap = int(min(max(options.bucket_cap_mb, 1), 2**40) * 2**20)
+
+        buffers = self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None
+        self.reducer.connect(self.reducer.state(buffers) if init_sync else [])
+
+    def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
+        """Makes the reducer, also for a copy. A copy meets its peers in its first forward."""
+        if self._use_python_reducer:
+            _refuse('optimize_ddp="python_reducer"', "it bypasses the reducer. Use the default")
+        options = Options(**self._brigade["options"])  # type: ignore[arg-type]
+        self.reducer = Reducer(self.module, self.process_group, options, self.parameters_to_ignore)
+        self.logger = None
+        self._join_hook: ServeRounds | None = None
+        self._passing_sync_batchnorm_handle(self.module)
+        for hook, state in getattr(self, "_comm_hooks", []):
+            self.reducer.set_comm_hook(hook, state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_join_hook": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state["_brigade"]["version"]) > _FORMAT_VERSION:
+            raise UsageError(
+                f"this wrapper was saved in format {version}, and this brigade reads formats up to "
+                f"{_FORMAT_VERSION}. Upgrade brigade."
+            )
+        _require_init()
+        super().__setstate__({**state, "static_graph": False})  # or torch would tell its logger
+        self.static_graph = state["static_graph"]
+
+    @torch.compiler.disable
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not self._lazy_init_ran:
+            self._lazy_init()
+        # Joined ranks answer once for each round, however many forwards lead up to it.
+        if self._joining() and not self.reducer.native.armed:
+            Join.notify_join_context(self)
+            assert self._join_hook is not None
+            self._join_hook.announce(torch.is_grad_enabled() and self.require_backward_grad_sync)
+        if not self.device_ids:
+            return inputs, kwargs
+        device = torch.device(self.device_type, self.device_ids[0])
+        moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+        return moved[0][0], moved[1][0]
+
+    @torch.compiler.disable
+    def _post_forward(self, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return output
+        self.require_forward_param_sync = self.require_backward_grad_sync
+        self._has_rebuilt_buckets = self.reducer.native.rounds > 0
+        if self.require_backward_grad_sync:
+            self.reducer.sync_buffers = self.broadcast_buffers
+            self.reducer.prepare_for_backward(list(_find_tensors(output)))
+        else:
+            self.reducer.native.disarm()
+        return output
+
+    def _joining(self) -> bool:
+        hook = self._join_hook
+        return self._join_config.enable and hook is not None and not hook.over
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """The hook that `Join` runs on ranks that have no inputs left."""
+        self.reducer.sync_buffers = self.broadcast_buffers
+        self.reducer.native.disarm()
+        divide_by_all = kwargs.get("divide_by_initial_world_size", True)
+        self._join_hook = ServeRounds(self.reducer, self.device, divide_by_all)
+        return self._join_hook
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Has `hook(state, bucket)` average each bucket, in place of brigade's transport."""
+        if self._comm_hooks:
+            raise UsageError("register_comm_hook can only be called once.")
+        for field in dataclasses.fields(Options):
+            given = getattr(self.reducer.options, field.name)
+            if not field.name.startswith("bucket_") and given != field.default:
+                raise UsageError(
+                    f"a communication hook does the averaging itself, so {field.name}={given!r} "
+                    "would have no effect. Use one or the other."
+                )
+        self._check_comm_hook(hook)
+        self._comm_hooks.append((hook, state))
+        self.reducer.set_comm_hook(hook, state)
+
+    def _register_builtin_comm_hook(self, comm_hook_type: dist.BuiltinCommHookType) -> None:
+        plain = comm_hook_type == dist.BuiltinCommHookType.ALLREDUCE
+        hook = default_hooks.allreduce_hook if plain else default_hooks.fp16_compress_hook
+        self.register_comm_hook(self.process_group, hook)
+
+    def _setup_in_backward_optimizers(self) -> None:
+        if any(hasattr(p, "_in_backward_optimizers") for p in self._module_parameters):
+            _refuse(
+                "_apply_optimizer_in_backward",
+                "it would step before the gradients are averaged. Step after backward",
+            )
+
+    def _register_buffer_comm_hook(self, *_: Any, **__: Any) -> None:
+        _refuse(
+            "_register_buffer_comm_hook",
+            "a forward never communicates. Pass broadcast_buffers=False and call the hook yourself",
+        )
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+        self._static_graph_delay_allreduce_enqueued = True
+
+    def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
+        if isinstance(new_process_group, dist.ProcessGroup):
+            self.process_group = new_process_group
+            self._ddp_init_helper()
+
+    def _remove_autograd_hooks(self) -> None:
+        self._ddp_init_helper()
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {
+            "module_name": type(self.module).__name__,
+            "backend_name": str(dist.get_backend(self.process_group)),
+            "rank": self.process_group.rank(),
+            "world_size": self.process_group.size(),
+            "bucket_cap_bytes": self.bucket_bytes_cap,
+            "iteration": self.reducer.native.rounds,
+            "num_buckets_reduced": len(self.reducer.native.buckets()),
+        }
+
+
+DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
+
+
+def _refuse(what: str, reason: str) -> NoReturn:
+    raise UsageError(f"brigade does not support {what}: {reason}.")
+
+
+def _require_init() -> None:
+    if not dist.is_initialized():
+        raise UsageError(
+            "torch.distributed is not initialised. Call brigade.init() before wrapping the model."
+        )
+
+
+def _check_arguments(arguments: dict[str, Any]) -> None:
+    module = arguments["module"]
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"the model must be a torch.nn.Module, not {type(module).__name__}.")
+    _require_init()
+    group = arguments.get("process_group")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise UsageError(f"rank {dist.get_rank()} is not a member of that process_group.")
+    for name, reason in _REFUSED.items():
+        if arguments.get(name) is not None and arguments[name] is not False:
+            _refuse(name, reason)
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    if not any(p.requires_grad for name, p in module.named_parameters() if name not in ignored):
+        raise UsageError(
+            f"{type(module).__name__} has no trainable parameter, so there is nothing to average. "
+            "Use it without the wrapper, or unfreeze a parameter first."
+        )

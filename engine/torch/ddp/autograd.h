@@ -1,0 +1,58 @@
+// Where brigade hooks into torch's autograd engine.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+
+namespace brigade::ddp {
+
+// What autograd tells a reducer. Calls come from any of autograd's threads, without the GIL.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+
+  virtual void before_accumulation(std::size_t parameter) = 0;
+  virtual void after_accumulation(std::size_t parameter) = 0;
+  // A backward has reached a watched output. autograd.grad does not `accumulate`.
+  virtual void on_output(bool accumulates, bool keeps_graph) = 0;
+  // Whether it may yet take part in a backward without another forward.
+  virtual bool engaged() const = 0;
+
+  // The two halves of the close. All that enlisted are flushed, then all finished, by `order`.
+  virtual void flush(bool abandon) = 0;
+  virtual void finish() = 0;
+  virtual std::uint64_t order() const = 0;
+};
+
+// A listener's hooks on one parameter's accumulator, which it keeps alive.
+class AccumulatorHooks {
+ public:
+  AccumulatorHooks();
+  AccumulatorHooks(AccumulatorHooks&&) noexcept;
+  AccumulatorHooks& operator=(AccumulatorHooks&&) noexcept;
+  ~AccumulatorHooks();
+
+  // Cheap if they are in place. A change of type or device gives a parameter a new accumulator.
+  void attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener,
+              std::size_t index);
+  // Whether another engaged listener has hooks there too.
+  bool contested() const;
+
+ private:
+  struct Attachment;
+  std::unique_ptr<Attachment> attachment_;
+};
+
+// The hook holds `token` for as long as the output's graph lives.
+void watch_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener,
+                  const std::shared_ptr<void>& token);
+
+bool inside_backward();
+
+// Has the listener closed when the running backward ends; if that is nested, as under reentrant
+// checkpointing, when the outermost one ends. A backward that raises closes it as abandoned.
+void enlist(std::shared_ptr<Listener> listener);
+
+}  // namespace brigade::ddp

@@ -1,0 +1,114 @@
+#include "torch/bindings.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <tuple>
+
+#include "torch/ddp/reducer.h"
+#include "torch/gil.h"
+
+namespace brigade {
+namespace {
+
+namespace py = pybind11;
+using ddp::AutogradReducer;
+
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+// The name, the tensor, whether it normalises, and whether its gradient is sparse.
+using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
+
+std::vector<ddp::NamedTensor> named(const Named& pairs) {
+  std::vector<ddp::NamedTensor> tensors;
+  tensors.reserve(pairs.size());
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
+  return tensors;
+}
+
+std::unique_ptr<ddp::Model> make_model(const Described& described, const Options& options) {
+  std::vector<ddp::ParameterInfo> parameters;
+  for (const auto& [name, tensor, normalization, sparse] : described) {
+    parameters.push_back({{name, tensor}, normalization, sparse});
+  }
+  return std::make_unique<ddp::Model>(parameters, options);
+}
+
+// Its destructor joins threads. A forked child has none of them, and leaves it be.
+std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options) {
+  return {new AutogradReducer(make_model(parameters, options)),
+          [owner = getpid()](AutogradReducer* reducer) {
+            if (getpid() != owner) return;
+            const WithoutGil unlocked;
+            delete reducer;
+          }};
+}
+
+void bind_options(py::module_& module) {
+  py::enum_<DType>(module, "DType").value("fp16", DType::fp16).value("bf16", DType::bf16);
+  py::enum_<Accumulate>(module, "Accumulate")
+      .value("fp32", Accumulate::fp32)
+      .value("native", Accumulate::native);
+  py::class_<Options>(module, "Options")
+      .def(py::init())
+      .def_readwrite("bucket_bytes", &Options::bucket_bytes)
+      .def_readwrite("bucket_tensors", &Options::bucket_tensors)
+      .def_readwrite("bucket_splits", &Options::bucket_splits)
+      .def_readwrite("average", &Options::average)
+      .def_readwrite("accumulate", &Options::accumulate)
+      .def_readwrite("wire_dtype", &Options::wire_dtype)
+      .def_readwrite("wire_allow", &Options::wire_allow)
+      .def_readwrite("wire_deny", &Options::wire_deny);
+}
+
+}  // namespace
+
+void bind_reducer(py::module_& module) {
+  bind_options(module);
+  using Self = AutogradReducer;
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::class_<Self, std::shared_ptr<Self>>(module, "Reducer")
+      .def(py::init(&make_reducer))
+      .def(
+          "connect",
+          [](Self& self, std::shared_ptr<Group> group, const Named& state) {
+            self.connect(std::move(group), named(state));
+          },
+          no_gil)
+      .def(
+          "broadcast",
+          [](Self& self, const Named& tensors, int root) { self.broadcast(named(tensors), root); },
+          no_gil)
+      .def("tracks", &Self::tracks, no_gil)
+      .def(
+          "track",
+          [](Self& self, const Described& parameters, const Options& options) {
+            self.track(make_model(parameters, options));
+          },
+          no_gil)
+      .def("set_comm_hook",
+           [](Self& self, py::object hook) {
+             ddp::CommHook wrapped(std::move(hook));
+             const py::gil_scoped_release unlocked;
+             self.set_comm_hook(std::move(wrapped));
+           })
+      .def(
+          "arm",
+          [](Self& self, const std::vector<at::Tensor>& outputs, const Named& buffers) {
+            self.arm(outputs, named(buffers));
+          },
+          no_gil)
+      .def("disarm", &Self::disarm, no_gil)
+      .def(
+          "set_attendance",
+          [](Self& self, int divisor, int root) {
+            self.set_attendance({divisor, root});
+          },
+          no_gil)
+      .def(
+          "serve", [](Self& self, const Named& buffers) { self.serve(named(buffers)); }, no_gil)
+      .def("buckets", &Self::buckets, no_gil)
+      .def_property_readonly("armed", &Self::armed)
+      .def_property_readonly("rounds", &Self::rounds);
+}
+
+}  // namespace brigade

@@ -1,0 +1,121 @@
+#include "torch/ddp/comm_hook.h"
+
+#include <ATen/ops/empty.h>
+#include <brigade/error.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/comm.hpp>
+#include <utility>
+
+namespace brigade::ddp {
+namespace {
+
+// Any thread may drop it.
+std::shared_ptr<pybind11::object> share(pybind11::object object) {
+  return {new pybind11::object(std::move(object)), [](pybind11::object* owned) {
+            if (Py_IsInitialized() == 0) return;
+            const pybind11::gil_scoped_acquire gil;
+            delete owned;
+          }};
+}
+
+}  // namespace
+
+// The post event of a hook's bucket. The first to wait for it copies the result into the slots.
+class CommHook::Pending final : public Event {
+ public:
+  Pending(const Reduction& job, Device& device, std::shared_ptr<pybind11::object> future)
+      : job_(job), block_(job.memory->block()), device_(device), future_(std::move(future)) {}
+
+  bool done() override { return copied_ && copied_->done(); }
+  void block(Stream consumer) override { settle().block(consumer); }
+  void synchronize() override { settle().synchronize(); }
+
+  Event& settle() {
+    if (copied_) return *copied_;
+    std::int64_t count = 0;
+    for (const Span& span : job_.spans) count += static_cast<std::int64_t>(span.count);
+    const at::Tensor result = await();
+    if (result.numel() != count) {
+      throw UsageError(cat("the communication hook gave ", result.numel(), " elements for bucket ",
+                           job_.bucket, ", which has ", count, "."));
+    }
+
+    const auto flat = result.to(torch_device(device_.id()), scalar_type(job_.type)).contiguous();
+    const auto* place = static_cast<const std::byte*>(flat.const_data_ptr());
+    const std::size_t width = size_of(job_.type);
+    Stream stream = current_stream(device_.id());
+    for (const Span& span : job_.spans) {
+      device_.copy(stream, block_.get() + span.offset * width, place, span.count * width);
+      place += span.count * width;
+    }
+    future_.reset();
+    return *(copied_ = device_.record(stream));
+  }
+
+ private:
+  at::Tensor await() const {
+    const pybind11::gil_scoped_acquire gil;
+    const pybind11::object value = future_->attr("wait")();
+    try {
+      return value.cast<at::Tensor>();
+    } catch (const pybind11::cast_error&) {
+      throw UsageError(cat("the future of a communication hook must give a tensor, not ",
+                           std::string(pybind11::str(pybind11::type::of(value))), "."));
+    }
+  }
+
+  Reduction job_;
+  std::shared_ptr<std::byte> block_;
+  Device& device_;
+  std::shared_ptr<pybind11::object> future_;
+  EventPtr copied_;
+};
+
+CommHook::CommHook(pybind11::object hook) : hook_(share(std::move(hook))) {}
+
+EventPtr CommHook::reduce(const Reduction& job, Device& device, std::vector<at::Tensor> parameters,
+                          std::size_t buckets) {
+  // A hook such as PowerSGD starts collectives from its futures' callbacks. With two buckets under
+  // way, the host's threads would start them in a different order on each rank.
+  if (const auto last = last_.lock(); last && device.id().kind == DeviceId::Kind::host) {
+    last->settle();
+  }
+
+  // Hooks expect a buffer with no padding.
+  std::vector<std::size_t> offsets;
+  std::vector<std::size_t> lengths;
+  std::vector<c10::IntArrayRef> shapes;
+  std::size_t count = 0;
+  for (std::size_t slot = 0; slot < job.spans.size(); ++slot) {
+    offsets.push_back(std::exchange(count, count + job.spans[slot].count));
+    lengths.push_back(job.spans[slot].count);
+    shapes.push_back(parameters[slot].sizes());
+  }
+  const auto flat = at::empty({static_cast<std::int64_t>(count)},
+                              at::dtype(scalar_type(job.type)).device(torch_device(device.id())));
+  Stream stream = current_stream(device.id());
+  for (const EventPtr& event : job.pre) event->block(stream);
+  const std::size_t width = size_of(job.type);
+  for (std::size_t slot = 0; slot < job.spans.size(); ++slot) {
+    void* place = static_cast<std::byte*>(flat.data_ptr()) + offsets[slot] * width;
+    if (const void* source = job.spans[slot].source) {
+      device.copy(stream, place, source, lengths[slot] * width);
+    } else {
+      device.zero(stream, place, lengths[slot] * width);
+    }
+  }
+
+  const pybind11::gil_scoped_acquire gil;
+  pybind11::object future = (*hook_)(c10d::GradBucket(job.bucket, buckets, flat, offsets, lengths,
+                                                      shapes, std::move(parameters), std::nullopt));
+  if (!pybind11::hasattr(future, "wait")) {
+    throw UsageError(cat("a communication hook must return a torch.futures.Future, not ",
+                         std::string(pybind11::str(pybind11::type::of(future))), "."));
+  }
+  auto pending = std::make_shared<Pending>(job, device, share(std::move(future)));
+  last_ = pending;
+  return pending;
+}
+
+}  // namespace brigade::ddp

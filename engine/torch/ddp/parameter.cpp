@@ -1,0 +1,156 @@
+#include "torch/ddp/parameter.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <brigade/error.h>
+#include <c10/util/strides.h>
+
+#include <utility>
+
+namespace brigade::ddp {
+namespace {
+
+at::ScalarType gradient_type(const at::Tensor& parameter) {
+  return parameter.grad_dtype().value_or(parameter.scalar_type());
+}
+
+// Autograd's layout contract.
+std::vector<std::int64_t> gradient_strides(const at::Tensor& parameter) {
+  const auto contiguous = c10::contiguous_strides(parameter.sizes());
+  std::vector<std::int64_t> strides(contiguous.begin(), contiguous.end());
+  return parameter.is_non_overlapping_and_dense() ? parameter.strides().vec() : strides;
+}
+
+// The storage's deleter holds the lease.
+void point_at_slot(const c10::Storage& storage, Layout::Place place) {
+  storage.set_data_ptr_noswap({place.address(), new Lease(place.bucket->lease(place.slot)),
+                               [](void* lease) { delete static_cast<Lease*>(lease); },
+                               storage.device()});
+}
+
+}  // namespace
+
+Parameter::Parameter(NamedTensor named)
+    : name_(named.name),
+      tensor_(named.tensor),
+      type_(gradient_type(tensor_)),
+      device_(tensor_.device()) {
+  require_plain(named);
+  sizes_ = tensor_.sizes().vec();
+  strides_ = gradient_strides(tensor_);
+}
+
+bool Parameter::is(const at::Tensor& tensor) const {
+  return tensor.is_same(tensor_) && gradient_type(tensor) == type_ && tensor.device() == device_ &&
+         tensor.sizes() == sizes_ &&
+         (tensor.strides() == strides_ || gradient_strides(tensor) == strides_);
+}
+
+TensorEntry Parameter::make_entry() const {
+  const auto count = static_cast<std::size_t>(c10::multiply_integers(sizes_));
+  TensorEntry entry{{name_, c10::isComplexType(type_) ? 2 * count : count,
+                     number_type(type_).value_or(DType::fp32), device_id(device_)}};
+  entry.layout = cat(type_, " of shape ", c10::IntArrayRef(sizes_));
+  if (!tensor_.is_contiguous()) entry.layout += cat(" and strides ", c10::IntArrayRef(strides_));
+  return entry;
+}
+
+void Parameter::require_number_type() const {
+  if (number_type(type_)) return;
+  throw UsageError(cat("the gradient of ", name_, " is of type ", type_, ", and brigade averages ",
+                       "fp32, fp64, fp16, bf16 and their complex types. Set its grad_dtype."));
+}
+
+bool Parameter::fits_slot(const at::Tensor& gradient) const {
+  if (gradient.is_sparse() || gradient.scalar_type() != type_ || gradient.is_conj() ||
+      gradient.is_neg() || gradient._is_zerotensor()) {
+    return false;
+  }
+  for (std::size_t dim = 0; dim < sizes_.size(); ++dim) {
+    if (sizes_[dim] > 1 && gradient.strides()[dim] != strides_[dim]) return false;
+  }
+  return true;
+}
+
+at::Tensor Parameter::slot_shaped_copy(const at::Tensor& gradient) const {
+  const at::Tensor values = gradient.detach();
+  return at::empty_strided(sizes_, strides_, at::dtype(type_).device(device_))
+      .copy_(values.is_sparse() ? values.to_dense() : values);
+}
+
+Gradient Parameter::describe(const at::Tensor& source) const {
+  const DType type = *number_type(type_);
+  return {source.data_ptr(), source.nbytes() / size_of(type), type,
+          current_stream(device_id(device_))};
+}
+
+Gradient Parameter::stage(bool shared) {
+  const at::Tensor& gradient = grad();
+  if (!is_plain(gradient)) {
+    throw UsageError(cat("the gradient of ", name_,
+                         " is neither a plain dense tensor nor a sparse ",
+                         "COO one, so brigade cannot average it."));
+  }
+  if (gradient.sizes() != sizes_ || gradient.device() != device_) {
+    throw UsageError(cat("the gradient of ", name_, " has shape ", gradient.sizes(), " on ",
+                         gradient.device(), ", but in the forward pass the parameter had shape ",
+                         c10::IntArrayRef(sizes_), " on ", device_, "."));
+  }
+  const at::Tensor source = !shared && fits_slot(gradient) ? gradient : slot_shaped_copy(gradient);
+  staged_ = gradient;
+  source_ = source.storage();
+  return describe(source);
+}
+
+void Parameter::divert() {
+  if (!std::exchange(diverted_, true)) tensor_.mutable_grad().reset();
+}
+
+std::optional<Gradient> Parameter::late_part() {
+  if (!diverted_ || !grad().defined()) return std::nullopt;
+  late_ = fits_slot(grad()) ? grad() : slot_shaped_copy(grad());
+  return describe(late_);
+}
+
+void Parameter::try_swap(Layout::Place place) {
+  if (!source_ || !source_.is_alias_of(staged_.storage())) return;
+  if (staged_.data_ptr() != place.address()) {
+    // Only the gradient and `source_` may refer to the storage, and the gradient must be all of it.
+    // One that cannot be resized belongs to NumPy, a file or another process.
+    if (source_.use_count() != 2 || !source_.resizable() || staged_.storage_offset() != 0 ||
+        source_.nbytes() != staged_.nbytes() || staged_.numel() == 0) {
+      return;
+    }
+    point_at_slot(source_, place);
+  }
+  source_ = {};
+}
+
+at::Tensor Parameter::view_of(Layout::Place place) const {
+  at::Tensor view = at::empty({0}, at::dtype(type_).device(device_));
+  point_at_slot(view.storage(), place);
+  view.storage().set_nbytes(c10::multiply_integers(sizes_) * c10::elementSize(type_));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_, strides_);
+  return view;
+}
+
+void Parameter::deliver(Layout::Place place) {
+  if (staged()) try_swap(place);
+  if (!staged() || (source_ && (staged_._is_zerotensor() ||
+                                at::has_internal_overlap(staged_) == at::MemOverlap::Yes))) {
+    staged_ = view_of(place);
+  } else if (source_) {
+    staged_.variable_data().copy_(view_of(place));
+  }
+  tensor_.mutable_grad() = staged_;
+}
+
+void Parameter::forget() {
+  staged_.reset();
+  source_ = {};
+  late_.reset();
+  diverted_ = false;
+}
+
+}  // namespace brigade::ddp
