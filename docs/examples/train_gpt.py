@@ -1,0 +1,170 @@
+"""Trains a small GPT twice over, on brigade and on torch's own DistributedDataParallel.
+
+Example:
+  scripts/demo --data book.txt --steps 300
+"""
+
+import argparse
+import codecs
+import copy
+import statistics
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+from torch import Tensor, nn
+from torch.nn import functional
+
+import brigade
+
+CONTEXT = 64
+BATCH = 4  # on each rank
+WIDTH = 256
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(heads.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    """Predicts the next byte, and returns its loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(256, WIDTH)
+        self.position = nn.Parameter(torch.randn(CONTEXT, WIDTH) * 0.1)
+        self.blocks = nn.Sequential(*(Block() for _ in range(4)))
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits = self.head(self.blocks(self.embedding(tokens[:, :-1]) + self.position))
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+class Run:
+    """One wrapper's training."""
+
+    def __init__(self, model: nn.parallel.DistributedDataParallel) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, tokens: Tensor) -> None:
+        dist.barrier()
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        loss = self.model(tokens)
+        loss.backward()
+        self.optimizer.step()
+        self.losses.append(loss.item())
+        self.seconds.append(time.perf_counter() - start)
+
+    def summary(self) -> tuple[float, float, float]:
+        """The first and the recent loss over all ranks, and the slowest rank's median step."""
+        losses, seconds = torch.tensor(self.losses), torch.tensor(self.seconds)
+        dist.all_reduce(losses, dist.ReduceOp.AVG)
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return losses[0].item(), losses[-10:].mean().item(), statistics.median(seconds.tolist())
+
+
+def read_text(path: Path | None) -> Tensor:
+    """The file's text as UTF-8 bytes, whatever byte order mark and line ends it was saved with."""
+    if path is None:
+        text = "\n".join(topics.values())
+    else:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = raw.decode("utf-16" if wide else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
+    if b"\0" in data:
+        raise ValueError(f"{path} is not a text file")
+    if len(data) <= CONTEXT:
+        raise ValueError(f"{path} holds {len(data)} bytes of text, and {CONTEXT + 1} are needed")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def parse_arguments() -> tuple[argparse.Namespace, Tensor]:
+    parser = argparse.ArgumentParser(
+        "scripts/demo", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, help="a text file (default: Python's own manual)")
+    parser.add_argument("--steps", type=int, default=150, help="default: %(default)s")
+    parser.add_argument("--wire-dtype", choices=["fp16", "bf16"], help="for brigade's run only")
+    if dist.get_rank() > 0:  # one rank is enough to print the help, or a mistake
+        parser._print_message = lambda *_, **__: None  # type: ignore[method-assign]
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps must be positive, not {arguments.steps}")
+    try:
+        return arguments, read_text(arguments.data)
+    except (OSError, ValueError) as error:
+        parser.error(f"--data: {error}")
+
+
+def main() -> None:
+    brigade.init()
+    arguments, text = parse_arguments()
+    speaks = dist.get_rank() == 0
+
+    torch.manual_seed(0)
+    model = GPT()
+    twin = copy.deepcopy(model)
+    ours = Run(brigade.DistributedDataParallel(model, wire_dtype=arguments.wire_dtype))
+    stock = Run(
+        nn.parallel.DistributedDataParallel(
+            twin, process_group=dist.new_group(backend="gloo"), gradient_as_bucket_view=True
+        )
+    )
+    if speaks:
+        weights = sum(p.numel() for p in model.parameters())
+        print(f"{weights:,} weights, {len(text):,} bytes of text, {dist.get_world_size()} ranks")
+
+    torch.manual_seed(1 + dist.get_rank())
+    columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.3f}")
+    console = Console(file=sys.stdout, quiet=not speaks)
+    with Progress(*columns, console=console, auto_refresh=False) as progress:
+        task = progress.add_task("training", total=arguments.steps, loss=float("nan"))
+        for step in range(arguments.steps):
+            starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+            tokens = text[starts + torch.arange(CONTEXT + 1)].long()
+            # The two take turns at going first, so that noise falls on both alike.
+            for run in (ours, stock) if step % 2 else (stock, ours):
+                run.step(tokens)
+            progress.update(task, advance=1, loss=ours.losses[-1], refresh=True)
+
+    (first, last, seconds), (_, stock_last, stock_seconds) = ours.summary(), stock.summary()
+    pairs = zip(model.parameters(), twin.parameters(), strict=True)
+    difference = max((a - b).abs().max().item() for a, b in pairs)
+    if speaks:
+        print(f"loss        {first:.4f} -> {last:.4f} (stock DDP: {stock_last:.4f})")
+        print(
+            f"step time   {seconds * 1e3:.1f} ms (stock DDP: {stock_seconds * 1e3:.1f} ms, "
+            f"{stock_seconds / seconds:.2f} x as long)"
+        )
+        print(f"largest difference between the two runs' weights: {difference:.3g}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
