@@ -7,6 +7,7 @@ add_library(brigade_engine STATIC
   bucket/precision.cpp
   bucket/reducer.cpp
   bucket/roster.cpp
+  bucket/statistics.cpp
   core/environment.cpp
   core/launcher.cpp
   core/log.cpp
@@ -14,6 +15,9 @@ add_library(brigade_engine STATIC
   core/text.cpp
   core/wait.cpp
   device/host.cpp
+  monitor/round_log.cpp
+  monitor/spikes.cpp
+  monitor/survey.cpp
   transport/channel.cpp
   transport/communicator.cpp
   transport/group.cpp

@@ -44,7 +44,8 @@ struct Reducer::State {
 
   std::shared_ptr<BucketReducer> reducer;
   std::vector<Copy> copies;
-  bool sound = false;  // whether the last round finished well
+  std::optional<RoundStatistics> statistics;  // of the last round, once asked for
+  bool sound = false;                         // whether the last round finished well
 };
 
 Reducer::Reducer(const Communicator& communicator, std::vector<TensorSpec> tensors, Options options)
@@ -82,6 +83,7 @@ void* Reducer::wait(std::size_t index, Stream consumer) {
 void Reducer::finish(Stream consumer) {
   const auto quitters = state_->reducer->finish(State::consumers(consumer));
   state_->sound = quitters.empty();
+  state_->statistics.reset();
   for (std::size_t index = 0; index < state_->copies.size(); ++index) {
     if (state_->reducer->agreed(index, Note::late)) state_->copies[index].made = false;
     if (state_->sound) state_->copy_back(index, consumer);
@@ -105,6 +107,21 @@ void* Reducer::result(std::size_t index) const {
                          ": a result lasts from a finish() that succeeds until the next round."));
   }
   return reducer.agreed(index, Note::used) ? reducer.results().place(index).address() : nullptr;
+}
+
+GradientStatistics Reducer::statistics(std::size_t index) const {
+  if (!state_->reducer->settings().eps) {
+    throw UsageError("this reducer takes no statistics. Give it Options::statistics_eps.");
+  }
+  if (result(index) == nullptr) return {};
+  auto& round = state_->statistics;
+  if (!round) {
+    RoundStatistics pending = state_->reducer->statistics();
+    pending.wait();
+    round = std::move(pending);
+  }
+  const RoundStatistics::Entry& entry = round->entries[index];
+  return {*entry.reduced, entry.whole_local()};
 }
 
 std::vector<std::vector<std::size_t>> Reducer::buckets() const {

@@ -40,6 +40,9 @@ void BucketReducer::check(std::span<const TensorEntry> tensors, const Options& o
                            " elements, and the limit is ", most_elements, "."));
     }
   }
+  if (options.statistics_eps && !(*options.statistics_eps >= 0)) {
+    throw UsageError(cat("statistics_eps must be 0 or more, not ", *options.statistics_eps, "."));
+  }
   check_cuts(options, tensors.size());
 }
 
@@ -49,7 +52,8 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       tensors_(checked(std::move(tensors), options)),
       options_(std::move(options)),
       roster_(*channel_, tensors_, options_),
-      settings_{options_.average ? channel_->members().size() : 1, options_.accumulate},
+      settings_{options_.average ? channel_->members().size() : 1, options_.accumulate,
+                options_.statistics_eps},
       replanned_(options_.bucket_splits.has_value()),
       progress_(tensors_.size()),
       streams_(tensors_.size()),
@@ -131,6 +135,7 @@ void BucketReducer::open() {
   std::fill(progress_.begin(), progress_.end(), Progress::none);
   std::fill(flags_.begin(), flags_.end(), 0);
   arrivals_.clear();
+  late_statistics_.clear();
   launched_ = released_ = 0;
   typical_ = true;
 }
@@ -339,6 +344,12 @@ void BucketReducer::reduce_late(const Consumers& consumers) {
     Stream consumer = consumers(device.id());
     device.record(consumer)->block(gradient.stream);
     Stream producer = gradient.stream;
+    if (settings_.eps) {
+      const auto& table =
+          late_statistics_.emplace_back(tensor, device.allocate_statistics(1)).second;
+      device.measure(
+          producer, {{{gradient.data, 0, gradient.count}}, gradient.type, {table, *settings_.eps}});
+    }
     add_into_slot(place, std::move(gradient), false);
     device.record(producer)->block(consumer);
   }

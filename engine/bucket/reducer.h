@@ -12,6 +12,7 @@
 
 #include "bucket/layout.h"
 #include "bucket/roster.h"
+#include "bucket/statistics.h"
 
 namespace brigade {
 
@@ -72,6 +73,8 @@ class BucketReducer {
   bool agreed(std::size_t tensor, Note note) const;
   bool agreed_of_any(unsigned notes) const;
   Layout& results() const { return previous_ ? *previous_ : *layout_; }
+  // It has no figures unless the settings had an `eps`.
+  RoundStatistics statistics();
   // Says that only leases are needed from now on, which lets a replaced plan's memory go.
   void drop_results() { previous_.reset(); }
 
@@ -112,6 +115,8 @@ class BucketReducer {
   std::size_t launched_ = 0;  // counts of buckets
   std::size_t released_ = 0;
   std::vector<std::pair<std::size_t, Gradient>> late_;
+  std::vector<std::pair<std::size_t, std::shared_ptr<Statistics>>> late_statistics_;
+  std::shared_ptr<const std::vector<std::string>> names_;  // for RoundStatistics
   // A byte of notes for each tensor, by shared index; then a bit for each rank that abandons; then
   // the channel's stamp.
   std::vector<std::uint8_t> flags_;

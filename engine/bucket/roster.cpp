@@ -83,6 +83,7 @@ Roster::Roster(Channel& channel, std::span<const TensorEntry> tensors, const Opt
   Facts facts{
       {"the bucket size", describe_cuts(options)},
       {"the option average", options.average ? "on" : "off"},
+      {"the option statistics_eps", options.statistics_eps ? cat(*options.statistics_eps) : "off"},
       {"the option accumulate", accumulations.at(static_cast<std::size_t>(options.accumulate))}};
   std::vector<DeviceId> devices;
   for (std::size_t place = 0; place < sorted_.size(); ++place) {

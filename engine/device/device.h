@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/moments.h"
+
 namespace brigade {
 
 // A point in a stream's work. Every method throws the error of work that failed before that point.
@@ -69,6 +71,13 @@ struct SumJob {
   double divisor = 1;
 };
 
+// Only reads.
+struct MeasureJob {
+  std::vector<Span> spans;  // their offsets are not used, and every one has a source
+  DType type{};
+  Readings readings{};
+};
+
 // Calls that take a stream queue their work on it. Their memory must outlive that work.
 class Device {
  public:
@@ -92,6 +101,8 @@ class Device {
   virtual void pack(Stream stream, PackJob job) = 0;
   virtual void mean(Stream stream, MeanJob job) = 0;
   virtual void sum(Stream stream, SumJob job) = 0;
+  virtual void measure(Stream stream, MeasureJob job) = 0;
+  virtual void derive(Stream stream, const DeriveJob& job) = 0;
   virtual void copy(Stream stream, void* destination, const void* source, std::size_t bytes) = 0;
   virtual void zero(Stream stream, void* destination, std::size_t bytes) = 0;
 };

@@ -63,6 +63,13 @@ void run(const MeanJob& job) {
   }
 }
 
+void run(const MeasureJob& job) {
+  for (std::size_t index = 0; index < job.spans.size(); ++index) {
+    const Span& span = job.spans[index];
+    cpu::measure(span.source, job.type, span.count, probe(job.readings, index));
+  }
+}
+
 void run(const SumJob& job) {
   cpu::sum({.inputs = job.inputs,
             .outputs = {&job.output, 1},
@@ -217,6 +224,14 @@ void HostDevice::mean(Stream stream, MeanJob job) {
 
 void HostDevice::sum(Stream stream, SumJob job) {
   enqueue(stream, [job = std::move(job)] { run(job); });
+}
+
+void HostDevice::measure(Stream stream, MeasureJob job) {
+  enqueue(stream, [job = std::move(job)] { run(job); });
+}
+
+void HostDevice::derive(Stream stream, const DeriveJob& job) {
+  enqueue(stream, [job] { derive_all(job); });
 }
 
 void HostDevice::copy(Stream stream, void* destination, const void* source, std::size_t bytes) {

@@ -32,6 +32,8 @@ class HostDevice final : public Device {
   void pack(Stream stream, PackJob job) override;
   void mean(Stream stream, MeanJob job) override;
   void sum(Stream stream, SumJob job) override;
+  void measure(Stream stream, MeasureJob job) override;
+  void derive(Stream stream, const DeriveJob& job) override;
   void copy(Stream stream, void* destination, const void* source, std::size_t bytes) override;
   void zero(Stream stream, void* destination, std::size_t bytes) override;
 

@@ -72,6 +72,8 @@ brigade_part(ddp
   ddp/tensors.cpp
 )
 
+brigade_part(monitor monitor.cpp)
+
 if(BRIGADE_HAS_MPI)
   brigade_module(_mpi mpi_module.cpp)
   target_link_libraries(_mpi PRIVATE brigade_mpi ${CMAKE_DL_LIBS})

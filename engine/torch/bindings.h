@@ -10,5 +10,6 @@ void bind_group(pybind11::module_& module);
 void bind_launch(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
 void bind_reducer(pybind11::module_& module);
+void bind_monitor(pybind11::module_& module);
 
 }  // namespace brigade

@@ -9,4 +9,5 @@ PYBIND11_MODULE(_C, module) {
   brigade::bind_launch(module);
   brigade::bind_backend(module);
   brigade::bind_reducer(module);
+  brigade::bind_monitor(module);
 }

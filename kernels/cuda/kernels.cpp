@@ -77,4 +77,9 @@ cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* 
   return launch(stream, work, std::min<std::uint64_t>(blocks, kMostTiles));
 }
 
+cudaError_t derive(cudaStream_t stream, const DeriveJob& job) {
+  const auto blocks = divide_up(job.moments.count, std::uint64_t{kThreads} * kLoads);
+  return launch(stream, job, std::min<std::uint64_t>(blocks, kMostTiles));
+}
+
 }  // namespace brigade::cuda

@@ -15,7 +15,7 @@ namespace brigade::cuda {
 struct CastJob {
   std::span<const Segment> segments;  // sorted by offset
   DType source_type{};
-  void* destination = nullptr;
+  void* destination = nullptr;  // null: each source is its own
   DType destination_type{};
   double divisor = 1;
   // Unless this is 0, what no segment covers, from the first one up to this element, is zeroed.
@@ -32,5 +32,7 @@ cudaError_t cast(cudaStream_t stream, const CastJob& job);
 // inputs are evenly spaced, as any two are. The output may be one of them.
 cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* output, DType type,
                 std::uint64_t count, double divisor);
+
+cudaError_t derive(cudaStream_t stream, const DeriveJob& job);
 
 }  // namespace brigade::cuda

@@ -1,4 +1,5 @@
-// Statistics are deterministic: threads, then blocks, are merged in a fixed order, without atomics.
+// Statistics are deterministic: threads, then blocks, are merged in a fixed order, and atomics
+// only count.
 #include "kernels/cuda/launch.h"
 
 #include <cub/block/block_reduce.cuh>
@@ -48,6 +49,26 @@ __global__ void __launch_bounds__(kThreads) sum(const Sum work) {
                 std::uint64_t{gridDim.x} * kThreads);
 }
 
+template <class R>
+struct Derive {
+  DeriveJob job;
+  AdamTerms<R> terms;
+};
+
+template <class R>
+__global__ void __launch_bounds__(kThreads) derive(const __grid_constant__ Derive<R> work) {
+  static_assert(2 * kBins <= kThreads);
+  __shared__ unsigned counts[2 * kBins];
+  if (threadIdx.x < 2 * kBins) counts[threadIdx.x] = 0;
+  __syncthreads();
+  derive_elements(work.job, work.terms, std::size_t{blockIdx.x} * kThreads + threadIdx.x,
+                  std::size_t{gridDim.x} * kThreads, [&](int bin) { atomicAdd(&counts[bin], 1U); });
+  __syncthreads();
+  if (threadIdx.x >= 2 * kBins || counts[threadIdx.x] == 0) return;
+  atomicAdd(reinterpret_cast<unsigned long long*>(work.job.histograms) + threadIdx.x,
+            static_cast<unsigned long long>(counts[threadIdx.x]));
+}
+
 __global__ void __launch_bounds__(kThreads) spoil(const Spoil work) {
   spoil_thread(work, threadIdx.x);
 }
@@ -77,6 +98,13 @@ template cudaError_t launch(cudaStream_t, const Cast<kManySegments>&);
 
 cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
   return start(with_type(work.type, []<class T>(T) { return &sum<T>; }), blocks, stream, work);
+}
+
+cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks) {
+  if (job.moments.type == DType::fp64) {
+    return start(&derive<double>, blocks, stream, {job, AdamTerms<double>(job.moments)});
+  }
+  return start(&derive<float>, blocks, stream, {job, AdamTerms<float>(job.moments)});
 }
 
 cudaError_t launch(cudaStream_t stream, const Spoil& work) {

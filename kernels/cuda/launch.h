@@ -11,6 +11,7 @@ namespace brigade::cuda {
 template <unsigned kCapacity>
 cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work);
 cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks);
+cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks);
 cudaError_t launch(cudaStream_t stream, const Spoil& work);
 
 }  // namespace brigade::cuda

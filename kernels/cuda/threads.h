@@ -144,8 +144,10 @@ class Caster {
       : options_(options),
         source_(segment.source == nullptr ? nullptr
                                           : static_cast<const In*>(segment.source) + first),
-        destination_(static_cast<char*>(options.destination) +
-                     (segment.offset + first) * size_of(options.destination_type)),
+        destination_(options.destination == nullptr
+                         ? reinterpret_cast<char*>(const_cast<In*>(source_))
+                         : static_cast<char*>(options.destination) +
+                               (segment.offset + first) * size_of(options.destination_type)),
         thread_(thread),
         unchanged_(static_cast<const void*>(source_) == destination_ &&
                    divisor_of<R>(options).value == 1) {}

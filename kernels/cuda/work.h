@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/moments.h"
 #include "kernels/number.h"
 
 namespace brigade::cuda {
@@ -35,7 +36,7 @@ enum class Measure : std::uint8_t { nothing, source, result };
 
 struct CastOptions {
   DType source_type{};
-  void* destination = nullptr;
+  void* destination = nullptr;  // null: each source is its own
   DType destination_type{};
   Divisor<float> divisor{};
   Divisor<double> wide_divisor{};  // for fp64 sources

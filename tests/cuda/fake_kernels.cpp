@@ -56,6 +56,13 @@ cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
   });
 }
 
+cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks) {
+  return fake::Locked()->enqueue(stream, [=] {
+    if (blocks > 0) derive_all(job);
+    return true;
+  });
+}
+
 cudaError_t launch(cudaStream_t stream, const Spoil& work) {
   return fake::Locked()->enqueue(stream, [work] {
     const std::uint32_t flag = std::atomic_ref(*const_cast<std::uint32_t*>(work.flag));

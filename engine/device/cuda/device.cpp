@@ -208,6 +208,19 @@ void Gpu::mean(Stream stream, MeanJob job) {
   cast(stream, work, job.readings);
 }
 
+void Gpu::measure(Stream stream, MeasureJob job) {
+  std::vector<Segment> segments;
+  segments.reserve(job.spans.size());
+  for (const Span& span : job.spans) segments.push_back({span.source, 0, span.count});
+  CastJob work{segments, job.type, nullptr, job.type, 1, 0, Measure::source};
+  cast(stream, work, job.readings);
+}
+
+void Gpu::derive(Stream stream, const DeriveJob& job) {
+  const Current current(index_);
+  check(cuda::derive(native(stream), job), index_, "launch a kernel");
+}
+
 void Gpu::cast(Stream stream, CastJob& job, const Readings& readings) {
   const Current current(index_);
   if (readings.table) {

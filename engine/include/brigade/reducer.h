@@ -45,6 +45,16 @@ struct Options {
   std::optional<DType> wire_dtype{};
   std::optional<std::vector<std::string>> wire_allow{};
   std::vector<std::string> wire_deny{};
+
+  // With a value, such as 1e-8, each reduction takes statistics on its way: see
+  // Reducer::statistics. Values smaller than this in size count as zeros.
+  std::optional<double> statistics_eps{};
+};
+
+struct GradientStatistics {
+  Statistics reduced;  // of the result; the same on every rank
+  // Of this rank's own gradient. What it accumulated after ready() counts as further values.
+  Statistics local;
 };
 
 // Leave its memory alone until `release` is called, or the round ends.
@@ -91,6 +101,9 @@ class BRIGADE_API Reducer {
   // The result of the round that has just finished, or null if no rank had a gradient. It is valid
   // until the next round writes to a slot or passes a gradient.
   void* result(std::size_t index) const;
+  // The statistics of that result, with a count of 0 if it is null. It needs
+  // Options::statistics_eps. On a GPU it makes the calling thread wait for the round.
+  GradientStatistics statistics(std::size_t index) const;
   // The indices of each bucket's tensors, in the order of launch.
   std::vector<std::vector<std::size_t>> buckets() const;
 

@@ -97,6 +97,8 @@ void bind_reducer(py::module_& module) {
             self.arm(outputs, named(buffers));
           },
           no_gil)
+      .def("observe", &Self::observe, no_gil)
+      .def("unobserve", &Self::unobserve, no_gil)
       .def("disarm", &Self::disarm, no_gil)
       .def(
           "set_attendance",

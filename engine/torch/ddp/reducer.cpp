@@ -48,6 +48,17 @@ void AutogradReducer::set_comm_hook(CommHook hook) {
   comm_hook_ = std::move(hook);
 }
 
+void AutogradReducer::observe(const std::shared_ptr<monitor::RoundLog>& log, double eps) {
+  const std::lock_guard lock(mutex_);
+  if (std::find(logs_.begin(), logs_.end(), log) == logs_.end()) logs_.push_back(log);
+  eps_ = eps;
+}
+
+void AutogradReducer::unobserve(const std::shared_ptr<monitor::RoundLog>& log) {
+  const std::lock_guard lock(mutex_);
+  std::erase(logs_, log);
+}
+
 void AutogradReducer::arm(const std::vector<at::Tensor>& outputs,
                           std::vector<NamedTensor> buffers) {
   const std::lock_guard lock(mutex_);
@@ -120,6 +131,7 @@ void AutogradReducer::start_engine_round() {
   if (model_->options().average) {
     settings.divisor = attendance_ ? attendance_->divisor : channel_->members().size();
   }
+  settings.eps = logs_.empty() || comm_hook_ ? std::nullopt : std::optional(eps_);
   if (!comm_hook_) return;
   std::vector<at::Tensor> tensors(engine_->tensors().size());
   for (const Tracked& parameter : model_->parameters()) {
@@ -296,6 +308,9 @@ std::vector<int> AutogradReducer::settle(const Selection& parameters) {
     } else {
       parameter->tensor().mutable_grad() = mean;
     }
+  }
+  if (quitters.empty()) {
+    for (const auto& log : logs_) log->add(engine_->statistics());
   }
   engine_->drop_results();
   return quitters;

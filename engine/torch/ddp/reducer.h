@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "monitor/round_log.h"
 #include "torch/ddp/comm_hook.h"
 #include "torch/ddp/model.h"
 
@@ -31,6 +32,9 @@ class AutogradReducer final : public Listener,
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(std::unique_ptr<Model> model);
   void set_comm_hook(CommHook hook);
+  // Between rounds, on all ranks alike. While there is a log, rounds take statistics for it.
+  void observe(const std::shared_ptr<monitor::RoundLog>& log, double eps);
+  void unobserve(const std::shared_ptr<monitor::RoundLog>& log);
 
   // `buffers` are to be broadcast at the close.
   void arm(const std::vector<at::Tensor>& outputs, std::vector<NamedTensor> buffers);
@@ -79,6 +83,8 @@ class AutogradReducer final : public Listener,
   std::unique_ptr<Model> model_;
   Buffers buffers_;
   std::optional<CommHook> comm_hook_;
+  std::vector<std::shared_ptr<monitor::RoundLog>> logs_;
+  double eps_ = 0;
   std::vector<Tracked*> released_;  // by the engine, and not yet swapped
   std::shared_ptr<Channel> channel_;
   std::unique_ptr<BucketReducer> engine_;

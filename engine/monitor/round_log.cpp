@@ -1,0 +1,78 @@
+#include "monitor/round_log.h"
+
+#include <utility>
+
+namespace brigade::monitor {
+namespace {
+
+// Bounds the memory of a script that never steps.
+constexpr std::size_t most_backwards = 256;
+
+}  // namespace
+
+RoundLog::RoundLog(const std::vector<std::string>& names) {
+  for (const std::string& name : names) rows_.emplace(name, rows_.size());
+}
+
+void RoundLog::add(RoundStatistics round) {
+  const std::lock_guard lock(mutex_);
+  if (!round.sequel || backwards_.empty()) backwards_.emplace_back();
+  backwards_.back().push_back(std::move(round));
+  if (backwards_.size() > most_backwards) backwards_.pop_front();
+}
+
+template <class Visit>
+void RoundLog::for_each_row(const Backward& backward, const Visit& visit) {
+  for (const RoundStatistics& round : backward) {
+    round.wait();
+    if (names_ != round.names) {
+      names_ = round.names;
+      rows_of_names_.clear();
+      for (const std::string& name : *names_) {
+        const auto found = rows_.find(name);
+        rows_of_names_.push_back(found == rows_.end() ? rows_.size() : found->second);
+      }
+    }
+    for (std::size_t tensor = 0; tensor < round.entries.size(); ++tensor) {
+      const std::size_t row = rows_of_names_[tensor];
+      if (row < rows_.size() && round.entries[tensor].reduced) visit(row, round.entries[tensor]);
+    }
+  }
+}
+
+std::vector<RoundLog::Row> RoundLog::take() {
+  std::deque<Backward> backwards;
+  {
+    const std::lock_guard lock(mutex_);
+    backwards.swap(backwards_);
+  }
+  origin_.reset();
+  if (backwards.empty()) return {};
+
+  std::vector<Row> rows(rows_.size());
+  for_each_row(backwards.back(), [&](std::size_t row, const RoundStatistics::Entry& entry) {
+    rows[row] = {true, !entry.late.empty(), *entry.reduced, *entry.local};
+  });
+  std::size_t first = backwards.size();
+  while (first > 0 && !finite(backwards[first - 1])) --first;
+  if (first < backwards.size()) find_origin(backwards[first]);
+  return rows;
+}
+
+bool RoundLog::finite(const Backward& backward) {
+  std::uint64_t others = 0;
+  for_each_row(backward, [&](std::size_t, const RoundStatistics::Entry& entry) {
+    others += entry.reduced->nans + entry.reduced->infs;
+  });
+  return others == 0;
+}
+
+void RoundLog::find_origin(const Backward& backward) {
+  for_each_row(backward, [&](std::size_t row, const RoundStatistics::Entry& entry) {
+    const Statistics own = entry.whole_local();
+    if (own.nans + own.infs == 0 || (origin_ && origin_->arrival <= entry.arrival)) return;
+    origin_ = {row, entry.arrival};
+  });
+}
+
+}  // namespace brigade::monitor

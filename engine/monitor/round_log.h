@@ -1,0 +1,60 @@
+// The statistics of the rounds since the last optimizer step, by the monitor's rows.
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "bucket/statistics.h"
+
+namespace brigade::monitor {
+
+class RoundLog {
+ public:
+  struct Row {
+    bool present = false;  // whether the passes saw its gradient
+    bool late = false;     // whether `local` lacks a part that came late
+    Statistics reduced;
+    Statistics local;
+  };
+
+  explicit RoundLog(const std::vector<std::string>& names);
+
+  // Any thread may call it.
+  void add(RoundStatistics round);
+
+  // Waits for the rounds so far, and forgets them. Returns the last backward's rows, or nothing.
+  std::vector<Row> take();
+  // After take(): the first row, in backward order, in which this rank's own gradient was not
+  // finite.
+  //
+  // A NaN that one backward has averaged into the gradients is in all ranks' own at the next. So
+  // this is about the first of the backwards that ended in one.
+  struct Origin {
+    std::size_t row = 0;
+    std::size_t arrival = 0;
+  };
+  std::optional<Origin> origin() const { return origin_; }
+
+ private:
+  using Backward = std::vector<RoundStatistics>;
+
+  template <class Visit>
+  void for_each_row(const Backward& backward, const Visit& visit);
+  bool finite(const Backward& backward);
+  void find_origin(const Backward& backward);
+
+  std::unordered_map<std::string, std::size_t> rows_;
+  // The row of each of those names, which change only with the model.
+  std::shared_ptr<const std::vector<std::string>> names_;
+  std::vector<std::size_t> rows_of_names_;
+
+  std::mutex mutex_;
+  std::deque<Backward> backwards_;
+  std::optional<Origin> origin_;
+};
+
+}  // namespace brigade::monitor

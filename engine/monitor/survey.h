@@ -1,0 +1,74 @@
+// Statistics of tensors that no bucket carries: parameters, moments, activations, and the
+// gradients of a model that another library averages.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "device/device.h"
+#include "kernels/cpu/moments.h"
+
+namespace brigade::monitor {
+
+// The statistics of values that were each `scale` times too large.
+Statistics unscaled(Statistics statistics, double scale);
+
+// A table whose rows add up all that is measured into them. Thread-safe.
+class Survey {
+ public:
+  struct Values {
+    std::size_t row = 0;
+    const void* data = nullptr;
+    DType type{};
+    std::size_t count = 0;
+  };
+  struct State {
+    std::size_t row = 0;
+    Moments moments;
+  };
+  // The memory may be reused by later work on the stream. On the host that is at once.
+  struct Where {
+    std::shared_ptr<Device> device;  // null: the host
+    Stream stream = nullptr;
+    int threads = 1;  // of the host; the figures do not depend on it
+  };
+
+  // On a GPU the values derived from moments pass through three arrays of `scratch_bytes`.
+  Survey(std::size_t rows, double eps, std::size_t scratch_bytes = 16 << 20)
+      : eps_(eps), scratch_bytes_(scratch_bytes), values_(rows) {}
+
+  void add(std::span<const Values> tensors, double scale, const Where& where);
+  void add(std::span<const State> states, const Where& where);
+  void clear(std::size_t row);
+
+  // These wait for the devices, and leave the table empty.
+  std::vector<Statistics> take_values();
+  std::vector<MomentStatistics> take_states();
+
+ private:
+  // What to do to the table once a device has passed an event.
+  struct Pending {
+    EventPtr event;
+    std::function<void()> apply;
+  };
+
+  void check(std::size_t row) const;
+  void queue(const std::vector<Values>& tensors, double scale, const Where& where);
+  void queue(const State& state, const Where& where);
+  void settle(bool wait);
+
+  double eps_;
+  std::size_t scratch_bytes_;
+  std::mutex mutex_;
+  std::vector<Statistics> values_;
+  std::vector<MomentStatistics> states_;  // empty until one is added
+  std::deque<Pending> pending_;
+  std::map<std::pair<DeviceId, Stream>, std::shared_ptr<std::byte>> scratch_;
+};
+
+}  // namespace brigade::monitor

@@ -1,0 +1,167 @@
+// The monitor's kernels for Python. It passes addresses, so this file needs no header of libtorch.
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "core/environment.h"
+#include "monitor/round_log.h"
+#include "monitor/spikes.h"
+#include "monitor/survey.h"
+#include "torch/bindings.h"
+#include "torch/gil.h"
+
+#ifdef BRIGADE_HAS_CUDA
+#include "device/cuda/device.h"
+#endif
+
+namespace brigade {
+namespace {
+
+namespace py = pybind11;
+using monitor::RoundLog;
+using monitor::SpikeDetector;
+using monitor::Survey;
+
+// The order of brigade._monitor.records.
+constexpr py::ssize_t columns = 8;
+double* put(double* row, const Statistics& s) {
+  for (const double figure : {s.min, s.max, s.sum, s.sum_of_squares}) *row++ = figure;
+  for (const auto count : {s.count, s.zeros, s.nans, s.infs}) *row++ = static_cast<double>(count);
+  return row;
+}
+
+template <class Result, class Call>
+Result without_gil(const Call& call) {
+  const py::gil_scoped_release unlocked;
+  return call();
+}
+
+void* pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Null in a build without CUDA.
+std::shared_ptr<Device> open_gpu([[maybe_unused]] int index) {
+#ifdef BRIGADE_HAS_CUDA
+  return std::make_shared<cuda::Gpu>(index,
+                                     Patience{Environment::read().timeout, python_interrupt()});
+#else
+  return nullptr;
+#endif
+}
+
+// The device, the stream and the threads.
+using Where = std::tuple<std::shared_ptr<Device>, std::uintptr_t, int>;
+Survey::Where where_of(const Where& where) {
+  return {std::get<0>(where), pointer(std::get<1>(where)), std::get<2>(where)};
+}
+
+// The row, address, type and count.
+using Values = std::tuple<std::size_t, std::uintptr_t, std::uint8_t, std::size_t>;
+void add_values(Survey& survey, const std::vector<Values>& items, double scale,
+                const Where& where) {
+  std::vector<Survey::Values> tensors;
+  tensors.reserve(items.size());
+  for (const auto& [row, data, type, count] : items) {
+    tensors.push_back({row, pointer(data), DType{type}, count});
+  }
+  survey.add(tensors, scale, where_of(where));
+}
+
+// The row, and then the fields of Moments.
+using State = std::tuple<std::size_t, std::uintptr_t, std::uintptr_t, std::uint8_t, std::uintptr_t,
+                         std::uint8_t, std::size_t, double, double, double>;
+void add_states(Survey& survey, const std::vector<State>& items, const Where& where) {
+  std::vector<Survey::State> states;
+  states.reserve(items.size());
+  for (const auto& [row, m, v, type, g, g_type, count, first, second, epsilon] : items) {
+    states.push_back({row,
+                      {pointer(m), pointer(v), DType{type}, pointer(g), DType{g_type}, count, first,
+                       second, epsilon}});
+  }
+  survey.add(states, where_of(where));
+}
+
+py::array_t<double> take_values(Survey& survey) {
+  const auto rows = without_gil<std::vector<Statistics>>([&] { return survey.take_values(); });
+  py::array_t<double> table({py::ssize_t_cast(rows.size()), columns});
+  double* next = table.mutable_data();
+  for (const Statistics& row : rows) next = put(next, row);
+  return table;
+}
+
+// A table for each kind, and the histograms of updates and of ratios.
+py::tuple take_states(Survey& survey) {
+  const auto rows =
+      without_gil<std::vector<MomentStatistics>>([&] { return survey.take_states(); });
+  const auto size = py::ssize_t_cast(rows.size());
+  py::array_t<double> tables({py::ssize_t{MomentStatistics::kinds}, size, columns});
+  double* next = tables.mutable_data();
+  for (std::size_t kind = 0; kind < MomentStatistics::kinds; ++kind) {
+    for (const MomentStatistics& row : rows) next = put(next, row.of[kind]);
+  }
+  py::array_t<double> histograms({py::ssize_t{2}, size, py::ssize_t{kBins}});
+  next = histograms.mutable_data();
+  for (const auto bins : {&MomentStatistics::updates, &MomentStatistics::ratios}) {
+    for (const MomentStatistics& row : rows) next = std::ranges::copy(row.*bins, next).out;
+  }
+  return py::make_tuple(tables, histograms);
+}
+
+// The reduced and the local table, and the rows that are absent from both and from the second.
+py::object take_rounds(RoundLog& log, double scale) {
+  const auto rows = without_gil<std::vector<RoundLog::Row>>([&] { return log.take(); });
+  if (rows.empty()) return py::none();
+  py::array_t<double> reduced({py::ssize_t_cast(rows.size()), columns});
+  py::array_t<double> local({py::ssize_t_cast(rows.size()), columns});
+  py::list absent;
+  py::list late;
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    put(reduced.mutable_data(row), monitor::unscaled(rows[row].reduced, scale));
+    put(local.mutable_data(row), monitor::unscaled(rows[row].local, scale));
+    if (!rows[row].present) absent.append(row);
+    if (rows[row].late) late.append(row);
+  }
+  return py::make_tuple(reduced, local, absent, late);
+}
+
+py::object origin(const RoundLog& log) {
+  const auto found = log.origin();
+  return found ? py::object(py::make_tuple(found->arrival, found->row)) : py::none();
+}
+
+py::list observe(SpikeDetector& detector,
+                 const py::array_t<double, py::array::c_style | py::array::forcecast>& values) {
+  py::list found;
+  for (const auto& [series, value, mean] :
+       detector.observe({values.data(), static_cast<std::size_t>(values.size())})) {
+    found.append(py::make_tuple(series, value, mean));
+  }
+  return found;
+}
+
+}  // namespace
+
+void bind_monitor(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  module.attr("HISTOGRAM_BINS") = kBins;
+  const py::class_<Device, std::shared_ptr<Device>> device(module, "Device");
+  module.def("open_gpu", &open_gpu);
+  py::class_<Survey>(module, "Survey")
+      .def(py::init<std::size_t, double>())
+      .def("add_values", &add_values, no_gil)
+      .def("add_states", &add_states, no_gil)
+      .def("clear", &Survey::clear, no_gil)
+      .def("take_values", &take_values)
+      .def("take_states", &take_states);
+  py::class_<RoundLog, std::shared_ptr<RoundLog>>(module, "RoundLog")
+      .def(py::init<const std::vector<std::string>&>())
+      .def("take", &take_rounds)
+      .def("origin", &origin);
+  py::class_<SpikeDetector>(module, "SpikeDetector")
+      .def(py::init<std::size_t, double>())
+      .def("observe", &observe);
+}
+
+}  // namespace brigade

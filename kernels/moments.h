@@ -1,0 +1,124 @@
+// What Adam's moments say of one element, for the host and for CUDA kernels alike.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/number.h"
+
+namespace brigade {
+
+// A run of a parameter's elements, with the constants of the step that left them so.
+struct Moments {
+  const void* exp_avg = nullptr;
+  const void* exp_avg_sq = nullptr;
+  DType type{};
+  const void* gradient = nullptr;  // may be null; fp64 only if the moments are
+  DType gradient_type{};
+  std::size_t count = 0;
+  double first_correction = 1;   // 1 - beta1^step
+  double second_correction = 1;  // 1 - beta2^step
+  double epsilon = 0;
+
+  Moments part(std::size_t first, std::size_t size) const {
+    const auto advance = [first](const void* data, DType of) -> const void* {
+      return data == nullptr ? nullptr : static_cast<const std::byte*>(data) + first * size_of(of);
+    };
+    Moments result = *this;
+    result.exp_avg = advance(exp_avg, type);
+    result.exp_avg_sq = advance(exp_avg_sq, type);
+    result.gradient = advance(gradient, gradient_type);
+    result.count = size;
+    return result;
+  }
+};
+
+template <class R>
+struct AdamTerms {
+  R first;
+  R second;
+  R epsilon;
+
+  explicit AdamTerms(const Moments& moments)
+      : first(static_cast<R>(1 / moments.first_correction)),
+        second(static_cast<R>(1 / std::sqrt(moments.second_correction))),
+        epsilon(static_cast<R>(moments.epsilon)) {}
+
+  BRIGADE_HOST_DEVICE void derive(R exp_avg, R exp_avg_sq, R& update, R& ratio) const {
+    const R mean = exp_avg * first;
+    const R root = std::sqrt(exp_avg_sq) * second;
+    update = mean / (root + epsilon);
+    ratio = mean / root;
+  }
+};
+
+// 1 if the signs are equal, where zero has a sign of its own; otherwise 0; and NaN for a NaN.
+template <class R>
+BRIGADE_HOST_DEVICE R agreement(R a, R b) {
+  const R sign_of_a = (a > 0 ? R{1} : R{0}) - (a < 0 ? R{1} : R{0});
+  const R sign_of_b = (b > 0 ? R{1} : R{0}) - (b < 0 ? R{1} : R{0});
+  const R same = sign_of_a == sign_of_b ? R{1} : R{0};
+  return std::fabs(a) + std::fabs(b) >= 0 ? same : R{NAN};
+}
+
+// Bins are 0.1 wide and centred on -1.5, -1.4, ..., 1.5, and the outer two have no outer edge. So
+// the commonest values, which are 0 and the first step's 1 and -1, lie on no edge.
+constexpr int kBins = 31;
+
+// kBins for a value that is not finite.
+template <class R>
+BRIGADE_HOST_DEVICE int bin_of(R value) {
+  R place = value * 10 + R{kBins} / 2;
+  place = place > 0 ? place : 0;
+  place = place < kBins - 1 ? place : kBins - 1;
+  return static_cast<int>(std::fabs(value) < R{INFINITY} ? place : kBins);
+}
+
+// Writes out the derived values of each element, in Real<> of the moments' type.
+struct DeriveJob {
+  Moments moments;
+  void* updates = nullptr;
+  void* ratios = nullptr;
+  void* directions = nullptr;  // written only if there is a gradient
+  // kBins counts of updates and then as many of ratios, which it adds to.
+  std::uint64_t* histograms = nullptr;
+};
+
+template <class R>
+BRIGADE_HOST_DEVICE R element_of(const void* data, DType type, std::size_t at) {
+  if (type == DType::fp32) return static_cast<R>(static_cast<const float*>(data)[at]);
+  if (type == DType::fp64) return static_cast<R>(static_cast<const double*>(data)[at]);
+  return type == DType::fp16 ? widen(static_cast<const Half*>(data)[at])
+                             : widen(static_cast<const BFloat*>(data)[at]);
+}
+
+// Does the elements first, first + stride, ..., and calls `count` with indices into `histograms`.
+template <class R, class Count>
+BRIGADE_HOST_DEVICE void derive_elements(const DeriveJob& job, const AdamTerms<R>& terms,
+                                         std::size_t first, std::size_t stride, Count count) {
+  const Moments& moments = job.moments;
+  for (std::size_t at = first; at < moments.count; at += stride) {
+    const R exp_avg = element_of<R>(moments.exp_avg, moments.type, at);
+    R update;
+    R ratio;
+    terms.derive(exp_avg, element_of<R>(moments.exp_avg_sq, moments.type, at), update, ratio);
+    static_cast<R*>(job.updates)[at] = update;
+    static_cast<R*>(job.ratios)[at] = ratio;
+    if (const int bin = bin_of(update); bin < kBins) count(bin);
+    if (const int bin = bin_of(ratio); bin < kBins) count(kBins + bin);
+    if (moments.gradient == nullptr) continue;
+    static_cast<R*>(job.directions)[at] =
+        agreement(element_of<R>(moments.gradient, moments.gradient_type, at), exp_avg);
+  }
+}
+
+// The same on one thread of the host.
+inline void derive_all(const DeriveJob& job) {
+  const auto count = [&](int bin) { ++job.histograms[bin]; };
+  if (job.moments.type == DType::fp64) {
+    derive_elements(job, AdamTerms<double>(job.moments), 0, 1, count);
+  } else {
+    derive_elements(job, AdamTerms<float>(job.moments), 0, 1, count);
+  }
+}
+
+}  // namespace brigade
