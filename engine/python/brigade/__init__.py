@@ -2,21 +2,26 @@
 
 import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
 
-from brigade import _backend
+from brigade import _backend, monitor
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError
 from brigade._ddp.patch import patch
 from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._launch import init
+from brigade._monitor.monitor import Monitor
+from brigade._monitor.records import NonFiniteError
 
 __all__ = [
     "DistributedDataParallel",
     "Error",
     "MismatchError",
+    "Monitor",
+    "NonFiniteError",
     "PeerError",
     "RoundAborted",
     "TimeoutError",
     "UsageError",
     "init",
+    "monitor",
     "patch",
 ]
 

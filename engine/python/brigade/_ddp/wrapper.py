@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -33,6 +34,11 @@ _REFUSED = {
     "left. Leave it out: unused parameters are handled without it",
     "bucket_cap_mb_list": "buckets have one size limit. Give exact cuts with bucket_splits",
 }
+
+# By the id of the wrapped module. Frameworks show their callbacks only that.
+_wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class DistributedDataParallel(TorchDDP):
@@ -99,6 +105,7 @@ class DistributedDataParallel(TorchDDP):
             _refuse('optimize_ddp="python_reducer"', "it bypasses the reducer. Use the default")
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
         self.reducer = Reducer(self.module, self.process_group, options, self.parameters_to_ignore)
+        _wrappers[id(self.module._modules.get("_orig_mod", self.module))] = self
         self.logger = None
         self._join_hook: ServeRounds | None = None
         self._passing_sync_batchnorm_handle(self.module)
@@ -216,6 +223,11 @@ class DistributedDataParallel(TorchDDP):
 
 
 DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
+
+
+def wrapper_of(module: nn.Module) -> DistributedDataParallel | None:
+    """The latest wrapper of a module, or of its compiled form."""
+    return _wrappers.get(id(module))
 
 
 def _refuse(what: str, reason: str) -> NoReturn:

@@ -1,0 +1,1 @@
+"""brigade.Monitor. C++ takes the statistics; this finds the tensors and tells the user."""

@@ -1,0 +1,229 @@
+"""What the monitor asks of an optimizer."""
+
+import dataclasses
+import functools
+import traceback
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Undo = Callable[[], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """The elements from `start` to `stop` of a flattened parameter, whose whole shape is `shape`.
+
+    Ranks that give the same range and `part` are replicas, and one of them is counted: one with
+    `has_state`, if there is any. `part` tells apart the pieces of a tensor that was cut up before
+    it was flattened, as by tensor parallelism.
+    """
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    part: Hashable = 0
+    has_state: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Adam's state for a shard. `update` and `ratio` need the last three fields."""
+
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    step: float | None = None
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.step) and self.betas is not None and self.eps is not None
+
+
+class Adapter:
+    """Says which range of a parameter this rank holds, and where that range's tensors are.
+
+    These methods suit a plain torch optimizer, so a subclass overrides only what differs. Each
+    tensor has exactly the shard's elements, without padding, and is None if it does not exist.
+    """
+
+    # Whether gradient() is final as backward ends, and has the same signs after the update.
+    _final_after_backward = False
+    _keeps_gradients = False
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self._group_indices: dict[int, int] = {}
+
+    def shard(self, parameter: nn.Parameter) -> Shard:
+        return Shard(0, parameter.numel(), tuple(parameter.shape))
+
+    def gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """The averaged gradient, times loss_scale(). It is asked for just before the update."""
+        return parameter.grad
+
+    def master(self, parameter: nn.Parameter) -> Tensor | None:
+        """The copy that the optimizer updates. It is asked for just after the update."""
+        return parameter
+
+    def moments(self, parameter: nn.Parameter) -> Moments | None:
+        """They are asked for just after the update."""
+        return self._moments_of(parameter)
+
+    def name(self, name: str, parameter: nn.Parameter) -> str:
+        """Its name in the whole job, where ranks use one name for different parameters."""
+        return name
+
+    def loss_scale(self) -> float:
+        """The optimizer's own. That of a torch GradScaler is found without it."""
+        return 1.0
+
+    def handles_overflow(self) -> bool:
+        """Whether a gradient that is not finite only makes it skip a step and lower its scale."""
+        return False
+
+    def steps_taken(self) -> int:
+        """0 if it has taken none, or keeps no count."""
+        inner = self._inner()
+        holders = [*getattr(inner, "state", {}).values(), *getattr(inner, "param_groups", ())]
+        return max((int(h.get("step") or 0) for h in holders if isinstance(h, dict)), default=0)
+
+    def attach(self, before: Callable[[], None], after: Callable[[bool], None]) -> Undo:
+        """Has each step call `before()`, and then `after(whether it updated the parameters)`.
+
+        Returns a function that undoes this.
+        """
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            return surround(self.optimizer, "step", before, lambda _: after(True))
+        return _StepHooks(self.optimizer, before, after).remove
+
+    def _inner(self) -> Any:
+        """The optimizer that has the state."""
+        return self.optimizer
+
+    def _moments_of(self, key: Tensor) -> Moments | None:
+        state = getattr(self._inner(), "state", {}).get(key)
+        return moments_in(state, self._group_of(key)) if state else None
+
+    def _group_of(self, key: Tensor) -> dict[str, Any]:
+        groups = getattr(self._inner(), "param_groups", ())
+        if id(key) not in self._group_indices:  # loading a state replaces the groups, in order
+            self._group_indices = {id(p): i for i, g in enumerate(groups) for p in g["params"]}
+        return groups[self._group_indices[id(key)]] if id(key) in self._group_indices else {}
+
+
+def moments_in(state: Any, group: dict[str, Any], at: slice | None = None) -> Moments | None:
+    """From the entries that torch's Adam has. `at` picks a range out of a flat state."""
+    pair = [(state or {}).get(key) for key in ("exp_avg", "exp_avg_sq")]
+    if not all(isinstance(tensor, Tensor) for tensor in pair):
+        return None
+    exp_avg, exp_avg_sq = pair if at is None else (tensor[at] for tensor in pair)
+    step = state.get("step", group.get("step"))
+    if step is None or "betas" not in group or isinstance(group.get("eps"), tuple | list | None):
+        return Moments(exp_avg, exp_avg_sq)
+    betas = group["betas"] if group.get("bias_correction", group.get("correct_bias", 1)) else (0, 0)
+    return Moments(
+        exp_avg, exp_avg_sq, float(step), (float(betas[0]), float(betas[1])), float(group["eps"])
+    )
+
+
+def lineage(instance: object) -> list[str]:
+    """Its class and that one's bases, each as "package.Class"."""
+    return [f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(instance).__mro__]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor as it is."""
+    if type(tensor) is Tensor:
+        return tensor
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
+
+
+def surround(
+    owner: Any, method: str, before: Callable[[], None], after: Callable[[Any], None]
+) -> Undo:
+    """Has a method of one object call `before()` and `after(its result)`."""
+    original = getattr(owner, method)
+    was_own = method in vars(owner)
+    active = True
+
+    @functools.wraps(getattr(original, "__func__", original))
+    def wrapper(_: Any, *args: Any, **kwargs: Any) -> Any:
+        if active:
+            before()
+        result = original(*args, **kwargs)
+        if active:
+            after(result)
+        return result
+
+    def undo() -> None:
+        nonlocal active
+        active = False  # someone else may have wrapped it since
+        if vars(owner).get(method) is bound:
+            setattr(owner, method, original) if was_own else delattr(owner, method)
+
+    # A learning-rate scheduler expects a bound method.
+    setattr(owner, method, bound := types.MethodType(wrapper, owner))
+    return undo
+
+
+class _StepHooks:
+    """torch's step hooks. A step that calls its base class's runs them twice."""
+
+    def __init__(
+        self, optimizer: Any, before: Callable[[], None], after: Callable[[bool], None]
+    ) -> None:
+        self._before = before
+        self._after = after
+        self._handles = [
+            optimizer.register_step_pre_hook(self._enter),
+            optimizer.register_step_post_hook(self._leave),
+        ]
+        self._depth = 0
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @torch.compiler.disable
+    def _enter(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A step that raised has left the depth too high, and only the stack can tell.
+        self._depth = min(self._depth + 1, _steps_under_way(optimizer)) if self._depth else 1
+        if self._depth > 1:
+            return None
+        positional = len(args) > 1 and callable(args[1])
+        closure = args[1] if positional else kwargs.get("closure")
+        if closure is None:
+            return self._before()
+
+        # With a closure, the gradients come inside the step. Its first call's are those monitored.
+        calls = 0
+
+        def watched() -> Any:
+            nonlocal calls
+            loss = closure()
+            if (calls := calls + 1) == 1:
+                self._before()
+            return loss
+
+        if positional:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, {**kwargs, "closure": watched}
+
+    @torch.compiler.disable
+    def _leave(self, optimizer: Any, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            # A fused optimizer under GradScaler is called after an overflow too, and does nothing.
+            self._after(not getattr(optimizer, "found_inf", False))
+
+
+def _steps_under_way(optimizer: Any) -> int:
+    hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked)
+    return max(1, sum(frame.f_locals.get("self") is optimizer for frame in frames))

@@ -1,0 +1,91 @@
+"""The formats of a run's files, and a way to append to them that a full disk cannot break."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+from pathlib import Path
+
+from brigade._C import HISTOGRAM_BINS, UsageError
+from brigade._monitor.records import Record
+
+# Of all the files. It is kept in RUN, so that the tables are plain CSV. Without RUN it is 1.
+VERSION = 1
+
+RUN = "run.json"
+STATS = "stats.csv"
+HISTOGRAMS = "histograms.csv"
+ALERTS = "alerts.csv"
+
+BIN_CENTRES = [(index - HISTOGRAM_BINS // 2) / 10 for index in range(HISTOGRAM_BINS)]
+COLUMNS = {
+    STATS: list(Record._fields),
+    HISTOGRAMS: ["step", "name", "kind", *(f"bin_{index}" for index in range(HISTOGRAM_BINS))],
+    ALERTS: ["step", "kind", "name", "ranks", "message"],
+}
+
+_FORMULA = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
+
+
+def cell(text: str) -> str:
+    """A spreadsheet takes what follows an apostrophe for text, and never for a formula."""
+    text = "'" + text if _FORMULA.match(text) else text
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+
+
+def text_of(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def parts_of(folder: Path, name: str) -> list[Path]:
+    """The files that were set aside, oldest first, and then the one that is appended to."""
+    stem = Path(name).stem
+    found = (re.fullmatch(rf"{stem}-(\d+)\.csv", entry) for entry in os.listdir(folder))
+    aside = sorted((int(match[1]), match[0]) for match in found if match)
+    return [*(folder / entry for _, entry in aside), folder / name]
+
+
+def read_run(folder: Path) -> int:
+    """Checks the version, and returns the last step that the run is known to have taken."""
+    try:
+        run = json.loads((folder / RUN).read_text("utf-8-sig"))
+        version, step = int(run["version"]), int(run["step"])
+    except (OSError, ValueError, TypeError, KeyError, OverflowError):
+        return 0
+    if version > VERSION:
+        raise UsageError(
+            f"{folder} is in format {version}, and this brigade knows formats up to {VERSION}. "
+            "Upgrade brigade."
+        )
+    return step
+
+
+def write_run(folder: Path, step: int) -> None:
+    draft = folder / f".{RUN}.{os.getpid()}"
+    try:
+        draft.write_text(json.dumps({"version": VERSION, "step": step}) + "\n")
+        draft.replace(folder / RUN)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def append(path: Path, header: bytes, data: bytes) -> None:
+    """Adds all of `data`, or nothing. The header goes into a file that is empty or was deleted."""
+    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        size = os.fstat(file).st_size
+        rest = memoryview(data if size else header + data)
+        try:
+            while rest:
+                rest = rest[os.write(file, rest) :]
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.ftruncate(file, size)
+            raise
+    finally:
+        os.close(file)
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -1,0 +1,326 @@
+"""brigade.Monitor."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
+
+from brigade._C import MismatchError, UsageError
+from brigade._ddp import wrapper as ddp
+from brigade._monitor import alerts
+from brigade._monitor.activations import Activations
+from brigade._monitor.adapters import adapter_for, unwrapped
+from brigade._monitor.adapters.base import lineage
+from brigade._monitor.gradients import Gradients, Reading
+from brigade._monitor.options import Options
+from brigade._monitor.output import Output
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import (
+    ACTIVATION_KINDS,
+    MISSING,
+    Alert,
+    Block,
+    NonFiniteError,
+    Record,
+)
+from brigade._monitor.roster import Roster, layers_of
+from brigade._monitor.scaling import Scaling
+from brigade._monitor.state import State
+
+log = logging.getLogger("brigade.monitor")
+
+
+class Monitor:
+    """Records statistics of a model's tensors at each optimizer step, and raises the alarm.
+
+    Every rank makes one, with the same arguments, after the model has been wrapped.
+
+    Args:
+        model: A module, wrapped or not, or a list of Megatron's model chunks.
+        optimizer: Without one, each backward that averages the gradients counts as a step.
+        out: The folder for stats.csv. A resumed run appends.
+        watch: Kinds, of grad, local_grad, param, exp_avg, exp_avg_sq, update, ratio, direction,
+            activation, activation_grad, and those added with `register_metric`.
+        targets: Globs on the names of parameters and modules. The default is all.
+        every: Record every so many steps. NaNs and spikes are looked for at all steps.
+        start: The first step to record. Steps count from 1.
+        steps: How many steps to record.
+        eps: Values smaller than this in size count as zero.
+        on_alert: Called on every rank with each `Alert`, before the update.
+        on_nonfinite: "warn", or "raise" for a `NonFiniteError` on every rank before the update.
+        spike: A gradient norm this many times its running mean is a spike. None: none is.
+        tensorboard: Also write TensorBoard's events into `out`.
+        process_group: The ranks that train this model. The default is the wrapper's, or all.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Any = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        watch: str | Iterable[str] = ("grad",),
+        targets: str | Iterable[str] | None = None,
+        every: int = 1,
+        start: int | None = None,
+        steps: int | None = None,
+        eps: float = 1e-8,
+        on_alert: Callable[[Alert], object] | None = None,
+        on_nonfinite: str = "warn",
+        spike: float | None = 10.0,
+        tensorboard: bool = False,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        options = Options.checked(watch, targets, every, start, steps, eps, on_nonfinite, spike)
+        if on_alert is not None and not callable(on_alert):
+            raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r}.")
+        module, wrapper, engine = _find_wrappers(model)
+        optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
+        fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
+        options.require(optimizer is not None, fused is not None)
+        self._options = options
+        self._on_alert = on_alert
+        self._wrapper = wrapper
+        self._adapter = adapter = adapter_for(optimizer)
+        self._peers = peers = Peers(
+            process_group or getattr(wrapper, "process_group", None), wrapper
+        )
+        _require_equal(peers, options)
+        self._roster = roster = Roster(
+            module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
+        )
+        _require_tensors(roster, options)
+        self._output, self._last_run = self._open(out, tensorboard)
+        if peers.leads and optimizer is not None:
+            log.info("%s is read by %s", type(optimizer).__name__, type(adapter).__name__)
+
+        self._taken: int | None = None  # steps; known once the script has loaded its checkpoint
+        self._first = 1  # of this run's steps
+        self._due: list[Block] | None = None  # the records so far of the step that is under way
+        self._latest: list[Block] = []
+        self._warned: set[str] = set()
+        self._repeats: tuple[Any, int] = (None, 0)  # the last step's alert, and how often in a row
+        self._spikes = alerts.Spikes(roster, spike) if spike is not None else None
+        self._scaling = scaling = Scaling(
+            adapter, unwrapped(optimizer), lambda: self._gradients.expect_backward(), self._skipped
+        )
+        on_backward = self._step_without_optimizer if optimizer is None else None
+        self._gradients = Gradients(
+            module, fused, roster, adapter, peers, scaling, eps, on_backward
+        )
+        self._state = State(options.watch, roster, adapter, peers, eps)
+        self._activations = Activations(
+            options.watch, roster.modules, peers, eps, self._may_record, scaling.of_backward
+        )
+        self._undo = [scaling.close, self._gradients.close, self._activations.close]
+        if optimizer is not None:
+            self._undo.append(adapter.attach(self._before_update, self._after_update))
+
+    def latest(self) -> list[Record]:
+        """The records of the last step that was recorded, which are the same on every rank."""
+        return [Record(*row) for block in self._latest for row in block.rows()]
+
+    def flush(self) -> None:
+        """Waits until the records so far are in the files."""
+        if self._output is not None:
+            self._output.flush()
+
+    def close(self) -> None:
+        """Stops monitoring, and flushes. Call it on all ranks, between the same two steps."""
+        while self._undo:
+            self._undo.pop()()
+        self.flush()
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, out: Any, tensorboard: bool) -> tuple[Output | None, int]:
+        """One rank writes. If it cannot, all of them raise."""
+        if out is None and tensorboard:
+            raise UsageError("tensorboard=True needs a folder to write to. Give out.")
+        output, outcome = None, 0
+        if self._peers.leads and out is not None:
+            try:
+                output = Output(out, tensorboard)
+                outcome = output.step
+            except UsageError as error:
+                outcome = error  # type: ignore[assignment]
+        outcome = next(iter(self._peers.gather(outcome).values()))
+        if isinstance(outcome, UsageError):
+            raise outcome
+        return output, outcome
+
+    def _resume(self, taken: int) -> None:
+        self._taken, self._first = taken, taken + 1
+
+    def _may_record(self) -> bool:
+        return self._taken is None or self._options.records(self._taken + 1, self._first)
+
+    def _next_step(self) -> int:
+        if self._taken is None:
+            taken = np.array([self._adapter.steps_taken()])
+            self._peers.reduce([taken], dist.ReduceOp.MAX)
+            self._resume(int(taken[0]) or self._last_run)
+        assert self._taken is not None
+        return self._taken + 1
+
+    def _step_without_optimizer(self) -> None:
+        if getattr(self._wrapper, "require_forward_param_sync", True):  # False under no_sync
+            self._before_update()
+            self._after_update(True)
+
+    def _before_update(self) -> None:
+        step = self._next_step()
+        with torch.no_grad():
+            reading = self._gradients.read()
+            self._due = []
+            if self._may_record():
+                self._due = self._gradient_blocks(step, reading) + self._activations.blocks(step)
+                self._state.before_update(self._scaling.of_step())
+            elif step == self._first:
+                self._activations.forget()
+        self._check(step, reading)
+
+    def _after_update(self, updated: bool) -> None:
+        if self._due is None:
+            return
+        if updated:
+            step = self._next_step()
+            if self._may_record():
+                with torch.no_grad():
+                    self._publish(self._due + self._state.after_update(step))
+            self._taken = step
+            if self._output is not None:
+                self._output.reached(step)
+        self._end_step()
+
+    def _end_step(self) -> None:
+        self._due = None
+        self._state.forget()
+        self._scaling.reset()
+
+    def _skipped(self) -> None:
+        """GradScaler has left a step out."""
+        if not self._scaling.handles_overflow():
+            self._before_update()
+        self._gradients.forget()
+        self._activations.forget()
+        self._end_step()
+
+    def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
+        tables: list[tuple[str, int | None, Any]] = []
+        if "grad" in self._options.watch:
+            tables.append(("grad", None, (reading.table, reading.types)))
+        if "local_grad" in self._options.watch:
+            everyone = self._peers.gather((reading.local, reading.local_types))
+            tables += [("local_grad", rank, theirs) for rank, theirs in everyone.items()]
+        roster = self._roster
+        return [
+            Block(step, kind, rank, roster.names, roster.shapes, table, types, roster.wanted, True)
+            for kind, rank, (table, types) in tables
+        ]
+
+    def _check(self, step: int, reading: Reading) -> None:
+        if not reading.bad.any():
+            self._alert(self._spikes.check(step, reading) if self._spikes else None)
+        elif not self._scaling.handles_overflow():
+            alert = alerts.nonfinite(step, reading, self._roster, self._peers)
+            self._publish(self._due or [])  # there may be no update
+            self._due = []
+            self._alert(alert)
+            if self._options.on_nonfinite == "raise":
+                self._end_step()
+                self.flush()
+                self._peers.gather(None)  # a launcher kills all ranks as soon as one has ended
+                raise NonFiniteError(alert.message)
+
+    def _alert(self, alert: Alert | None) -> None:
+        """NaN weights give the same alert for ever, so the log has the 1st, 10th, 100th, ..."""
+        key = alert and alert.kind == "nonfinite" and (alert.name, alert.ranks)
+        count = self._repeats[1] + 1 if key and key == self._repeats[0] else 1
+        self._repeats = key, count
+        if alert is None:
+            return
+        if count > 1:
+            alert = dataclasses.replace(alert, message=f"{alert} That is {count} steps in a row.")
+        if str(count).rstrip("0") == "1":
+            if self._peers.leads or self._peers.apart:
+                log.warning("%s", alert)
+            if self._output is not None:
+                self._output.add_alert(alert)
+        if self._on_alert is not None:
+            self._on_alert(alert)
+
+    def _publish(self, blocks: list[Block]) -> None:
+        if not blocks:
+            return
+        same_step = [
+            block
+            for block in self._latest
+            if block.step == blocks[0].step and all(block.kind != new.kind for new in blocks)
+        ]
+        self._latest = same_step + blocks
+        if self._output is not None:
+            self._output.add_blocks(blocks)
+        for block in blocks if self._peers.leads else ():
+            self._warn_of_missing(block)
+
+    def _warn_of_missing(self, block: Block) -> None:
+        cause = self._options.source_of(block.kind)
+        if cause in self._warned or block.kind in ACTIVATION_KINDS:
+            return
+        missing = np.flatnonzero((block.types == MISSING) & block.wanted & self._roster.trainable)
+        if missing.size == 0 or (block.kind == "direction" and self._warned):
+            return
+        self._warned.add(cause)
+        others = f" and {missing.size - 1} more" if missing.size > 1 else ""
+        log.warning(
+            "step %d: %s is missing for %s%s, so there is no record of %s. This is said once.",
+            *(block.step, cause, block.names[missing[0]], others, block.kind),
+        )
+
+
+def _find_wrappers(model: Any) -> tuple[nn.Module, Any, Any]:
+    """The user's own module, its DistributedDataParallel, and its DeepSpeed engine."""
+    chunks = model if isinstance(model, list | tuple) and model else [model]
+    if strange := [chunk for chunk in chunks if not isinstance(chunk, nn.Module)]:
+        raise UsageError(f"the model must be a torch.nn.Module, not {type(strange[0]).__name__}.")
+    if len(chunks) > 1:
+        return nn.ModuleList(layers_of(chunk)[-1] for chunk in chunks), None, None
+    layers = layers_of(chunks[0])
+    wrapper = next((layer for layer in layers if isinstance(layer, TorchDDP)), None)
+    engine = next(
+        (layer for layer in layers if "deepspeed.DeepSpeedEngine" in lineage(layer)), None
+    )
+    wrapper = wrapper or ddp.wrapper_of(layers[-1])
+    # The wrapper's reducer knows the parameters by their names in the module that it was given.
+    return layers[-1] if wrapper is None else wrapper.module, wrapper, engine
+
+
+def _require_equal(peers: Peers, options: Options) -> None:
+    (first, expected), *others = peers.gather(dataclasses.asdict(options)).items()
+    for rank, theirs in others:
+        for name in (name for name in expected if expected[name] != theirs[name]):
+            raise MismatchError(
+                f"the monitor has {name}={expected[name]!r} on rank {first}, but "
+                f"{name}={theirs[name]!r} on rank {rank}. Give all ranks the same."
+            )
+
+
+def _require_tensors(roster: Roster, options: Options) -> None:
+    if not roster.names:
+        raise UsageError("the model has no parameters, so there is nothing to monitor.")
+    for kind in options.watch:
+        if not (roster.any_modules if kind in ACTIVATION_KINDS else roster.wanted.any()):
+            what = "module" if kind in ACTIVATION_KINDS else "parameter"
+            raise UsageError(f"{kind} is watched, but the targets match no {what}.")

@@ -1,0 +1,86 @@
+"""The monitor's arguments, checked."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from brigade._C import UsageError
+from brigade._monitor.records import KINDS, MOMENT_KINDS
+from brigade._monitor.state import metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Those that must be the same on every rank."""
+
+    watch: tuple[str, ...]
+    targets: tuple[str, ...] | None
+    every: int
+    start: int | None
+    steps: int | None
+    eps: float
+    on_nonfinite: str
+    spike: float | None
+
+    @classmethod
+    def checked(cls, watch: Any, targets: Any, *others: Any) -> "Options":
+        known = [*KINDS, *sorted(metrics)]
+        watch = _texts("watch", watch)
+        if unknown := [kind for kind in watch if kind not in known]:
+            raise UsageError(f'there is no kind "{unknown[0]}". Use any of: {", ".join(known)}.')
+        if targets is not None and not (targets := _texts("targets", targets)):
+            raise UsageError("targets is empty, so it matches nothing. Leave it out to watch all.")
+        self = cls(tuple(kind for kind in known if kind in watch), targets, *others)
+
+        for name in ("every", "start", "steps"):
+            value = getattr(self, name)
+            least = 0 if name == "start" else 1
+            if (value is not None or name == "every") and not _is(numbers.Integral, value, least):
+                raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+        if not _is(numbers.Real, self.eps, 0):
+            raise UsageError(f"eps must be a number from 0 up, not {self.eps!r}.")
+        if self.spike is not None and not (_is(numbers.Real, self.spike, 1) and self.spike > 1):
+            raise UsageError(f"spike must be a factor above 1, or None, not {self.spike!r}.")
+        if self.on_nonfinite not in ("warn", "raise"):
+            raise UsageError(f'on_nonfinite must be "warn" or "raise", not {self.on_nonfinite!r}.')
+        return self
+
+    def require(self, has_optimizer: bool, has_wrapper: bool) -> None:
+        for kind in self.watch:
+            if self.source_of(kind) == _STATE and not has_optimizer:
+                raise UsageError(f"{kind} comes from the optimizer, so give the monitor that too.")
+        if "local_grad" in self.watch and not has_wrapper:
+            raise UsageError(
+                "local_grad comes from brigade.DistributedDataParallel, so wrap the model in that "
+                "before making the monitor. grad works on any model."
+            )
+
+    def records(self, step: int, first: int) -> bool:
+        """Whether a step is recorded, in a run that began with the step `first`."""
+        start = self.start or -(-(first if self.start is None else 1) // self.every) * self.every
+        index, off = divmod(step - start, self.every)
+        return index >= 0 and off == 0 and (self.steps is None or index < self.steps)
+
+    @staticmethod
+    def source_of(kind: str) -> str:
+        """What must exist for a record of this kind, in words."""
+        kind = metrics[kind].of if kind in metrics else kind
+        if kind in MOMENT_KINDS:
+            return _STATE
+        return "the master copy" if kind == "param" else "the gradient"
+
+
+_STATE = "Adam's state"
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if strange := [text for text in texts if not isinstance(text, str)]:
+        raise UsageError(f"{name} takes a string or a list of strings, not {strange[0]!r:.80}.")
+    return tuple(sorted(set(texts)))
+
+
+def _is(kind: type, value: Any, least: int) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and least <= value < math.inf  # type: ignore[operator]

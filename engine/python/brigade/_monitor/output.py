@@ -1,0 +1,201 @@
+"""Writes a run's files, off the training thread."""
+
+import csv
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from brigade._C import UsageError
+from brigade._monitor import files
+from brigade._monitor.records import Alert, Block
+
+log = logging.getLogger("brigade.monitor")
+
+# Records wait this many seconds for others, since a batch costs far less than its steps one by one.
+_GATHER = 0.5
+# A disk that cannot keep up must not fill the memory, nor hold training for ever.
+_MOST_WAITING_ROWS = 2_000_000
+_PATIENCE = 120
+
+_TAIL_BYTES = 1 << 16
+
+
+class Output:
+    def __init__(self, folder: Any, tensorboard: bool) -> None:
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise UsageError(f"out must be the path of a folder, not {folder!r}.")
+        self._folder = Path(folder).expanduser().absolute()
+        self._board = _board() if tensorboard else None
+        self._lock = threading.Lock()
+        self._waiting: list[Block | Alert] = []
+        self._rows = 0
+        # It lives only while there is something to write, and Python waits for it at exit.
+        self._thread: threading.Thread | None = None
+        self._hurry = threading.Event()
+        self._warned = False
+        self._prepared: set[str] = set()
+        self._cell = functools.lru_cache(1 << 16)(files.cell)
+        self._shape = functools.lru_cache(1 << 16)(lambda shape: files.cell(str(list(shape))))
+
+        self.step = 0
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self.step = files.read_run(self._folder)
+            self.step = max(self.step, self._prepare(files.STATS))
+            self._append(files.STATS, "")
+            files.write_run(self._folder, self.step)
+        except OSError as error:
+            if not files.is_full(error):
+                cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+                raise UsageError(f"out: cannot write to {error.filename}: {cause}.") from None
+            self._failed(error)
+        self._written_step = self.step
+
+    def add_blocks(self, blocks: list[Block]) -> None:
+        rows = sum(len(block.names) for block in blocks)
+        if self._rows and self._rows + rows > _MOST_WAITING_ROWS:
+            return self._failed("the disk cannot keep up")
+        with self._lock:
+            self._waiting += blocks
+            self._rows += rows
+            self._start()
+
+    def add_alert(self, alert: Alert) -> None:
+        with self._lock:
+            self._waiting.append(alert)
+            self._hurry.set()
+            self._start()
+
+    def reached(self, step: int) -> None:
+        with self._lock:
+            self.step = step
+            self._start()
+
+    def flush(self) -> None:
+        with self._lock:
+            if (thread := self._thread) is None:
+                return
+            self._hurry.set()
+        thread.join(_PATIENCE)
+        if thread.is_alive():
+            log.warning("%s has not taken its records within %d s.", self._folder, _PATIENCE)
+
+    def _start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="brigade-monitor", daemon=False)
+            self._thread.start()
+
+    def _run(self) -> None:
+        self._hurry.wait(_GATHER)
+        while True:
+            with self._lock:
+                items, self._waiting, self._rows = self._waiting, [], 0
+                if not items and self.step == self._written_step:
+                    self._thread = None
+                    self._hurry.clear()
+                    return
+                self._written_step = self.step
+            self._write(items)
+            with self._lock:
+                behind = bool(self._waiting) or self.step != self._written_step
+            if behind:
+                self._hurry.wait(_GATHER)
+
+    def _write(self, items: list[Block | Alert]) -> None:
+        alerts = [item for item in items if isinstance(item, Alert)]
+        blocks = [item for item in items if isinstance(item, Block)]
+        jobs: list[Callable[[], None]] = [
+            lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
+            lambda: self._add(files.STATS, "".join(map(self._stats_lines, blocks))),
+            lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
+            lambda: self._board.write(self._folder, blocks, alerts) if self._board else None,
+            lambda: files.write_run(self._folder, self._written_step),
+        ]
+        for job in jobs:
+            try:
+                job()
+            except Exception as error:  # nothing that goes wrong here may end the training
+                self._failed(error)
+
+    def _failed(self, cause: object) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "cannot write to %s: %s. Training goes on, and records are lost for as long as "
+                "this lasts. This is said once.",
+                *(self._folder, getattr(cause, "strerror", None) or cause),
+            )
+
+    def _stats_lines(self, block: Block) -> str:
+        cell, shape = self._cell, self._shape
+        rank = "" if block.rank is None else block.rank
+        line = f"{block.step},%s,{block.kind},{rank},%.9g,%.9g,%.9g,%.9g,%.9g,%d,%d,%s,%s\n"
+        return "".join([line % (cell(r[1]), *r[4:11], shape(r[11]), r[12]) for r in block.rows()])
+
+    def _histogram_lines(self, block: Block) -> str:
+        line = f"{block.step},%s,{block.kind}{',%d' * len(files.BIN_CENTRES)}\n"
+        return "".join([line % (self._cell(name), *counts) for name, counts in block.bins()])
+
+    def _add(self, name: str, lines: str) -> None:
+        if lines:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if name not in self._prepared:
+                self._prepare(name)
+            self._append(name, lines)
+
+    def _append(self, name: str, lines: str) -> None:
+        files.append(self._folder / name, _header(name), lines.encode(errors="backslashreplace"))
+
+    def _prepare(self, name: str) -> int:
+        """Makes an earlier run's file fit to append to, and returns the step of its last row."""
+        path = self._folder / name
+        step = 0
+        if path.is_file() and path.stat().st_size > 0:
+            with path.open("r+b") as file:
+                first = file.readline(_TAIL_BYTES)
+                ours = _header(name).startswith(first.replace(b"\r\n", b"\n"))
+                step = _mend_end(file, len(files.COLUMNS[name])) if ours else 0
+            if not ours:
+                parts = files.parts_of(self._folder, name)
+                number = int(parts[-2].stem.rpartition("-")[2]) + 1 if len(parts) > 1 else 1
+                aside = path.rename(path.with_stem(f"{path.stem}-{number}"))
+                log.warning("%s was saved in another layout, so it is now %s.", path, aside.name)
+        self._prepared.add(name)
+        return step
+
+
+def _header(name: str) -> bytes:
+    return (",".join(files.COLUMNS[name]) + "\n").encode()
+
+
+def _alert_line(alert: Alert) -> str:
+    texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
+    return f"{alert.step},{','.join(map(files.cell, texts))}\n"
+
+
+def _mend_end(file: Any, columns: int) -> int:
+    """A kill may have cut the last row short. One that only lacks its line break stays."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _TAIL_BYTES, 0))
+    *lines, rest = file.read().split(b"\n")
+    if rest:
+        fields = next(csv.reader([rest.decode(errors="replace").replace("\0", "")]), [])
+        if lines and len(fields) == columns and fields[-1] and rest.count(b'"') % 2 == 0:
+            file.write(b"\n")
+            lines.append(rest)
+        else:
+            file.truncate(size - len(rest))
+    firsts = (line.partition(b",")[0] for line in reversed(lines))
+    return next((int(first) for first in firsts if first.isdigit()), 0)
+
+
+def _board() -> Any:
+    try:
+        from brigade._monitor.board import Board
+    except ImportError as error:
+        raise UsageError(f"tensorboard=True needs `pip install tensorboard`: {error}.") from None
+    return Board()

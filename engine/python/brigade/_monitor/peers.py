@@ -1,0 +1,64 @@
+"""The ranks that monitor one model together."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from brigade._monitor.records import MAX, MIN, SUM, Array
+
+T = TypeVar("T")
+
+
+class Peers:
+    """Every method is collective."""
+
+    def __init__(self, group: dist.ProcessGroup | None, wrapper: Any) -> None:
+        self._group = group
+        self._wrapper = wrapper
+        started = dist.is_initialized()
+        self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if started else [0]
+        self.rank = dist.get_rank() if started else 0
+        self.leads = self.rank == self.ranks[0]
+
+    @property
+    def apart(self) -> bool:
+        """Once a model has been in a Join, its ranks' steps differ, and they cannot confer."""
+        return self._wrapper is not None and bool(self._wrapper._join_config.enable)
+
+    @property
+    def alone(self) -> bool:
+        return len(self.ranks) == 1 or self.apart
+
+    def gather(self, mine: T) -> dict[int, T]:
+        if self.alone:
+            return {self.rank: mine}
+        everyone: list[Any] = [None] * len(self.ranks)
+        dist.all_gather_object(everyone, mine, self._group)
+        return dict(zip(self.ranks, everyone, strict=True))
+
+    def merge(
+        self, table: Array, *, largest: tuple[Array, ...] = (), sums: tuple[Array, ...] = ()
+    ) -> None:
+        """Makes the figures of this rank's shards, in place, those of the whole tensors.
+
+        The arrays in `largest` and `sums` are reduced in the same two exchanges.
+        """
+        if self.alone:
+            return
+        table[..., MIN] *= -1
+        self.reduce([table[..., MIN], table[..., MAX], *largest], dist.ReduceOp.MAX)
+        table[..., MIN] *= -1
+        self.reduce([table[..., SUM:], *sums], dist.ReduceOp.SUM)
+
+    def reduce(self, arrays: list[Array], operation: Any) -> None:
+        if self.alone:
+            return
+        flat = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.float64))
+        flat = flat.to(distributed_c10d._get_object_coll_device(self._group))
+        dist.all_reduce(flat, operation, self._group)
+        parts = np.split(flat.cpu().numpy(), np.cumsum([array.size for array in arrays])[:-1])
+        for array, part in zip(arrays, parts, strict=True):
+            array[...] = part.reshape(array.shape)

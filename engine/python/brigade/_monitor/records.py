@@ -1,0 +1,149 @@
+"""What the monitor tells: records and alerts, and the tables that records are made from."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from brigade._C import Error
+
+WHOLE_MODEL = "(all)"
+
+GRADIENT_KINDS = ("grad", "local_grad")
+MOMENT_KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")  # in the kernel's order
+HISTOGRAM_KINDS = ("update", "ratio")
+ACTIVATION_KINDS = ("activation", "activation_grad")
+KINDS = (*GRADIENT_KINDS, "param", *MOMENT_KINDS, *ACTIVATION_KINDS)
+
+Array = NDArray[Any]
+
+# The columns of a table, which has a row for each tensor. All but the first two add up.
+MIN, MAX, SUM, SQUARES, COUNT, ZEROS, NANS, INFS = range(8)
+
+# Beside a table goes an array of these codes. Where ranks differ, the largest holds.
+_DTYPES = sorted({t for t in vars(torch).values() if isinstance(t, torch.dtype)}, key=str)
+UNSEEN = 0
+TYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
+MISSING = len(_DTYPES) + 1
+_TYPE_NAMES = {code: str(dtype).removeprefix("torch.") for dtype, code in TYPE_CODES.items()}
+
+
+class Record(NamedTuple):
+    """The figures of one tensor at one step. A field is read as `record.norm` or `record["norm"]`.
+
+    `min`, `max`, `mean` and `norm` cover the finite values. `rank` is None for the whole job.
+    """
+
+    step: int
+    name: str
+    kind: str
+    rank: int | None
+    min: float
+    max: float
+    mean: float
+    norm: float
+    zero_fraction: float
+    nans: int
+    infs: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._asdict()[key] if isinstance(key, str) else tuple.__getitem__(self, key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Alert:
+    """`kind` is "nonfinite" or "spike". `ranks` are those that produced a NaN or an infinity."""
+
+    step: int
+    kind: str
+    name: str
+    ranks: tuple[int, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class NonFiniteError(Error, FloatingPointError):
+    """A gradient has a NaN or an infinity, and the monitor has stopped the update."""
+
+
+NonFiniteError.__module__ = "brigade"
+
+
+def empty_table(rows: int) -> Array:
+    table = np.zeros((rows, 8))
+    table[:, MIN] = math.inf
+    table[:, MAX] = -math.inf
+    return table
+
+
+def not_finite(table: Array) -> Array:
+    return table[:, NANS] + table[:, INFS] > 0
+
+
+def present(types: Array) -> Array:
+    return (types != UNSEEN) & (types != MISSING)
+
+
+@dataclasses.dataclass
+class Block:
+    """The figures of one kind at one step. They become records only when someone reads them."""
+
+    step: int
+    kind: str
+    rank: int | None
+    names: Sequence[str]
+    shapes: Sequence[tuple[int, ...]]
+    table: Array
+    types: Array
+    wanted: Array  # for each row, whether it becomes a record
+    whole: bool  # whether the table covers the whole model
+    histograms: Array | None = None
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """The fields of each record."""
+        there = present(self.types)
+        names, shapes, dtypes, table = self._select(there & self.wanted, there)
+        finite = table[:, COUNT] - table[:, NANS] - table[:, INFS]
+        with np.errstate(all="ignore"):
+            lowest, highest = np.where(finite > 0, table[:, [MIN, MAX]].T, math.nan)
+            mean = table[:, SUM] / finite
+            zero_fraction = table[:, ZEROS] / table[:, COUNT]
+        figures = [lowest, highest, mean, np.sqrt(table[:, SQUARES]), zero_fraction]
+        figures += list(table[:, [NANS, INFS]].T.astype(np.int64))
+        for name, *row in zip(names, *(f.tolist() for f in figures), shapes, dtypes, strict=True):
+            yield self.step, name, self.kind, self.rank, *row
+
+    def bins(self) -> Iterator[tuple[str, list[int]]]:
+        if self.histograms is None:
+            return
+        there = present(self.types)
+        counts = self.histograms.astype(np.int64)
+        for row in np.flatnonzero(there & self.wanted).tolist():
+            yield self.names[row], counts[row].tolist()
+        if self.whole and there.any():
+            yield WHOLE_MODEL, counts[there].sum(0).tolist()
+
+    def _select(self, chosen: Array, there: Array) -> tuple[list[Any], list[Any], list[str], Array]:
+        rows = np.flatnonzero(chosen).tolist()
+        names = [self.names[row] for row in rows]
+        shapes = [self.shapes[row] for row in rows]
+        dtypes = [_TYPE_NAMES[code] for code in self.types[chosen].tolist()]
+        table = self.table[chosen]
+        if self.whole and there.any():
+            parts = self.table[there]
+            total = parts.sum(0, where=np.arange(8) >= SUM)
+            total[MIN], total[MAX] = parts[:, MIN].min(), parts[:, MAX].max()
+            codes = set(self.types[there].tolist())
+            names.append(WHOLE_MODEL)
+            shapes.append((int(total[COUNT]),))
+            dtypes.append(_TYPE_NAMES[codes.pop()] if len(codes) == 1 else "mixed")
+            table = np.vstack([table, total])
+        return names, shapes, dtypes, table

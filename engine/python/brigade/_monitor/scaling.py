@@ -1,0 +1,106 @@
+"""The loss scale, from torch's GradScaler or from the optimizer.
+
+Nothing leads from a model or an optimizer to its GradScaler. So while a monitor is open, that
+class's `scale` and `update` tell the monitor of each call, and do what they always do.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler, OptState
+
+from brigade._monitor.adapters.base import Adapter
+
+_listeners: list["Scaling"] = []
+_originals: dict[tuple[type, str], Any] = {}
+
+
+class Scaling:
+    def __init__(
+        self,
+        adapter: Adapter,
+        optimizers: list[Any],
+        on_scale: Callable[[], None],
+        on_skip: Callable[[], None],
+    ) -> None:
+        """`on_scale` comes before a scaled backward, and `on_skip` after a step was left out."""
+        self._adapter = adapter
+        self._keys = [id(optimizer) for optimizer in optimizers if optimizer is not None]
+        self._on_scale = on_scale
+        self._on_skip = on_skip
+        self._scaler: GradScaler | None = None  # that has scaled a loss since the last step
+        self._scale = 1.0
+        self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
+        _listeners.append(self)
+        _patch(GradScaler)
+
+    def close(self) -> None:
+        _listeners.remove(self)
+        while _originals and not _listeners:
+            (kind, method), original = _originals.popitem()
+            setattr(kind, method, original)
+
+    def of_backward(self) -> float:
+        """How many times too large backward makes the gradients."""
+        return self._scale * self._adapter.loss_scale() or 1.0  # a scale can decay to nothing
+
+    def of_step(self) -> float:
+        """How many times too large they are as the optimizer's step begins."""
+        unscaled = any(state["stage"] != OptState.READY for state in self._states())
+        return self._adapter.loss_scale() if unscaled else self.of_backward()
+
+    def confirm(self) -> bool:
+        """At a step. False if the scale that was heard of turns out to be another model's."""
+        if self._scaler is None or not self._keys or self._states():
+            return True
+        self._others.add(self._scaler)
+        self.reset()
+        return False
+
+    def handles_overflow(self) -> bool:
+        """What is still not finite at a scale below 1 is no overflow, and would never end."""
+        return (self._scaler is not None and self._scale >= 1) or self._adapter.handles_overflow()
+
+    def reset(self) -> None:
+        self._scaler, self._scale = None, 1.0
+
+    def _states(self) -> list[dict[str, Any]]:
+        states = self._scaler._per_optimizer_states if self._scaler else {}
+        return [states[key] for key in self._keys if key in states]
+
+    def _before_scale(self, scaler: GradScaler) -> None:
+        if scaler not in self._others:
+            self._scaler, self._scale = scaler, scaler.get_scale()
+            self._on_scale()
+
+    def _before_update(self, scaler: GradScaler) -> None:
+        if any(key in scaler._per_optimizer_states for key in self._keys):
+            self._others.discard(scaler)
+            if scaler is self._scaler:  # a step would have reset that
+                self._on_skip()
+
+
+def _patch(kind: type) -> None:
+    for method, listen in [("scale", Scaling._before_scale), ("update", Scaling._before_update)]:
+        if method in vars(kind) and (kind, method) not in _originals:
+            original = _originals[kind, method] = vars(kind)[method]
+            setattr(kind, method, _told(original, listen))
+    for subclass in kind.__subclasses__():
+        _patch(subclass)
+
+
+def _told(original: Any, listen: Callable[[Scaling, GradScaler], None]) -> Any:
+    @torch.compiler.disable
+    def tell(scaler: GradScaler) -> None:
+        for listener in list(_listeners) if scaler.is_enabled() else ():
+            listen(listener, scaler)
+
+    @functools.wraps(original)
+    def method(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        tell(scaler)
+        return original(scaler, *args, **kwargs)
+
+    return method

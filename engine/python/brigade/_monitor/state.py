@@ -1,0 +1,170 @@
+"""The kinds that come from the optimizer: parameters, moments, and users' own metrics."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brigade._C import UsageError
+from brigade._monitor import records
+from brigade._monitor.adapters.base import Adapter, Moments, local
+from brigade._monitor.meter import Meter
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import HISTOGRAM_KINDS, MISSING, MOMENT_KINDS, Array, Block
+from brigade._monitor.roster import Held, Roster
+
+_SOURCES = ("grad", "param", "exp_avg", "exp_avg_sq")
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    of: str
+    function: Callable[[Tensor], Any] | None = None  # None: the tensor itself
+
+
+metrics: dict[str, Metric] = {}
+
+
+def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "grad") -> None:
+    """Adds a kind for `watch`, whose records have the figures of `function(tensor)`.
+
+    `of` is "grad", "param", "exp_avg" or "exp_avg_sq". The function gets a copy of the part of that
+    tensor that this rank holds. It returns a value for each element; or any number of values, such
+    as one, if the parameter is not sharded.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z]\w*", name) or name != name.lower():
+        raise UsageError(
+            f"a metric's name is in lower-case letters, digits and _, unlike {name!r}."
+        )
+    if name in records.KINDS:
+        raise UsageError(f'"{name}" is one of the monitor\'s own kinds. Choose another name.')
+    if not callable(function):
+        raise UsageError(f"a metric is a function of a tensor, not {function!r}.")
+    if of not in _SOURCES:
+        raise UsageError(f"a metric is of one of {', '.join(_SOURCES)}, not of {of!r}.")
+    metrics[name] = Metric(of, function)
+
+
+class State:
+    def __init__(
+        self, kinds: Sequence[str], roster: Roster, adapter: Adapter, peers: Peers, eps: float
+    ) -> None:
+        self._roster = roster
+        self._adapter = adapter
+        self._peers = peers
+        self._fused = [kind for kind in kinds if kind in MOMENT_KINDS]
+        self._plain = {kind: metrics[kind] for kind in kinds if kind in metrics}
+        if "param" in kinds:
+            self._plain["param"] = Metric("param")
+        if len(self._fused) == 1 and self._fused[0] in _SOURCES:  # the other moment is not needed
+            moment = self._fused.pop()
+            self._plain[moment] = Metric(moment)
+        self._meter = Meter(len(roster.names), eps)
+        self._gradients: dict[int, Tensor | None] = {}
+        self._tables: dict[str, tuple[Array, Array]] = {}
+        self._groups = self._count_groups()
+
+    def before_update(self, scale: float) -> None:
+        """The gradients are `scale` times too large."""
+        if not self._fused and not self._plain:
+            return
+        if self._groups != (groups := self._count_groups()) and not self._peers.apart:
+            self._groups = groups
+            self._roster.assign()
+        of_gradients = {kind: m for kind, m in self._plain.items() if m.of == "grad"}
+        if not of_gradients and "direction" not in self._fused:
+            return
+        wanted = (held for held in self._roster.held if self._roster.wanted[held.row])
+        every = [(held, self._adapter.gradient(held.parameter)) for held in wanted]
+        mine = [(held, gradient) for held, gradient in every if self._roster.counted(held)]
+        for kind, metric in of_gradients.items():
+            self._measure(kind, metric, iter(mine), scale)
+        if "direction" in self._fused:
+            keeps = self._adapter._keeps_gradients
+            self._gradients = {
+                held.row: gradient if keeps or gradient is None else gradient.detach().clone()
+                for held, gradient in mine
+            }
+
+    def forget(self) -> None:
+        self._gradients, self._tables = {}, {}
+
+    def after_update(self, step: int) -> list[Block]:
+        """Collective."""
+        if not self._fused and not self._plain:
+            return []
+        roster = self._roster
+        mine = [held for held in roster.held if roster.wanted[held.row] and roster.counted(held)]
+        for kind, metric in self._plain.items():
+            if metric.of != "grad":
+                self._measure(kind, metric, ((h, self._source(h, metric.of)) for h in mine))
+        histograms = self._measure_moments(mine) if self._fused else {}
+
+        kinds = list(self._tables)
+        tables, types = (np.stack(arrays) for arrays in zip(*self._tables.values(), strict=True))
+        self.forget()
+        self._peers.merge(tables, largest=(types,), sums=tuple(histograms.values()))
+        labels = (roster.names, roster.shapes)
+        chosen = (roster.wanted, bool(roster.wanted.all()))
+        return [
+            Block(step, kind, None, *labels, table, codes, *chosen, histograms.get(kind))
+            for kind, table, codes in zip(kinds, tables, types, strict=True)
+        ]
+
+    def _count_groups(self) -> int:
+        """A new group may move the state between ranks."""
+        return len(vars(self._adapter.optimizer).get("param_groups", ())) if self._fused else 0
+
+    def _source(self, held: Held, of: str) -> Tensor | None:
+        if of == "param":
+            return self._adapter.master(held.parameter)
+        return getattr(self._adapter.moments(held.parameter), of, None)
+
+    def _measure(
+        self,
+        kind: str,
+        metric: Metric,
+        tensors: Iterator[tuple[Held, Tensor | None]],
+        scale: float = 1.0,
+    ) -> None:
+        def values(held: Held, tensor: Tensor | None) -> Tensor | None:
+            if tensor is None or metric.function is None:
+                return tensor
+            copy = local(tensor).detach().to_dense().clone()
+            if scale != 1:
+                copy = copy.to(torch.promote_types(copy.dtype, torch.float32)) / scale
+            result = metric.function(copy)
+            result = result if isinstance(result, Tensor) else torch.tensor(result, dtype=float)
+            if held.split and result.numel() != copy.numel():
+                raise UsageError(
+                    f'the metric "{kind}" must give a value for each element, because '
+                    f"{self._roster.names[held.row]} is sharded and no rank has all of it."
+                )
+            return result
+
+        self._meter.add((held.row, values(held, tensor)) for held, tensor in tensors)
+        self._tables[kind] = self._meter.take()
+
+    def _measure_moments(self, mine: list[Held]) -> dict[str, Array]:
+        lacking: dict[str, list[int]] = {kind: [] for kind in MOMENT_KINDS}
+
+        def states() -> Iterator[tuple[int, Moments | None, Tensor | None]]:
+            for held in mine:
+                moments = self._adapter.moments(held.parameter)
+                if moments is not None and not moments.complete:
+                    lacking["update"].append(held.row)
+                    lacking["ratio"].append(held.row)
+                if (gradient := self._gradients.get(held.row)) is None:
+                    lacking["direction"].append(held.row)
+                yield held.row, moments, gradient
+
+        self._meter.add_moments(states())
+        tables, histograms, types = self._meter.take_moments()
+        for kind in self._fused:
+            self._tables[kind] = tables[MOMENT_KINDS.index(kind)], (codes := types.copy())
+            codes[lacking[kind]] = MISSING
+        return {k: h for k, h in zip(HISTOGRAM_KINDS, histograms, strict=True) if k in self._fused}
