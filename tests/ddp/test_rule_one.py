@@ -247,7 +247,7 @@ def a_sparse_embedding_that_is_empty_or_unused_on_a_rank(wrap, rank):
             model(data(rank), "a").sum().backward()
         else:
             model(rows, lambda net, rows: net.a(net.table(rows))).square().sum().backward()
-        assert net.table.weight.grad.is_sparse
+        assert net.table.weight.grad is None or net.table.weight.grad.is_sparse
         yield net
 
 

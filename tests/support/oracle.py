@@ -74,7 +74,7 @@ def check_rule_one(script, units=None):
 def assert_equal_on_all_ranks(tensor, group=None):
     if tensor.numel() == 0:
         return
-    bits = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    bits = tensor.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8)
     gathered = [torch.empty_like(bits) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, bits, group)
     assert all(torch.equal(theirs, bits) for theirs in gathered)
