@@ -46,6 +46,7 @@ struct Sum {
   Probe local{};
   Probe reduced{};
   // Write past the cache where alignment allows. The stores are fenced before the call returns.
+  // An output that is the input of the same index is in the cache already, and is written there.
   bool streaming = false;
 };
 void sum(const Sum& job);

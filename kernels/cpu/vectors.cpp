@@ -162,7 +162,10 @@ std::size_t reduce(const Pass& pass) {
       const auto result = Out::narrow(round_to(wire, divide(total, divisor)));
       if (measure_reduced) reduced_block.add(Out::widen(result), reduced.bound());
 #pragma GCC unroll 2
-      for (void* output : outputs) write<Out>(result, output, at, streaming);
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        const bool cached = i < inputs.size() && outputs[i] == inputs[i];
+        write<Out>(result, outputs[i], at, streaming && !cached);
+      }
     }
     if (measure_local) {
       const auto* data =
