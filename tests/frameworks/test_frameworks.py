@@ -47,7 +47,9 @@ def accelerate():
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     net = Net()
     loader = torch.utils.data.DataLoader(data(0, shape=(24, 6)), 2)
-    model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.1), loader)
+    model, optimizer, loader = accelerator.prepare(
+        net, torch.optim.SGD(net.parameters(), 0.1), loader
+    )
     for batch in loader:
         with accelerator.accumulate(model):
             accelerator.backward(model(batch).square().mean())
@@ -157,5 +159,7 @@ def test_trainers(framework, tmp_path):
 
 
 def test_no_framework_is_needed_to_import_brigade():
-    script = "import sys, brigade; print({'transformers', 'accelerate', 'lightning'} & {*sys.modules})"
+    script = (
+        "import sys, brigade; print({'transformers', 'accelerate', 'lightning'} & {*sys.modules})"
+    )
     assert ranks.launch("python", 1, "-c", script).stdout.strip() == "set()"

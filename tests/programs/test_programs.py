@@ -55,9 +55,13 @@ def test_the_demo_learns_and_a_bf16_wire_stays_within_a_hundredth_of_fp32(tmp_pa
     text = tmp_path / "a text.txt"
     text.write_text((ROOT / "README.md").read_text() * 2, encoding="utf-16")
     arguments = "--steps", "25", "--wire-dtype", "bf16", "--data", text
-    result = ranks.launch("mpirun", 2, ROOT / "docs/examples/train_gpt.py", *arguments, deadline=400)
+    result = ranks.launch(
+        "mpirun", 2, ROOT / "docs/examples/train_gpt.py", *arguments, deadline=400
+    )
     assert result.returncode == 0, result.stderr
-    first, last, stock = map(float, re.search(r"(\S+) -> (\S+) .*: (\S+)\)", result.stdout).groups())
+    first, last, stock = map(
+        float, re.search(r"(\S+) -> (\S+) .*: (\S+)\)", result.stdout).groups()
+    )
     assert last < first - 1
     assert last == pytest.approx(stock, rel=0.01)
     assert 0 < float(result.stdout.split()[-1]) < 0.05  # the weights differ, by the rounding only

@@ -1,5 +1,7 @@
 """brigade averages gradients between the ranks of a data-parallel training job."""
 
+import importlib as _importlib
+
 import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
 
 from brigade import _backend, monitor
@@ -26,3 +28,10 @@ __all__ = [
 ]
 
 _backend.register()
+
+
+def __getattr__(name: str) -> object:
+    """Imports a framework's integration on first use, so that none is a dependency."""
+    if name == "lightning":
+        return _importlib.import_module(f"brigade.{name}")
+    raise AttributeError(f"module 'brigade' has no attribute '{name}'")
