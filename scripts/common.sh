@@ -2,6 +2,8 @@
 # What the scripts share. They source it from the repository's root.
 
 PATH=$PWD/.venv/bin:$PATH
+# Without cached bytecode, every rank takes three times as long to import torch.
+unset PYTHONDONTWRITEBYTECODE
 
 # Ninja would run two jobs more than there are cores, and a file with libtorch takes 2 GiB.
 if [[ -z ${CMAKE_BUILD_PARALLEL_LEVEL-} ]]; then
@@ -14,6 +16,14 @@ say() { echo "$(basename "$0"): $*" >&2; }
 fail() {
   say "$@"
   exit 1
+}
+
+# timed NAME COMMAND... runs the command, and says how long it took.
+timed() {
+  local start=$SECONDS status=0
+  "${@:2}" || status=$?
+  say "$1 $( ((status == 0)) && echo took || echo FAILED after) $((SECONDS - start)) s"
+  return $status
 }
 
 # Installs those of the Debian packages that are missing, and says which.
