@@ -6,6 +6,7 @@ set(BRIGADE_CUDA AUTO CACHE STRING "Build the CUDA device and the NCCL wire: AUT
 option(BRIGADE_TORCH "Build the Python package's extension modules" OFF)
 option(BRIGADE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(BRIGADE_PROGRAMS "Build the benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(BRIGADE_LOCAL_GPUS "If this machine has a GPU, build machine code for it alone" OFF)
 option(BRIGADE_WERROR "Treat compiler warnings as errors" OFF)
 set(BRIGADE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 

@@ -6,7 +6,12 @@ if(NOT BRIGADE_CUDA)
 else()
   find_package(CUDAToolkit 12.1 QUIET)  # the first with 32 KB of kernel arguments
   # NCCL_ROOT may name a folder with include/ and lib/, such as site-packages/nvidia/nccl.
-  set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
+  if(Python_EXECUTABLE)  # torch brings one
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c "import nvidia.nccl as n; print(n.__path__[0])"
+      OUTPUT_VARIABLE torch_nccl OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+  set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${torch_nccl} ${CUDAToolkit_BIN_DIR}/..)
   find_path(BRIGADE_NCCL_INCLUDE_DIR nccl.h HINTS ${hints} PATH_SUFFIXES include)
   find_library(BRIGADE_NCCL_LIBRARY libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
   if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
@@ -39,6 +44,17 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     string(APPEND every_card ,sm_100,sm_120)
   endif()
+  if(BRIGADE_LOCAL_GPUS)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+      OUTPUT_VARIABLE local ERROR_QUIET)
+    execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known)
+    if(local MATCHES "^([0-9]+)\\.([0-9])")
+      set(card ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+      if(card GREATER_EQUAL 75 AND known MATCHES "sm_${card}\n")
+        set(every_card sm_${card})
+      endif()
+    endif()
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES OFF)
 endif()
 if(NOT CMAKE_CUDA_COMPILER)
@@ -49,6 +65,8 @@ if(NOT CMAKE_CUDA_COMPILER_LAUNCHER)
 endif()
 enable_language(CUDA)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# Every preset then has the same command for the kernels, and ccache compiles them once.
+set(CMAKE_CUDA_FLAGS_DEBUG ${CMAKE_CUDA_FLAGS_RELEASE})
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # targets name CUDA::cudart_static themselves
 
 set(CMAKE_CUDA_STANDARD 20)

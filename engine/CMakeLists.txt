@@ -3,6 +3,7 @@ add_library(brigade_engine STATIC
   bucket/api.cpp
   bucket/bucket.cpp
   bucket/layout.cpp
+  bucket/overlap.cpp
   bucket/plan.cpp
   bucket/precision.cpp
   bucket/reducer.cpp

@@ -7,20 +7,20 @@ Example:
 import argparse
 import codecs
 import copy
+import os
 import statistics
 import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import brigade
 import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 from torch import Tensor, nn
 from torch.nn import functional
-
-import brigade
 
 CONTEXT = 64
 BATCH = 4  # on each rank
@@ -111,15 +111,30 @@ def parse_arguments() -> tuple[argparse.Namespace, Tensor]:
     parser.add_argument("--data", type=Path, help="a text file (default: Python's own manual)")
     parser.add_argument("--steps", type=int, default=150, help="default: %(default)s")
     parser.add_argument("--wire-dtype", choices=["fp16", "bf16"], help="for brigade's run only")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: GPUs, if there are any")
     if dist.get_rank() > 0:  # one rank is enough to print the help, or a mistake
         parser._print_message = lambda *_, **__: None  # type: ignore[method-assign]
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be positive, not {arguments.steps}")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU here")
     try:
         return arguments, read_text(arguments.data)
     except (OSError, ValueError) as error:
         parser.error(f"--data: {error}")
+
+
+def choose_device(asked: str | None) -> torch.device:
+    """brigade.init() has made this rank's own GPU the current one."""
+    if asked == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if torch.cuda.device_count() == 1:  # NCCL shares a card only between what it takes for hosts
+        os.environ.setdefault("NCCL_HOSTID", f"rank-{dist.get_rank()}")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if dist.get_rank() == 0:
+            print("The ranks share one GPU, so the step times say little about several.")
+    return torch.device("cuda")
 
 
 def main() -> None:
@@ -128,17 +143,20 @@ def main() -> None:
     speaks = dist.get_rank() == 0
 
     torch.manual_seed(0)
-    model = GPT()
+    device = choose_device(arguments.device)
+    model = GPT().to(device)
     twin = copy.deepcopy(model)
     ours = Run(brigade.DistributedDataParallel(model, wire_dtype=arguments.wire_dtype))
+    peer = "nccl" if device.type == "cuda" else "gloo"
     stock = Run(
         nn.parallel.DistributedDataParallel(
-            twin, process_group=dist.new_group(backend="gloo"), gradient_as_bucket_view=True
+            twin, process_group=dist.new_group(backend=peer), gradient_as_bucket_view=True
         )
     )
     if speaks:
         weights = sum(p.numel() for p in model.parameters())
-        print(f"{weights:,} weights, {len(text):,} bytes of text, {dist.get_world_size()} ranks")
+        ranks = f"{dist.get_world_size()} ranks on {'GPUs' if device.type == 'cuda' else 'CPUs'}"
+        print(f"{weights:,} weights, {len(text):,} bytes of text, {ranks}")
 
     torch.manual_seed(1 + dist.get_rank())
     columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.3f}")
@@ -147,7 +165,7 @@ def main() -> None:
         task = progress.add_task("training", total=arguments.steps, loss=float("nan"))
         for step in range(arguments.steps):
             starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-            tokens = text[starts + torch.arange(CONTEXT + 1)].long()
+            tokens = text[starts + torch.arange(CONTEXT + 1)].long().to(device)
             # The two take turns at going first, so that noise falls on both alike.
             for run in (ours, stock) if step % 2 else (stock, ours):
                 run.step(tokens)

@@ -284,6 +284,15 @@ void BucketReducer::flush(bool abandon) {
   });
 }
 
+void BucketReducer::fence(const Consumers& consumers) {
+  guarded([&] {
+    for (Bucket& bucket : layout_->buckets()) {
+      const DeviceId device = bucket.plan().device;
+      if (device.kind != DeviceId::Kind::host) bucket.wait(consumers(device));
+    }
+  });
+}
+
 std::vector<int> BucketReducer::finish(const Consumers& consumers) {
   if (phase_ != Phase::flushed) flush();
   return guarded([&] {

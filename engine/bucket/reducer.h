@@ -25,6 +25,7 @@ enum Note : std::uint8_t {
   // These concern the whole model, and may be noted of any tensor.
   model_changed = 16,
   buffers_changed = 32,
+  other_collectives = 64,
 };
 
 // The stream that will read the results on each device.
@@ -47,8 +48,7 @@ class BucketReducer {
   Layout& layout() { return *layout_; }
   // They may change between rounds, on all ranks alike.
   LaunchSettings& settings() { return settings_; }
-  // Two NCCL communicators deadlock if ranks interleave them differently. While launches are held,
-  // a GPU's buckets, and those after them, wait for flush(). Ranks need not agree on this.
+  // While launches are held, a GPU's buckets, and those after them, wait for flush(): see Overlap.
   void hold_launches(bool hold) { hold_ = hold; }
 
   // These mean what brigade::Reducer's do.
@@ -63,6 +63,8 @@ class BucketReducer {
   // The first half of the close, which waits for nothing: launches the remaining buckets and the
   // agreement. A caller with several reducers flushes them all before it finishes any.
   void flush(bool abandon = false);
+  // Between the halves: makes what the GPUs' consumers are given next follow this round's buckets.
+  void fence(const Consumers& consumers);
   // The second half. It returns the ranks that abandoned the round; their gradients so far count.
   std::vector<int> finish(const Consumers& consumers);
   // The error for a rank that learns of those.

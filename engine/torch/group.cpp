@@ -1,6 +1,7 @@
 #include "torch/group.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -18,6 +19,11 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->members.patience.interrupt = python_interrupt();
   group->compute_threads = at::get_num_threads();
+  group->release_gpu_cache = [] {
+    if (auto* cache = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA))) {
+      cache->emptyCache();
+    }
+  };
 
   const auto own_store = fresh_store(store, group->members);
   group->rendezvous = store_rendezvous(adapt_store(own_store), group->members);

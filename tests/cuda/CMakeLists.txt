@@ -14,8 +14,14 @@ set_source_files_properties(fake_kernels.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fn
 brigade_test(cuda failure_test.cpp
   LABELS cuda LIBRARIES brigade_fake brigade_cuda_cases brigade_device_cases)
 
+set_target_properties(brigade_cuda_cases PROPERTIES UNITY_BUILD ON)  # Catch2 is slow to read
+
+if(BRIGADE_SANITIZE)  # NVIDIA's libraries are not built for sanitizers
+  return()
+endif()
+
 # The benchmark verifies its own results, so one rank of it makes a test.
-if(TARGET brigade-bench AND NOT BRIGADE_SANITIZE)
+if(TARGET brigade-bench)
   add_executable(cuda-bench-tests $<TARGET_OBJECTS:brigade-bench>)
   target_link_libraries(cuda-bench-tests PRIVATE brigade_fake brigade_mpi)
   add_test(NAME cuda-bench COMMAND cuda-bench-tests --device cuda --bucket-mb 4KiB --rounds 1)

@@ -2,6 +2,7 @@
 #include <barrier>
 #include <optional>
 
+#include "bucket/overlap.h"
 #include "bucket/reducer.h"
 #include "cuda/fake.h"
 #include "support/rig.h"
@@ -144,6 +145,39 @@ TEST_CASE("held launches wait for the close, whether or not the peers hold their
   });
 }
 
+TEST_CASE("buckets leave during backward only where no other collective can come between") {
+  run_everywhere(2, [](Rank& rank) {
+    auto reducer = make_reducer(rank, {4});
+    std::optional<Company> company = Company{0};
+    Overlap overlap([&] { return company; }, {});
+    const auto overlaps = [&](bool with_collective = false) {
+      const Gradient gradient = rank.gradient(Values(4, rank.id()));
+      const int before = fake::counts().collectives;
+      overlap.open(reducer);
+      reducer.ready(0, gradient);
+      const bool launched = fake::counts().collectives > before;
+      if (with_collective) ++*company->collectives;
+      overlap.flush(reducer);
+      reducer.flush();
+      reducer.fence(own_stream(rank));
+      rank.expect(rank.read(reducer.layout().place(0).address(), 4), Values(4, 0.5));
+      reducer.finish(own_stream(rank));
+      overlap.learn(reducer);
+      return launched;
+    };
+    rank.expect(!overlaps(), "the first round held");
+    ++*company->collectives;
+    rank.expect(overlaps(), "overlap, since collectives between rounds do not count");
+    company->reducers = true;
+    rank.expect(!overlaps(), "a round held beside another reducer");
+    company->reducers = false;
+    rank.expect(overlaps(rank.id() == 1), "overlap again without it");
+    rank.expect(!overlaps() && !overlaps(), "every rank holding, once one has seen a collective");
+    company.reset();
+    rank.expect(overlaps(), "overlap if the user vouches for the order");
+  });
+}
+
 TEST_CASE("GPU operations that differ between ranks are named at the close") {
   const bool extra = GENERATE(false, true);
   run_everywhere(2, [&](Rank& rank) {
@@ -179,9 +213,9 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
         rank.expect(rank.read(reducer.result(0), 256, DType::bf16), Values(256, oracle::kNan));
         rank.expect_error<TimeoutError>(
             [&] { reducer.finish(rank.stream()); },
-            {"is in bucket allreduce #4 (256 x bf16", "on its GPU within 1 s"});
+            {"is in bucket allreduce #4 (256 x bf16", "on its GPU within 2 s"});
       },
-      1s);
+      2s);
 }
 
 TEST_CASE("an asynchronous NCCL error frees the stream without waiting for the deadline") {

@@ -19,7 +19,8 @@ void run(const Cast<kCapacity>& work) {
   }
   for (unsigned segment = 0; kMeasured && segment < work.size; ++segment) {
     Statistics total;
-    for (unsigned thread = 0; thread < kThreads; ++thread) {
+    const unsigned blocks = work.first_block[segment + 1] - work.first_block[segment];
+    for (unsigned thread = 0; thread < lesser(blocks + 1, kThreads); ++thread) {  // the rest idle
       total.merge(merge_thread(work, segment, thread));
     }
     work.results[segment] = total;

@@ -7,6 +7,7 @@ import uuid
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+import torch
 import torch.distributed as dist
 
 from brigade import _C
@@ -35,8 +36,9 @@ def init(timeout: timedelta | None = None) -> None:
     """Joins the job, under mpirun, torchrun, srun or plain python.
 
     Starts torch's default group on the brigade backend, and exports torchrun's variables (`RANK`,
-    `LOCAL_RANK`, `WORLD_SIZE` and so on) for the code that reads them. `timeout` is how long to
-    wait for a peer: by default `BRIGADE_TIMEOUT`, in seconds, or else 30 minutes.
+    `LOCAL_RANK`, `WORLD_SIZE` and so on) for the code that reads them. If there are several GPUs,
+    the local rank's becomes the current one. `timeout` is how long to wait for a peer: by default
+    `BRIGADE_TIMEOUT`, in seconds, or else 30 minutes.
     """
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
         raise _C.UsageError(f"timeout must be a positive datetime.timedelta, not {timeout!r}.")
@@ -57,6 +59,7 @@ def init(timeout: timedelta | None = None) -> None:
     store = dist.PrefixStore(f"job {launch.job}", _process.store)
     group = _C.make_group(store, "world", launch.rank, list(range(launch.size)), timeout)
     _export_variables(launch, _process.store, group.all_gather)
+    _choose_gpu(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(
         "brigade",
         # torch's own keys are the same at every start.
@@ -66,6 +69,15 @@ def init(timeout: timedelta | None = None) -> None:
         timeout=timeout,
         pg_options=_C.BackendOptions(timeout),
     )
+
+
+def _choose_gpu(local_rank: int) -> None:
+    # Ranks beyond the GPUs are no error yet, as the model may be for CPUs. If it is not, wrapping
+    # it names the ranks that share a card.
+    gpus = torch.cuda.device_count()
+    chosen_by_script = torch.cuda.is_initialized() and torch.cuda.current_device() != 0
+    if gpus > 1 and not chosen_by_script and torch.cuda.is_available():
+        torch.cuda.set_device(local_rank % gpus)
 
 
 def mpi_world() -> "World | None":

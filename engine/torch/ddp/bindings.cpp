@@ -1,5 +1,6 @@
 #include "torch/bindings.h"
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -17,6 +18,7 @@ using ddp::AutogradReducer;
 using Named = std::vector<std::pair<std::string, at::Tensor>>;
 // The name, the tensor, whether it normalises, and whether its gradient is sparse.
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
+using Lookout = std::function<std::optional<std::pair<std::optional<std::uint64_t>, bool>>()>;
 
 std::vector<ddp::NamedTensor> named(const Named& pairs) {
   std::vector<ddp::NamedTensor> tensors;
@@ -70,8 +72,12 @@ void bind_reducer(py::module_& module) {
       .def(py::init(&make_reducer))
       .def(
           "connect",
-          [](Self& self, std::shared_ptr<Group> group, const Named& state) {
-            self.connect(std::move(group), named(state));
+          [](Self& self, std::shared_ptr<Group> group, const Named& state, const Lookout& lookout) {
+            self.connect(std::move(group), named(state), [lookout]() -> std::optional<Company> {
+              const auto seen = lookout();
+              if (!seen) return std::nullopt;
+              return Company{seen->first, seen->second};
+            });
           },
           no_gil)
       .def(

@@ -12,7 +12,8 @@ namespace brigade::ddp {
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model)
     : model_(std::move(model)), process_(getpid()) {}
 
-void AutogradReducer::connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state) {
+void AutogradReducer::connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state,
+                              Overlap::Lookout lookout) {
   // Connecting is collective, so any two reducers connect in the same order on all their ranks.
   static std::atomic<std::uint64_t> connections{0};
   const std::lock_guard lock(mutex_);
@@ -20,6 +21,12 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, const std::vector<Na
   channel_ = std::make_shared<Channel>(std::move(group));
   engine_ = model_->plan(channel_);
   broadcast(state, 0);
+  // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
+  const auto if_at_risk = [this, lookout = std::move(lookout)] {
+    const bool at_risk = channel_->has_gpus() && channel_->members().size() > 1 && !comm_hook_;
+    return at_risk ? lookout() : std::nullopt;
+  };
+  overlap_ = Overlap(if_at_risk, channel_->members().log);
 }
 
 void AutogradReducer::broadcast(const std::vector<NamedTensor>& tensors, int root) {
@@ -127,6 +134,7 @@ void AutogradReducer::open() {
 }
 
 void AutogradReducer::start_engine_round() {
+  overlap_.open(*engine_);
   LaunchSettings& settings = engine_->settings();
   if (model_->options().average) {
     settings.divisor = attendance_ ? attendance_->divisor : channel_->members().size();
@@ -205,7 +213,10 @@ void AutogradReducer::flush(bool abandon) {
   const c10::NoGradGuard no_grad;
   if (!model_->matched()) engine_->note(0, Note::model_changed);
   if (buffers_.changed()) engine_->note(0, Note::buffers_changed);
+  if (!abandon) overlap_.flush(*engine_);
   submit(all(), abandon);
+  // The next reducer's communicator must not run beside this one.
+  if (overlap_.holds()) engine_->fence(current_stream);
 }
 
 // Gives the engine all that it does not have yet. If that fails, the round is abandoned.
@@ -253,6 +264,7 @@ void AutogradReducer::finish() {
 
 void AutogradReducer::close() {
   auto quitters = settle(all());
+  if (quitters.empty()) overlap_.learn(*engine_);
   const bool buffers_changed = engine_->agreed_of_any(Note::buffers_changed);
 
   // Parameters that were unfrozen, added or converted get a new plan, and a round of their own.

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "bucket/overlap.h"
 #include "monitor/round_log.h"
 #include "torch/ddp/comm_hook.h"
 #include "torch/ddp/model.h"
@@ -24,7 +25,8 @@ class AutogradReducer final : public Listener,
   explicit AutogradReducer(std::unique_ptr<Model> model);
 
   // Collective. Opens the channel, overwrites `state` with rank 0's, and makes the plan.
-  void connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state);
+  void connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state,
+               Overlap::Lookout lookout);
   // Collective, between rounds. The tensors are in the order of their names.
   void broadcast(const std::vector<NamedTensor>& tensors, int root);
 
@@ -88,6 +90,7 @@ class AutogradReducer final : public Listener,
   std::vector<Tracked*> released_;  // by the engine, and not yet swapped
   std::shared_ptr<Channel> channel_;
   std::unique_ptr<BucketReducer> engine_;
+  Overlap overlap_;
   std::uint64_t order_ = 0;
   pid_t process_;
 

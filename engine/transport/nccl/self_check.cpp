@@ -16,8 +16,8 @@ using Bytes = std::vector<std::byte>;
 using Values = std::vector<float>;
 
 constexpr std::array types{DType::fp32, DType::fp64, DType::fp16, DType::bf16};
-constexpr std::size_t length = 8704;  // more than a tile of any type
-constexpr std::size_t area_bytes = length * sizeof(double);
+constexpr std::size_t short_length = 256;
+constexpr std::size_t area_bytes = 2 * cuda::kTileBytes + 4096;  // for a long one, widened
 constexpr double eps = 0.75;
 
 // Small whole numbers, so that sums are exact in every type and in any order.
@@ -40,19 +40,20 @@ class Check {
         memory_(device_.allocate(3 * area_bytes)),
         stream_(device_.make_stream()) {}
 
-  // Packs into the next type and takes the mean back again.
-  void casts(DType type, std::size_t tensors, bool measured) {
+  // Packs about `length` elements into the next type, and takes the mean back again.
+  void casts(DType type, std::size_t length, std::size_t tensors, bool measured) {
     const auto wire = static_cast<DType>((static_cast<std::size_t>(type) + 1) % types.size());
-    const Values source = pattern(0);
+    const Values source = pattern(length, 0);
     upload(area(0), convert(source, type));
-    upload(area(1), convert(pattern(1), wire));  // for the gaps to overwrite
-    device_.zero(stream(), area(2), area_bytes);
+    upload(area(1), convert(pattern(length, 1), wire));  // for the gaps to overwrite
+    device_.zero(stream(), area(2), length * size_of(type));
 
     // A long aligned tensor, one that is not aligned, an absent one, empty ones, and a short one.
+    const std::size_t rest = length - 128;
     std::vector<Span> spans{
-        {area(0), 0, 8205}, {area(0) + size_of(type), 8208, 301}, {nullptr, 8513, 7}};
-    spans.resize(tensors - 1, {area(0), 8600, 0});
-    spans.push_back({area(0) + 16, 8601, 35});
+        {area(0), 0, rest - 3}, {area(0) + size_of(type), rest, 61}, {nullptr, rest + 65, 7}};
+    spans.resize(tensors - 1, {area(0), rest + 80, 0});
+    spans.push_back({area(0) + 16, rest + 81, 35});
     Values packed(length);
     for (const Span& span : spans) {
       if (span.source == nullptr) continue;
@@ -72,11 +73,12 @@ class Check {
   }
 
   void sum(DType type) {
-    Values total = pattern(0);
+    constexpr std::size_t length = short_length;
+    Values total = pattern(length, 0);
     for (std::size_t at = 0; at < length; ++at) total[at] += value_at(at, 1);
     total.resize(length - 3);
-    upload(area(0), convert(pattern(0), type));
-    upload(area(1), convert(pattern(1), type));
+    upload(area(0), convert(pattern(length, 0), type));
+    upload(area(1), convert(pattern(length, 1), type));
     device_.sum(stream(), {{area(0), area(1)}, area(0), type, total.size(), 2});
     expect("sum", type, area(0), convert(total, type, 2));
   }
@@ -85,7 +87,7 @@ class Check {
   void allreduce(DType type, BucketMemory& bucket) {
     const auto ranks = static_cast<std::size_t>(members_.size());
     const std::size_t turns = (ranks + 15) / 16;
-    Values mine(length - 5);
+    Values mine(short_length - 5);
     Values total(mine.size());
     for (std::size_t at = 0; at < mine.size(); ++at) {
       for (std::size_t rank = at % turns; rank < ranks; rank += turns) {
@@ -114,7 +116,7 @@ class Check {
   Stream stream() const { return stream_.get(); }
   std::byte* area(std::size_t index) const { return memory_.get() + index * area_bytes; }
 
-  static Values pattern(std::size_t seed) {
+  static Values pattern(std::size_t length, std::size_t seed) {
     Values values(length);
     for (std::size_t at = 0; at < length; ++at) values[at] = value_at(at, seed);
     return values;
@@ -166,14 +168,15 @@ class Check {
 }  // namespace
 
 std::string self_check(Transport& transport, const Membership& members) {
-  const BucketShape shape{length, 1, DType::fp64, DType::fp64};
+  const BucketShape shape{short_length, 1, DType::fp64, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
   Check check(transport, members);
   for (const DType type : types) {
-    for (const std::size_t tensors : {9U, cuda::kFewSegments + 1}) {
-      check.casts(type, tensors, false);
-      check.casts(type, tensors, true);
-    }
+    // Each of the four is a kernel of its own.
+    check.casts(type, short_length, 9, false);
+    check.casts(type, short_length, cuda::kFewSegments + 1, false);
+    check.casts(type, short_length, cuda::kFewSegments + 1, true);
+    check.casts(type, cuda::kTileBytes / size_of(type) + short_length, 9, true);
     check.sum(type);
   }
   for (const DType type : types) check.allreduce(type, *buckets[0]);

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from brigade import _C
+from brigade._ddp.company import Lookout
 from brigade._ddp.options import Options
 from brigade._group import group_for
 
@@ -33,12 +34,13 @@ class Reducer:
         self.options = options
         self.ignored = ignored
         self.sync_buffers = True
+        self.static_graph = False
         self.connected = False
         self.native = _C.Reducer(*self._describe())
 
     def connect(self, state: Named) -> None:
         """Collective. Overwrites the tensors of `state` with rank 0's."""
-        self.native.connect(group_for(self.group), state)
+        self.native.connect(group_for(self.group), state, Lookout(self))
         self.connected = True
 
     def state(self, buffers: bool) -> Named:

@@ -148,6 +148,7 @@ class DistributedDataParallel(TorchDDP):
         self._has_rebuilt_buckets = self.reducer.native.rounds > 0
         if self.require_backward_grad_sync:
             self.reducer.sync_buffers = self.broadcast_buffers
+            self.reducer.static_graph = self.static_graph
             self.reducer.prepare_for_backward(list(_find_tensors(output)))
         else:
             self.reducer.native.disarm()

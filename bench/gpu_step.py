@@ -1,0 +1,128 @@
+"""A training step's time and memory on GPUs: brigade beside torch's own DDP on NCCL.
+
+Example:
+  torchrun --nproc-per-node gpu bench/gpu_step.py
+"""
+
+import argparse
+import copy
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import brigade
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as StockDDP
+
+GPU = "cuda"
+STEPS_IN_ROUND = 5  # with no wait between them, so that the host may run ahead
+
+Wrap = Callable[[nn.Module], nn.Module]
+
+
+def transformer() -> tuple[nn.Module, Tensor]:
+    layers = (nn.TransformerEncoderLayer(768, 12, 3072, 0, batch_first=True) for _ in range(12))
+    return nn.Sequential(*layers), torch.randn(8, 256, 768)
+
+
+def resnet50() -> tuple[nn.Module, Tensor]:
+    from torchvision import models  # type: ignore
+
+    return models.resnet50(), torch.randn(32, 3, 224, 224)
+
+
+class Trainer:
+    def __init__(self, wrap: Wrap, module: nn.Module, batch: Tensor) -> None:
+        self.model = wrap(copy.deepcopy(module).to(GPU))
+        self.batch = batch.to(GPU)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
+        self.step()
+        self.first_gradient = torch.cat([g.flatten().cpu() for g in self.gradients()])
+
+    def gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.model.parameters() if p.grad is not None]
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        self.model(self.batch).sin().mean().backward()
+        self.optimizer.step()
+
+    def seconds(self) -> float:
+        """For one step, on the slowest rank."""
+        torch.cuda.synchronize()
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(STEPS_IN_ROUND):
+            self.step()
+        torch.cuda.synchronize()
+        seconds = torch.tensor((time.perf_counter() - start) / STEPS_IN_ROUND)
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return seconds.item()
+
+
+def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor) -> int:
+    """Of tensors and buckets, with no other model on the card. NCCL's buffers are left out."""
+    gc.collect()
+    trainer = Trainer(wrap, module, batch)
+    trainer.step()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.seconds()
+    ours = isinstance(trainer.model, brigade.DistributedDataParallel)
+    unseen_by_torch = sum(g.nbytes for g in trainer.gradients()) if ours else 0
+    return torch.cuda.max_memory_allocated() + unseen_by_torch
+
+
+def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
+    nccl = dist.new_group(backend="nccl")
+    wraps: dict[str, Wrap] = {
+        "stock": lambda m: StockDDP(m, process_group=nccl),
+        "stock, bucket views": lambda m: StockDDP(
+            m, process_group=nccl, gradient_as_bucket_view=True
+        ),
+        "brigade": brigade.DistributedDataParallel,
+    }
+    memory = {label: peak_bytes(wrap, module, batch) for label, wrap in wraps.items()}
+    trainers = {label: Trainer(wrap, module, batch) for label, wrap in wraps.items()}
+    expected = trainers["stock"].first_gradient
+    error = (trainers["brigade"].first_gradient - expected).norm() / expected.norm()
+    if not error < 1e-2:  # cuDNN's sums are not repeatable
+        raise SystemExit(f"{name}: brigade's gradient differs from stock DDP's by {error:.1e}")
+
+    times: dict[str, list[float]] = {label: [] for label in wraps}
+    order = random.Random(0)  # the same on every rank
+    for _ in range(rounds + 1):
+        for label in order.sample(list(wraps), len(wraps)):
+            times[label].append(trainers[label].seconds())
+    medians = {label: statistics.median(seconds[1:]) for label, seconds in times.items()}
+    if dist.get_rank() == 0:
+        print(f"\n{name}, {dist.get_world_size()} ranks; gradients agree within {error:.1e}")
+        for label, median in medians.items():
+            ratio = median / medians["stock"]
+            print(f"{label:20}{median * 1e3:9.2f} ms{ratio:7.3f} x{memory[label] / 2**20:8.0f} MiB")
+
+
+def main() -> None:
+    models = {"transformer": transformer, "resnet50": resnet50}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", choices=models, default="transformer")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be positive, not {arguments.rounds}")
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU here")
+
+    brigade.init()
+    torch.manual_seed(dist.get_rank())
+    compare(arguments.model, *models[arguments.model](), arguments.rounds)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

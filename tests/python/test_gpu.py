@@ -1,0 +1,245 @@
+"""The wrapper on real GPUs. Where there is only one, the ranks share it."""
+
+import copy
+import os
+import re
+import sys
+import time
+
+import brigade
+import pytest
+import torch
+import torch.distributed as dist
+from support import ranks
+from support.oracle import Net, assert_equal_on_all_ranks, check_rule_one, data
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as StockDDP
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU"),
+]
+
+GPU = "cuda"
+
+
+def on_gpus(function, size=2, **options):
+    def rank():
+        if torch.cuda.device_count() < size:  # NCCL shares a card only between "hosts"
+            os.environ.update(NCCL_HOSTID=f"rank-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        return function()
+
+    return ranks.run(rank, size, **{"timeout": 60, **options})
+
+
+def batch(*seed, **options):
+    return data(*seed, **options).to(GPU)
+
+
+def delay():
+    """Keeps the current stream busy for about 50 ms, so that the host runs ahead."""
+    torch.cuda._sleep(100_000_000)
+
+
+def train(model, steps, make_batch):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(make_batch(step, dist.get_rank())).square().mean().backward()
+        optimizer.step()
+
+
+def assert_trains_like_stock(module, make_batch, hook=None, **options):
+    twin = copy.deepcopy(module)
+    ours = brigade.DistributedDataParallel(module, bucket_tensors=2, **options)
+    stock = StockDDP(twin, process_group=dist.new_group(backend="nccl"))
+    for model in ours, stock:
+        if hook:
+            model.register_comm_hook(model.process_group, hook)
+        train(model, 10, make_batch)
+    for mine, theirs in zip(module.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(mine, theirs)
+        assert_equal_on_all_ranks(mine)
+
+
+@pytest.mark.parametrize(("size", "backend"), [(1, "brigade"), (2, "brigade"), (2, "nccl")])
+def test_weights_match_stock_ddp_on_nccl(size, backend):
+    on_gpus(lambda: assert_trains_like_stock(Net().to(GPU), batch), size, backend=backend)
+
+
+def test_a_communication_hook_matches_stock_ddp():
+    on_gpus(lambda: assert_trains_like_stock(Net().to(GPU), batch, default_hooks.allreduce_hook))
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_sync_batch_norm_runs_beside_the_buckets(static_graph):
+    def rank():
+        layers = nn.Linear(6, 6), nn.SyncBatchNorm(6), nn.Linear(6, 6), nn.SyncBatchNorm(6)
+        module = nn.Sequential(*layers, nn.Linear(6, 6)).to(GPU, torch.float64)
+        assert_trains_like_stock(module, batch, static_graph=static_graph)
+
+    on_gpus(rank)
+
+
+def skipping_layers(wrap, rank):
+    model = wrap(Net().to(GPU), bucket_tensors=2)
+    for step, paths in enumerate([("abcd", "abcd"), ("ad", "bcd"), ("dcba", "ab")]):
+        model.zero_grad()
+        model(batch(step, rank), paths[rank]).sum().backward()
+        yield model.module
+
+
+def accumulating(wrap, rank):
+    model = wrap(Net().to(GPU), bucket_tensors=3)
+    for step in range(4):
+        if step != 2:
+            model.zero_grad(set_to_none=step % 2 == 0)
+        with model.no_sync():
+            model(batch(step, rank, 0)).sum().backward()
+        model(batch(step, rank, 1)).sum().backward()
+        yield model.module
+
+
+def arriving_late(wrap, rank):
+    def twice(net, x):
+        for _ in range(2):
+            x = checkpoint(net.a, x, use_reentrant=True)
+        return net.b(x)
+
+    model = wrap(Net().to(GPU), bucket_tensors=1)
+    for step, path in enumerate(["abcd", "abcd", twice]):
+        model.zero_grad()
+        model(batch(step, rank).requires_grad_(), path).sum().backward()
+        yield model.module
+
+
+def two_models(wrap, rank):
+    both = nn.ModuleList([Net().to(GPU), Net().to(GPU)])
+    first, second = (wrap(net, bucket_tensors=2) for net in both)
+    for step in range(3):
+        both.zero_grad()
+        second(first(batch(step, rank)), "ab" if rank else "abcd").sum().backward()
+        yield both
+
+
+def on_a_slow_side_stream(wrap, rank):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model = wrap(Net().to(GPU), bucket_tensors=2)
+    for step in range(3):
+        with torch.cuda.stream(side):
+            model.zero_grad()
+            loss = model(batch(step, rank)).sum()
+            delay()
+            loss.backward()
+            for _ in range(20):  # takes whatever memory the swap has freed
+                torch.full((6, 6), torch.nan, dtype=torch.float64, device=GPU)
+        torch.cuda.current_stream().wait_stream(side)
+        yield model.module
+        side.wait_stream(torch.cuda.current_stream())
+
+
+@pytest.mark.parametrize(
+    "script", [skipping_layers, accumulating, arriving_late, two_models, on_a_slow_side_stream]
+)
+def test_gradients_are_the_mean(script):
+    on_gpus(lambda: check_rule_one(script))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "accumulate", "mean"),
+    [
+        (torch.float16, [40000, 40000], "native", 40000),
+        (torch.float16, [2**-24, 2**-24], "fp32", 2**-24),
+        (torch.bfloat16, [256, 1, 1, 0], "fp32", 64.5),
+    ],
+)
+def test_a_16_bit_mean_loses_nothing_on_the_way(dtype, values, accumulate, mean):
+    def rank():
+        layer = nn.Linear(1001, 1, bias=False, dtype=dtype, device=GPU)
+        model = brigade.DistributedDataParallel(layer, accumulate=accumulate)
+        model(torch.full((1001,), values[dist.get_rank()], dtype=dtype, device=GPU)).backward()
+        return layer.weight.grad.unique().tolist()
+
+    assert on_gpus(rank, len(values)) == [[mean]] * len(values)
+
+
+def test_kept_gradients_never_change():
+    def rank():
+        model = brigade.DistributedDataParallel(Net().to(GPU))
+        kept = []
+        for step in range(4):
+            model.zero_grad()
+            model(batch(step, dist.get_rank())).sum().backward()
+            kept.append((model.module.a.weight.grad, model.module.a.weight.grad.clone()))
+        assert all(torch.equal(*pair) for pair in kept)
+
+    on_gpus(rank)
+
+
+def test_backward_returns_before_the_gpu_has_run_it():
+    def rank():
+        model = brigade.DistributedDataParallel(Net().to(GPU), bucket_tensors=2)
+        train(model, 3, batch)
+        model.zero_grad()
+        loss = model(batch(0)).sum()
+        for _ in range(20):
+            delay()
+        before_backward = torch.cuda.Event()
+        before_backward.record()
+        loss.backward()
+        assert not before_backward.query()
+        torch.cuda.synchronize()
+
+    on_gpus(rank)
+
+
+def test_the_swap_gives_gradient_memory_back_to_torch():
+    def rank():
+        layer = nn.Linear(2048, 2048, device=GPU)
+        model = brigade.DistributedDataParallel(layer)
+        x = torch.ones(1, 2048, device=GPU)
+        model(x).sum().backward()  # cuBLAS takes its workspace
+        model.zero_grad()
+        before = torch.cuda.memory_allocated()
+        model(x).sum().backward()
+        assert torch.cuda.memory_allocated() - before < layer.weight.nbytes / 10
+        assert layer.weight.grad.eq(1).all()
+
+    on_gpus(rank)
+
+
+def test_ranks_on_one_card_are_refused():
+    def rank():
+        with pytest.raises(
+            brigade.UsageError, match="rank 0 and rank 1 are on the same card, GPU-"
+        ):
+            brigade.DistributedDataParallel(Net().to("cuda:0"))
+
+    ranks.run(rank, 2)
+
+
+def test_a_peer_that_never_arrives_leaves_the_gpu_usable():
+    def rank():
+        model = brigade.DistributedDataParallel(Net().to(GPU), bucket_tensors=2)
+        train(model, 2, batch)
+        if dist.get_rank() == 1:
+            return time.sleep(25)
+        with pytest.raises(brigade.TimeoutError, match="rank 1 did not arrive"):
+            train(model, 1, batch)
+        torch.cuda.synchronize()
+        assert torch.ones(3, device=GPU).sum().item() == 3
+
+    on_gpus(rank, timeout=20)
+
+
+def test_init_gives_each_rank_its_own_gpu():
+    program = "import brigade, torch; brigade.init(); print(f'<{torch.cuda.current_device()}>')"
+    finished = ranks.launch("torchrun", 2, "--no-python", sys.executable, "-c", program)
+    assert finished.returncode == 0, finished.stderr
+    expected = ["0", "1" if torch.cuda.device_count() > 1 else "0"]
+    assert sorted(re.findall(r"<(\d+)>", finished.stdout)) == expected
