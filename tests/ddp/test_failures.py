@@ -12,6 +12,7 @@ from brigade import DistributedDataParallel as DDP
 from support import ranks
 from support.oracle import Net, data
 from torch import nn
+from torch.distributed.tensor import distribute_module
 from torch.utils.checkpoint import checkpoint
 
 
@@ -169,6 +170,7 @@ BAD_OPTIONS = [
 
 def test_bad_options_are_refused_at_construction_without_waiting_for_peers():
     def check():
+        sharded = distribute_module(Net(), dist.init_device_mesh("cpu", (2,)))
         if dist.get_rank() == 0:
             for options, words in BAD_OPTIONS:
                 with pytest.raises(brigade.UsageError, match=words):
@@ -177,6 +179,8 @@ def test_bad_options_are_refused_at_construction_without_waiting_for_peers():
                 DDP(Net().requires_grad_(False))
             with pytest.raises(brigade.UsageError, match="on the device meta"):
                 DDP(Net().to("meta"))
+            with pytest.raises(brigade.UsageError, match=r"DTensor parameters such as a\.weight"):
+                DDP(sharded)
             with pytest.raises(TypeError, match="bucket_size"):
                 DDP(Net(), bucket_size=1)
             with pytest.raises(brigade.UsageError, match="wire_type is not an option"):

@@ -1,5 +1,6 @@
 """brigade.patch."""
 
+import abc
 import inspect
 from typing import Any
 
@@ -21,7 +22,7 @@ def patch(**options: Any) -> None:
     if unknown := sorted(options.keys() - known):
         raise UsageError(f"{unknown[0]} is not an option. Use any of: {', '.join(sorted(known))}.")
 
-    class StandIn(type):
+    class StandIn(abc.ABCMeta):
         def __instancecheck__(cls, instance: object) -> bool:
             """Frameworks unwrap whatever is an instance of this name, whoever wrapped it."""
             if cls is Patched:

@@ -254,7 +254,14 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
         if arguments.get(name) is not None and arguments[name] is not False:
             _refuse(name, reason)
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-    if not any(p.requires_grad for name, p in module.named_parameters() if name not in ignored):
+    parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
+    for name, parameter in parameters.items():
+        # Given a device_mesh, torch would put new local parameters in their place at every forward.
+        if hasattr(parameter, "device_mesh"):
+            _refuse(
+                f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend"
+            )
+    if not any(p.requires_grad for p in parameters.values()):
         raise UsageError(
             f"{type(module).__name__} has no trainable parameter, so there is nothing to average. "
             "Use it without the wrapper, or unfreeze a parameter first."
