@@ -162,6 +162,21 @@ def test_a_group_splits_as_a_mesh_on_gpus_would_have_it():
     assert ranks.run(work, 3) == [4, 2, 4]
 
 
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
+def test_the_group_knows_its_name_its_count_and_its_device(debug):
+    def work():
+        group, gpu = dist.group.WORLD, torch.device("cuda", 3)
+        assert type(group) is dist.ProcessGroup
+        total(1)
+        assert (group.name(), group._get_sequence_number_for_group()) == ("brigade", 1)
+        # What init_process_group does with its device_id.
+        assert group._get_backend(gpu).supports_splitting
+        group._get_backend(gpu).eager_connect_single_device(gpu)
+        assert group.bound_device_id == gpu
+
+    ranks.run(work, 1, env={"TORCH_DISTRIBUTED_DEBUG": debug, "CUDA_VISIBLE_DEVICES": ""})
+
+
 def test_torchs_detailed_debugging_wraps_it():
     def work():
         assert hasattr(dist.group.WORLD._get_backend(torch.device("cpu")), "wrapped_pg")

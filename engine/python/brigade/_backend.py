@@ -17,13 +17,13 @@ def register() -> None:
     atexit.register(_end_groups)
 
 
-def _create(group: Any, options: Any) -> _C.Backend:
+def _create(group: Any, options: Any) -> dist.ProcessGroup:
     if options is not None and not isinstance(options, _distributed_c10d.Backend.Options):
         raise _C.UsageError(
             f"pg_options must be None or ProcessGroupNCCL.Options, not {type(options).__name__}."
         )
     ranks = group.global_ranks_in_group  # empty for the default group
-    return _C.Backend(
+    backend = _C.Backend(
         group.store,
         group.group_id if ranks else "world",
         group.group_rank,
@@ -31,6 +31,12 @@ def _create(group: Any, options: Any) -> _C.Backend:
         options._timeout if isinstance(options, _C.BackendOptions) else chosen(group.timeout),
         options,
     )
+    front = backend
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # torch wraps only a bare backend
+        front = distributed_c10d._create_process_group_wrapper(
+            backend, group.group_id, group.store, group.group_rank, group.group_size, group.timeout
+        )
+    return _C.make_process_group(group.store, backend, front)
 
 
 def _end_groups() -> None:

@@ -171,6 +171,8 @@ void Backend::setGroupUid(const std::string& uid) {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
+  setBoundDeviceId(device);
+  if (on_bound) on_bound(device);
   if (const auto nccl = links()->nccl) {
     nccl->setBoundDeviceId(device);
     nccl->eagerConnectSingleDevice(device);

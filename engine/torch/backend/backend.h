@@ -33,6 +33,8 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override;
   void setGroupUid(const std::string& uid) override;
   void eagerConnectSingleDevice(at::Device device) override;
+  // Told the device that the call above binds the backend to.
+  std::function<void(at::Device)> on_bound;
   // Every rank counts its collectives from zero, so there is nothing to agree on.
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return sequence_; }

@@ -3,7 +3,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "torch/backend/backend.h"
+#include "torch/backend/process_group.h"
 
 namespace brigade {
 
@@ -32,6 +32,15 @@ void bind_backend(pybind11::module_& module) {
       .def_property_readonly("options", &Backend::getBackendOptions)
       // new_group calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
+
+  // Python sees a plain ProcessGroup, which batch_isend_irecv insists on.
+  module.def("make_process_group",
+             [](const TorchStore& store, Backend* backend,
+                c10d::Backend* front) -> c10::intrusive_ptr<c10d::ProcessGroup> {
+               return c10::make_intrusive<backend::ProcessGroup>(
+                   store, c10::intrusive_ptr<Backend>::reclaim_copy(backend),
+                   c10::intrusive_ptr<c10d::Backend>::reclaim_copy(front));
+             });
 }
 
 }  // namespace brigade

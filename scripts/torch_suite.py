@@ -1,0 +1,103 @@
+"""Runs the CPU tests of torch's distributed_test on each backend, and compares the outcomes."""
+
+import argparse
+import collections
+import concurrent.futures
+import multiprocessing
+import os
+import re
+import sys
+import unittest
+from typing import Any
+
+# These stay locked. torch's Python refuses monitored_barrier on other backends, the next builds no
+# model for them, and the last is skipped for a second reason.
+LOCKED = "monitored_barrier|accumulate_gradients_no_sync|barrier_timeout_global"
+
+
+def load_cases(backend: str, ranks: int) -> Any:
+    """The suite's test class. Importing it fixes the backend for this process."""
+    os.environ.update(BACKEND=backend, WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
+    import torch._dynamo  # noqa: F401  (once, and not in every rank that makes an optimizer)
+    from torch.testing._internal import common_distributed
+
+    import brigade  # noqa: F401
+
+    for feature in ["plugin", "ddp", "subgroup", "gpu", "cuda"]:
+        common_distributed.DistTestCases.backend_feature[feature].add("brigade")
+    from torch.testing._internal.distributed import distributed_test as suite
+
+    class Cases(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+        def setUp(self) -> None:
+            super().setUp()
+            # The suite's own way starts a fresh interpreter, and so imports torch, for each rank.
+            self._start_processes(multiprocessing.get_context("fork").Process)
+
+    if backend == "brigade":
+        unlock(Cases)
+    return Cases
+
+
+def unlock(cases: Any) -> None:
+    """Lets the tests run that are skipped only because they ask for Gloo or MPI by name."""
+    for name in unittest.defaultTestLoader.getTestCaseNames(cases):
+        test = getattr(cases, name)
+        reason = getattr(test, "__unittest_skip_why__", "")
+        if re.search("gloo|only mpi", reason, re.IGNORECASE) and not re.search(LOCKED, name):
+            test.__unittest_skip__ = False
+
+
+def run_test(cases: Any, name: str, ranks: int) -> unittest.TestResult:
+    os.environ["WORLD_SIZE"] = str(ranks)
+    result = unittest.TestResult()
+    cases(name).run(result)
+    return result
+
+
+def run_suite(backend: str, ranks: int, pattern: str) -> dict[str, str]:
+    """Each test's outcome: "passed", "skipped" or "failed"."""
+    cases = load_cases(backend, ranks)
+    outcomes = {}
+    for name in unittest.defaultTestLoader.getTestCaseNames(cases):
+        if not re.search(pattern, name):
+            continue
+        result = run_test(cases, name, ranks)
+        if any("small world size" in reason for _, reason in result.skipped):
+            result = run_test(cases, name, 8)
+        troubles = [text for _, text in result.errors + result.failures]
+        outcomes[name] = "failed" if troubles else "skipped" if result.skipped else "passed"
+        reasons = [reason for _, reason in result.skipped]
+        print(backend, name, outcomes[name], *reasons, *troubles, flush=True)
+    return outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/torch-suite", description=__doc__)
+    parser.add_argument("--backend", action="append", choices=["brigade", "gloo"])
+    parser.add_argument("--ranks", type=int, default=4, help="some tests take 8 regardless")
+    parser.add_argument("-k", default="", metavar="REGEX", help="only the tests that match")
+    options = parser.parse_args()
+
+    results = {}
+    for backend in options.backend or ["brigade", "gloo"]:
+        context = multiprocessing.get_context("fork")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+            job = process.submit(run_suite, backend, options.ranks, options.k)
+            results[backend] = job.result()
+
+    for backend, outcomes in results.items():
+        counts = collections.Counter(outcomes.values())
+        print(
+            f"{backend}:", *(f"{counts[kind]} {kind}" for kind in ["passed", "skipped", "failed"])
+        )
+    for name in next(iter(results.values())):
+        if len({outcomes[name] for outcomes in results.values()}) > 1:
+            print(f"  {name}:", *(f"{backend} {each[name]}" for backend, each in results.items()))
+    ours = results.get("brigade", {})
+    return 1 if "failed" in ours.values() or not any(results.values()) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,115 @@
+#include "core/launcher.h"
+
+#include <brigade/error.h>
+
+#include <map>
+
+#include "support/catch.h"
+
+namespace brigade {
+namespace {
+
+using Settings = std::map<std::string, std::string>;
+
+// The second's values win.
+Settings operator+(const Settings& outer, Settings inner) {
+  inner.insert(outer.begin(), outer.end());
+  return inner;
+}
+
+Launch launch_with(const Settings& settings) {
+  return detect_launch([&](const char* name) {
+    return settings.contains(name) ? std::optional(settings.at(name)) : std::nullopt;
+  });
+}
+
+std::string objection(const Settings& settings) {
+  try {
+    launch_with(settings);
+  } catch (const UsageError& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+bool is(const Launch& launch, Launcher launcher, int rank, int size) {
+  return launch.launcher == launcher && launch.rank == rank && launch.size == size;
+}
+
+const Settings batch_script{{"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "16"}};
+const Settings srun = batch_script + Settings{{"SLURM_STEP_ID", "2"},
+                                              {"SLURM_PROCID", "5"},
+                                              {"SLURM_LOCALID", "1"},
+                                              {"SLURM_STEP_NUM_TASKS", "8"},
+                                              {"SLURM_STEP_NODELIST", "gpu[07-08]"}};
+const Settings mpirun{{"OMPI_COMM_WORLD_RANK", "3"},
+                      {"OMPI_COMM_WORLD_SIZE", "4"},
+                      {"OMPI_COMM_WORLD_LOCAL_RANK", "1"}};
+const Settings by_hand{
+    {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "head"}, {"MASTER_PORT", "29500"}};
+const Settings torchrun =
+    by_hand + Settings{{"TORCHELASTIC_RUN_ID", "a"}, {"TORCHELASTIC_USE_AGENT_STORE", "True"}};
+
+TEST_CASE("the innermost launcher counts") {
+  CHECK(is(launch_with(srun), Launcher::srun, 5, 8));
+  CHECK(is(launch_with(srun + mpirun), Launcher::mpirun, 3, 4));
+  CHECK(is(launch_with(srun + mpirun + torchrun), Launcher::torchrun, 1, 2));
+  CHECK(launch_with(torchrun).store_is_served);
+  CHECK_FALSE(launch_with(by_hand).store_is_served);
+  CHECK(launch_with(mpirun).local_rank == 1);
+}
+
+TEST_CASE("PMI's variables mean mpirun, unless srun set them") {
+  const Settings pmi{{"PMI_RANK", "2"}, {"PMI_SIZE", "3"}};
+  CHECK(is(launch_with(pmi), Launcher::mpirun, 2, 3));
+  CHECK(is(launch_with(srun + pmi), Launcher::srun, 5, 8));
+  CHECK(is(launch_with(srun + pmi + Settings{{"MPI_LOCALRANKID", "0"}}), Launcher::mpirun, 2, 3));
+}
+
+TEST_CASE("a process outside any step is one rank") {
+  CHECK(is(launch_with({}), Launcher::none, 0, 1));
+  CHECK(is(launch_with(batch_script), Launcher::none, 0, 1));
+  for (const char* shell : {"4294967290", "-6"}) {
+    CHECK(is(launch_with(batch_script + Settings{{"SLURM_STEP_ID", shell}}), Launcher::none, 0, 1));
+  }
+  CHECK_FALSE(launch_with({{"MASTER_ADDR", "elsewhere"}}).address);
+}
+
+TEST_CASE("srun's address is its first host, and its port is the step's own") {
+  const auto address = [](const char* hosts) {
+    return launch_with(srun + Settings{{"SLURM_STEP_NODELIST", hosts}}).address.value_or("none");
+  };
+  CHECK(address("gpu[07-09,12],cpu3") == "gpu07");
+  CHECK(address("a-1,b[2-3]") == "a-1");
+  CHECK(address("r[2,4]n[010-011].x") == "r2n010.x");
+  CHECK(address("only") == "none");
+
+  const auto port = launch_with(srun).port;
+  CHECK(port >= 1024);
+  CHECK(port < 32768);
+  CHECK(launch_with(srun + Settings{{"SLURM_PROCID", "0"}}).port == port);
+  CHECK(launch_with(srun + Settings{{"SLURM_STEP_ID", "3"}}).port != port);
+  CHECK(launch_with(srun + Settings{{"SLURM_JOB_ID", "78"}}).port != port);
+  CHECK(launch_with(srun + Settings{{"MASTER_PORT", "4000"}}).port == 4000);
+  CHECK(launch_with(srun + Settings{{"MASTER_ADDR", "head"}}).address == "head");
+}
+
+TEST_CASE("variables that a wrapper copied from the launcher leave the launcher in charge") {
+  const Settings copied{{"RANK", "3"}, {"WORLD_SIZE", "4"}};
+  CHECK(is(launch_with(mpirun + copied), Launcher::mpirun, 3, 4));
+}
+
+TEST_CASE("variables that make no sense are named") {
+  CHECK(objection(by_hand + Settings{{"RANK", "2"}}) ==
+        "RANK=2 is not valid. Use a number from 0 to 1.");
+  CHECK(objection(by_hand + Settings{{"MASTER_PORT", "http"}}).starts_with("MASTER_PORT=http"));
+  CHECK(objection({{"RANK", "0"}, {"WORLD_SIZE", "2"}}).find("MASTER_ADDR is not") !=
+        std::string::npos);
+  CHECK(objection({{"WORLD_SIZE", "2"}}).starts_with("WORLD_SIZE is set, but RANK is not"));
+  CHECK(objection(mpirun + by_hand).starts_with("WORLD_SIZE is 2, but mpirun started 4 ranks"));
+  CHECK(objection({{"OMPI_COMM_WORLD_RANK", "0"}}).ends_with("not OMPI_COMM_WORLD_SIZE."));
+  CHECK(objection(srun + Settings{{"SLURM_STEP_NODELIST", "n[1"}}).ends_with("list of hosts."));
+}
+
+}  // namespace
+}  // namespace brigade
