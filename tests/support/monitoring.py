@@ -169,9 +169,9 @@ class Known(nn.Module):
 class Reference:
     """Adam on the whole of Known, in one process, with the gradients' norm clipped to `clip`."""
 
-    def __init__(self, clip=None):
+    def __init__(self, clip=None, steps=0):
         self.clip = clip
-        self.steps = 0
+        self.steps = steps
         self.weights = {name: Term(name).weight.detach().double() for name in SHAPES}
         self.moments = dict.fromkeys(SHAPES, (0, 0))
 
@@ -192,9 +192,9 @@ class Reference:
         return by_kind(found)
 
 
-def expect_training(monitor, train, folder, clip=None, steps=3, tolerance=2e-5):
+def expect_training(monitor, train, folder, clip=None, steps=3, tolerance=2e-5, head_start=0):
     """`train(step)` takes a step of Known."""
-    reference = Reference(clip)
+    reference = Reference(clip, head_start)
     for step in range(1, steps + 1):
         train(step)
         expected = reference.step(step)

@@ -86,6 +86,9 @@ class Zero0Adapter(DeepSpeedAdapter):
     def handles_overflow(self) -> bool:
         return bool(self._scaling().dynamic_loss_scale) and self.loss_scale() > 1
 
+    def steps_taken(self) -> int:
+        return max(super().steps_taken() - 1, 0)  # it makes its state by a step with zeros
+
     def _scaling(self) -> Any:
         return getattr(self.optimizer, "loss_scale_config", self.optimizer)
 

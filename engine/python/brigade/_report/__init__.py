@@ -1,0 +1,1 @@
+"""`brigade report`: reads a monitor's files, and draws them on one page."""

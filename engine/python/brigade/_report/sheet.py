@@ -1,0 +1,188 @@
+"""Reads a CSV file as brigade wrote it, or as a spreadsheet saved it again."""
+
+import codecs
+import csv
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from brigade._C import UsageError
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 50
+_SAMPLE_BYTES = 1 << 20
+_CHUNK_ROWS = 1 << 16
+
+# What spreadsheets and data frames write for no value.
+_NOTHING = {"", "-", "nan", "na", "n/a", "#n/a", "#num!", "#div/0!", "null", "none", "<na>"}
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+
+
+class Sheet:
+    """The columns that are asked for, by name, whatever their order and whatever else there is."""
+
+    def __init__(self, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> None:
+        self.path = path
+        self.notes: list[str] = []
+        self._required = columns
+        self._columns = [*columns, *optional]
+        self._encoding = _encoding_of(path)
+        self._delimiter = ","
+        self._mark: str | None = None
+
+    def chunks(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
+        """Some rows' line numbers, and then their cells, column by column."""
+        with self.path.open(encoding=self._encoding, errors="replace", newline="") as file:
+            skipped, header = self._find_header(file)
+            places = [header.index(c) if c in header else -1 for c in self._columns]
+            pick = operator.itemgetter(*places)
+            width = max(index for index, name in enumerate(header) if name) + 1
+            text = (line.replace("\0", "") for line in file)  # a crash can leave these
+            reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=True)
+            lines, rows, short = [], [], 0
+            try:
+                for row in reader:
+                    line = skipped + reader.line_num
+                    if len(row) < width or not row[places[0]].strip().isdigit():
+                        if _is_filler(row, header):
+                            continue
+                        if short:
+                            self._refuse_short(short)
+                        if len(row) <= max(places):
+                            short = line
+                            continue
+                    elif short:
+                        self._refuse_short(short)
+                    if len(row) > len(header) and any(map(str.strip, row[len(header) :])):
+                        raise UsageError(
+                            f"{self.path}, line {line}: it has {len(row)} cells, and the header "
+                            f"{len(header)}. Put quotes around a cell with a '{self._delimiter}'."
+                        )
+                    row.append("")  # for a column that is not there
+                    lines.append(line)
+                    rows.append(pick(row))
+                    if len(rows) == _CHUNK_ROWS:
+                        yield lines, list(zip(*rows, strict=True))
+                        lines, rows = [], []
+            except csv.Error as error:
+                raise UsageError(
+                    f"{self.path}, line {skipped + reader.line_num}: {error}."
+                ) from None
+            if short:
+                self.notes.append(f"{self.path.name} ends in half a row, which is left out.")
+            if rows:
+                yield lines, list(zip(*rows, strict=True))
+
+    def wholes(self, column: str, lines: list[int], cells: Sequence[str], blank: Any) -> list[int]:
+        """`blank` stands for an empty cell. If it is None, that is an error."""
+        known = {}
+        for cell in set(cells):
+            text = _bare(cell)
+            if _GROUPED.fullmatch(text):
+                text = re.sub("[.,]", "", text)
+            value = blank if text.lower() in _NOTHING else _whole(text)
+            if value is None:
+                self._refuse(lines[cells.index(cell)], column, cell, "a whole number")
+            known[cell] = value
+        return [known[cell] for cell in cells]
+
+    def learn_decimal_mark(self, *columns: Sequence[str]) -> None:
+        """From the first number that can be read in one way only."""
+        for cell in itertools.chain(*columns) if self._mark is None else ():
+            marks = re.findall("[.,]", text := _bare(cell).removesuffix("%"))
+            if marks and marks.count(marks[-1]) == 1 and not _GROUPED.fullmatch(text):
+                self._mark = marks[-1]
+                return
+
+    def numbers(self, column: str, lines: list[int], cells: Sequence[str]) -> list[float]:
+        if self._mark == "." or (self._mark is None and self._delimiter == ","):
+            try:
+                return list(map(float, cells))
+            except ValueError:
+                pass
+        return [self._number(column, line, cell) for line, cell in zip(lines, cells, strict=True)]
+
+    def _number(self, column: str, line: int, cell: str) -> float:
+        text = _bare(cell)
+        if text.lower() in _NOTHING:
+            return math.nan
+        if (
+            self._mark is None
+            and _GROUPED.fullmatch(text)
+            and (self._delimiter != "," or "," in text)
+        ):
+            raise UsageError(
+                f'{self.path}, line {line}: the {column} "{cell}" may have a decimal mark or a '
+                "thousands separator. Save the numbers with more decimals."
+            )
+        mark, separator = ",." if self._mark == "," else ".,"
+        if separator in text and not _GROUPED.fullmatch(text.partition(mark)[0]):
+            self._refuse(line, column, cell, f"a number with the decimal mark '{mark}'")
+        text = text.replace(separator, "").replace(mark, ".").replace("∞", "inf")
+        text = f"-{text[1:-1]}" if text[0] + text[-1] == "()" else text
+        try:
+            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            return self._refuse(line, column, cell, "a number")
+
+    def _find_header(self, file: Any) -> tuple[int, list[str]]:
+        best: list[str] = []
+        for number in range(1, _MOST_TITLE_LINES):
+            line = file.readline(_SAMPLE_BYTES // 16).replace("\0", "")
+            for self._delimiter in _DELIMITERS:
+                header = _labels(next(csv.reader([line], delimiter=self._delimiter), []))
+                if set(self._required) <= set(header):
+                    if twice := [name for name in self._columns if header.count(name) > 1]:
+                        raise UsageError(f"{self.path} has two columns named {twice[0]}. Keep one.")
+                    return number, header
+                best = max(best, [name for name in self._required if name in header], key=len)
+        lacking = ", ".join([name for name in self._required if name not in best][:5])
+        raise UsageError(f"{self.path} is not a monitor's table: it has no header with {lacking}.")
+
+    def _refuse(self, line: int, column: str, cell: str, wanted: str) -> Any:
+        raise UsageError(f'{self.path}, line {line}: the {column} "{cell:.60}" is not {wanted}.')
+
+    def _refuse_short(self, line: int) -> None:
+        raise UsageError(f"{self.path}, line {line}: it has too few cells. Mend or delete it.")
+
+
+def _encoding_of(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE_BYTES)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise UsageError(f"{path} is a workbook or an archive. Save it as CSV.")
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[:4].count(0) == 2:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"
+
+
+def _labels(row: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n\xa0\ufeff"').lower()) for cell in row]
+
+
+def _is_filler(row: list[str], header: list[str]) -> bool:
+    """An empty row, a comment, or the header once more."""
+    text = "".join(row).strip("\x1a").strip()
+    return not text or text.startswith("#") or _labels(row) == header
+
+
+def _bare(cell: str) -> str:
+    return re.sub("[\\s'\u2019]", "", cell).replace("\u2212", "-")
+
+
+def _whole(text: str) -> int | None:
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return int(value) if value.is_integer() and 0 <= value < 2**62 else None
