@@ -246,7 +246,7 @@ class Monitor:
 
     def _alert(self, alert: Alert | None) -> None:
         """NaN weights give the same alert for ever, so the log has the 1st, 10th, 100th, ..."""
-        key = alert and alert.kind == "nonfinite" and (alert.name, alert.ranks)
+        key = alert and (alert.kind, alert.name, alert.ranks)
         count = self._repeats[1] + 1 if key and key == self._repeats[0] else 1
         self._repeats = key, count
         if alert is None:
