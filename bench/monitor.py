@@ -18,11 +18,10 @@ import tempfile
 import time
 from collections.abc import Callable
 
+import brigade
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-
-import brigade
 
 KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")
 STEPS = 3
@@ -80,7 +79,9 @@ def with_torch(parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer) 
         ratio = mean / root
         assert parameter.grad is not None
         agreement = parameter.grad.sign().eq_(m.sign())
-        for kind, values in zip(KINDS, (m, v, mean.div_(root.add_(eps)), ratio, agreement), strict=True):
+        for kind, values in zip(
+            KINDS, (m, v, mean.div_(root.add_(eps)), ratio, agreement), strict=True
+        ):
             found[kind, name] = figures_of(values, kind in ("update", "ratio"))
     return found
 
@@ -148,7 +149,9 @@ def main() -> None:
         watch = KINDS if arguments.watch == "optimizer" else ("grad",)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            monitor = stack.enter_context(brigade.Monitor(model, optimizer, out=folder, watch=watch))
+            monitor = stack.enter_context(
+                brigade.Monitor(model, optimizer, out=folder, watch=watch)
+            )
             seconds = plain() + timed(monitor.flush) / STEPS
         if not times[monitored]:
             gradients = {("grad", n): figures_of(p.grad, False) for n, p in mine.items()}  # type: ignore[arg-type]
@@ -163,7 +166,9 @@ def main() -> None:
             times[variant].append(variant())
 
     base = statistics.median(times[plain])
-    lines = [f"{arguments.model}, {dist.get_world_size()} ranks: a plain step takes {base * 1e3:.1f} ms"]
+    lines = [
+        f"{arguments.model}, {dist.get_world_size()} ranks: a plain step takes {base * 1e3:.1f} ms"
+    ]
     costs = []
     for variant in variants[1:]:
         extras = [a - b for a, b in zip(times[variant], times[plain], strict=True)]

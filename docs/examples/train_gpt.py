@@ -9,6 +9,7 @@ import codecs
 import copy
 import os
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -112,6 +113,12 @@ def parse_arguments() -> tuple[argparse.Namespace, Tensor]:
     parser.add_argument("--steps", type=int, default=150, help="default: %(default)s")
     parser.add_argument("--wire-dtype", choices=["fp16", "bf16"], help="for brigade's run only")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: GPUs, if there are any")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=time.strftime("runs/demo-%Y%m%d-%H%M%S"),
+        help="the folder for the monitor's records and report (default: a new one in runs/)",
+    )
     if dist.get_rank() > 0:  # one rank is enough to print the help, or a mistake
         parser._print_message = lambda *_, **__: None  # type: ignore[method-assign]
     arguments = parser.parse_args()
@@ -153,6 +160,14 @@ def main() -> None:
             twin, process_group=dist.new_group(backend=peer), gradient_as_bucket_view=True
         )
     )
+    kinds = "grad", "update", "ratio", "direction"
+    every = min(arguments.steps, 5)  # so the median step has only the check for NaNs and spikes
+    try:
+        monitor = brigade.Monitor(
+            ours.model, ours.optimizer, out=arguments.out, watch=kinds, every=every
+        )
+    except brigade.UsageError as error:
+        sys.exit(f"scripts/demo: {error}" if speaks else 1)
     if speaks:
         weights = sum(p.numel() for p in model.parameters())
         ranks = f"{dist.get_world_size()} ranks on {'GPUs' if device.type == 'cuda' else 'CPUs'}"
@@ -174,7 +189,10 @@ def main() -> None:
     (first, last, seconds), (_, stock_last, stock_seconds) = ours.summary(), stock.summary()
     pairs = zip(model.parameters(), twin.parameters(), strict=True)
     difference = max((a - b).abs().max().item() for a, b in pairs)
+    monitor.close()
     if speaks:
+        print("report      ", end="", flush=True)
+        subprocess.run([sys.executable, "-m", "brigade", "report", arguments.out], check=False)
         print(f"loss        {first:.4f} -> {last:.4f} (stock DDP: {stock_last:.4f})")
         print(
             f"step time   {seconds * 1e3:.1f} ms (stock DDP: {stock_seconds * 1e3:.1f} ms, "

@@ -3,6 +3,7 @@
 import math
 import os
 
+import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,8 +16,6 @@ from support.monitoring import (
     known_gradient,
     read_csv,
 )
-
-import brigade
 
 WATCH = ["grad", "local_grad", *STATE_KINDS]
 
@@ -47,9 +46,8 @@ def poison_at(step):
 
 
 def hugging_face(folder):
-    from transformers import Trainer, TrainingArguments
-
     from brigade.huggingface import MonitorCallback
+    from transformers import Trainer, TrainingArguments
 
     class Constant(Trainer):
         def create_optimizer(self, *_, **__):
@@ -86,9 +84,8 @@ def hugging_face(folder):
 
 
 def lightning(folder):
-    from lightning.pytorch import LightningModule, Trainer
-
     from brigade.lightning import BrigadeStrategy, MonitorCallback
+    from lightning.pytorch import LightningModule, Trainer
 
     class Module(Known, LightningModule):
         def training_step(self, *_):

@@ -4,13 +4,12 @@ import logging
 import math
 import os
 
+import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import monitoring
 from support.monitoring import STATE_KINDS, Known, logged
-
-import brigade
 
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "hysteresis": 1}}

@@ -54,7 +54,7 @@ def test_the_benchmark_explains_a_mistake(size, bucket, words):
 def test_the_demo_learns_and_a_bf16_wire_stays_within_a_hundredth_of_fp32(tmp_path):
     text = tmp_path / "a text.txt"
     text.write_text((ROOT / "README.md").read_text() * 2, encoding="utf-16")
-    arguments = "--steps", "25", "--wire-dtype", "bf16", "--data", text
+    arguments = "--steps", "25", "--wire-dtype", "bf16", "--data", text, "--out", tmp_path
     result = ranks.launch(
         "mpirun", 2, ROOT / "docs/examples/train_gpt.py", *arguments, deadline=400
     )
@@ -62,6 +62,7 @@ def test_the_demo_learns_and_a_bf16_wire_stays_within_a_hundredth_of_fp32(tmp_pa
     first, last, stock = map(
         float, re.search(r"(\S+) -> (\S+) .*: (\S+)\)", result.stdout).groups()
     )
+    assert "blocks.0.qkv.1.weight" in (tmp_path / "report.html").read_text()
     assert last < first - 1
     assert last == pytest.approx(stock, rel=0.01)
     assert 0 < float(result.stdout.split()[-1]) < 0.05  # the weights differ, by the rounding only

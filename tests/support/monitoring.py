@@ -12,9 +12,8 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-
 from support import ranks
+from torch import nn
 
 STATE_KINDS = ("param", "exp_avg", "exp_avg_sq", "update", "ratio", "direction")
 

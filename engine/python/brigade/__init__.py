@@ -32,6 +32,6 @@ _backend.register()
 
 def __getattr__(name: str) -> object:
     """Imports a framework's integration on first use, so that none is a dependency."""
-    if name == "lightning":
+    if name in ("huggingface", "lightning"):
         return _importlib.import_module(f"brigade.{name}")
     raise AttributeError(f"module 'brigade' has no attribute '{name}'")

@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._C import UsageError
+from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._monitor.callback import MonitorOwner
 
 __all__ = ["BrigadeStrategy", "MonitorCallback"]

@@ -19,17 +19,19 @@ brigade report runs/a/stats.csv --output a.html
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="DIR", help="the monitor's `out`, or a stats.csv")
+    parser.add_argument(
+        "path", type=Path, metavar="DIR", help="the monitor's `out`, or a stats.csv"
+    )
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="the default is report.html in DIR"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    recorded = read_run(arguments.run)
+    recorded = read_run(arguments.path)
     output = arguments.output or recorded.folder
     output = output / "report.html" if output.is_dir() else output
-    if output.suffix.lower() == ".csv" or (output.exists() and output.samefile(arguments.run)):
+    if output.suffix.lower() == ".csv" or (output.exists() and output.samefile(arguments.path)):
         raise UsageError(f"the page would take the place of {output}. Name an .html file.")
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(render(recorded), "utf-8", "backslashreplace")
