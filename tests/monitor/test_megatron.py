@@ -171,7 +171,9 @@ def model_parallel():
 def failures(tmp_path_factory):
     jobs = {(s, size): (work, size, s, tmp_path_factory.mktemp("run")) for s, size in CASES}
     jobs["model parallel"] = (model_parallel, 4)
-    return monitoring.after_importing(["megatron.core.optimizer"], jobs, pretend_the_cpu_is_cuda)
+    return monitoring.after_importing(
+        ["megatron.core.distributed", "megatron.core.optimizer"], jobs, pretend_the_cpu_is_cuda
+    )
 
 
 @pytest.mark.parametrize(("setup", "size"), CASES)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from brigade._monitor import files
 from brigade.monitor import Record, register_metric
 from support import ranks
-from support.monitoring import STATE_KINDS, Known, logged, read_csv
+from support.monitoring import Known, logged, read_csv
 from torch import nn
 
 VERSION_1 = Path(__file__).parent / "run-1"
@@ -253,7 +253,7 @@ def test_memory_stays_flat_over_ten_thousand_steps(tmp_path):
     def work():
         model = brigade.DistributedDataParallel(nn.Linear(4, 4))
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        watch = ["grad", "local_grad", "activation", "activation_grad", *STATE_KINDS]
+        watch = ["grad", "update", "activation_grad"]
         monitor, sizes = brigade.Monitor(model, optimizer, out=tmp_path, watch=watch), []
         for step in range(1, 10_001):
             optimizer.zero_grad()

@@ -54,7 +54,7 @@ def render(run: Run) -> str:
         body += [
             _whole_model(run, kinds, axis),
             '<h2>Norms by layer</h2><input type="search" aria-label="Filter layers by name" '
-            'placeholder="Filter layers by name"><p>Each line has a log scale of its own. Red marks '
+            'placeholder="Filter layers by name"><p>Each line has a scale of its own. Red marks '
             "a step with a NaN or an infinity. Peak is the largest value over the median.</p>",
             *(_layers(run, kind, axis, kind == kinds[0]) for kind in kinds),
             _heat_maps(run, axis),
@@ -110,7 +110,7 @@ def _whole_model(run: Run, kinds: list[str], axis: Axis) -> str:
     if not figures:
         return ""
     return (
-        "<h2>The whole model</h2><p>Norms by step, on a log scale. Dashes mark alerts.</p>"
+        "<h2>The whole model</h2><p>By step. Norms have a log scale, and dashes mark alerts.</p>"
         f'<div class="wide">{"".join(figures)}</div>'
     )
 
@@ -121,7 +121,7 @@ def _layers(run: Run, kind: str, axis: Axis, opened: bool) -> str:
     peaks = {name: _peak(series, column) for name, series in layers.items()}
     note = ""
     if len(layers) > _MOST_LAYERS:
-        note = f"<p>Of {len(layers):,} layers, these are the {_MOST_LAYERS:,} with the highest peaks.</p>"
+        note = f"<p>The {_MOST_LAYERS:,} of {len(layers):,} layers with the highest peaks.</p>"
         odd = sorted(layers, key=lambda n: (layers[n].values[:, NOT_FINITE].any(), peaks[n][1]))
         kept = set(odd[-_MOST_LAYERS:])
         layers = {name: series for name, series in layers.items() if name in kept}
@@ -129,10 +129,11 @@ def _layers(run: Run, kind: str, axis: Axis, opened: bool) -> str:
     for name, series in layers.items():
         (largest, peak), last = peaks[name], series.values[-1]
         zeros = "\u2013" if math.isnan(last[ZERO_FRACTION]) else f"{last[ZERO_FRACTION]:.1%}"
+        latest = '<b class="red">not finite</b>' if last[NOT_FINITE] else number(last[column])
         rows.append(
             f'<tr class="layer"><td class="name">{escape(name)}</td>'
             f"<td>{charts.sparkline(series, column, log, axis)}</td>"
-            f'<td class="n">{number(last[column])}</td><td class="n">{number(largest)}</td>'
+            f'<td class="n">{latest}</td><td class="n">{number(largest)}</td>'
             f'<td class="n{" red" * (peak >= 10)}">{number(peak or math.nan)}</td>'
             f'<td class="n">{zeros}</td></tr>\n'
         )
@@ -163,7 +164,7 @@ def _heat_maps(run: Run, axis: Axis) -> str:
         return heading + '<p>For heat maps, add "update" and "ratio" to the monitor\'s watch.</p>'
     parts = [
         f"{heading}<p>How the elements' values (up) are spread at each step (across). The top and "
-        'bottom rows hold all beyond \u00b11.45. Share of elements: 0.01% <i style="background:'
+        'bottom rows hold all beyond \u00b11.45.<br>Share of elements: 0.01% <i style="background:'
         f'linear-gradient(90deg,{",".join(charts.PALETTE)})"></i> 100%</p>'
     ]
     for kind, layers in run.histograms.items():

@@ -127,6 +127,9 @@ def _read_figures(run: Run, paths: list[Path]) -> None:
     kinds = [kind for kind, _ in keys.pairs]
     run.per_rank = {kinds[index] for index in np.unique(key[rank >= 0])}
 
+    # An element that has never had a gradient has the ratio 0 / 0, which is no fault.
+    values[np.array([kind == "ratio" for kind in kinds])[key], NOT_FINITE] = 0
+
     # A run that went back to a checkpoint has recorded some steps twice.
     rows = _last_of_each(key, step, rank, by=np.arange(len(key)))
     worst = np.where(values[rows, NOT_FINITE] > 0, np.inf, values[rows, NORM])
