@@ -52,9 +52,10 @@ class Activations:
             return []
         everyone = self._peers.gather((self._names, list(self._shapes), self._take()))
         return [
-            Block(step, kind, rank, names, shapes, *tables[kind], np.ones(len(names), bool), False)
+            Block(step, kind, rank, names, shapes, table, types, np.ones(len(names), bool), False)
             for kind in self._meters
             for rank, (names, shapes, tables) in everyone.items()
+            for table, types in [tables[kind]]
         ]
 
     def _take(self) -> dict[str, Any]:

@@ -149,11 +149,12 @@ class Gradients:
         shards = {
             id(h.parameter): h for h in self._hooked.values() if hasattr(h.parameter, "placements")
         }
-        unhooked = dict(shards)
+        unhooked = set(shards)
 
         def hook(places: list[tuple[dict[str, Any], str, Held]], *_: Any) -> None:
             for members, key, held in places if unhooked else ():
-                if members[key] is not held.parameter and unhooked.pop(id(held.parameter), None):
+                if members[key] is not held.parameter and id(held.parameter) in unhooked:
+                    unhooked.remove(id(held.parameter))
                     self._hook_tensor(held, members[key])
 
         for unit in module.modules() if shards else ():

@@ -28,7 +28,7 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, DistributedDataParallel | nn.DataParallel) or _WRAPPERS & {
         *lineage(model)
     }:
-        return [model, *layers_of(model.module)]
+        return [model, *layers_of(model.get_submodule("module"))]
     return [model]
 
 
@@ -88,7 +88,7 @@ class Roster:
             for name, layer in layers.items()
             if _has_activations(layer, name, matched if targets is not None else None)
         }
-        told = peers.gather(
+        told: dict[int, dict[str, Any]] = peers.gather(
             {
                 "shapes": {name: adapter.shard(p).shape for p, name in name_of.items()},
                 "chosen": chosen,

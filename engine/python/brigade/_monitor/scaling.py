@@ -83,7 +83,7 @@ class Scaling:
                 self._on_skip()
 
 
-def _patch(kind: type) -> None:
+def _patch(kind: type[GradScaler]) -> None:
     for method, listen in [("scale", Scaling._before_scale), ("update", Scaling._before_update)]:
         if method in vars(kind) and (kind, method) not in _originals:
             original = _originals[kind, method] = vars(kind)[method]

@@ -138,7 +138,9 @@ class State:
             if scale != 1:
                 copy = copy.to(torch.promote_types(copy.dtype, torch.float32)) / scale
             result = metric.function(copy)
-            result = result if isinstance(result, Tensor) else torch.tensor(result, dtype=float)
+            result = (
+                result if isinstance(result, Tensor) else torch.from_numpy(np.array(result, float))
+            )
             if held.split and result.numel() != copy.numel():
                 raise UsageError(
                     f'the metric "{kind}" must give a value for each element, because '

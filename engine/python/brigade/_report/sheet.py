@@ -79,7 +79,7 @@ class Sheet:
 
     def wholes(self, column: str, lines: list[int], cells: Sequence[str], blank: Any) -> list[int]:
         """`blank` stands for an empty cell. If it is None, that is an error."""
-        known = {}
+        known: dict[str, Any] = {}
         for cell in set(cells):
             text = _bare(cell)
             if _GROUPED.fullmatch(text):

@@ -118,7 +118,7 @@ class Adapter:
 
 def moments_in(state: Any, group: dict[str, Any], at: slice | None = None) -> Moments | None:
     """From the entries that torch's Adam has. `at` picks a range out of a flat state."""
-    pair = [(state or {}).get(key) for key in ("exp_avg", "exp_avg_sq")]
+    pair: list[Any] = [(state or {}).get(key) for key in ("exp_avg", "exp_avg_sq")]
     if not all(isinstance(tensor, Tensor) for tensor in pair):
         return None
     exp_avg, exp_avg_sq = pair if at is None else (tensor[at] for tensor in pair)
@@ -140,8 +140,8 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, and any other tensor as it is."""
     if type(tensor) is Tensor:
         return tensor
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
+    part: Any = getattr(tensor, "_local_tensor", tensor)
+    return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
 
 def surround(

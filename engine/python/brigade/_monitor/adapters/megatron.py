@@ -174,11 +174,13 @@ def _attach(
     optimizers: list[Any], before: Callable[[], None], after: Callable[[bool], None]
 ) -> Undo:
     """A chain never calls its optimizers' `step`, and an overflow leaves out the second half."""
-    undos = [surround(optimizers[0], "prepare_grads", before, lambda found: found and after(False))]
-    undos += [
-        surround(optimizer, "prepare_grads", lambda: None, lambda found: found and after(False))
-        for optimizer in optimizers[1:]
-    ]
+
+    def prepared(overflow: bool) -> None:
+        if overflow:
+            after(False)
+
+    undos = [surround(optimizers[0], "prepare_grads", before, prepared)]
+    undos += [surround(other, "prepare_grads", lambda: None, prepared) for other in optimizers[1:]]
     undos.append(surround(optimizers[-1], "step_with_ready_grads", lambda: None, after))
 
     def undo() -> None:
