@@ -21,7 +21,7 @@ struct alignas(4096) Array {
 };
 
 std::unique_ptr<Array> make_gradient(DType type) {
-  std::minstd_rand random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): runs should be alike
+  std::minstd_rand random(1);
   std::vector<float> values(kPiece / size_of(type));
   for (float& value : values) value = std::normal_distribution<float>(0, 0.01F)(random);
   auto array = std::make_unique<Array>();

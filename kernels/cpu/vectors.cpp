@@ -48,7 +48,7 @@ template <class Format>
 HWY_INLINE void prefetch_after(const ElementOf<Format>* step) {
   const auto ahead = reinterpret_cast<std::uintptr_t>(step) + kPrefetchBytes;
   for (std::size_t byte = 0; byte < kStep<Format> * sizeof(*step); byte += kLine) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the array, where no pointer may
+    // It may lie past the array, where no pointer may.
     hwy::Prefetch(reinterpret_cast<const char*>(ahead + byte));
   }
 }

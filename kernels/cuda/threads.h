@@ -9,7 +9,6 @@
 #define BRIGADE_UNROLL
 #endif
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): std::array cannot be indexed on the device
 namespace brigade::cuda {
 
 // Elements that move in one access. Each access needs its own size as alignment.
@@ -321,4 +320,3 @@ BRIGADE_HOST_DEVICE void spoil_thread(const Spoil& work, unsigned thread) {
 }
 
 }  // namespace brigade::cuda
-// NOLINTEND(modernize-avoid-c-arrays)

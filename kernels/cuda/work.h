@@ -50,7 +50,6 @@ struct CastOptions {
 };
 
 // destination[offset + i] = source[i] / divisor, for many tensors: both the pack and the mean.
-// NOLINTBEGIN(modernize-avoid-c-arrays): std::array cannot be indexed on the device
 template <unsigned kCapacity>
 struct Cast : CastOptions {
   std::uint32_t size = 0;
@@ -59,7 +58,6 @@ struct Cast : CastOptions {
   Segment segments[kCapacity + 1];
   std::uint32_t first_block[kCapacity + 1];
 };
-// NOLINTEND(modernize-avoid-c-arrays)
 static_assert(sizeof(Cast<kFewSegments>) <= 4096 && sizeof(Cast<kManySegments>) <= 32764);
 
 // output = (the sum of `terms` evenly spaced arrays, in their order) / divisor.

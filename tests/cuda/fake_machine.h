@@ -26,7 +26,7 @@ struct Machine {
   Trouble trouble;
   int frozen = 0;
   int live_objects = 0;
-  std::minstd_rand random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::minstd_rand random{1};
   std::list<CUstream_st> streams;
   std::map<int, CUstream_st> default_streams;
   std::map<const char*, std::pair<std::size_t, int>> allocations;  // their sizes and GPUs

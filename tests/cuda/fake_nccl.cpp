@@ -113,7 +113,6 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
 
 }  // namespace
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 ncclResult_t ncclGetVersion(int* version) {
   *version = Locked()->trouble.nccl_version;
   return ncclSuccess;
@@ -185,4 +184,3 @@ ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t bytes, ncclDa
   if (type != ncclUint8) return ncclInvalidArgument;
   return collective(comm, stream, {Kind::broadcast, bytes, type, root}, from, to);
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -101,7 +101,6 @@ int live_objects() { return Locked()->live_objects; }
 using brigade::fake::Locked;
 using brigade::fake::this_thread;
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorMemoryAllocation ? "out of memory" : "a fake failure";
 }
@@ -226,4 +225,3 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   }
   return *event->passed ? cudaSuccess : cudaErrorNotReady;
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -139,8 +139,8 @@ std::shared_ptr<void> Gpu::allocate_mapped(std::size_t bytes) const {
           }};
 }
 
-// A table may be dropped before its kernel has run. Its next kernel comes later on the same stream,
-// the transport's, so the right figures are written last.
+// A reducer may drop a table before its kernel has run. Its later kernels all follow that one, so
+// the right figures are written last. Anyone else must hold a table until its work is done.
 std::shared_ptr<Statistics> Gpu::allocate_statistics(std::size_t count) {
   const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(count, 64));
   const std::lock_guard lock(state_->mutex);

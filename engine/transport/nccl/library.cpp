@@ -15,7 +15,6 @@ void* open_library() {
   for (const char* name : {"libnccl.so.2", BRIGADE_NCCL_LIBRARY}) {
     if (void* handle = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return handle;
   }
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread
   throw Error(cat("cannot load NCCL: ", dlerror(),
                   ". Install libnccl2, or put the folder of libnccl.so.2 in LD_LIBRARY_PATH."));
 }

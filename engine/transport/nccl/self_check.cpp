@@ -83,6 +83,21 @@ class Check {
     expect("sum", type, area(0), convert(total, type, 2));
   }
 
+  // Adam's update, with second moments of 4, is half of the first moment.
+  void derive(DType type) {
+    constexpr std::size_t count = short_length - 3;
+    upload(area(0), convert(pattern(count, 0), type));
+    upload(area(1), convert(Values(count, 4), type));
+    std::byte* bins = area(2) + area_bytes / 2;
+    device_.zero(stream(), bins, area_bytes / 2);
+    device_.derive(stream(), {{area(0), area(1), type, nullptr, type, count},
+                              area(2),
+                              area(2) + area_bytes / 4,
+                              nullptr,
+                              reinterpret_cast<std::uint64_t*>(bins)});
+    expect("Adam update", type, area(2), convert(pattern(count, 0), type, 2));
+  }
+
   // Each element is non-zero on 16 ranks at most, which keeps its sum exact in a job of any size.
   void allreduce(DType type, BucketMemory& bucket) {
     const auto ranks = static_cast<std::size_t>(members_.size());
@@ -178,6 +193,7 @@ std::string self_check(Transport& transport, const Membership& members) {
     check.casts(type, short_length, cuda::kFewSegments + 1, true);
     check.casts(type, cuda::kTileBytes / size_of(type) + short_length, 9, true);
     check.sum(type);
+    if (size_of(type) > 2) check.derive(type);
   }
   for (const DType type : types) check.allreduce(type, *buckets[0]);
   return check.failure();
