@@ -1,9 +1,9 @@
 set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
 set(BENCHMARK_ENABLE_INSTALL OFF CACHE BOOL "")
 brigade_require(benchmark benchmark::benchmark google/benchmark v1.9.4)
-add_executable(brigade-kernel-bench kernels.cpp)
+add_executable(brigade-kernel-bench kernels.cpp trace.cpp)
 target_link_libraries(brigade-kernel-bench PRIVATE
-  brigade_warnings brigade_kernels benchmark::benchmark)
+  brigade_warnings brigade_engine benchmark::benchmark)
 
 if(BRIGADE_HAS_MPI)
   brigade_require(CLI11 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)

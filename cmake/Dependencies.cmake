@@ -27,6 +27,7 @@ if(NOT TARGET hwy::hwy)
 endif()
 
 brigade_require(spdlog spdlog::spdlog gabime/spdlog v1.15.3)
+brigade_require(nlohmann_json nlohmann_json::nlohmann_json nlohmann/json v3.11.3)
 
 if(BRIGADE_MPI)  # AUTO counts as true
   set(MPI_CXX_SKIP_MPICXX ON)

@@ -19,6 +19,14 @@ add_library(brigade_engine STATIC
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/survey.cpp
+  trace/circle.cpp
+  trace/diagnosis.cpp
+  trace/noticeboard.cpp
+  trace/recorder.cpp
+  trace/ring.cpp
+  trace/state.cpp
+  trace/watch.cpp
+  trace/watchdog.cpp
   transport/channel.cpp
   transport/communicator.cpp
   transport/group.cpp
@@ -39,7 +47,10 @@ add_library(brigade_engine STATIC
 target_include_directories(brigade_engine PUBLIC .)
 target_link_libraries(brigade_engine
   PUBLIC brigade_kernels Threads::Threads
-  PRIVATE brigade_warnings spdlog::spdlog)
+  PRIVATE brigade_warnings nlohmann_json::nlohmann_json spdlog::spdlog)
+# None of this runs often enough to be worth the time that optimising it takes.
+set_source_files_properties(trace/circle.cpp trace/diagnosis.cpp trace/state.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 if(BRIGADE_HAS_CUDA)
   target_sources(brigade_engine PRIVATE
@@ -47,6 +58,7 @@ if(BRIGADE_HAS_CUDA)
     device/cuda/runtime.cpp
     transport/nccl/library.cpp
     transport/nccl/self_check.cpp
+    transport/nccl/timeline.cpp
     transport/nccl/transport.cpp
     transport/nccl/wire.cpp)
   target_include_directories(brigade_engine SYSTEM PUBLIC ${BRIGADE_NCCL_INCLUDE_DIR})

@@ -27,9 +27,23 @@ brigade_test(engine
   core/launcher_test.cpp
   support/host_platforms.cpp
   torch/queue_test.cpp ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp  # it needs no torch
+  trace/trace_test.cpp
   transport/host_test.cpp
   LIBRARIES brigade_device_cases)
 
 if(BRIGADE_HAS_CUDA)
   add_subdirectory(cuda)
+endif()
+
+# The ranks that tests/python/test_hangs_native.py starts.
+if(NOT BRIGADE_SANITIZE)
+  add_executable(troubled-rank trace/troubled_rank.cpp)
+  target_include_directories(troubled-rank PRIVATE .)
+  target_link_libraries(troubled-rank PRIVATE brigade_engine brigade_warnings)
+  target_compile_definitions(troubled-rank PRIVATE $<$<BOOL:${BRIGADE_HAS_MPI}>:BRIGADE_HAS_MPI>)
+  foreach(library brigade_fake brigade_mpi)
+    if(TARGET ${library})
+      target_link_libraries(troubled-rank PRIVATE ${library})
+    endif()
+  endforeach()
 endif()

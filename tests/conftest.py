@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # For every process that a test starts: one thread a rank, and traffic on loopback alone.
 os.environ.update(
@@ -10,6 +13,9 @@ os.environ.update(
     OMPI_MCA_btl="self,vader",
     OMPI_MCA_oob_tcp_if_include="lo",
 )
+# Ranks that fail write dumps, which would otherwise go under the working directory.
+os.environ["BRIGADE_TRACE_DIR"] = tempfile.mkdtemp(prefix="brigade-tests-")
+atexit.register(shutil.rmtree, os.environ["BRIGADE_TRACE_DIR"], ignore_errors=True)
 # The fork server of support.ranks does not inherit sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])

@@ -21,6 +21,12 @@ std::vector<TensorEntry> checked(std::vector<TensorEntry> tensors, const Options
   return tensors;
 }
 
+std::vector<std::string> names_of(std::span<const TensorEntry> tensors) {
+  std::vector<std::string> names;
+  for (const TensorEntry& tensor : tensors) names.push_back(tensor.name);
+  return names;
+}
+
 void release(const Gradient& gradient) {
   if (gradient.release) gradient.release();
 }
@@ -51,6 +57,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
     : channel_(std::move(channel)),
       tensors_(checked(std::move(tensors), options)),
       options_(std::move(options)),
+      shown_(channel_->members(), names_of(tensors_)),
       roster_(*channel_, tensors_, options_),
       settings_{options_.average ? channel_->members().size() : 1, options_.accumulate,
                 options_.statistics_eps},
@@ -130,6 +137,7 @@ Layout::Place BucketReducer::checked_place(std::size_t tensor, const Gradient& g
 void BucketReducer::open() {
   if (phase_ != Phase::idle) return;
   phase_ = Phase::open;
+  shown_.open();
   previous_.reset();
   for (Bucket& bucket : layout_->buckets()) bucket.reset();
   std::fill(progress_.begin(), progress_.end(), Progress::none);
@@ -179,6 +187,7 @@ void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
       add_into_slot(place, std::exchange(gradient, total), false);
     }
     progress_[tensor] = Progress::ready;
+    shown_.ready(tensor);
     place.bucket->add(place.slot, std::move(gradient));
     advance();
   });
@@ -253,6 +262,7 @@ void BucketReducer::advance(bool closing) {
     while (released_ < launched_ && buckets[released_].poll()) buckets[released_++].release();
     if (launched_ == buckets.size() || buckets[launched_].state() != Bucket::State::full) return;
     if (hold_ && !closing && buckets[launched_].plan().device.kind == DeviceId::Kind::cuda) return;
+    shown_.launch(launched_);
     buckets[launched_].launch(settings_);
     ++launched_;
   }
@@ -310,6 +320,7 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
     }
     if (!replanned_ && typical_ && quitters.empty()) replan();
     phase_ = Phase::idle;
+    shown_.close();
     return quitters;
   });
 }
@@ -375,6 +386,12 @@ void BucketReducer::plan_for(std::vector<std::size_t> order) {
                 [&](DeviceId device) { return channel_->transport(device).device().alignment(); });
   if (layout_ && plan == layout_->plan()) return;
   channel_->members().log.debug("the plan has ", plan.size(), " buckets");
+  std::vector<std::vector<std::size_t>> contents;
+  for (const BucketPlan& bucket : plan) {
+    auto& tensors = contents.emplace_back();
+    for (const Slot& slot : bucket.slots) tensors.push_back(slot.tensor);
+  }
+  shown_.plan(std::move(contents));
   previous_ = std::exchange(layout_, std::make_unique<Layout>(*channel_, plan, tensors_.size()));
 }
 

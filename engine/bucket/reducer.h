@@ -57,6 +57,11 @@ class BucketReducer {
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Consumers& consumers);
 
+  // Opens a round, which its first gradient would do anyway.
+  void open();
+  // For a reducer that takes over from another, so that the trace goes on counting.
+  void count_steps_after(std::uint64_t step) { shown_.resume(static_cast<std::int64_t>(step)); }
+
   void note(std::size_t tensor, Note note);
   // Says that this round's order of arrival is not one to plan by.
   void postpone_replan();
@@ -86,7 +91,6 @@ class BucketReducer {
 
   Layout::Place checked_place(std::size_t tensor) const;
   Layout::Place checked_place(std::size_t tensor, const Gradient& gradient) const;
-  void open();
   void follow_last_use(std::size_t tensor, Stream stream);
   void add_into_slot(Layout::Place place, Gradient gradient, bool first);
   void advance(bool closing = false);
@@ -102,6 +106,7 @@ class BucketReducer {
   std::shared_ptr<Channel> channel_;
   std::vector<TensorEntry> tensors_;
   Options options_;
+  trace::Progress shown_;
   Roster roster_;
   LaunchSettings settings_;
   std::unique_ptr<Layout> layout_;

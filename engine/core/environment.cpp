@@ -20,8 +20,9 @@ namespace {
 constexpr std::array transport_names{"auto", "shm", "mpi", "gloo"};
 constexpr std::array level_names{"debug", "info", "warning", "error", "off"};
 
-constexpr std::array<std::string_view, 5> known_names{
-    "BRIGADE_TRANSPORT", "BRIGADE_THREADS", "BRIGADE_TIMEOUT", "BRIGADE_LOG", "BRIGADE_LOG_FILE"};
+constexpr std::array<std::string_view, 6> known_names{"BRIGADE_TRANSPORT", "BRIGADE_THREADS",
+                                                      "BRIGADE_TIMEOUT",   "BRIGADE_LOG",
+                                                      "BRIGADE_LOG_FILE",  "BRIGADE_TRACE_DIR"};
 
 std::string lower_case(std::string text) {
   for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -45,8 +46,8 @@ Number number(const char* variable, const std::string& value, Number least, Numb
   const char* end = value.data() + value.size();
   const auto [stop, error] = std::from_chars(value.data(), end, parsed);
   if (error != std::errc{} || stop != end || !(parsed >= least && parsed <= most)) {
-    throw UsageError(
-        cat(variable, "=", value, " is not valid. Use ", expected, " from ", least, " to ", most, "."));
+    throw UsageError(cat(variable, "=", value, " is not valid. Use ", expected, " from ", least,
+                         " to ", most, "."));
   }
   return parsed;
 }
@@ -79,6 +80,10 @@ Environment Environment::read() {
     result.log_level = choose<LogLevel>("BRIGADE_LOG", *value, level_names);
   }
   result.log_file = environment_variable("BRIGADE_LOG_FILE").value_or("");
+  if (const auto value = environment_variable("BRIGADE_TRACE_DIR")) {
+    result.trace_folder = *value;
+    result.trace_at_exit = true;
+  }
 
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
@@ -90,6 +95,8 @@ Environment Environment::read() {
   }
   return result;
 }
+
+const char* name_of(LogLevel level) { return level_names.at(static_cast<std::size_t>(level)); }
 
 const char* name_of(TransportChoice choice) {
   return transport_names.at(static_cast<std::size_t>(choice));

@@ -20,10 +20,13 @@ struct Environment {
   // BRIGADE_TIMEOUT, in seconds.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // BRIGADE_LOG: a level, such as "debug", for rank 0, or "debug:all" for every rank.
-  LogLevel log_level = LogLevel::warning;
+  std::optional<LogLevel> log_level;
   bool log_all_ranks = false;
   // BRIGADE_LOG_FILE: the log is appended here as well.
   std::string log_file;
+  // BRIGADE_TRACE_DIR: where dumps go. If it is set they are written at exit too.
+  std::string trace_folder = "brigade-trace";  // empty: nowhere
+  bool trace_at_exit = false;
   // BRIGADE_* names that are set and mean nothing.
   std::vector<std::string> unknown;
 
@@ -32,6 +35,7 @@ struct Environment {
 };
 
 const char* name_of(TransportChoice choice);
+const char* name_of(LogLevel level);
 
 // A launcher's variable. One that is empty counts as unset.
 std::optional<std::string> environment_variable(const char* name);

@@ -16,10 +16,8 @@ struct Log::Sinks {
 };
 
 Log::Log(const Environment& environment, int rank)
-    : level_(rank == 0 || environment.log_all_ranks
-                 ? environment.log_level
-                 : std::max(environment.log_level, LogLevel::warning)),
-      sinks_(std::make_shared<Sinks>()) {
+    : level_(environment.log_level.value_or(LogLevel::warning)), sinks_(std::make_shared<Sinks>()) {
+  if (rank != 0 && !environment.log_all_ranks) level_ = std::max(level_, LogLevel::warning);
   auto& logger = sinks_->logger;
   if (!environment.log_file.empty()) {
     try {
@@ -39,6 +37,13 @@ Log::Log(const Environment& environment, int rank)
       if (rank == 0) warning(name, " is set, but brigade has no such variable. Is it misspelt?");
     }
   });
+}
+
+Log Log::named(const std::string& name) const {
+  Log result = *this;
+  if (sinks_)
+    result.sinks_ = std::make_shared<Sinks>(Sinks{*sinks_->logger.clone("brigade." + name)});
+  return result;
 }
 
 void Log::write(LogLevel level, const std::string& message) const {

@@ -9,12 +9,15 @@
 
 namespace brigade {
 
-// Debug and info lines come from rank 0 alone, unless BRIGADE_LOG asks for all. A warning is about
-// the rank's own trouble, so every rank shows it.
+// Debug and info lines come from rank 0 alone, unless BRIGADE_LOG asks for all. A warning or an
+// error is about the rank's own trouble, so every rank shows it.
 class Log {
  public:
   Log() = default;  // says nothing
   Log(const Environment& environment, int rank);
+
+  // The same log, whose lines say "brigade.NAME".
+  Log named(const std::string& name) const;
 
   bool shows(LogLevel level) const { return level >= level_; }
 
@@ -29,6 +32,10 @@ class Log {
   template <class... Parts>
   void warning(const Parts&... parts) const {
     if (shows(LogLevel::warning)) write(LogLevel::warning, cat(parts...));
+  }
+  template <class... Parts>
+  void error(const Parts&... parts) const {
+    if (shows(LogLevel::error)) write(LogLevel::error, cat(parts...));
   }
 
  private:

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,6 +11,10 @@
 
 namespace brigade {
 
+namespace trace {
+class Watch;
+}  // namespace trace
+
 // Who a rank is within its group: what every layer needs to wait, and to word its errors.
 struct Membership {
   std::string name = "world";
@@ -16,6 +22,14 @@ struct Membership {
   std::vector<int> global_ranks{};  // of every member, in the group's order
   Patience patience{};
   Log log{};
+  std::shared_ptr<trace::Watch> watch{};  // null until the group is watched
+  // Makes a check for one wait, which throws once a member on this host has died or exited.
+  std::function<std::function<void()>()> roll_call{};
+
+  // For a wait during set-up, which no member can finish before the others have come.
+  Patience meeting_patience() const {
+    return roll_call ? patience.checking(roll_call()) : patience;
+  }
 
   int size() const { return static_cast<int>(global_ranks.size()); }
 

@@ -30,7 +30,7 @@ class StoreRendezvous final : public Rendezvous {
   std::string fetch(const std::string& key) {
     std::optional<std::string> value;
     wait_until([&] { return (value = store_->get(key)).has_value(); }, [&] { return lateness(); },
-               members_.patience, fault_);
+               members_.meeting_patience(), fault_);
     return *value;
   }
 

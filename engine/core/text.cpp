@@ -2,7 +2,9 @@
 
 #include <brigade/error.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <iomanip>
 #include <system_error>
@@ -29,11 +31,25 @@ std::string describe_bytes(std::size_t bytes) {
   return cat(std::setprecision(4), amount, " ", units[unit]);
 }
 
-std::string describe_seconds(std::chrono::duration<double> time) {
-  return cat(time.count(), " s");
-}
+std::string describe_seconds(std::chrono::duration<double> time) { return cat(time.count(), " s"); }
 
 std::string describe_errno(int error) { return std::generic_category().message(error); }
+
+std::string shell_word(const std::string& text) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '-' || c == '_';
+  };
+  if (!text.empty() && std::ranges::all_of(text, plain)) return text;
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
+  return word + "'";
+}
+
+std::uint64_t digest(std::string_view text) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return hash;
+}
 
 std::string join_fields(std::span<const std::string> fields) {
   std::string joined;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <span>
 #include <sstream>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace brigade {
@@ -24,6 +26,12 @@ std::string describe_bytes(std::size_t bytes);
 std::string describe_seconds(std::chrono::duration<double> time);
 // What the system calls this errno value.
 std::string describe_errno(int error);
+
+// As one word of a shell command.
+std::string shell_word(const std::string& text);
+
+// FNV-1a, which unlike std::hash is the same in every build.
+std::uint64_t digest(std::string_view text);
 
 // Any strings as one string, and back.
 std::string join_fields(std::span<const std::string> fields);

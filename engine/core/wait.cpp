@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "core/text.h"
 
@@ -30,21 +31,25 @@ void relax() {
 void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fault) {
   Clock::time_point idle_since{};
   Clock::time_point interrupt_checked{};
+  Clock::time_point looked{};
   for (Poll last = Poll::progressed;;) {
     const Poll state = awaited.poll();
     if (state == Poll::done) return;
     fault.check();
     if (state == Poll::idle) {
       const auto now = Clock::now();
-      if (last != Poll::idle) idle_since = interrupt_checked = now;
+      if (last != Poll::idle) idle_since = interrupt_checked = looked = now;
+      idle_since += std::max(now - std::exchange(looked, now), longest_gap) - longest_gap;
       const auto idle = now - idle_since;
       if (idle < spin_time) {
         relax();
       } else if (idle < yield_time) {
         std::this_thread::yield();
       } else if (idle >= patience.timeout) {
-        throw TimeoutError(cat(awaited.lateness(), " within ", describe_seconds(patience.timeout),
-                               ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT)."));
+        const std::string lateness = awaited.lateness();
+        throw TimeoutError(cat(lateness, " within ", describe_seconds(patience.timeout),
+                               ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
+                               patience.explanation()));
       } else {
         awaited.sleep(idle, longest_sleep);
       }
@@ -58,6 +63,16 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
 }
 
 }  // namespace
+
+Patience Patience::checking(std::function<void()> check) const {
+  Patience result = *this;
+  if (!check) return result;
+  result.interrupt = [first = interrupt, second = std::move(check)] {
+    if (first) first();
+    second();
+  };
+  return result;
+}
 
 void Fault::set(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);

@@ -13,11 +13,21 @@ namespace brigade {
 
 using Clock = std::chrono::steady_clock;
 
+// A thread that finds that more than this has passed between two looks at the clock was suspended,
+// perhaps with its whole job. The rest of that time counts towards no deadline.
+constexpr Clock::duration longest_gap = std::chrono::seconds(1);
+
 struct Patience {
   // How long a wait may go without progress.
   std::chrono::milliseconds timeout{};
   // Called now and then during a long wait. It throws to end the wait, as for Ctrl-C.
   std::function<void()> interrupt{};
+  // Asks the peers why a wait has failed. The answer follows the error's message.
+  std::function<std::string()> explain{};
+
+  std::string explanation() const { return explain ? explain() : std::string(); }
+  // The same, but a long wait also calls `check` now and then.
+  Patience checking(std::function<void()> check) const;
 };
 
 // The first error that broke a channel. Every wait on that channel throws it from then on.

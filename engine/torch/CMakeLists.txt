@@ -46,6 +46,7 @@ brigade_part(backend
   backend/calls_moving.cpp
   backend/calls_reducing.cpp
   backend/collectives.cpp
+  backend/messages.cpp
   backend/nccl.cpp
   backend/queue.cpp
   backend/staging.cpp
@@ -56,6 +57,7 @@ brigade_part(backend
   launch.cpp
   module.cpp
   store.cpp
+  trace.cpp
 )
 # Its loops are worth vectorising, and it needs few of torch's headers.
 target_sources(_C PRIVATE backend/reduction.cpp)
@@ -66,6 +68,7 @@ brigade_part(ddp
   ddp/autograd.cpp
   ddp/bindings.cpp
   ddp/comm_hook.cpp
+  ddp/drift.cpp
   ddp/model.cpp
   ddp/parameter.cpp
   ddp/reducer.cpp

@@ -8,6 +8,7 @@ namespace brigade {
 void bind_errors(pybind11::module_& module);
 void bind_group(pybind11::module_& module);
 void bind_launch(pybind11::module_& module);
+void bind_trace(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
 void bind_reducer(pybind11::module_& module);
 void bind_monitor(pybind11::module_& module);

@@ -24,7 +24,7 @@ std::exception_ptr gloo_failure(const std::string& place, const std::string& cau
 class Gloo::Following final : public Request {
  public:
   Following(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work)
-      : work_(std::move(work)), place_(gloo.place_) {
+      : work_(std::move(work)), place_(gloo.place_), patience_(gloo.patience_) {
     ++*gloo.unfinished_;
     work_->getFuture()->addCallback(
         [end = end_, unfinished = gloo.unfinished_](c10::ivalue::Future&) {
@@ -39,7 +39,8 @@ class Gloo::Following final : public Request {
     if (!end_->reached) return false;
     const auto future = work_->getFuture();
     if (!future->hasError()) return true;
-    std::rethrow_exception(gloo_failure(place_, future->tryRetrieveErrorMessage()));
+    std::rethrow_exception(
+        gloo_failure(place_, future->tryRetrieveErrorMessage() + patience_.explanation()));
   }
 
   bool sleep(Clock::duration limit) override {
@@ -57,11 +58,13 @@ class Gloo::Following final : public Request {
 
   c10::intrusive_ptr<c10d::Work> work_;
   std::string place_;
+  const Patience& patience_;
   std::shared_ptr<End> end_ = std::make_shared<End>();
 };
 
 Gloo::Gloo(const TorchStore& store, const Membership& members)
-    : place_(cat(members.describe(members.rank), " of group \"", members.name, "\"")) {
+    : place_(cat(members.describe(members.rank), " of group \"", members.name, "\"")),
+      patience_(members.patience) {
   namespace py = pybind11;
   const auto own_store = fresh_store(store, members);
   {

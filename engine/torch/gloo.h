@@ -30,6 +30,7 @@ class Gloo {
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::string place_;
+  Patience patience_;
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
 };
 

@@ -11,6 +11,7 @@
 #include "torch/bindings.h"
 #include "torch/gil.h"
 #include "torch/gloo.h"
+#include "torch/trace.h"
 
 namespace brigade {
 
@@ -27,6 +28,7 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
 
   const auto own_store = fresh_store(store, group->members);
   group->rendezvous = store_rendezvous(adapt_store(own_store), group->members);
+  group->watch(python_surroundings(own_store));
   group->connect_gloo = [own_store, members = group->members] {
     return open_gloo_network(own_store, members);
   };

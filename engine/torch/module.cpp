@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   brigade::bind_errors(module);
   brigade::bind_group(module);
   brigade::bind_launch(module);
+  brigade::bind_trace(module);
   brigade::bind_backend(module);
   brigade::bind_reducer(module);
   brigade::bind_monitor(module);

@@ -65,7 +65,7 @@ std::string agree_on_token(Store& store, const Membership& members) {
     store.set(question(members.rank), token);
     std::optional<std::string> agreed;
     wait_until([&] { return (agreed = store.get(answer(token))).has_value(); }, lateness,
-               members.patience, fault);
+               members.meeting_patience(), fault);
     store.set(receipt(*agreed, members.rank), "here");
     return *agreed;
   }
@@ -84,7 +84,7 @@ std::string agree_on_token(Store& store, const Membership& members) {
     std::erase_if(missing, confirmed);
     return missing.empty();
   };
-  wait_until(all_confirmed, lateness, members.patience, fault);
+  wait_until(all_confirmed, lateness, members.meeting_patience(), fault);
   return token;
 }
 

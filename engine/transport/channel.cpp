@@ -31,15 +31,9 @@ std::unique_ptr<Network> open_network(const Group& group) {
 }
 
 std::unique_ptr<Transport> open_host_transport(Group& group) {
+  group.watch();
   if (auto node = shm::connect(group)) return shm::make_transport(std::move(node));
   return make_network_transport(group, open_network(group));
-}
-
-// FNV-1a, which unlike std::hash is the same in every build.
-std::uint64_t digest(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  return hash;
 }
 
 std::string_view bytes_of(const std::vector<Header>& headers) {

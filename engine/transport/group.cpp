@@ -5,7 +5,36 @@
 #include <numeric>
 #include <utility>
 
+#include "core/process.h"
+
 namespace brigade {
+namespace {
+
+// A rank that never makes its reducer is as common a hang as any, so meetings are tasks too.
+class TracedRendezvous final : public Rendezvous {
+ public:
+  TracedRendezvous(std::unique_ptr<Rendezvous> inner, const Membership& members)
+      : inner_(std::move(inner)), lane_(members, "set-up") {}
+
+  std::vector<std::string> all_gather(const std::string& mine) override {
+    const trace::Ticket ticket = lane_.queue({"set-up meeting"});
+    lane_.start(ticket);
+    try {
+      auto all = inner_->all_gather(mine);
+      lane_.complete(ticket);
+      return all;
+    } catch (const std::exception&) {
+      lane_.fail(std::current_exception());
+      throw;
+    }
+  }
+
+ private:
+  std::unique_ptr<Rendezvous> inner_;
+  trace::Lane lane_;
+};
+
+}  // namespace
 
 Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout)
     : environment(Environment::read()), members{std::move(name), rank, std::move(global_ranks)} {
@@ -18,6 +47,14 @@ Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout 
         cat("the timeout must be positive, but it is ", members.patience.timeout.count(), " ms."));
   }
   members.log = Log(environment, members.global_ranks[rank]);
+  trace::assist(members);
+}
+
+void Group::watch(const trace::Surroundings& surroundings) {
+  if (members.watch) return;
+  members.watch = owned_by_this_process(
+      std::make_unique<trace::Watch>(members, environment, *rendezvous, surroundings));
+  rendezvous = std::make_unique<TracedRendezvous>(std::move(rendezvous), members);
 }
 
 std::vector<int> first_ranks(int size) {

@@ -2,12 +2,14 @@
 
 #include <brigade/communicator.h>
 
+#include <cstdlib>
 #include <functional>
 #include <memory>
 
 #include "core/environment.h"
 #include "core/membership.h"
 #include "core/rendezvous.h"
+#include "trace/watch.h"
 #include "transport/network.h"
 
 namespace brigade {
@@ -20,6 +22,10 @@ struct Group {
   // Reads the environment. `global_ranks` lists the members.
   Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout);
 
+  // Puts the group under the rank's watchdog, unless it is there already. Collective, and it needs
+  // the rendezvous.
+  void watch(const trace::Surroundings& surroundings = {});
+
   Environment environment;
   Membership members;
   std::unique_ptr<Rendezvous> rendezvous;
@@ -29,6 +35,9 @@ struct Group {
   int compute_threads = 1;
   // Makes the framework give back the GPU memory that it holds unused. It may be empty.
   std::function<void()> release_gpu_cache;
+  // Called when a GPU's collective is given up on after its result was handed out. Kernels that are
+  // queued will then spoil the weights, and the program would not know before it saved them.
+  std::function<void()> on_broken_gradients = [] { std::_Exit(EXIT_FAILURE); };
 
   // The size of the pieces that the shm transport works in: small enough to stay in the cache
   // between one rank's copy and another's sum.

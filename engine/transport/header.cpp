@@ -11,24 +11,31 @@ Header::Header(Operation operation, std::uint64_t count, std::string_view detail
   detail.copy(this->detail.data(), this->detail.size());
 }
 
-std::string describe(const Header& header) {
-  constexpr std::array names{"bucket allreduce", "agreement",      "allreduce", "broadcast",
-                             "allgather",        "reduce-scatter", "barrier"};
+trace::Call call_of(const Header& header) {
+  static constexpr std::array names{"bucket allreduce", "agreement",      "allreduce", "broadcast",
+                                    "allgather",        "reduce-scatter", "barrier",   "gather",
+                                    "scatter",          "all-to-all"};
   const auto kind = static_cast<std::size_t>(header.operation);
-  auto text = cat(kind < names.size() ? names[kind] : "unknown operation", " #", header.sequence);
-  const std::string_view detail(header.detail.data(),
-                                strnlen(header.detail.data(), header.detail.size()));
-  if (header.operation == Operation::barrier) return text;
-  return cat(text, " (", header.count, detail.empty() ? " bytes" : " x ", detail, ")");
+  return {kind < names.size() ? names[kind] : "unknown operation",
+          header.count,
+          {header.detail.data(), strnlen(header.detail.data(), header.detail.size())},
+          header.bucket};
+}
+
+std::string describe(const Header& header) {
+  const trace::Call call = call_of(header);
+  return trace::describe_call(call.operation, header.sequence, call.count, call.detail);
 }
 
 void check_headers(const Membership& members, const Header& mine, int peer, const Header& theirs) {
   if (mine == theirs) return;
-  throw MismatchError(cat("the ranks of group \"", members.name, "\" are out of step: ",
-                          members.describe(members.rank), " is in ", describe(mine), ", but ",
-                          members.describe(peer), " is in ", describe(theirs),
-                          mine.channel == theirs.channel ? "" : " of another channel",
-                          ". Every rank must make the same calls in the same order."));
+  throw MismatchError(cat(
+      "the ranks of group \"", members.name, "\" are out of step: ", members.describe(members.rank),
+      " is in ", describe(mine), ", but ", members.describe(peer), " is in ", describe(theirs),
+      mine.bucket == theirs.bucket || mine.operation != theirs.operation ? ""
+                                                                         : " of another bucket",
+      mine.channel == theirs.channel ? "" : " of another channel",
+      ". Every rank must make the same calls in the same order."));
 }
 
 std::string describe_lateness(const Membership& members, const Header& header,

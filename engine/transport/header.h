@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/membership.h"
+#include "trace/ring.h"
 
 namespace brigade {
 
@@ -18,6 +19,9 @@ enum class Operation : std::uint8_t {
   allgather,
   reduce_scatter,
   barrier,
+  gather,
+  scatter,
+  all_to_all,
 };
 
 // Plain bytes, equal on all ranks.
@@ -29,11 +33,15 @@ struct Header {
   std::uint64_t channel = 0;
   std::uint64_t sequence = 0;
   std::uint64_t count = 0;  // of elements; of bytes if the operation has no type
+  std::int64_t bucket = -1;
   std::array<char, 31> detail{};
   Operation operation{};
 
   bool operator==(const Header&) const = default;
 };
+
+// As the trace records it. It refers to the header.
+trace::Call call_of(const Header& header);
 
 // "allreduce #12 (1024 x fp32, sum)".
 std::string describe(const Header& header);

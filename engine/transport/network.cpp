@@ -68,7 +68,7 @@ class NetworkRendezvous final : public Rendezvous {
     const auto lateness = [&](std::span<const int> missing) {
       return describe_absence(members_, missing);
     };
-    wait_for(request, Phase::arrival, lateness, members_.patience, fault_);
+    wait_for(request, Phase::arrival, lateness, members_.meeting_patience(), fault_);
   }
 
   std::unique_ptr<Network> network_;

@@ -8,7 +8,9 @@ Header Reduction::header() const {
   if (wire != type) (detail += " as ") += name_of(wire);
   (detail += ", /") += std::to_string(divisor);
   if (reduced.table) detail += ", measured";
-  return {Operation::bucket, count(), detail};
+  Header result(Operation::bucket, count(), detail);
+  result.bucket = static_cast<std::int64_t>(bucket);
+  return result;
 }
 
 }  // namespace brigade

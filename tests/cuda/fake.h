@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <limits>
+#include <string>
 
 namespace brigade::fake {
 
@@ -34,6 +35,9 @@ class Troubled {
   Troubled& operator=(const Troubled&) = delete;
   ~Troubled();
 };
+
+// From now on each rank is a process with one communicator, and they meet in files under `folder`.
+void span_processes(const std::string& folder);
 
 // What the calling thread has done so far.
 struct Counts {

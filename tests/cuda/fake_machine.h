@@ -24,6 +24,7 @@ namespace brigade::fake {
 struct Machine {
   std::mutex mutex;
   Trouble trouble;
+  std::string folder;  // where processes meet; empty if ranks are threads
   int frozen = 0;
   int live_objects = 0;
   std::minstd_rand random{1};

@@ -5,7 +5,10 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 #include <string>
 #include <utility>
 #include <vector>
@@ -62,6 +65,24 @@ void receive(const Meeting& meeting, const Call& call, int rank, char* to) {
   }
 }
 
+// Leaves this rank's part in a file, and takes those that the other processes have left.
+void meet_in_files(const std::string& prefix, int rank, int size, Meeting& meeting) {
+  const auto path = [&](int of) { return prefix + std::to_string(of); };
+  if (!std::ifstream(path(rank))) {
+    const auto& [call, bytes] = meeting.at(rank);
+    std::ofstream(path(rank) + "~")
+        .write(reinterpret_cast<const char*>(&call), sizeof call)
+        .write(bytes.data(), std::ssize(bytes));
+    std::rename((path(rank) + "~").c_str(), path(rank).c_str());
+  }
+  for (int peer = 0; peer < size; ++peer) {
+    std::ifstream file(path(peer));
+    if (!file || meeting.contains(peer)) continue;
+    file.read(reinterpret_cast<char*>(&meeting[peer].first), sizeof(Call));
+    meeting[peer].second.assign(std::istreambuf_iterator<char>(file), {});
+  }
+}
+
 }  // namespace
 
 struct ncclComm {
@@ -70,6 +91,7 @@ struct ncclComm {
   bool blocking;
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
   std::function<void()> in_progress{};  // what the last call has yet to queue
+  int calls = 0;
 };
 
 namespace {
@@ -92,6 +114,9 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
   ahead[comm->rank].pop_front();
 
   const std::size_t size = ahead.size();
+  const std::string prefix = machine->folder.empty()
+                                 ? ""
+                                 : machine->folder + "/nccl-" + std::to_string(comm->calls++) + "-";
   const Work work = [=, &trouble, rank = comm->rank, aborted = comm->aborted] {
     if (*aborted) return true;
     if (trouble.nccl_rank == rank && (trouble.stuck || trouble.async_error != ncclSuccess)) {
@@ -100,6 +125,7 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
     const auto* first = static_cast<const char*>(from);
     const std::size_t bytes = call.bytes * (call.kind == Kind::all_to_all ? size : 1);
     if (!meeting->contains(rank)) (*meeting)[rank] = {call, Bytes(first, first + bytes)};
+    if (!prefix.empty()) meet_in_files(prefix, rank, static_cast<int>(size), *meeting);
     const auto same = [&](const auto& arrival) { return arrival.second.first == call; };
     if (meeting->size() < size || !std::ranges::all_of(*meeting, same)) return false;
     receive(*meeting, call, rank, static_cast<char*>(to));
@@ -139,6 +165,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
       forming.try_emplace({id.internal, sizeof id}, std::make_shared<Clique>()).first;
   *comm = new ncclComm{found->second, rank, config->blocking != 0};
   found->second->ahead.resize(size);
+  if (!machine->folder.empty()) found->second->joined = size - 1;
   if (++found->second->joined == size) forming.erase(found);
   ++machine->live_objects;
   return (*comm)->blocking ? ncclSuccess : ncclInProgress;

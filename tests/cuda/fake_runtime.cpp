@@ -9,6 +9,8 @@
 struct CUevent_st {
   int gpu = 0;
   std::shared_ptr<bool> passed = std::make_shared<bool>(true);
+  bool timed = false;
+  std::shared_ptr<std::chrono::steady_clock::time_point> time{};
 };
 
 namespace brigade::fake {
@@ -93,6 +95,7 @@ Troubled::Troubled(const Trouble& trouble) { Locked()->trouble = trouble; }
 Troubled::~Troubled() { Locked()->trouble = {}; }
 Frozen::Frozen() { ++Locked()->frozen; }
 Frozen::~Frozen() { --Locked()->frozen; }
+void span_processes(const std::string& folder) { Locked()->folder = folder; }
 Counts counts() { return this_thread().counts; }
 int live_objects() { return Locked()->live_objects; }
 
@@ -196,8 +199,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st{this_thread().gpu};
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{.gpu = this_thread().gpu, .timed = (flags & cudaEventDisableTiming) == 0};
   ++this_thread().counts.events;
   ++Locked()->live_objects;
   return cudaSuccess;
@@ -211,7 +214,18 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (event->gpu != this_thread().gpu) return cudaErrorInvalidResourceHandle;
   const Locked machine;
   event->passed = std::make_shared<bool>(false);
-  return machine->enqueue(stream, [passed = event->passed] { return *passed = true; });
+  event->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  return machine->enqueue(stream, [passed = event->passed, time = event->time] {
+    *time = std::chrono::steady_clock::now();
+    return *passed = true;
+  });
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const Locked machine;
+  if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
+  if (!*start->passed || !*end->passed) return cudaErrorNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  return cudaSuccess;
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Locked machine;

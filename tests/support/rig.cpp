@@ -118,6 +118,8 @@ void run(const Platform& platform, int ranks, const std::function<void(Rank&)>& 
     try {
       auto group = std::make_shared<Group>("world", id, first_ranks(ranks), timeout);
       group->rendezvous = store_rendezvous(store, group->members);
+      group->environment.trace_folder.clear();
+      group->on_broken_gradients = [] {};
       group->chunk_bytes = 512;
       group->scratch_bytes = 2048;
       Rank rank(group, platform.prepare(*group));

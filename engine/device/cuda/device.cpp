@@ -22,16 +22,17 @@ struct Gpu::State {
   ~State() {
     const Current current(gpu);
     for (cudaEvent_t event : spare_events) cudaEventDestroy(event);
+    for (cudaEvent_t event : spare_timers) cudaEventDestroy(event);
   }
 
-  cudaEvent_t take_event() {
+  cudaEvent_t take_event(std::vector<cudaEvent_t>& spare, unsigned flags) {
     const std::lock_guard lock(mutex);
     cudaEvent_t event = nullptr;
-    if (spare_events.empty()) {
-      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), gpu, "make an event");
+    if (spare.empty()) {
+      check(cudaEventCreateWithFlags(&event, flags), gpu, "make an event");
     } else {
-      event = spare_events.back();
-      spare_events.pop_back();
+      event = spare.back();
+      spare.pop_back();
     }
     return event;
   }
@@ -41,6 +42,7 @@ struct Gpu::State {
   Fault fault;
   std::mutex mutex;
   std::vector<cudaEvent_t> spare_events;
+  std::vector<cudaEvent_t> spare_timers;
   std::map<std::size_t, std::vector<std::shared_ptr<void>>> spare_tables;  // by capacity
 };
 
@@ -49,7 +51,8 @@ struct Gpu::State {
 class Gpu::Mark final : public Event {
  public:
   explicit Mark(std::shared_ptr<State> state)
-      : state_(std::move(state)), event_(state_->take_event()) {}
+      : state_(std::move(state)),
+        event_(state_->take_event(state_->spare_events, cudaEventDisableTiming)) {}
   Mark(const Mark&) = delete;
   Mark& operator=(const Mark&) = delete;
   ~Mark() override {
@@ -86,6 +89,38 @@ class Gpu::Mark final : public Event {
   std::shared_ptr<State> state_;
   cudaEvent_t event_;
   std::atomic<bool> passed_{false};
+};
+
+class Gpu::TimedMark final : public Timer {
+ public:
+  explicit TimedMark(std::shared_ptr<State> state)
+      : state_(std::move(state)),
+        event_(state_->take_event(state_->spare_timers, cudaEventDefault)) {}
+  TimedMark(const TimedMark&) = delete;
+  TimedMark& operator=(const TimedMark&) = delete;
+  ~TimedMark() override {
+    const std::lock_guard lock(state_->mutex);
+    state_->spare_timers.push_back(event_);
+  }
+
+  cudaEvent_t event() const { return event_; }
+
+  bool passed() override {
+    const Current current(state_->gpu);
+    return cudaEventQuery(event_) == cudaSuccess;
+  }
+
+  Clock::duration since(Timer& earlier) override {
+    const Current current(state_->gpu);
+    float milliseconds = 0;
+    cudaEventElapsedTime(&milliseconds, static_cast<TimedMark&>(earlier).event_, event_);
+    return std::chrono::round<Clock::duration>(
+        std::chrono::duration<double, std::milli>(milliseconds));
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+  cudaEvent_t event_;
 };
 
 Gpu::Gpu(int index, const Patience& patience, std::function<void()> release_cache)
@@ -181,6 +216,13 @@ EventPtr Gpu::record(Stream stream) {
         "the model alone, as torch.cuda.make_graphed_callables does.");
   }
   auto mark = std::make_shared<Mark>(state_);
+  check(cudaEventRecord(mark->event(), native(stream)), index_, "record an event");
+  return mark;
+}
+
+std::shared_ptr<Timer> Gpu::time(Stream stream) {
+  const Current current(index_);
+  auto mark = std::make_shared<TimedMark>(state_);
   check(cudaEventRecord(mark->event(), native(stream)), index_, "record an event");
   return mark;
 }

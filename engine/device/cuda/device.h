@@ -13,6 +13,15 @@ namespace brigade::cuda {
 
 struct CastJob;
 
+// A point in a stream's work that the GPU takes the time of. Unlike an Event it ignores the fault.
+class Timer {
+ public:
+  virtual ~Timer() = default;
+  virtual bool passed() = 0;
+  // Both must have passed.
+  virtual Clock::duration since(Timer& earlier) = 0;
+};
+
 class Gpu final : public Device {
  public:
   // `release_cache` is called when memory runs out, to get back what a framework holds unused.
@@ -22,6 +31,7 @@ class Gpu final : public Device {
   Fault& fault();
   // Zeroed host memory that kernels can reach at the same address.
   std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
+  std::shared_ptr<Timer> time(Stream stream);
 
   DeviceId id() const override { return DeviceId::cuda(index_); }
   std::size_t alignment() const override { return 256; }
@@ -41,6 +51,7 @@ class Gpu final : public Device {
  private:
   struct State;
   class Mark;
+  class TimedMark;
 
   void cast(Stream stream, CastJob& job, const Readings& readings);
 

@@ -4,11 +4,12 @@ import importlib as _importlib
 
 import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
 
-from brigade import _backend, monitor
+from brigade import _backend, _hangs, monitor
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError
 from brigade._ddp.patch import patch
 from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._launch import init
+from brigade._logging import get_logger
 from brigade._monitor.monitor import Monitor
 from brigade._monitor.records import NonFiniteError
 
@@ -22,12 +23,14 @@ __all__ = [
     "RoundAborted",
     "TimeoutError",
     "UsageError",
+    "get_logger",
     "init",
     "monitor",
     "patch",
 ]
 
 _backend.register()
+_hangs.register()
 
 
 def __getattr__(name: str) -> object:

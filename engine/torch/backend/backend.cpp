@@ -67,7 +67,7 @@ struct Backend::Links {
     fault.check();
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     Staging staging(operation.inputs, operation.outputs, operation.access);
-    Collectives between_hosts(gloo, members, fault, operation.name(), operation.timeout);
+    Collectives between_hosts(gloo, members, fault, gloo_lane, operation.name(), operation.timeout);
     if (node) {
       ShmCollectives on_one_host(between_hosts, *node->pipeline);
       operation.on_host(on_one_host, staging);
@@ -82,6 +82,11 @@ struct Backend::Links {
   const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
   const Gloo gloo;
   Fault fault;
+  trace::Lane gloo_lane{members, "gloo"};
+  trace::Lane nccl_lane{members, "torch's nccl"};
+  const std::shared_ptr<Messages> gloo_messages = std::make_shared<Messages>(members, "gloo");
+  const std::shared_ptr<Messages> nccl_messages =
+      std::make_shared<Messages>(members, "torch's nccl");
 };
 
 Backend::Backend(const TorchStore& store, std::string name, int rank, std::vector<int> global_ranks,
@@ -237,14 +242,15 @@ WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation) {
   links.fault.check();
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   std::vector<WorkPtr> parts;
+  auto message = std::make_unique<Messages::Message>(links.gloo_messages, operation);
   try {
     parts.push_back(operation.delegated(*links.gloo, stagings[0]));
   } catch (const std::exception& error) {
-    std::rethrow_exception(gloo_failure(links.gloo.place(), error.what()));
+    std::rethrow_exception(message->fail(links.gloo.place(), error.what()));
   }
   return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::move(parts),
                                             std::move(stagings), operation.outputs,
-                                            links.gloo.place());
+                                            links.gloo.place(), std::move(message));
 }
 
 WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operation) {
@@ -260,6 +266,15 @@ WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operatio
 }
 
 WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation) {
+  // Only the handing over is recorded. From there on the operation is under torch's own watchdog.
+  if (c10d::isP2POp(operation.type)) {
+    const Messages::Message message(links.nccl_messages, operation);
+  } else {
+    std::string detail;
+    const trace::Ticket ticket = links.nccl_lane.queue(call_of(operation, detail));
+    links.nccl_lane.start(ticket);
+    links.nccl_lane.complete(ticket);
+  }
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   std::unique_lock lock(mutex_);
   if (batch_) {

@@ -242,6 +242,7 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   auto operation = transfer(OpType::SEND, "brigade:send", tensors, tag);
   require_peer(operation, peer, rank_, size_);
+  operation.peer = peer;
   operation.delegated = [&](c10d::Backend& carrier, Staging& staged) {
     return carrier.send(staged.outputs, peer, tag);
   };
@@ -251,6 +252,7 @@ WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
   auto operation = transfer(OpType::RECV, "brigade:recv", tensors, tag);
   require_peer(operation, peer, rank_, size_);
+  operation.peer = peer;
   operation.delegated = [&](c10d::Backend& carrier, Staging& staged) {
     return carrier.recv(staged.outputs, peer, tag);
   };

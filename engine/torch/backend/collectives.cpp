@@ -31,19 +31,34 @@ Options Collectives::options() const {
   return result;
 }
 
-void Collectives::finish(c10::intrusive_ptr<c10d::Work> work) {
+std::string Collectives::rooted(int root) const {
+  return ", root " + std::to_string(members_.global_ranks[root]);
+}
+
+void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
+                         std::string_view note) {
+  const std::string detail = model.defined() ? name_of(model.scalar_type()).append(note) : "";
+  const trace::Ticket ticket =
+      lane_.queue({name_, model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0, detail});
+  lane_.start(ticket);
   const auto lateness = [&](std::span<const int>) {
     return cat(members_.describe(members_.rank), " is in ", name_, " of group \"", members_.name,
                "\", but not every rank did its part");
   };
-  wait_for(*gloo_.follow(std::move(work)), Phase::arrival, lateness,
-           {timeout_, members_.patience.interrupt}, fault_);
+  try {
+    wait_for(*gloo_.follow(std::move(work)), Phase::arrival, lateness,
+             {timeout_, members_.patience.interrupt, members_.patience.explain}, fault_);
+  } catch (const std::exception&) {
+    lane_.fail(std::current_exception());
+    throw;
+  }
+  lane_.complete(ticket);
 }
 
 void Collectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
   if (gloo_adds(data.scalar_type(), reduction.op())) {
     Tensors tensors{data};
-    finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()));
+    finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data);
     if (reduction.op() == Operator::avg) data.div_(members_.size());
     return;
   }
@@ -70,7 +85,8 @@ void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& outp
   auto sent = as_bytes(blocks);
   auto received = at::empty_like(sent);
   std::vector<std::int64_t> even;
-  finish(gloo_->alltoall_base(received, sent, even, even, options<c10d::AllToAllOptions>()));
+  finish(gloo_->alltoall_base(received, sent, even, even, options<c10d::AllToAllOptions>()),
+         output);
 
   std::vector<const void*> parts(members_.size());
   for (std::size_t rank = 0; rank < parts.size(); ++rank) {
@@ -83,51 +99,59 @@ void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& outp
 void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
   Tensors inputs{as_bytes(input)};
   std::vector<Tensors> lists{as_bytes(outputs)};
-  finish(gloo_->allgather(lists, inputs, options<c10d::AllgatherOptions>()));
+  finish(gloo_->allgather(lists, inputs, options<c10d::AllgatherOptions>()), input);
 }
 
 void Collectives::broadcast(const at::Tensor& data, int root) {
   Tensors tensors{as_bytes(data)};
   auto chosen = options<c10d::BroadcastOptions>();
   chosen.rootRank = root;
-  finish(gloo_->broadcast(tensors, chosen));
+  finish(gloo_->broadcast(tensors, chosen), data, rooted(root));
 }
 
-void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>())); }
+void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>()), {}); }
 
 void Collectives::reduce(const at::Tensor& data, const Reduction& reduction, int root) {
   allreduce_for(root, members_.rank == root ? data : data.clone(), reduction);
 }
 
 void Collectives::sparse_sum(const at::Tensor& data) {
+  announce({brigade::Operation::allreduce, static_cast<std::uint64_t>(data.numel()),
+            name_of(data.scalar_type()) + ", sparse"});
   Tensors tensors{data};
-  finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()));
+  finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data, ", sparse");
 }
 
 void Collectives::gather(const at::Tensor& input, const Tensors& outputs, int root) {
+  announce({brigade::Operation::gather, static_cast<std::uint64_t>(input.numel()),
+            name_of(input.scalar_type()) + rooted(root)});
   Tensors inputs{as_bytes(input)};
   std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(outputs));
   auto chosen = options<c10d::GatherOptions>();
   chosen.rootRank = root;
-  finish(gloo_->gather(lists, inputs, chosen));
+  finish(gloo_->gather(lists, inputs, chosen), input, rooted(root));
 }
 
 void Collectives::scatter(const Tensors& inputs, const at::Tensor& output, int root) {
+  announce({brigade::Operation::scatter, static_cast<std::uint64_t>(output.numel()),
+            name_of(output.scalar_type()) + rooted(root)});
   Tensors outputs{as_bytes(output)};
   std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(inputs));
   auto chosen = options<c10d::ScatterOptions>();
   chosen.rootRank = root;
-  finish(gloo_->scatter(outputs, lists, chosen));
+  finish(gloo_->scatter(outputs, lists, chosen), output, rooted(root));
 }
 
 void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
                              const at::Tensor& output, std::vector<std::int64_t> output_counts) {
+  announce({brigade::Operation::all_to_all, 0});
   for (auto& count : input_counts) count *= input.element_size();
   for (auto& count : output_counts) count *= output.element_size();
   auto sent = as_bytes(input);
   auto received = as_bytes(output);
   finish(gloo_->alltoall_base(received, sent, output_counts, input_counts,
-                              options<c10d::AllToAllOptions>()));
+                              options<c10d::AllToAllOptions>()),
+         input, trace::uneven);
 }
 
 void Collectives::monitored_barrier(bool wait_for_all) {
@@ -138,6 +162,9 @@ void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
   pipeline_.submit(task, shm::Driver::caller);
   task->synchronize(timeout_);
 }
+
+// Gloo checks nothing, so the ranks first compare their calls in shared memory.
+void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }
 
 void ShmCollectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
   allreduce_as(reduction.name(), data, reduction);

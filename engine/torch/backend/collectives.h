@@ -20,9 +20,14 @@ Tensors as_bytes(Tensors tensors);
 class Collectives {
  public:
   // For one operation, whose `name` appears in errors.
-  Collectives(const Gloo& gloo, const Membership& members, Fault& fault, const char* name,
-              std::chrono::milliseconds timeout)
-      : members_(members), timeout_(timeout), gloo_(gloo), fault_(fault), name_(name) {}
+  Collectives(const Gloo& gloo, const Membership& members, Fault& fault, trace::Lane& lane,
+              const char* name, std::chrono::milliseconds timeout)
+      : members_(members),
+        timeout_(timeout),
+        gloo_(gloo),
+        fault_(fault),
+        lane_(lane),
+        name_(name) {}
   virtual ~Collectives() = default;
 
   virtual void allreduce(const at::Tensor& data, const Reduction& reduction);
@@ -47,6 +52,8 @@ class Collectives {
   virtual void allreduce_for(int /*root*/, const at::Tensor& data, const Reduction& reduction) {
     allreduce(data, reduction);
   }
+  // Comes before an operation that only Gloo can carry.
+  virtual void announce(const Header& /*header*/) {}
 
   const Membership& members_;
   const std::chrono::milliseconds timeout_;
@@ -54,12 +61,16 @@ class Collectives {
  private:
   template <class Options>
   Options options() const;
-  void finish(c10::intrusive_ptr<c10d::Work> work);
+  // The task is recorded with the size and type of `model`, and `note` after those.
+  void finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
+              std::string_view note = {});
+  std::string rooted(int root) const;
   void reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
                      const Reduction& reduction);
 
   const Gloo& gloo_;
   Fault& fault_;
+  trace::Lane& lane_;
   const char* name_;
 };
 
@@ -78,6 +89,7 @@ class ShmCollectives final : public Collectives {
 
  private:
   void allreduce_for(int root, const at::Tensor& data, const Reduction& reduction) override;
+  void announce(const Header& header) override;
   void allreduce_as(const std::string& name, const at::Tensor& data, const Reduction& reduction);
   void run(const std::shared_ptr<shm::Task>& task);
 

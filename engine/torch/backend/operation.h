@@ -27,6 +27,7 @@ struct Operation {
   std::function<WorkPtr(c10d::Backend&, Staging&)> delegated{};
   // Where it runs, if it has no tensor to tell.
   at::DeviceType device = at::kCPU;
+  int peer = 0;  // of a send or a receive
 
   const char* name() const { return title + sizeof "brigade:" - 1; }
 };

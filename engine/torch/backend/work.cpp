@@ -95,12 +95,14 @@ bool QueuedWork::wait(std::chrono::milliseconds timeout) {
 }
 
 DelegatedWork::DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                             std::vector<Staging> stagings, Tensors outputs, std::string gloo_place)
+                             std::vector<Staging> stagings, Tensors outputs, std::string gloo_place,
+                             std::unique_ptr<Messages::Message> message)
     : Work(rank, type),
       parts_(without_nulls(std::move(parts))),
       outputs_(std::move(outputs)),
       gloo_place_(std::move(gloo_place)),
-      stagings_(std::move(stagings)) {}
+      stagings_(std::move(stagings)),
+      message_(std::move(message)) {}
 
 bool DelegatedWork::isCompleted() {
   if (Work::isCompleted()) return true;
@@ -115,15 +117,18 @@ bool DelegatedWork::wait(std::chrono::milliseconds timeout) {
   // A second wait on Gloo's receive would be for a second message.
   if (!Work::isCompleted()) {
     try {
+      if (message_) message_->await();
       for (const auto& part : parts_) {
         if (!part->wait(timeout)) return false;
       }
       for (auto& staging : stagings_) staging.copy_back();
+      if (message_) message_->complete(*this);
       finish();
     } catch (const std::exception& error) {
-      if (gloo_place_.empty()) throw;
-      finish(gloo_failure(gloo_place_, error.what()));
+      if (!message_) throw;
+      finish(message_->fail(gloo_place_, error.what()));
     }
+    message_.reset();
   }
   if (const auto error = exception()) std::rethrow_exception(error);
   return true;

@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "torch/backend/messages.h"
 #include "torch/backend/operation.h"
 #include "torch/backend/queue.h"
 
@@ -42,9 +43,11 @@ class QueuedWork final : public c10d::Work {
 // Work that Gloo or NCCL has under way, and whose results reach strided outputs in wait().
 class DelegatedWork final : public c10d::Work {
  public:
-  // With `gloo_place`, which is Gloo::place(), a failure becomes a TimeoutError or a PeerError.
+  // With a `message`, and Gloo::place() for `gloo_place`, a failure becomes a TimeoutError or a
+  // PeerError.
   DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                std::vector<Staging> stagings, Tensors outputs, std::string gloo_place = {});
+                std::vector<Staging> stagings, Tensors outputs, std::string gloo_place = {},
+                std::unique_ptr<Messages::Message> message = {});
 
   bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
@@ -61,6 +64,7 @@ class DelegatedWork final : public c10d::Work {
   const pid_t process_ = getpid();
   std::mutex waiting_;
   std::vector<Staging> stagings_;
+  std::unique_ptr<Messages::Message> message_;
 };
 
 }  // namespace brigade::backend

@@ -105,6 +105,7 @@ void bind_reducer(py::module_& module) {
           no_gil)
       .def("observe", &Self::observe, no_gil)
       .def("unobserve", &Self::unobserve, no_gil)
+      .def("check_replicas_every", &Self::check_replicas_every)
       .def("disarm", &Self::disarm, no_gil)
       .def(
           "set_attendance",

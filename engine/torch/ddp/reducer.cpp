@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "torch/ddp/drift.h"
+
 namespace brigade::ddp {
 
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model)
@@ -129,6 +131,7 @@ void AutogradReducer::open() {
         ".module there.");
   }
   start_engine_round();
+  engine_->open();
   enlist(shared_from_this());
   phase_ = Phase::open;
 }
@@ -277,6 +280,7 @@ void AutogradReducer::close() {
     }
     auto engine = model_->plan(channel_);
     engine->settings() = engine_->settings();
+    engine->count_steps_after(rounds_);
     engine_ = std::move(engine);
     start_engine_round();
     engine_->postpone_replan();
@@ -290,6 +294,21 @@ void AutogradReducer::close() {
   if (buffers_changed) buffers_.verify(*channel_);
   buffers_.broadcast(*channel_, attendance_ ? attendance_->root : 0);
   ++rounds_;
+  if (check_every_ > 0 && rounds_ % check_every_ == 0) check_for_drift();
+}
+
+// A rank that has joined no longer trains, so its weights are meant to fall behind.
+void AutogradReducer::check_for_drift() {
+  if (attendance_) {
+    std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(serving_)};
+    channel_->agree<std::uint8_t>(joined);
+    if (joined[0] != 0) return;
+  }
+  std::vector<NamedTensor> parameters;
+  for (const Tracked& parameter : model_->parameters()) {
+    parameters.push_back({parameter.name(), parameter.tensor()});
+  }
+  check_replicas(*channel_, std::move(parameters), rounds_);
 }
 
 // Waits for the engine's round, and gives each parameter its result.

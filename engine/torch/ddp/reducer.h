@@ -41,6 +41,8 @@ class AutogradReducer final : public Listener,
   // `buffers` are to be broadcast at the close.
   void arm(const std::vector<at::Tensor>& outputs, std::vector<NamedTensor> buffers);
   void disarm();
+  // Compares the ranks' parameters at the close of every so many rounds. Zero is never.
+  void check_replicas_every(std::uint64_t rounds) { check_every_ = rounds; }
   bool armed() const { return armed_; }
 
   // Under Join: the next round's divisor, and whose buffers it broadcasts.
@@ -79,6 +81,7 @@ class AutogradReducer final : public Listener,
   std::vector<int> settle(const Selection& parameters);
   void deliver(Tracked& parameter);
   void close();
+  void check_for_drift();
   Selection all();
 
   std::recursive_mutex mutex_;  // a communication hook may call back
@@ -98,6 +101,7 @@ class AutogradReducer final : public Listener,
   std::shared_ptr<void> token_ = std::make_shared<char>();  // shared with the outputs' hooks
   std::atomic<Phase> phase_{Phase::idle};
   std::atomic<std::uint64_t> rounds_{0};
+  std::uint64_t check_every_ = 0;
   // Of the open round.
   std::optional<Attendance> attendance_;
   bool serving_ = false;

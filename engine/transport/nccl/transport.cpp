@@ -78,7 +78,7 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
   require_compatible(members, all);
   all[0][unique_id].copy(id.internal, sizeof id);
 
-  auto transport = make_staged_transport(group, gpu, make_wire(members, gpu, library, id));
+  auto transport = make_staged_transport(group, gpu, make_wire(group, gpu, library, id));
   const std::string failure = self_check(*transport, members);
   together(members, all_gather, [&] {
     if (failure.empty()) return Fields{};

@@ -4,7 +4,9 @@
 // apart from the abort. The host never waits for a collective, so a watchdog thread does: it aborts
 // on NCCL's asynchronous errors and at the deadline. The abort frees the stream, and whatever was
 // queued behind it then runs, such as an optimizer. So that it cannot take a half-finished sum for
-// a gradient, each sum is followed by a kernel that turns it into NaN after an abort.
+// a gradient, each sum is followed by a kernel that turns it into NaN after an abort. And
+// as the host would not learn of that before it saved the weights, the process ends instead of
+// freeing a stream that something has been queued behind.
 #include "transport/nccl/wire.h"
 
 #include <pthread.h>
@@ -16,6 +18,7 @@
 
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"
+#include "transport/nccl/timeline.h"
 
 namespace brigade::nccl {
 namespace {
@@ -24,12 +27,15 @@ using namespace std::chrono_literals;
 using cuda::native;
 
 constexpr auto watch_period = 20ms;
+// A GPU that is merely behind its host gets this long to finish what it owes, before an abort.
+constexpr auto catch_up_time = 500ms;
 
 class NcclWire final : public Wire {
  public:
-  NcclWire(Membership members, std::shared_ptr<cuda::Gpu> gpu, Library library,
+  NcclWire(const Group& group, std::shared_ptr<cuda::Gpu> gpu, Library library,
            const ncclUniqueId& id)
-      : members_(std::move(members)),
+      : members_(group.members),
+        on_broken_gradients_(group.on_broken_gradients),
         gpu_(std::move(gpu)),
         nccl_(std::move(library)),
         aborted_(std::static_pointer_cast<std::uint32_t>(gpu_->allocate_mapped(4))) {
@@ -44,6 +50,7 @@ class NcclWire final : public Wire {
   ~NcclWire() override {
     watchdog_.request_stop();
     watchdog_.join();
+    if (!gpu_->fault().is_set()) timeline_.collect();
     try {
       if (communicator_ != nullptr) call("finish", [&] { return nccl_.finalize(communicator_); });
     } catch (const std::exception& error) {
@@ -54,11 +61,18 @@ class NcclWire final : public Wire {
 
   std::string name() const override { return cat("NCCL ", nccl_.version); }
 
-  void announce(Stream /*stream*/, const Header& header) override {
+  void announce(Stream stream, const Header& header) override {
     gpu_->fault().check();
     header_ = header;
     header_.sequence = next_sequence_++;
     unchecked_.push_back(header_);
+    timeline_.begin(stream, call_of(header_));
+  }
+
+  EventPtr conclude(Stream stream) override {
+    EventPtr post = timeline_.end(stream);
+    watch_until(post);
+    return post;
   }
 
   // The hosts are about to meet, and if a rank is missing their error can name it. So they get a
@@ -106,6 +120,19 @@ class NcclWire final : public Wire {
 
   void abort(std::exception_ptr error) override {
     gpu_->fault().set(std::move(error));
+    const std::lock_guard lock(abort_mutex_);
+    if (std::atomic_ref(*aborted_).load() != 0) return;
+    const auto deadline = Clock::now() + catch_up_time;
+    while (timeline_.owes_results() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
+    timeline_.collect();
+    const bool broken = timeline_.owes_results();
+    lane_.fail(gpu_->fault().error());
+    if (broken) {
+      members_.log.error(message_of(gpu_->fault().error()), "\nWork on ", name_of(gpu_->id()),
+                         " is queued to read gradients that will never be complete. The process ",
+                         "ends here, before it can save what that work would make of the weights.");
+      on_broken_gradients_();
+    }
     std::atomic_ref(*aborted_).store(1);
     free_communicator();
   }
@@ -176,8 +203,9 @@ class NcclWire final : public Wire {
                 gpu_->id().index, "launch a kernel");
   }
 
-  void watch_end_of(Stream stream) {
-    EventPtr end = gpu_->record(stream);
+  void watch_end_of(Stream stream) { watch_until(gpu_->record(stream)); }
+
+  void watch_until(EventPtr end) {
     const std::lock_guard lock(pending_mutex_);
     pending_.push_back({header_, std::move(end)});
     if (pending_.size() > 1) return;
@@ -195,8 +223,9 @@ class NcclWire final : public Wire {
       while (rest(stop)) inspect();
     } catch (const std::exception& error) {
       // The program may be waiting for its GPU, or may never call again, so say it here too.
-      if (!gpu_->fault().is_set())
-        members_.log.warning(error.what(), " Its gradients are now NaN.");
+      if (!gpu_->fault().is_set() && !timeline_.owes_results()) {
+        members_.log.warning(error.what(), "\nIts gradients are now NaN.");
+      }
       abort(std::current_exception());
     }
   }
@@ -210,21 +239,39 @@ class NcclWire final : public Wire {
   }
 
   void inspect() {
-    settled("collective", [&] { return state(); });
-    const std::lock_guard lock(pending_mutex_);
+    try {
+      settled("collective", [&] { return state(); });
+    } catch (const PeerError& error) {
+      if (gpu_->fault().is_set()) throw;
+      throw PeerError(error.what() + members_.patience.explanation());
+    }
+    std::unique_lock lock(pending_mutex_);
     for (; !pending_.empty() && pending_.front().end->done(); pending_.pop_front()) {
       progress_ = std::max(progress_, Clock::now());
     }
-    if (pending_.empty() || Clock::now() - progress_ < members_.patience.timeout) return;
-    throw TimeoutError(cat(describe_lateness(members_, pending_.front().header, {}),
-                           " on its GPU within ", describe_seconds(members_.patience.timeout),
-                           ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT)."));
+    const auto now = Clock::now();
+    const auto gap = now - std::max(std::exchange(inspected_, now), progress_);
+    progress_ += std::max(gap, longest_gap) - longest_gap;
+    const bool late = !pending_.empty() && now - progress_ >= members_.patience.timeout;
+    const Header header = late ? pending_.front().header : Header{};
+    lock.unlock();
+    timeline_.collect();
+    lane_.check_neighbours();
+    if (!late) return;
+    throw TimeoutError(cat(describe_lateness(members_, header, {}), " on its GPU within ",
+                           describe_seconds(members_.patience.timeout),
+                           ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
+                           members_.patience.explanation()));
   }
 
   const Membership members_;
+  const std::function<void()> on_broken_gradients_;
   const std::shared_ptr<cuda::Gpu> gpu_;
   const Library nccl_;
   const std::shared_ptr<std::uint32_t> aborted_;  // kernels read it
+  trace::Lane lane_{members_, "nccl"};
+  Timeline timeline_{*gpu_, lane_};
+  std::mutex abort_mutex_;
 
   // The caller's.
   Header header_;
@@ -238,15 +285,16 @@ class NcclWire final : public Wire {
   std::condition_variable_any busy_;
   std::deque<Pending> pending_;
   Clock::time_point progress_;  // the oldest pending collective's deadline counts from here
+  Clock::time_point inspected_;
 
   std::jthread watchdog_;
 };
 
 }  // namespace
 
-std::unique_ptr<Wire> make_wire(const Membership& members, std::shared_ptr<cuda::Gpu> gpu,
-                                Library library, const ncclUniqueId& id) {
-  return std::make_unique<NcclWire>(members, std::move(gpu), std::move(library), id);
+std::unique_ptr<Wire> make_wire(const Group& group, std::shared_ptr<cuda::Gpu> gpu, Library library,
+                                const ncclUniqueId& id) {
+  return std::make_unique<NcclWire>(group, std::move(gpu), std::move(library), id);
 }
 
 }  // namespace brigade::nccl

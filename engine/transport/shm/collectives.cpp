@@ -149,7 +149,7 @@ class Spread final : public Task {
 
 class Barrier final : public Task {
  public:
-  Barrier() : Task({Operation::barrier, 0}, 1, false) {}
+  explicit Barrier(const Header& header) : Task(header, 1, false) {}
 };
 
 void bitwise_or(std::span<const void* const> inputs, std::span<void* const> outputs,
@@ -199,7 +199,7 @@ std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t byte
                                   members.rank == root ? data : nullptr, std::move(outputs));
 }
 
-std::shared_ptr<Task> barrier() { return std::make_shared<Barrier>(); }
+std::shared_ptr<Task> barrier(const Header& header) { return std::make_shared<Barrier>(header); }
 
 std::shared_ptr<Task> agreement(Pipeline& pipeline, std::span<std::uint8_t> flags) {
   return std::make_shared<Allreduce>(

@@ -104,7 +104,7 @@ std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Descriptor& mine
                "\", but ", members_.describe(late), " did not answer");
   };
   Fault fault;
-  wait_until(finished, lateness, members_.patience, fault);
+  wait_until(finished, lateness, members_.meeting_patience(), fault);
   return views;
 }
 

@@ -39,7 +39,10 @@ void Task::synchronize() {
 }
 
 void Task::synchronize(std::chrono::milliseconds timeout) {
-  if (!done()) pipeline_->wait_for(*this, {timeout, pipeline_->members_.patience.interrupt});
+  if (done()) return;
+  const Patience& usual = pipeline_->members_.patience;
+  if (timeout == usual.timeout) return pipeline_->wait_for(*this, usual);
+  pipeline_->wait_for(*this, {timeout, usual.interrupt, usual.explain});
 }
 
 int Task::rank() const { return pipeline_->members_.rank; }
@@ -121,6 +124,8 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
     task->header_.channel = channel_;
     task->header_.sequence = next_sequence_++;
     task->first_ = std::exchange(next_step_, next_step_ + task->steps_);
+    task->ticket_ = lane_.queue(call_of(task->header_));
+    lane_.start(task->ticket_);
     tasks_.push_back(task);
   }
   if (fault_.is_set()) {
@@ -135,13 +140,15 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
 
 void Pipeline::abort(std::exception_ptr error) {
   fault_.set(std::move(error));
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!closing_.load()) {
     board(members_.rank).fail(standing_after(fault_.error()), message_of(fault_.error()));
   }
   while (!tasks_.empty()) end_front(fault_.error());
   publishing_ = combining_ = 0;
   for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+  lock.unlock();
+  if (!closing_.load()) lane_.fail(fault_.error());
 }
 
 void Pipeline::catch_up() {
@@ -195,6 +202,7 @@ bool Pipeline::collect_step() {
   if (step + 1 == task.end()) {
     --publishing_;
     --combining_;
+    lane_.complete(task.ticket_);
     end_front(nullptr);
   }
   move(&Board::collected, step + 1);
@@ -252,8 +260,9 @@ void Pipeline::check_peers() {
   }
   if (culprit < 0) return;
   if (worst == Standing::mismatched) throw MismatchError(board(culprit).reason());
-  const auto fate = worst == Standing::dead   ? " has died or exited."
-                    : worst == Standing::left ? " has closed it."
+  const auto obituary = lane_.obituary(members_.global_ranks[culprit]);
+  const auto fate = worst == Standing::dead   ? " has died or exited." + obituary
+                    : worst == Standing::left ? " has closed it." + obituary
                                               : " gave up: " + board(culprit).reason();
   throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(task.header_),
                       " of group \"", members_.name, "\", but ", members_.describe(culprit), fate));
@@ -294,13 +303,21 @@ void Pipeline::wait_for(Task& task, const Patience& patience) {
   if (!tasks_.empty()) board(members_.rank).call_helper();
 }
 
+// Whether the front task is the same as at the last call, with no thread waiting for it.
+bool Pipeline::is_neglected(std::uint64_t& front) {
+  const std::lock_guard lock(mutex_);
+  const std::uint64_t now = tasks_.empty() ? 0 : tasks_.front()->end();
+  return std::exchange(front, now) == now && now != 0 && waiters_.load() == 0;
+}
+
 void Pipeline::help() {
   Board& mine = board(members_.rank);
-  const Patience patience{members_.patience.timeout};
+  const Patience patience{members_.patience.timeout, nullptr, members_.patience.explain};
+  std::uint64_t front = 0;
   while (!closing_.load()) {
-    if (!mine.helper_wanted.exchange(false)) {
+    if (!mine.helper_wanted.exchange(false) && !is_neglected(front)) {
       mine.helper.listen();
-      if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::hours(1));
+      if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::milliseconds(500));
       continue;
     }
     try {

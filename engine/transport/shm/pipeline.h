@@ -18,7 +18,8 @@
 //
 // Whoever submits or waits does the work. Each rank also has a helper thread, which a waiting peer
 // calls before it sleeps. That guarantees progress whatever this rank's own thread is blocked in,
-// and costs nothing while the ranks keep pace.
+// and costs nothing while the ranks keep pace. It also takes up a task that nobody has waited for
+// in a while, so that every pending task has a deadline.
 #pragma once
 
 #include <atomic>
@@ -32,6 +33,7 @@
 
 #include "core/membership.h"
 #include "device/device.h"
+#include "trace/watch.h"
 #include "transport/header.h"
 
 namespace brigade::shm {
@@ -75,6 +77,7 @@ class Task : public Event {
   bool staged_;
   Pipeline* pipeline_ = nullptr;
   std::uint64_t first_ = 0;  // the pipeline's number for step 0
+  trace::Ticket ticket_;
   std::atomic<State> state_{State::pending};
   std::exception_ptr error_;
 };
@@ -122,6 +125,7 @@ class Pipeline {
   std::string lateness();
   void catch_up();
   void wait_for(Task& task, const Patience& patience);
+  bool is_neglected(std::uint64_t& front);
   void help();
 
   const Membership members_;
@@ -129,6 +133,7 @@ class Pipeline {
   const std::vector<std::shared_ptr<std::byte>> boards_;
   const std::size_t stage_bytes_;
   Fault fault_;
+  trace::Lane lane_{members_, "shm"};
 
   std::mutex mutex_;
   std::deque<std::shared_ptr<Task>> tasks_;  // the front one is the next to collect

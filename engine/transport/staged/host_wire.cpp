@@ -15,14 +15,17 @@ class HostWire final : public Wire {
  public:
   HostWire(const Group& group, std::shared_ptr<HostDevice> device, std::unique_ptr<Network> network)
       : members_(group.members), device_(std::move(device)), network_(std::move(network)) {
-    members_.patience.interrupt = nullptr;  // that is for the thread that waits for the stream
+    // Ctrl-C is for the thread that waits for the stream.
+    members_.patience.interrupt = [this] { lane_.check_neighbours(); };
   }
 
   std::string name() const override { return network_->name(); }
 
   // The network itself keeps channels apart.
   void announce(Stream stream, const Header& header) override {
-    device_->enqueue(stream, [this, header] {
+    ticket_ = lane_.queue(call_of(header));
+    device_->enqueue(stream, [this, header, ticket = ticket_] {
+      lane_.start(ticket, Clock::now());
       header_ = header;
       header_.sequence = next_sequence_++;
       const std::byte* all = gather(&header_, sizeof header_, Phase::arrival);
@@ -32,6 +35,11 @@ class HostWire final : public Wire {
         check_headers(members_, header_, rank, theirs);
       }
     });
+  }
+
+  EventPtr conclude(Stream stream) override {
+    device_->enqueue(stream, [this, ticket = ticket_] { lane_.complete(ticket); });
+    return device_->record(stream);
   }
 
   bool can_sum(DType type) const override { return network_->can_sum(type); }
@@ -71,7 +79,15 @@ class HostWire final : public Wire {
     });
   }
 
-  void abort(std::exception_ptr error) override { device_->halt(std::move(error)); }
+  void abort(std::exception_ptr error) override {
+    device_->halt(std::move(error));
+    lane_.fail(device_->fault().error());
+  }
+
+  void close(std::exception_ptr error) override {
+    closing_ = true;
+    device_->halt(std::move(error));
+  }
 
  private:
   std::byte* stage(std::size_t bytes) {
@@ -97,6 +113,8 @@ class HostWire final : public Wire {
       wait_for(*request, phase, lateness, members_.patience, device_->fault());
     } catch (const std::exception&) {
       device_->keep_memory();
+      // A wait that timed out or lost a peer must be told of, even if nobody asks for its result.
+      if (!closing_) lane_.fail(std::current_exception());
       throw;
     }
   }
@@ -104,6 +122,9 @@ class HostWire final : public Wire {
   Membership members_;
   std::shared_ptr<HostDevice> device_;
   std::unique_ptr<Network> network_;
+  trace::Lane lane_{members_, network_->name()};
+  trace::Ticket ticket_;  // the caller's latest
+  std::atomic<bool> closing_{false};
   // The rest belongs to the stream's thread.
   Header header_;
   std::uint64_t next_sequence_ = 0;

@@ -88,7 +88,7 @@ class StagedTransport final : public Transport {
       device_->mean(stream(), {std::move(job.spans), buffer, job.wire, result, job.type, divisor,
                                job.reduced});
     }
-    return device_->record(stream());
+    return wire_->conclude(stream());
   }
 
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
@@ -96,13 +96,13 @@ class StagedTransport final : public Transport {
     wire_->announce(stream(), {Operation::broadcast, bytes,
                                cat("bytes from ", members_.global_ranks.at(root))});
     wire_->broadcast(stream(), data, bytes, root);
-    return device_->record(stream());
+    return wire_->conclude(stream());
   }
 
   EventPtr agree(std::span<std::uint8_t> flags) override {
     wire_->announce(stream(), {Operation::agreement, flags.size()});
     wire_->bitwise_or(stream(), flags);
-    return device_->record(stream());
+    return wire_->conclude(stream());
   }
 
   std::vector<Header> take_unchecked() override { return wire_->take_unchecked(); }

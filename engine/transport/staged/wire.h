@@ -23,6 +23,9 @@ class Wire {
   // Comes first in every operation, which may then make several of the calls below.
   virtual void announce(Stream stream, const Header& header) = 0;
 
+  // Comes last in every operation, and returns its post event.
+  virtual EventPtr conclude(Stream stream) = 0;
+
   // As Transport's.
   virtual std::vector<Header> take_unchecked() { return {}; }
 

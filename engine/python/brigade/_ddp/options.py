@@ -33,6 +33,15 @@ class Options:
     wire_allow: list[Selector] | None = None
     wire_deny: list[Selector] | None = None
     accumulate: str | None = None
+    check_replicas_every: int | None = None
+
+    def rounds_between_checks(self) -> int:
+        """Zero if the replicas are never compared."""
+        if self.check_replicas_every is None:
+            return 0
+        if (every := _whole("check_replicas_every", self.check_replicas_every)) < 1:
+            raise UsageError(f"check_replicas_every must be positive or None, but it is {every}.")
+        return every
 
     def for_engine(self, module: nn.Module, names: list[str]) -> _C.Options:
         """`names` are those of the parameters that are not ignored."""

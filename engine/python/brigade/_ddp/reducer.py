@@ -37,6 +37,7 @@ class Reducer:
         self.static_graph = False
         self.connected = False
         self.native = _C.Reducer(*self._describe())
+        self.native.check_replicas_every(options.rounds_between_checks())
 
     def connect(self, state: Named) -> None:
         """Collective. Overwrites the tensors of `state` with rank 0's."""

@@ -56,6 +56,8 @@ class DistributedDataParallel(TorchDDP):
         wire_deny: The same, for parameters that travel in fp32, as normalisation layers do.
         accumulate: "fp32" adds 16-bit values in fp32, and "native" leaves the sum to NCCL, MPI or
             Gloo. The default is "fp32" on CPUs and "native" on GPUs.
+        check_replicas_every: Compare the ranks' weights every so many steps. If they differ,
+            backward raises a MismatchError that names the parameter and the odd rank.
     """
 
     reducer: Reducer  # type: ignore[assignment]
@@ -71,6 +73,7 @@ class DistributedDataParallel(TorchDDP):
         wire_allow: Selector | Iterable[Selector] | None = None,
         wire_deny: Selector | Iterable[Selector] | None = None,
         accumulate: str | None = None,
+        check_replicas_every: int | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = (
@@ -88,6 +91,7 @@ class DistributedDataParallel(TorchDDP):
             wire_allow=as_list(wire_allow),
             wire_deny=as_list(wire_deny),
             accumulate=accumulate,
+            check_replicas_every=check_replicas_every,
         )
         # torch's constructor reads its own arguments, and then calls _ddp_init_helper.
         self._brigade = {"version": _FORMAT_VERSION, "options": vars(options)}
@@ -172,7 +176,7 @@ class DistributedDataParallel(TorchDDP):
             raise UsageError("register_comm_hook can only be called once.")
         for field in dataclasses.fields(Options):
             given = getattr(self.reducer.options, field.name)
-            if not field.name.startswith("bucket_") and given != field.default:
+            if not field.name.startswith(("bucket_", "check_")) and given != field.default:
                 raise UsageError(
                     f"a communication hook does the averaging itself, so {field.name}={given!r} "
                     "would have no effect. Use one or the other."

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
+from brigade import _logging
 from brigade._C import MismatchError, UsageError
 from brigade._ddp import wrapper as ddp
 from brigade._monitor import alerts
@@ -81,6 +82,7 @@ class Monitor:
         options = Options.checked(watch, targets, every, start, steps, eps, on_nonfinite, spike)
         if on_alert is not None and not callable(on_alert):
             raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r}.")
+        _logging.adopt(log)
         module, wrapper, engine = _find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
         fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None

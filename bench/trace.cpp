@@ -1,0 +1,27 @@
+// What it costs to record one task.
+#include <benchmark/benchmark.h>
+
+#include "transport/group.h"
+
+namespace brigade {
+namespace {
+
+struct Alone final : Rendezvous {
+  std::vector<std::string> all_gather(const std::string& mine) override { return {mine}; }
+};
+
+void record_a_task(benchmark::State& state) {
+  Group group("world", 0, {0}, Timeout{});
+  group.rendezvous = std::make_unique<Alone>();
+  group.watch();
+  trace::Lane lane(group.members, "bench");
+  while (state.KeepRunning()) {
+    const trace::Ticket ticket = lane.queue({"bucket allreduce", 1024, "fp32, /8", 3});
+    lane.start(ticket);
+    lane.complete(ticket);
+  }
+}
+BENCHMARK(record_a_task);
+
+}  // namespace
+}  // namespace brigade

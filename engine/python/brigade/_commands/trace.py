@@ -1,0 +1,60 @@
+"""Explains a hang or a crash from the ranks' dumps, and shows who keeps whom waiting.
+
+Ranks write their dumps under ./brigade-trace/ when a wait grows long or fails. With
+BRIGADE_TRACE_DIR set they write them there, and at exit too. Dumps may be missing or cut short.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from brigade._trace import timeline, timing, verdict
+from brigade._trace.dump import read_job
+
+EXAMPLE = """
+brigade trace brigade-trace
+brigade trace runs/a/trace --timeline /tmp/timeline.json
+"""
+
+_MOST_ROWS = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default="brigade-trace", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--timeline", type=Path, metavar="FILE", help="default: timeline.json in the folder"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    job = read_job(arguments.folder)
+    tasks = timing.stays(job.dumps)
+    parts = [*verdict.paragraphs(job.dumps), "\n".join(job.notes)]
+    parts.append(_table(timing.splits(job.dumps, tasks)))
+    text = "\n\n".join(filter(None, parts))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, errors="backslashreplace").decode(encoding), flush=True)
+
+    path = arguments.timeline or job.dumps[0].path.with_name("timeline.json")
+    timeline.write(path, job.dumps, tasks)
+    print(f"\nOpen {path} at https://ui.perfetto.dev for the timeline.")
+
+
+def _table(splits: list[timing.Split]) -> str:
+    worst = sorted(splits, key=lambda split: -split.kept_waiting)[:_MOST_ROWS]
+    rows = [
+        ("rank", "tasks", "over", "waiting for stragglers", "moving data", "kept others waiting")
+    ]
+    for split in sorted(worst, key=lambda split: split.rank):
+        times = (split.span, split.waiting, split.moving, split.kept_waiting)
+        span, waiting, moving, kept = (f"{time:.3f} s" for time in times)
+        rows.append((str(split.rank), str(split.tasks), span, waiting, moving, kept))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    if len(worst) < len(splits):
+        lines.append(
+            f"These are the {len(worst)} of {len(splits)} ranks that kept others waiting most."
+        )
+    return "\n".join(lines)

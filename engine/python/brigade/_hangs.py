@@ -1,0 +1,41 @@
+"""Python's part in a dump: its stacks, and the exception that ends the program."""
+
+import atexit
+import sys
+import threading
+import traceback
+
+from brigade import _C
+
+
+def register() -> None:
+    atexit.register(_at_exit)
+
+
+def stacks() -> str:
+    """The stack of every thread but the caller, the main one first."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    main = threading.main_thread().ident
+    return _printable(
+        "\n".join(
+            f"Thread {names.get(ident, ident)}, most recent call last:\n"
+            + "".join(traceback.format_stack(frames[ident]))
+            for ident in sorted(frames, key=lambda ident: ident != main)
+        )
+    )
+
+
+def _at_exit() -> None:
+    # At a prompt, an exception ends nothing.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    words = ""
+    if error is not None:
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
+        words = f"{summary[:500]}\n{''.join(traceback.format_tb(error.__traceback__, limit=-20))}"
+    _C.end_python(_printable(words))
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Reading the ranks' dumps: what `brigade trace` does."""

@@ -1,0 +1,91 @@
+#include "torch/trace.h"
+
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <thread>
+#include <utility>
+
+#include "torch/bindings.h"
+#include "trace/diagnosis.h"
+#include "trace/errand.h"
+
+namespace brigade {
+namespace {
+
+// A thread that asks for the GIL while the interpreter shuts down is ended by force.
+struct StackReaders {
+  std::atomic<bool> barred{false};
+  std::atomic<int> active{0};
+};
+
+StackReaders& stack_readers() {
+  static StackReaders readers;
+  return readers;
+}
+
+// Reading frames without the GIL could crash a job that is only slow.
+std::string python_stacks() {
+  if (stack_readers().barred || PyGILState_Check() != 0) return {};
+  auto stacks = trace::run_errand<std::string>(
+      [] {
+        std::string text;
+        ++stack_readers().active;
+        if (!stack_readers().barred) {
+          const pybind11::gil_scoped_acquire gil;
+          try {
+            text = pybind11::module_::import("brigade._hangs").attr("stacks")().cast<std::string>();
+          } catch (const std::exception& error) {
+            text = cat("The stacks could not be read: ", error.what());
+          }
+        }
+        --stack_readers().active;
+        return text;
+      },
+      std::chrono::seconds(1));
+  return trace::is_ready(stacks) ? stacks.get() : "No stacks: a thread held the GIL for over 1 s.";
+}
+
+void end_python(const std::string& last_words) {
+  stack_readers().barred = true;
+  trace::note_last_words(last_words);
+  const auto deadline = Clock::now() + std::chrono::seconds(2);
+  while (stack_readers().active > 0 && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace
+
+// The user's own calls may hold the store's connection for as long as they wait.
+trace::Surroundings python_surroundings(TorchStore store) {
+  const auto open_store = [store = std::move(store)] {
+    try {
+      return adapt_store(store->clone());
+    } catch (const std::exception&) {  // a store written in Python need not have clone()
+      return adapt_store(store);
+    }
+  };
+  return {open_store, python_stacks};
+}
+
+void bind_trace(pybind11::module_& module) {
+  module.def("end_python", &end_python, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("check_state", [](const std::string& state) { trace::decode(state); });
+  module.def("diagnose", [](const std::vector<std::string>& lines) {
+    std::vector<trace::RankState> states;
+    states.reserve(lines.size());
+    for (const auto& line : lines) states.push_back(trace::decode(line));
+    auto [text, culprits] = trace::diagnose(std::move(states));
+    return std::pair(std::move(text), std::move(culprits));
+  });
+  module.def("describe_ranks", [](const std::vector<int>& ranks) { return describe_ranks(ranks); });
+  module.def("log_settings", [] {
+    const Environment environment = Environment::read();
+    const auto level = environment.log_level;
+    return std::tuple(level ? std::optional(name_of(*level)) : std::nullopt,
+                      environment.log_all_ranks, environment.log_file);
+  });
+}
+
+}  // namespace brigade

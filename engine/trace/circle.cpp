@@ -1,0 +1,259 @@
+#include "trace/circle.h"
+
+#include <brigade/error.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "trace/diagnosis.h"
+#include "trace/recorder.h"
+
+namespace brigade::trace {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The places of a board.
+constexpr int inquiry_place = 0;
+constexpr int verdict_place = 1;
+constexpr int state_place(int member) { return 2 + member; }
+
+// How long a live rank may take to answer, beyond the time between its looks.
+constexpr Clock::duration answer_time = 3s;
+
+struct ProcessStatus {
+  char state = '?';
+  std::string birth;
+};
+
+ProcessStatus status_of(int pid) {
+  errno = 0;
+  std::ifstream file(cat("/proc/", pid, "/stat"));
+  std::string line;
+  if (!std::getline(file, line, '\0')) return {errno == ENOENT || errno == ESRCH ? 'X' : '?', {}};
+  // The state follows the program's name, and the start time is the 19th field after it.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  ProcessStatus status;
+  fields >> status.state;
+  for (int field = 0; field < 19; ++field) fields >> status.birth;
+  return status;
+}
+
+// Equal for processes that see each other under the same pids.
+std::string process_space() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::array<char, 64> space{};
+  std::ignore = readlink("/proc/self/ns/pid", space.data(), space.size() - 1);
+  return cat(std::hex, digest(cat(host_name(), boot, space.data(), getuid())));
+}
+
+std::optional<RankState> state_in(const std::string& note) {
+  try {
+    return note.empty() ? std::nullopt : std::optional(decode(note));
+  } catch (const UsageError&) {
+    return std::nullopt;
+  }
+}
+
+bool is_final(Fate fate) { return fate == Fate::left || fate == Fate::exited; }
+
+}  // namespace
+
+std::string random_token() {
+  std::random_device random;
+  return cat(std::hex, random(), random());
+}
+
+Circle::Circle(const Membership& members, Rendezvous& rendezvous, std::string token,
+               const StoreOpener& open_store)
+    : token_(std::move(token)), ranks_(members.global_ranks), self_(members.rank) {
+  std::ranges::sort(ranks_);
+  // The first rank on each host brings the board. The second meeting keeps it open for the others.
+  const auto own = HostBoard::create(token_);
+  const std::string space = process_space();
+  std::optional<std::string> address;
+  for (const std::string& greeting : rendezvous.all_gather(
+           join_fields(std::array{host_name(), std::to_string(getpid()), status_of(getpid()).birth,
+                                  space, own ? own->address() : ""}))) {
+    const auto fields = split_fields(greeting);
+    members_.push_back({members.global_ranks.at(members_.size()), fields.at(0),
+                        std::stoi(fields.at(1)), fields.at(2)});
+    if (!address && fields.at(3) == space) address = fields.at(4);
+  }
+  host_.board = HostBoard::open(token_, address.value_or(""));
+  host_.period = 20ms;
+  const auto spaces = rendezvous.all_gather(host_.board ? space : "");
+  for (int member = 0; member < members.size(); ++member) {
+    if (host_.board && spaces[member] == space) host_.members.push_back(member);
+  }
+  if (host_.members.size() == members_.size() || !open_store) return;
+
+  job_.board = store_board(open_store(), token_);
+  job_.members.resize(members_.size());
+  std::iota(job_.members.begin(), job_.members.end(), 0);
+  // The store sees a thousand looks a second at most, however large the job.
+  job_.period = std::max<Clock::duration>(500ms, members.size() * 1ms);
+}
+
+std::optional<std::string> Circle::new_inquiry() {
+  const std::lock_guard lock(mutex_);
+  for (Forum* forum : {&host_, &job_}) {
+    if (!forum->board || Clock::now() - forum->looked < forum->period) continue;
+    const auto notes = forum->board->read(std::array{inquiry_place});
+    forum->looked = Clock::now();
+    if (!notes || notes->front().empty() || notes->front() == forum->seen) continue;
+    return forum->seen = notes->front();
+  }
+  return std::nullopt;
+}
+
+void Circle::post(const RankState& state) {
+  const std::string note = encode(state);
+  for (Forum* forum : {&host_, &job_}) {
+    if (forum->board) forum->board->post(state_place(self_), note);
+  }
+}
+
+RankState Circle::blank(int member, Fate fate) const {
+  const Member& who = members_[member];
+  return {.rank = who.rank, .host = who.host, .pid = who.pid, .fate = fate};
+}
+
+Fate Circle::look_at(int member) const {
+  const auto [state, birth] = status_of(members_[member].pid);
+  if (state == '?') return Fate::alive;
+  if (state == 'X' || state == 'Z' || birth != members_[member].birth) return Fate::dead;
+  return state == 'T' || state == 't' ? Fate::frozen : Fate::alive;
+}
+
+std::vector<Sighting> Circle::sightings() const {
+  std::vector<Sighting> sightings;
+  for (const int member : host_.members) {
+    const Fate fate = member == self_ ? Fate::alive : look_at(member);
+    if (fate != Fate::alive)
+      sightings.push_back({members_[member].rank, members_[member].pid, fate});
+  }
+  return sightings;
+}
+
+std::vector<RankState> Circle::neighbours(std::span<const int> ranks) {
+  std::vector<RankState> states;
+  for (const int member : host_.members) {
+    if (member == self_ || !std::ranges::binary_search(ranks, members_[member].rank)) continue;
+    // A rank posts its last state before it ends, so the process is looked at first.
+    const Fate fate = look_at(member);
+    const auto notes = host_.board->read(std::array{state_place(member)});
+    RankState state = state_in(notes ? notes->front() : "").value_or(blank(member, fate));
+    if (!is_final(state.fate)) state.fate = fate;
+    states.push_back(std::move(state));
+  }
+  return states;
+}
+
+// One rank's part in an inquiry.
+class Circle::Inquiry {
+ public:
+  Inquiry(Circle& circle, Forum& forum, const Pause& pause)
+      : circle_(circle), forum_(forum), pause_(pause), window_(answer_time + 2 * forum.period) {}
+
+  // Nothing, if the board goes out of reach.
+  std::optional<Finding> run() {
+    if (!forum_.board || !look()) return std::nullopt;
+    const std::string old_verdict = verdict_;
+    if (current_.empty() || verdict_.starts_with(current_)) lead();
+    // The second leader is for when the first has died or frozen.
+    for (const auto start = Clock::now(); Clock::now() - start < 4 * window_;) {
+      if (!pause_(forum_.period) || !look()) return std::nullopt;
+      if (current_ == own_) {
+        if (!collect()) return std::nullopt;
+        if (unheard_.empty() || Clock::now() - asked_ > window_) return conclude();
+      } else if (verdict_ != old_verdict && !verdict_.empty()) {
+        return Finding{verdict_.substr(verdict_.find('\n') + 1), false};
+      } else if (Clock::now() - asked_ > 2 * window_) {
+        lead();
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool look() {
+    const auto notes = forum_.board->read(std::array{inquiry_place, verdict_place});
+    if (!notes) return false;
+    current_ = notes->front();
+    verdict_ = notes->back();
+    return true;
+  }
+
+  void lead() {
+    own_ = random_token();
+    asked_ = Clock::now();
+    unheard_ = forum_.members;
+    states_.clear();
+    for (std::size_t member = 0; member < circle_.members_.size(); ++member) {
+      states_.push_back(circle_.blank(static_cast<int>(member), Fate::unknown));
+    }
+    forum_.board->post(inquiry_place, own_);
+  }
+
+  // There is no need to wait for a rank that a neighbour has found dead or frozen.
+  bool collect() {
+    std::vector<int> places;
+    for (const int member : unheard_) places.push_back(state_place(member));
+    const auto notes = forum_.board->read(places);
+    if (!notes) return false;
+    for (std::size_t i = 0; i < unheard_.size(); ++i) {
+      RankState& state = states_[unheard_[i]];
+      if (auto posted = state_in((*notes)[i])) state = std::move(*posted);
+      if (state.inquiry != own_) {
+        state.sightings.clear();
+        if (!is_final(state.fate)) state.fate = Fate::silent;
+      }
+      for (const Sighting& sighting : state.sightings) sighted_.insert(sighting.rank);
+    }
+    std::erase_if(unheard_, [&](int member) {
+      return states_[member].fate != Fate::silent || sighted_.contains(states_[member].rank);
+    });
+    return true;
+  }
+
+  Finding conclude() {
+    Finding finding{diagnose(std::move(states_)).text, true};
+    forum_.board->post(verdict_place, cat(own_, "\n", finding.text));
+    return finding;
+  }
+
+  Circle& circle_;
+  Forum& forum_;
+  const Pause& pause_;
+  const Clock::duration window_;
+  std::string current_;  // the board's inquiry and verdict, at the last look
+  std::string verdict_;
+  std::string own_ = "none";
+  Clock::time_point asked_ = Clock::now();
+  std::vector<int> unheard_;
+  std::set<int> sighted_;
+  std::vector<RankState> states_;
+};
+
+Circle::Finding Circle::inquire(const std::function<RankState()>& own_state, const Pause& pause) {
+  if (auto finding = Inquiry(*this, job_, pause).run()) return *finding;
+  auto finding = Inquiry(*this, host_, pause).run();
+  if (!finding) finding = {diagnose({own_state()}).text, true};
+  if (host_.members.size() == members_.size() || finding->text.empty()) return *finding;
+  finding->text +=
+      job_.board
+          ? cat("\nOnly this host's ranks could be asked, as the job's store does not answer.",
+                " Its server (rank 0, or the launcher) is dead, frozen or cut off.")
+          : "\nOnly this host's ranks could be asked, as the job has no store. `brigade "
+            "trace` merges the dumps of all hosts.";
+  return *finding;
+}
+
+}  // namespace brigade::trace

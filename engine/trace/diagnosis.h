@@ -1,0 +1,26 @@
+// From the ranks' states to the cause of a hang. The watchdog and `brigade trace` share it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trace/state.h"
+
+namespace brigade::trace {
+
+struct Verdict {
+  std::string text;           // a few lines; empty if no task is unfinished
+  std::vector<int> culprits;  // the ranks at the roots of the waits, in order
+};
+
+// A rank that a lane names and that has no state here counts as unknown. The work is linear in the
+// size of the states and of the groups, and the text has a bounded number of lines.
+Verdict diagnose(std::vector<RankState> states);
+
+// "rank 5 (host n2, pid 4411) has died."
+std::string describe_rank(const RankState& state);
+
+// Whether that rank is certain never to do its part in this task.
+bool has_deserted(const RankState& state, const std::string& lane, std::uint64_t sequence);
+
+}  // namespace brigade::trace

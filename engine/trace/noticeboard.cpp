@@ -1,0 +1,128 @@
+#include "trace/noticeboard.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <mutex>
+#include <tuple>
+
+#include "core/text.h"
+#include "trace/errand.h"
+
+namespace brigade::trace {
+namespace {
+
+using namespace std::chrono_literals;
+using Notes = std::vector<std::string>;
+
+// The file is sparse, so only what is written takes memory.
+constexpr off_t place_bytes = 1 << 20;
+
+// It comes before each note, and shows whether that was read while it was being written.
+struct Seal {
+  std::uint64_t size = 0;
+  std::uint64_t digest = 0;
+};
+
+std::string file_name(const std::string& token) { return "brigade-watch-" + token; }
+
+class StoreBoard final : public Noticeboard {
+ public:
+  StoreBoard(std::shared_ptr<Store> store, const std::string& token)
+      : store_(std::move(store)), prefix_(cat("brigade/watch/", token, "/")) {}
+
+  void post(int place, const std::string& note) override {
+    reach(1, [store = store_, key = cat(prefix_, place), note] {
+      store->set(key, note);
+      return Notes{};
+    });
+  }
+
+  std::optional<Notes> read(std::span<const int> places) override {
+    return reach(places.size(), [store = store_, prefix = prefix_,
+                                 places = std::vector(places.begin(), places.end())] {
+      Notes notes;
+      for (const int place : places) notes.push_back(store->get(cat(prefix, place)).value_or(""));
+      return notes;
+    });
+  }
+
+ private:
+  // A store that is slow may recover. One that has failed has lost its connection for good.
+  std::optional<Notes> reach(std::size_t requests, std::function<Notes()> call) {
+    const std::lock_guard lock(mutex_);
+    if (broken_ || (errand_.valid() && !is_ready(errand_))) return std::nullopt;
+    try {
+      if (errand_.valid()) errand_.get();
+      errand_ = run_errand(std::move(call), 3s + static_cast<int>(requests) * 5ms);
+      if (is_ready(errand_)) return errand_.get();
+    } catch (const std::exception&) {
+      broken_ = true;
+    }
+    return std::nullopt;
+  }
+
+  std::shared_ptr<Store> store_;
+  std::string prefix_;
+  std::mutex mutex_;
+  std::future<Notes> errand_;  // valid while a late call is out
+  bool broken_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<HostBoard> HostBoard::create(const std::string& token) {
+  const int descriptor = memfd_create(file_name(token).c_str(), MFD_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  fchmod(descriptor, S_IRUSR | S_IWUSR);
+  return std::make_unique<HostBoard>(descriptor);
+}
+
+// The name is checked first, so no other file is ever opened.
+std::unique_ptr<HostBoard> HostBoard::open(const std::string& token, const std::string& address) {
+  std::array<char, 256> target{};
+  if (readlink(address.c_str(), target.data(), target.size() - 1) < 0 ||
+      std::string_view(target.data()).find(file_name(token)) == std::string_view::npos) {
+    return nullptr;
+  }
+  const int descriptor = ::open(address.c_str(), O_RDWR | O_CLOEXEC);
+  return descriptor < 0 ? nullptr : std::make_unique<HostBoard>(descriptor);
+}
+
+HostBoard::~HostBoard() { close(descriptor_); }
+
+std::string HostBoard::address() const { return cat("/proc/", getpid(), "/fd/", descriptor_); }
+
+void HostBoard::post(int place, const std::string& note) {
+  const Seal seal{note.size(), digest(note)};
+  const auto sealed = std::string(reinterpret_cast<const char*>(&seal), sizeof seal) + note;
+  if (sealed.size() > place_bytes) return;
+  std::ignore = pwrite(descriptor_, sealed.data(), sealed.size(), place * place_bytes);
+}
+
+std::optional<Notes> HostBoard::read(std::span<const int> places) {
+  Notes notes;
+  for (const int place : places) notes.push_back(note_at(place));
+  return notes;
+}
+
+std::string HostBoard::note_at(int place) const {
+  const off_t start = place * place_bytes;
+  for (int tries = 0; tries < 3; ++tries) {
+    Seal seal;
+    if (pread(descriptor_, &seal, sizeof seal, start) != sizeof seal || seal.size == 0) break;
+    std::string note(std::min<std::uint64_t>(seal.size, place_bytes), '\0');
+    std::ignore = pread(descriptor_, note.data(), note.size(), start + off_t{sizeof seal});
+    if (digest(note) == seal.digest) return note;
+  }
+  return {};
+}
+
+std::unique_ptr<Noticeboard> store_board(std::shared_ptr<Store> store, const std::string& token) {
+  return std::make_unique<StoreBoard>(std::move(store), token);
+}
+
+}  // namespace brigade::trace

@@ -1,0 +1,92 @@
+// All that one rank remembers: its tasks, its lanes and its reducers. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/log.h"
+#include "trace/ring.h"
+#include "trace/state.h"
+
+namespace brigade::trace {
+
+struct LaneEntry {
+  // Counts of tasks, which the lane moves without a lock.
+  std::atomic<std::uint64_t> queued{0};
+  std::atomic<std::uint64_t> started{0};
+  std::atomic<std::uint64_t> ended{0};
+  // On a pair's lane only a wait shows that a task has ended, so just that task counts as pending.
+  // This is one more than its sequence number, or zero.
+  std::atomic<std::uint64_t> awaited{0};
+  // For how long tasks have been pending and none has ended.
+  std::atomic<Clock::duration> stalled{};
+
+  // Under the recorder's lock.
+  LaneState state;
+  std::string circle;
+  Clock::duration warn_after{};
+  std::uint64_t ended_before = 0;  // at the last tick
+  bool was_pending = false;
+  bool warned = false;
+};
+
+class Recorder {
+ public:
+  using Entry = std::shared_ptr<LaneEntry>;
+  using RoundProbe = std::function<RoundState()>;
+
+  Recorder(int rank, const Environment& environment, Log log);
+
+  Ring ring;
+  std::atomic<std::int64_t> step{0};
+
+  // Returns the lane's id.
+  int open(const Entry& lane);
+  void close(const Entry& lane);
+  // Aborts the lane's pending tasks. The first error is the one that is kept.
+  void fail(const Entry& lane, const std::string& error);
+  std::list<RoundProbe>::iterator add_reducer(RoundProbe probe);
+  void remove_reducer(std::list<RoundProbe>::iterator probe);
+  void take_stacks_with(std::function<std::string()> take);
+
+  // Counts `elapsed` against the lanes that are stuck. If it is time to warn of one, returns its
+  // circle.
+  std::optional<std::string> tick(Clock::duration elapsed);
+  // No lane that is stuck now will be warned of again.
+  void mark_warned();
+
+  RankState state() const;
+  // Adds the stacks as they are now, if there is an `occasion`. A failure is only a warning.
+  void dump(const RankState& state, const std::string& occasion);
+  const std::string& folder() const { return folder_; }
+  bool dumps_at_exit() const { return dumps_at_exit_; }
+
+ private:
+  void keep_head(LaneEntry& lane);
+
+  const int rank_;
+  const std::string folder_;
+  const bool dumps_at_exit_;
+  const Log log_;
+
+  mutable std::mutex mutex_;
+  std::vector<Entry> open_;
+  std::deque<Entry> closed_;  // the last few, which the ring may still speak of
+  int next_id_ = 0;
+  std::list<RoundProbe> reducers_;
+  std::function<std::string()> take_stacks_;
+
+  std::mutex dump_mutex_;
+  std::vector<Stacks> stacks_;  // the last few
+  bool complained_ = false;
+};
+
+std::string host_name();
+
+}  // namespace brigade::trace

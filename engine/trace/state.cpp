@@ -1,0 +1,161 @@
+#include "trace/state.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+
+namespace nlohmann {
+
+template <>
+struct adl_serializer<std::optional<brigade::trace::Task>> {
+  static void to_json(json& value, const std::optional<brigade::trace::Task>& task);
+  static void from_json(const json& value, std::optional<brigade::trace::Task>& task);
+};
+
+}  // namespace nlohmann
+
+namespace brigade::trace {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int dump_version = 1;
+// Bounds what a damaged dump can make a reader allocate.
+constexpr std::int64_t most_ranks = 1 << 22;
+
+// In the order of their enums.
+constexpr std::array outcome_names{"pending", "completed", "aborted"};
+constexpr std::array fate_names{"alive", "left", "exited", "dead", "frozen", "silent", "unknown"};
+
+template <class Enum>
+Enum named(std::span<const char* const> names, const std::string& name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw UsageError(cat("\"", name, "\" is no state of a rank or task"));
+  return static_cast<Enum>(found - names.begin());
+}
+
+// Names and messages are the user's, and need not be UTF-8.
+std::string line_of(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+void check(const Runs& runs) {
+  std::int64_t total = 0;
+  for (const auto& [first, count, stride] : runs) {
+    const std::int64_t last = first + (std::int64_t{count} - 1) * stride;
+    total += count;
+    if (count < 1 || std::min<std::int64_t>(first, last) < 0 ||
+        std::max({std::int64_t{first}, last, total}) > most_ranks) {
+      throw UsageError("a list of ranks is out of range");
+    }
+  }
+}
+
+}  // namespace
+
+// NOLINTBEGIN(misc-use-internal-linkage): the library finds these in the types' own namespace
+void to_json(Json& value, Outcome outcome) { value = outcome_names.at(static_cast<int>(outcome)); }
+void to_json(Json& value, Fate fate) { value = fate_names.at(static_cast<int>(fate)); }
+void from_json(const Json& value, Outcome& result) {
+  result = named<Outcome>(outcome_names, value);
+}
+void from_json(const Json& value, Fate& result) { result = named<Fate>(fate_names, value); }
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Task, lane, sequence, operation, count, detail, bucket, step,
+                                   queued, started, ended, outcome)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneState, id, key, group, carrier, ranks, pair, closed, queued,
+                                   started, head, waited, error, failed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RoundState, step, open, bucket, lacking, lacking_count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sighting, rank, pid, fate)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankState, rank, host, pid, fate, time, last_words, inquiry,
+                                   circles, peers, lanes, rounds, sightings)
+// NOLINTEND(misc-use-internal-linkage)
+
+Time wall_time() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+Runs runs_of(std::span<const int> ranks) {
+  Runs runs;
+  for (const int rank : ranks) {
+    if (!runs.empty()) {
+      auto& [first, count, stride] = runs.back();
+      if (count == 1) stride = rank - first;
+      if (rank == first + count * stride) {
+        ++count;
+        continue;
+      }
+    }
+    runs.push_back({rank, 1, 1});
+  }
+  return runs;
+}
+
+std::vector<int> ranks_in(const Runs& runs) {
+  std::vector<int> ranks;
+  for (const auto& [first, count, stride] : runs) {
+    for (int i = 0; i < count; ++i) ranks.push_back(first + i * stride);
+  }
+  return ranks;
+}
+
+std::string describe_call(std::string_view operation, std::uint64_t sequence, std::uint64_t count,
+                          std::string_view detail) {
+  auto text = cat(operation, " #", sequence);
+  if (count == 0 && detail.empty()) return text;
+  return cat(text, " (", count, detail.empty() ? " bytes" : " x ", detail, ")");
+}
+
+const LaneState* RankState::lane(const std::string& key) const {
+  const auto found = std::ranges::find(lanes, key, &LaneState::key);
+  return found == lanes.end() ? nullptr : &*found;
+}
+
+std::string encode(const RankState& state) { return line_of(state); }
+
+RankState decode(std::string_view line) {
+  try {
+    auto state = Json::parse(line).get<RankState>();
+    check({{state.rank, 1, 1}});
+    check(state.peers);
+    for (const LaneState& lane : state.lanes) check(lane.ranks);
+    return state;
+  } catch (const Json::exception& error) {
+    throw UsageError(error.what());
+  }
+}
+
+// What matters most comes first, in case the file is cut short.
+std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
+                        std::span<const Task> tasks) {
+  std::string text;
+  const auto add = [&](const Json& value) { (text += line_of(value)) += '\n'; };
+  add({{"format", "brigade-trace"}, {"version", dump_version}, {"rank", state.rank}});
+  add({{"state", state}});
+  for (const auto& [occasion, time, frames] : stacks) {
+    add({{"stacks", frames}, {"occasion", occasion}, {"time", time}});
+  }
+  for (const Task& task : tasks) add(task);
+  add({{"end", true}});
+  return text;
+}
+
+}  // namespace brigade::trace
+
+namespace nlohmann {
+
+using OptionalTask = std::optional<brigade::trace::Task>;
+
+void adl_serializer<OptionalTask>::to_json(json& value, const OptionalTask& task) {
+  if (task) value = *task;
+}
+
+void adl_serializer<OptionalTask>::from_json(const json& value, OptionalTask& task) {
+  if (!value.is_null()) task = value.get<brigade::trace::Task>();
+}
+
+}  // namespace nlohmann

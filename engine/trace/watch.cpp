@@ -1,0 +1,257 @@
+#include "trace/watch.h"
+
+#include <brigade/error.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "trace/diagnosis.h"
+#include "trace/watchdog.h"
+
+namespace brigade::trace {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration longest_silence = 60s;  // before a warning
+constexpr std::size_t names_shown = 3;
+
+Clock::duration time_between_checks(const Circle& circle) {
+  return 250ms + static_cast<int>(circle.neighbour_count()) * 5ms;
+}
+
+// Who is meeting.
+struct Party {
+  int rank;
+  std::string name;
+  std::vector<int> ranks;  // in ascending order
+};
+
+// A member may exit as soon as the meeting is over for it, so it must be found gone twice. After a
+// fault, a rank of the old job may have been replaced.
+class RollCall {
+ public:
+  explicit RollCall(std::shared_ptr<const Party> party) : party_(std::move(party)) {}
+
+  void operator()() {
+    if (Clock::now() < next_) return;
+    const auto watchdog = Watchdog::find(party_->rank);
+    if (!watchdog || watchdog->has_seen_fault()) return;
+    const auto circle = watchdog->circle_around(party_->ranks);
+    if (!circle) return;
+    next_ = Clock::now() + time_between_checks(*circle);
+    for (const RankState& state : circle->neighbours(party_->ranks)) {
+      if (state.fate != Fate::dead && state.fate != Fate::exited) continue;
+      if (!std::exchange(missed_, true)) return;
+      throw PeerError(cat("rank ", party_->rank, " is opening a channel of group \"", party_->name,
+                          "\", but ", describe_rank(state)));
+    }
+  }
+
+ private:
+  std::shared_ptr<const Party> party_;
+  Clock::time_point next_ = Clock::now() + 250ms;
+  bool missed_ = false;
+};
+
+}  // namespace
+
+void assist(Membership& members) {
+  const auto party = std::make_shared<Party>(
+      Party{members.global_ranks[members.rank], members.name, members.global_ranks});
+  std::ranges::sort(party->ranks);
+  members.roll_call = [party] { return RollCall(party); };
+  members.patience.explain = [party] {
+    const auto watchdog = Watchdog::find(party->rank);
+    const auto circle = watchdog ? watchdog->circle_around(party->ranks) : nullptr;
+    return circle ? watchdog->explain(*circle) : "";
+  };
+}
+
+void note_last_words(const std::string& words) { Watchdog::note_last_words(words); }
+
+// A group whose members are all in one circle already uses that, so a job mostly has just one, and
+// a diagnosis sees across its groups.
+Watch::Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
+             const Surroundings& surroundings)
+    : watchdog_(Watchdog::of(members.global_ranks[members.rank], environment, members.log)),
+      circle_(watchdog_->circle_around(members.global_ranks)),
+      process_(getpid()) {
+  if (surroundings.take_stacks) watchdog_->recorder().take_stacks_with(surroundings.take_stacks);
+  // The seat is taken before the meeting, so that the circle cannot be left in the meantime.
+  if (circle_) watchdog_->join(circle_);
+  try {
+    const std::string offer = circle_ ? circle_->token() : "";
+    const auto offers = rendezvous.all_gather(
+        join_fields(std::array{offer, members.rank == 0 ? random_token() : ""}));
+    key_ = split_fields(offers.front()).at(1);
+    const auto agrees = [&](const std::string& other) {
+      return split_fields(other).at(0) == offer;
+    };
+    if (circle_ && std::ranges::all_of(offers, agrees)) return;
+
+    auto fresh = std::make_shared<Circle>(members, rendezvous, key_, surroundings.open_store);
+    watchdog_->join(fresh);
+    if (const auto old = std::exchange(circle_, fresh)) watchdog_->leave(old);
+  } catch (const std::exception&) {
+    if (circle_) watchdog_->leave(circle_);
+    throw;
+  }
+}
+
+Watch::~Watch() { watchdog_->leave(circle_); }
+
+Lane::Lane(const Membership& members, const std::string& carrier)
+    : Lane(members, carrier, members.global_ranks, false) {}
+
+Lane::Lane(const Membership& members, const std::string& carrier, int sender, int receiver)
+    : Lane(members, carrier, {members.global_ranks.at(sender), members.global_ranks.at(receiver)},
+           true) {}
+
+Lane::Lane(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair)
+    : watch_(members.watch), ranks_(std::move(ranks)) {
+  if (!watch_) return;
+  const auto kind =
+      cat(carrier, pair ? "/pair/" : "/", std::hex, digest(describe_ranks(ranks_)) >> 16);
+  {
+    const std::lock_guard lock(watch_->mutex_);
+    key_ = cat(watch_->key_, "/", kind, "/", watch_->opened_[kind]++);
+  }
+  std::ranges::sort(ranks_);
+  ranks_.erase(std::unique(ranks_.begin(), ranks_.end()), ranks_.end());
+  entry_ = std::make_shared<LaneEntry>();
+  entry_->state = {.key = key_,
+                   .group = members.name,
+                   .carrier = carrier,
+                   .ranks = runs_of(ranks_),
+                   .pair = pair};
+  entry_->circle = watch_->circle_->token();
+  entry_->warn_after = std::min<Clock::duration>(longest_silence, members.patience.timeout / 2);
+  recorder_ = &watch_->watchdog_->recorder();
+  id_ = recorder_->open(entry_);
+}
+
+// In a forked child the recorder's lock may be held by a thread that is not there.
+Lane::~Lane() {
+  if (recorder_ != nullptr && getpid() == watch_->process_) recorder_->close(entry_);
+}
+
+Ticket Lane::queue(const Call& call) {
+  if (recorder_ == nullptr) return {};
+  const std::uint64_t sequence = entry_->queued.fetch_add(1, std::memory_order_relaxed);
+  const std::int64_t step = recorder_->step.load(std::memory_order_relaxed);
+  return {recorder_->ring.add(id_, sequence, step, call), sequence};
+}
+
+void Lane::start(Ticket ticket, Clock::time_point when) {
+  if (recorder_ == nullptr) return;
+  recorder_->ring.start(ticket.record, when);
+  entry_->started.store(ticket.sequence + 1, std::memory_order_relaxed);
+}
+
+void Lane::complete(Ticket ticket, Clock::time_point when) {
+  if (recorder_ == nullptr) return;
+  recorder_->ring.end(ticket.record, Outcome::completed, when);
+  entry_->ended.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Lane::await(Ticket ticket) {
+  if (recorder_ != nullptr) entry_->awaited.store(ticket.sequence + 1, std::memory_order_relaxed);
+}
+
+void Lane::stop_waiting() {
+  if (recorder_ != nullptr) entry_->awaited.store(0, std::memory_order_relaxed);
+}
+
+// A second caller waits for the first, so the dump exists before anyone can raise the error.
+void Lane::fail(const std::exception_ptr& error) {
+  if (recorder_ == nullptr) return;
+  recorder_->fail(entry_, message_of(error));
+  const std::lock_guard lock(reporting_);
+  if (!std::exchange(reported_, true)) watch_->watchdog_->report_fault();
+}
+
+void Lane::check_neighbours() {
+  if (recorder_ == nullptr || entry_->stalled.load() < 500ms) return;
+  Circle& circle = *watch_->circle_;
+  const auto now = Clock::now();
+  if (now - checked_.load() < time_between_checks(circle)) return;
+  checked_ = now;
+
+  const std::uint64_t sequence = entry_->ended.load();
+  if (sequence == entry_->queued.load()) return;
+  // A rank that vanished is the likely cause of the others' failures, so it is named first.
+  std::string cause;
+  for (const RankState& state : circle.neighbours(ranks_)) {
+    if (!has_deserted(state, key_, sequence)) continue;
+    const LaneState* lane = state.lane(key_);
+    if (lane == nullptr || lane->failed == 0) {
+      cause = describe_rank(state);
+      break;
+    }
+    if (cause.empty()) cause = cat("rank ", state.rank, " gave up: ", lane->error);
+  }
+  if (cause.empty()) return;
+  const RankState own = recorder_->state();
+  const LaneState* lane = own.lane(key_);
+  if (lane == nullptr || !lane->head || lane->head->sequence != sequence) return;
+  const Task& task = *lane->head;
+  throw PeerError(cat("rank ", own.rank, " is in ",
+                      describe_call(task.operation, task.sequence, task.count, task.detail),
+                      " of group \"", lane->group, "\", but ", cause));
+}
+
+std::string Lane::obituary(int global_rank) const {
+  if (recorder_ == nullptr) return {};
+  auto states = watch_->circle_->neighbours({&global_rank, 1});
+  if (states.empty()) return {};
+  if (!states.front().last_words.empty()) states.front().fate = Fate::exited;
+  if (states.front().fate == Fate::alive) return {};
+  return cat("\n", describe_rank(states.front()));
+}
+
+Progress::Progress(const Membership& members, std::vector<std::string> tensor_names)
+    : watch_(members.watch), names_(std::move(tensor_names)), ready_in_(names_.size()) {
+  if (!watch_) return;
+  Recorder& recorder = watch_->watchdog_->recorder();
+  withdraw_ = [&recorder, entry = recorder.add_reducer([this] { return state(); })] {
+    recorder.remove_reducer(entry);
+  };
+}
+
+Progress::~Progress() {
+  if (withdraw_) withdraw_();
+}
+
+void Progress::plan(std::vector<std::vector<std::size_t>> buckets) {
+  const std::lock_guard lock(mutex_);
+  buckets_ = std::move(buckets);
+}
+
+void Progress::open() {
+  launched_.store(0, relaxed);
+  step_.store(step_.load(relaxed) + 1, relaxed);
+  open_.store(true, relaxed);
+  if (watch_) watch_->watchdog_->recorder().step.store(step_.load(relaxed), relaxed);
+}
+
+void Progress::launch(std::size_t bucket) {
+  launched_.store(bucket + 1, relaxed);
+  if (watch_) watch_->watchdog_->recorder().step.store(step_.load(relaxed), relaxed);
+}
+
+RoundState Progress::state() const {
+  RoundState state{step_.load(relaxed), open_.load(relaxed)};
+  const std::size_t next = launched_.load(relaxed);
+  const std::lock_guard lock(mutex_);
+  if (!state.open || next >= buckets_.size()) return state;
+  state.bucket = static_cast<std::int64_t>(next);
+  for (const std::size_t tensor : buckets_[next]) {
+    if (ready_in_[tensor].load(relaxed) == state.step) continue;
+    if (++state.lacking_count <= names_shown) state.lacking.push_back(names_[tensor]);
+  }
+  return state;
+}
+
+}  // namespace brigade::trace

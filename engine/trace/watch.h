@@ -1,0 +1,140 @@
+// How the rest of the engine is traced. A group has a Watch, each of its conversations a Lane, and
+// each of its reducers a Progress. Without a Watch the other two do nothing.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/rendezvous.h"
+#include "trace/ring.h"
+
+namespace brigade::trace {
+
+class Circle;
+class Recorder;
+class Watchdog;
+struct LaneEntry;
+
+// What only the layer that made the group can supply. Either may be empty.
+struct Surroundings {
+  // Opens a connection to the job's store that nothing else uses.
+  std::function<std::shared_ptr<Store>()> open_store{};
+  // The stacks of the program's threads. Any thread may call it, and it must not wait for long.
+  std::function<std::string()> take_stacks{};
+};
+
+// Gives the members' waits a diagnosis and a roll call. Those use whatever watch holds all the
+// members at the time, so they also serve a new group that has none of its own yet.
+void assist(Membership& members);
+
+// The program is ending with this exception, which the peers will be told.
+void note_last_words(const std::string& words);
+
+class Watch {
+ public:
+  // Collective.
+  Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
+        const Surroundings& surroundings);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+ private:
+  friend class Lane;
+  friend class Progress;
+
+  std::shared_ptr<Watchdog> watchdog_;
+  std::shared_ptr<Circle> circle_;
+  int process_;
+  std::string key_;
+  std::mutex mutex_;
+  std::map<std::string, int> opened_;  // how many lanes of each kind
+};
+
+struct Ticket {
+  std::uint64_t record = 0;
+  std::uint64_t sequence = 0;
+};
+
+// One ordered conversation. Every member must open the lanes of one `carrier` in the same order,
+// and queue the same tasks in each. Thread-safe; the calls for a task cost tens of nanoseconds.
+class Lane {
+ public:
+  // `members` may be part of the group whose watch it has.
+  Lane(const Membership& members, const std::string& carrier);
+  // For the messages from one member to another.
+  Lane(const Membership& members, const std::string& carrier, int sender, int receiver);
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  // Pending tasks count as aborted, but that is no fault.
+  ~Lane();
+
+  Ticket queue(const Call& call);
+  // This rank has begun its part. Without a time: as soon as it was queued.
+  void start(Ticket ticket, Clock::time_point when = {});
+  void complete(Ticket ticket, Clock::time_point when = Clock::now());
+  // A pair's task counts as pending only while a thread waits for it.
+  void await(Ticket ticket);
+  void stop_waiting();
+  // Aborts every pending task. The first call tells the peers and writes the dump, so hold no lock.
+  void fail(const std::exception_ptr& error);
+
+  // For a thread that waits, to call now and then. Throws a PeerError if a member on this host has
+  // died, left or given up without doing its part in the oldest pending task.
+  void check_neighbours();
+  // What is known of a member that is gone, to follow an error's message. It asks nobody.
+  std::string obituary(int global_rank) const;
+
+ private:
+  Lane(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair);
+
+  std::shared_ptr<Watch> watch_;
+  Recorder* recorder_ = nullptr;
+  std::shared_ptr<LaneEntry> entry_;
+  int id_ = 0;
+  std::string key_;
+  std::vector<int> ranks_;  // global, in ascending order
+  std::mutex reporting_;
+  bool reported_ = false;
+  std::atomic<Clock::time_point> checked_{};
+};
+
+// Shows the watchdog how far a reducer is. For the reducer's thread.
+class Progress {
+ public:
+  Progress(const Membership& members, std::vector<std::string> tensor_names);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  // The tensors of each bucket.
+  void plan(std::vector<std::vector<std::size_t>> buckets);
+  void resume(std::int64_t step) { step_.store(step, relaxed); }
+  void open();
+  void ready(std::size_t tensor) { ready_in_[tensor].store(step_.load(relaxed), relaxed); }
+  // Comes before the launch, whose task then carries this reducer's step.
+  void launch(std::size_t bucket);
+  void close() { open_.store(false, relaxed); }
+
+ private:
+  static constexpr auto relaxed = std::memory_order_relaxed;
+  RoundState state() const;
+
+  std::shared_ptr<Watch> watch_;
+  const std::vector<std::string> names_;
+  std::vector<std::atomic<std::int64_t>> ready_in_;  // the step in which each tensor last was
+  std::atomic<std::int64_t> step_{0};
+  std::atomic<bool> open_{false};
+  std::atomic<std::size_t> launched_{0};
+  mutable std::mutex mutex_;
+  std::vector<std::vector<std::size_t>> buckets_;
+  std::function<void()> withdraw_;
+};
+
+}  // namespace brigade::trace

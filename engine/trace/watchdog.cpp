@@ -1,0 +1,245 @@
+#include "trace/watchdog.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <utility>
+
+#include "core/process.h"
+
+namespace brigade::trace {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration tick = 100ms;
+constexpr std::size_t circles_remembered = 16;
+
+}  // namespace
+
+// Exit and fork handlers take no argument, so this is global.
+struct Watchdog::Registry {
+  std::mutex mutex;
+  std::map<int, std::weak_ptr<Watchdog>> by_rank;
+
+  std::vector<std::shared_ptr<Watchdog>> all() {
+    const std::lock_guard lock(mutex);
+    std::vector<std::shared_ptr<Watchdog>> living;
+    for (const auto& [rank, entry] : by_rank) {
+      if (auto watchdog = entry.lock()) living.push_back(std::move(watchdog));
+    }
+    return living;
+  }
+};
+
+Watchdog::Registry& Watchdog::registry() {
+  static Registry* const instance = [] {  // never destroyed, as groups may outlive static objects
+    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                   [] {
+                     registry().by_rank.clear();
+                     registry().mutex.unlock();
+                   });
+    std::atexit([] {
+      for (const auto& watchdog : registry().all()) watchdog->stop(Fate::exited);
+    });
+    return new Registry;
+  }();
+  return *instance;
+}
+
+std::shared_ptr<Watchdog> Watchdog::of(int rank, const Environment& environment, const Log& log) {
+  const std::lock_guard lock(registry().mutex);
+  auto& entry = registry().by_rank[rank];
+  auto watchdog = entry.lock();
+  if (!watchdog) {
+    entry = watchdog = owned_by_this_process(std::make_unique<Watchdog>(rank, environment, log));
+  }
+  return watchdog;
+}
+
+std::shared_ptr<Watchdog> Watchdog::find(int rank) {
+  const std::lock_guard lock(registry().mutex);
+  return registry().by_rank[rank].lock();
+}
+
+void Watchdog::note_last_words(const std::string& words) {
+  if (words.empty()) return;
+  for (const auto& watchdog : registry().all()) {
+    {
+      const std::lock_guard lock(watchdog->mutex_);
+      watchdog->last_words_ = words;
+    }
+    // The peers notice when its channels close, which is before the process ends.
+    const std::lock_guard lock(watchdog->posting_);
+    const RankState now = watchdog->state();
+    for (const auto& circle : watchdog->circles()) circle->post(now);
+  }
+}
+
+Watchdog::Watchdog(int rank, const Environment& environment, const Log& log)
+    : log_(log.named("watchdog")), recorder_(rank, environment, log_), thread_([this] { run(); }) {}
+
+Watchdog::~Watchdog() { stop(Fate::left); }
+
+void Watchdog::stop(Fate fate) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(stopped_, true)) return;
+  }
+  stopping_.notify_all();
+  thread_.join();
+  const std::lock_guard lock(posting_);
+  const RankState last = state(fate);
+  for (const auto& circle : circles()) circle->post(last);
+  const bool crashed = !last.last_words.empty() && ranks_in(last.peers).size() > 1;
+  if (recorder_.dumps_at_exit() || crashed) recorder_.dump(last, "");
+}
+
+std::vector<std::shared_ptr<Circle>> Watchdog::circles() {
+  const std::lock_guard lock(mutex_);
+  auto circles = seats_;
+  std::ranges::sort(circles);
+  circles.erase(std::unique(circles.begin(), circles.end()), circles.end());
+  return circles;
+}
+
+std::shared_ptr<Circle> Watchdog::circle_around(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  const auto key = [](const auto& circle) {
+    return std::pair(circle->ranks().size(), circle->token());
+  };
+  std::shared_ptr<Circle> widest;
+  for (const auto& circle : circles()) {
+    if (!std::ranges::includes(circle->ranks(), ranks)) continue;
+    if (!widest || key(circle) > key(widest)) widest = circle;
+  }
+  return widest;
+}
+
+void Watchdog::join(const std::shared_ptr<Circle>& circle) {
+  const std::lock_guard lock(mutex_);
+  const bool known = std::ranges::count(seats_, circle) > 0;
+  seats_.push_back(circle);
+  if (known) return;
+  job_.circles.push_back(circle->token());
+  if (job_.circles.size() > circles_remembered) job_.circles.erase(job_.circles.begin() + 1);
+  if (circle->ranks().size() > ranks_in(job_.peers).size()) job_.peers = runs_of(circle->ranks());
+}
+
+void Watchdog::leave(const std::shared_ptr<Circle>& circle) {
+  {
+    const std::lock_guard lock(mutex_);
+    seats_.erase(std::ranges::find(seats_, circle));
+    if (stopped_ || std::ranges::count(seats_, circle) > 0) return;
+  }
+  const std::lock_guard lock(posting_);
+  circle->post(state(Fate::left));
+}
+
+// A last state repeats the earlier sightings. By then peers have ended because of the fault, and
+// must not be taken for its cause.
+RankState Watchdog::state(Fate fate) {
+  RankState state = recorder_.state();
+  if (fate == Fate::alive) {
+    for (const auto& circle : circles()) {
+      std::ranges::copy(circle->sightings(), std::back_inserter(state.sightings));
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  if (fate == Fate::alive) sightings_ = state.sightings;
+  state.sightings = sightings_;
+  state.fate = fate == Fate::left && !last_words_.empty() ? Fate::exited : fate;
+  state.last_words = last_words_;
+  state.inquiry = inquiry_;
+  state.circles = job_.circles;
+  state.peers = job_.peers;
+  return state;
+}
+
+bool Watchdog::sleep(Clock::duration time) {
+  std::unique_lock lock(mutex_);
+  return !stopping_.wait_for(lock, time, [&] { return stopped_; });
+}
+
+void Watchdog::run() {
+  pthread_setname_np(pthread_self(), "brigade-watch");
+  thread_id_ = std::this_thread::get_id();
+  auto last = Clock::now();
+  // The time for which a whole job is suspended is not time that anyone has waited.
+  const auto count_time = [&](Clock::duration most) {
+    const auto now = Clock::now();
+    return recorder_.tick(std::min(now - std::exchange(last, now), most));
+  };
+  while (sleep(tick)) {
+    try {
+      const auto stuck = count_time(longest_gap);
+      answer();
+      if (stuck) {
+        for (const auto& circle : circles()) {
+          if (circle->token() != *stuck) continue;
+          recorder_.mark_warned();
+          const auto [text, led] = inquire(*circle);
+          if (led && !text.empty()) log_.warning(text, where_dumps_are());
+        }
+      }
+      count_time(60s);
+    } catch (const std::exception& error) {
+      log_.debug("a round of the watchdog failed: ", error.what());
+    }
+  }
+}
+
+void Watchdog::answer() {
+  for (const auto& circle : circles()) {
+    auto inquiry = circle->new_inquiry();
+    if (!inquiry) continue;
+    {
+      const std::lock_guard lock(mutex_);
+      inquiry_ = std::move(*inquiry);
+    }
+    recorder_.mark_warned();
+    const std::lock_guard lock(posting_);
+    const RankState now = state();
+    circle->post(now);
+    // Ranks that ask at the same moment may each be heard once.
+    if (Clock::now() - dumped_ < 3 * tick) continue;
+    recorder_.dump(now, "a long wait");
+    dumped_ = Clock::now();
+  }
+}
+
+Circle::Finding Watchdog::inquire(Circle& circle) {
+  const bool own_thread = std::this_thread::get_id() == thread_id_.load();
+  return circle.inquire([&] { return state(); },
+                        [&](Clock::duration time) {
+                          if (own_thread) answer();
+                          return sleep(time);
+                        });
+}
+
+std::string Watchdog::where_dumps_are() const {
+  if (recorder_.folder().empty()) return {};
+  return cat("\nFor stacks and a timeline, run: brigade trace ", shell_word(recorder_.folder()));
+}
+
+std::string Watchdog::explain(Circle& circle) {
+  try {
+    const std::string text = inquire(circle).text;
+    return text.empty() ? text : cat("\n", text, where_dumps_are());
+  } catch (const std::exception& error) {
+    return cat("\nThe ranks could not be asked why: ", error.what());
+  }
+}
+
+void Watchdog::report_fault() {
+  faulted_ = true;
+  const std::lock_guard lock(posting_);
+  const RankState now = state();
+  recorder_.dump(now, "a fault");
+  for (const auto& circle : circles()) circle->post(now);
+}
+
+}  // namespace brigade::trace

@@ -1,0 +1,64 @@
+#include "transport/nccl/timeline.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace brigade::nccl {
+
+class Timeline::Post final : public Event {
+ public:
+  explicit Post(EventPtr event) : event_(std::move(event)) {}
+
+  bool done() override { return event_->done(); }
+  void synchronize() override { event_->synchronize(); }
+  // The flag comes first: either an abort sees it, or this sees the abort's fault.
+  void block(Stream consumer) override {
+    handed_out = true;
+    event_->block(consumer);
+  }
+
+  std::atomic<bool> handed_out{false};
+
+ private:
+  EventPtr event_;
+};
+
+void Timeline::begin(Stream stream, const trace::Call& call) {
+  begun_ = {lane_.queue(call), Clock::now(), gpu_.time(stream)};
+}
+
+EventPtr Timeline::end(Stream stream) {
+  begun_.end = gpu_.time(stream);
+  const auto post = std::make_shared<Post>(gpu_.record(stream));
+  begun_.handed_out = {post, &post->handed_out};
+  const std::lock_guard lock(mutex_);
+  entries_.push_back(std::move(begun_));
+  return post;
+}
+
+// The events give durations. The host knows only that an end came between its last look and this
+// one, and holds the GPU's clock to that.
+void Timeline::collect() {
+  const std::lock_guard lock(mutex_);
+  const auto before = std::exchange(looked_, Clock::now());
+  for (; !entries_.empty() && entries_.front().end->passed(); entries_.pop_front()) {
+    const Entry& entry = entries_.front();
+    const auto now = Clock::now();
+    const auto took = entry.end->since(*entry.start);
+    const auto earliest = std::min(now, std::max(before, entry.queued + took));
+    anchor_time_ =
+        anchor_ ? std::clamp(anchor_time_ + entry.end->since(*anchor_), earliest, now) : now;
+    anchor_ = entry.end;
+    lane_.start(entry.ticket, anchor_time_ - took);
+    lane_.complete(entry.ticket, anchor_time_);
+  }
+  if (!entries_.empty() && entries_.front().start->passed()) lane_.start(entries_.front().ticket);
+}
+
+bool Timeline::owes_results() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      entries_, [](const Entry& entry) { return *entry.handed_out && !entry.end->passed(); });
+}
+
+}  // namespace brigade::nccl
