@@ -5,11 +5,25 @@ add_executable(brigade-kernel-bench kernels.cpp trace.cpp)
 target_link_libraries(brigade-kernel-bench PRIVATE
   brigade_warnings brigade_engine benchmark::benchmark)
 
+# The shipped profiles are compiled in, so that the program needs no file on any host.
+set(shipped "")
+foreach(model resnet50 bert-base gpt2)
+  file(READ profiles/${model}.csv text)
+  string(APPEND shipped "{\"${model}\", R\"csv(${text})csv\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS profiles/${model}.csv)
+endforeach()
+file(CONFIGURE OUTPUT shipped_profiles.inc CONTENT "${shipped}" @ONLY)
+
 if(BRIGADE_HAS_MPI)
   brigade_require(CLI11 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
   add_executable(brigade-bench contenders.cpp main.cpp sweep.cpp workload.cpp)
   target_compile_definitions(brigade-bench PRIVATE BRIGADE_HAS_MPI)
   target_link_libraries(brigade-bench PRIVATE brigade_mpi brigade_warnings CLI11::CLI11)
+  set(untimed model/command.cpp model/profile.cpp model/report.cpp model/sheet.cpp)
+  target_sources(brigade-bench PRIVATE ${untimed} model/replay.cpp)
+  target_include_directories(brigade-bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(brigade-bench PRIVATE nlohmann_json::nlohmann_json)
+  set_source_files_properties(${untimed} PROPERTIES COMPILE_OPTIONS -O0)
   set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 endif()
 

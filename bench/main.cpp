@@ -4,11 +4,13 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
+#include <cstdlib>
 
 #include "core/text.h"
 #include "cuda/gpu.h"
 #include "device/host.h"
 #include "kernels/cpu/kernels.h"
+#include "model/command.h"
 #include "sweep.h"
 
 namespace brigade::bench {
@@ -18,17 +20,41 @@ struct Arguments {
   std::vector<std::string> sizes{"4KiB", "64KiB", "1MiB", "4MiB", "25MiB", "100MiB"};
   std::string device = "cpu";
   SweepOptions sweep;
+  ModelArguments replay{.model = {}, .progress = true};
 };
 
+DType type_named(const std::string& name) {
+  for (const DType type : {DType::fp64, DType::fp16, DType::bf16}) {
+    if (name == name_of(type)) return type;
+  }
+  return DType::fp32;
+}
+
+void declare_model(CLI::App& app, ModelArguments& replay) {
+  auto* model =
+      app.add_option("--model", replay.model,
+                     "Replay a model's backward: resnet50, bert-base, gpt2 or a CSV file");
+  model->excludes("--tensors");
+  app.add_option("--backward-ms", replay.backward_ms, "How long that takes")->needs(model);
+  app.add_option_function<std::string>(
+         "--wire-dtype", [&](const std::string& name) { replay.wire = type_named(name); },
+         "The type that its gradients travel in")
+      ->transform(CLI::IsMember({"fp16", "bf16"}, CLI::ignore_case))
+      ->needs(model);
+  app.add_flag("--idle", replay.idle, "Sleep through backward, not spin")->needs(model);
+  app.add_flag("--json", replay.json, "Print JSON in place of the table")->needs(model);
+  app.add_flag("!--no-progress", replay.progress, "Draw no progress bar")->needs(model);
+}
+
 void declare(CLI::App& app, Arguments& arguments) {
-  app.footer("Example:\n  mpirun -np 2 brigade-bench --bucket-mb 1,25,100 --dtype bf16");
+  app.footer(
+      "Example:\n  mpirun -np 2 brigade-bench --bucket-mb 1,25,100 --dtype bf16\n"
+      "  mpirun -np 2 brigade-bench --model resnet50 --bucket-mb 1,5,25,100");
   app.add_option("--bucket-mb", arguments.sizes, "Bucket sizes, in MiB unless a unit is given")
       ->delimiter(',')
       ->capture_default_str();
   const auto set_type = [&](const std::string& name) {
-    for (const DType type : {DType::fp32, DType::fp64, DType::fp16, DType::bf16}) {
-      if (name == name_of(type)) arguments.sweep.type = type;
-    }
+    arguments.replay.type = arguments.sweep.type = type_named(name);
   };
   app.add_option_function<std::string>("--dtype", set_type, "The gradients' type")
       ->transform(CLI::IsMember({"fp32", "fp64", "fp16", "bf16"}, CLI::ignore_case))
@@ -42,6 +68,12 @@ void declare(CLI::App& app, Arguments& arguments) {
   app.add_option("--rounds", arguments.sweep.rounds, "Timed passes for each size")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
+  app.add_option_function<std::string>(
+         "--transport",
+         [](const std::string& name) { setenv("BRIGADE_TRANSPORT", name.c_str(), 1); },
+         "In place of BRIGADE_TRANSPORT")
+      ->transform(CLI::IsMember({"auto", "shm", "mpi", "hierarchical"}, CLI::ignore_case));
+  declare_model(app, arguments.replay);
 }
 
 struct Neighbours {
@@ -127,6 +159,14 @@ void sweep(const Arguments& arguments) {
   }
 }
 
+// A replay has defaults of its own for the options that it shares with the sweep.
+void replay(const CLI::App& app, Arguments arguments) {
+  if (app.count("--bucket-mb") > 0) arguments.replay.sizes = arguments.sizes;
+  if (app.count("--rounds") > 0) arguments.replay.rounds = arguments.sweep.rounds;
+  const auto [device, description] = open_device(arguments.device);
+  replay_model(arguments.replay, *device, description);
+}
+
 int run(int argc, char** argv, int rank) {
   CLI::App app("Times the averaging of one bucket: brigade, MPI's or NCCL's pipeline, and a copy.",
                "brigade-bench");
@@ -134,7 +174,7 @@ int run(int argc, char** argv, int rank) {
   declare(app, arguments);
   try {
     app.parse(argc, argv);
-    sweep(arguments);
+    app.count("--model") > 0 ? replay(app, arguments) : sweep(arguments);
     return 0;
   } catch (const CLI::ParseError& error) {
     const int status = rank == 0 ? app.exit(error) : error.get_exit_code();

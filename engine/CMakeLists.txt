@@ -2,13 +2,18 @@
 add_library(brigade_engine STATIC
   bucket/api.cpp
   bucket/bucket.cpp
+  bucket/cost.cpp
   bucket/layout.cpp
   bucket/overlap.cpp
   bucket/plan.cpp
   bucket/precision.cpp
+  bucket/profile.cpp
   bucket/reducer.cpp
+  bucket/reducer_plans.cpp
   bucket/roster.cpp
+  bucket/saved_plan.cpp
   bucket/statistics.cpp
+  bucket/tuner.cpp
   core/environment.cpp
   core/launcher.cpp
   core/log.cpp
@@ -31,6 +36,9 @@ add_library(brigade_engine STATIC
   transport/communicator.cpp
   transport/group.cpp
   transport/header.cpp
+  transport/hierarchical/lane.cpp
+  transport/hierarchical/pass.cpp
+  transport/hierarchical/transport.cpp
   transport/network.cpp
   transport/shm/board.cpp
   transport/shm/collectives.cpp
@@ -38,12 +46,14 @@ add_library(brigade_engine STATIC
   transport/shm/fused_pass.cpp
   transport/shm/node.cpp
   transport/shm/pipeline.cpp
+  transport/shm/placement.cpp
   transport/shm/segment.cpp
   transport/shm/transport.cpp
   transport/staged/host_wire.cpp
   transport/staged/transport.cpp
   transport/transport.cpp
 )
+set_source_files_properties(bucket/saved_plan.cpp PROPERTIES COMPILE_OPTIONS -O0)  # JSON is slow to optimise
 target_include_directories(brigade_engine PUBLIC .)
 target_link_libraries(brigade_engine
   PUBLIC brigade_kernels Threads::Threads

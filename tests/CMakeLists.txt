@@ -23,11 +23,13 @@ target_link_libraries(brigade_device_cases PUBLIC brigade_engine PRIVATE brigade
 
 brigade_test(engine
   bucket/plan_test.cpp
+  bucket/tuning_test.cpp
   core/environment_test.cpp
   core/launcher_test.cpp
   support/host_platforms.cpp
   torch/queue_test.cpp ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp  # it needs no torch
   trace/trace_test.cpp
+  transport/hierarchical_test.cpp
   transport/host_test.cpp
   LIBRARIES brigade_device_cases)
 

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "bucket/precision.h"
+#include "bucket/profile.h"
 #include "bucket/reducer.h"
+#include "bucket/saved_plan.h"
 #include "core/process.h"
 
 namespace brigade {
@@ -44,6 +46,7 @@ struct Reducer::State {
 
   std::shared_ptr<BucketReducer> reducer;
   std::vector<Copy> copies;
+  std::optional<std::string> profile;         // where this round's times are to be written
   std::optional<RoundStatistics> statistics;  // of the last round, once asked for
   bool sound = false;                         // whether the last round finished well
 };
@@ -89,7 +92,13 @@ void Reducer::finish(Stream consumer) {
     if (state_->sound) state_->copy_back(index, consumer);
     state_->copies[index] = {};
   }
-  if (!state_->sound) throw state_->reducer->aborted_by(quitters);
+  BucketReducer& reducer = *state_->reducer;
+  if (state_->profile && state_->sound) {
+    write_file(*std::exchange(state_->profile, {}),
+               encode_profile(reducer.tensors(), reducer.stopwatch().seconds()));
+  }
+  if (state_->profile) reducer.stopwatch().time_next_round();
+  if (!state_->sound) throw reducer.aborted_by(quitters);
 }
 
 void Reducer::abandon() {
@@ -97,6 +106,7 @@ void Reducer::abandon() {
   std::fill(state_->copies.begin(), state_->copies.end(), State::Copy{});
   state_->reducer->flush(true);
   state_->reducer->finish(State::consumers(nullptr));
+  if (state_->profile) state_->reducer->stopwatch().time_next_round();
 }
 
 void* Reducer::result(std::size_t index) const {
@@ -122,6 +132,16 @@ GradientStatistics Reducer::statistics(std::size_t index) const {
   }
   const RoundStatistics::Entry& entry = round->entries[index];
   return {*entry.reduced, entry.whole_local()};
+}
+
+ReducerPlan Reducer::plan() const { return state_->reducer->plan(); }
+
+void Reducer::record_profile(std::string path) {
+  if (!state_->reducer->idle()) {
+    throw UsageError("a profile covers a whole round. Call record_profile() after finish().");
+  }
+  state_->profile = std::move(path);
+  state_->reducer->stopwatch().time_next_round();
 }
 
 std::vector<std::vector<std::size_t>> Reducer::buckets() const {

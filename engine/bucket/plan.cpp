@@ -42,6 +42,8 @@ void check_cuts(const Options& options, std::size_t tensors) {
   if (options.bucket_bytes) given.emplace_back("a bucket size");
   if (options.bucket_tensors) given.emplace_back("bucket_tensors");
   if (options.bucket_splits) given.emplace_back("bucket_splits");
+  if (options.bucket_auto) given.emplace_back("bucket_auto");
+  if (options.plan) given.emplace_back("a plan");
   if (given.size() > 1) {
     throw UsageError(cat("buckets are cut in one way, but both ", given[0], " and ", given[1],
                          " were given. Keep one."));

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <future>
-#include <numeric>
 #include <unordered_set>
 #include <utility>
+
+#include "bucket/saved_plan.h"
 
 namespace brigade {
 namespace {
@@ -50,6 +51,7 @@ void BucketReducer::check(std::span<const TensorEntry> tensors, const Options& o
     throw UsageError(cat("statistics_eps must be 0 or more, not ", *options.statistics_eps, "."));
   }
   check_cuts(options, tensors.size());
+  if (options.plan) unfold_plan(*options.plan, tensors);
 }
 
 BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<TensorEntry> tensors,
@@ -65,9 +67,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       progress_(tensors_.size()),
       streams_(tensors_.size()),
       flags_(tensors_.size() + (channel_->members().size() + 7) / 8 + Channel::stamp_bytes) {
-  std::vector<std::size_t> order(tensors_.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  plan_for(std::move(order));
+  plan_first();
 }
 
 BucketReducer::~BucketReducer() {
@@ -146,6 +146,7 @@ void BucketReducer::open() {
   late_statistics_.clear();
   launched_ = released_ = 0;
   typical_ = true;
+  stopwatch_.start(tensors_.size());
 }
 
 void* BucketReducer::slot(std::size_t tensor) { return checked_place(tensor).address(); }
@@ -181,6 +182,7 @@ void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
   note(tensor, Note::used);
   arrivals_.push_back(tensor);
   guarded([&] {
+    stopwatch_.pause_at(tensor, place.bucket->device(), gradient.stream);
     if (progress_[tensor] == Progress::accumulating) {
       follow_last_use(tensor, gradient.stream);
       Gradient total{place.address(), gradient.count, gradient.type, gradient.stream};
@@ -190,6 +192,7 @@ void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
     shown_.ready(tensor);
     place.bucket->add(place.slot, std::move(gradient));
     advance();
+    stopwatch_.resume();
   });
 }
 
@@ -275,6 +278,7 @@ std::span<std::uint8_t, Channel::stamp_bytes> BucketReducer::stamp() {
 void BucketReducer::flush(bool abandon) {
   guarded([&] {
     open();
+    stopwatch_.stop();
     for (Bucket& bucket : layout_->buckets().subspan(launched_)) {
       for (std::size_t slot = 0; slot < bucket.plan().slots.size(); ++slot) {
         if (bucket.has(slot)) continue;
@@ -318,7 +322,7 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
     for (int rank = 0; rank < channel_->members().size(); ++rank) {
       if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0) quitters.push_back(rank);
     }
-    if (!replanned_ && typical_ && quitters.empty()) replan();
+    learn_from_round(typical_ && quitters.empty());
     phase_ = Phase::idle;
     shown_.close();
     return quitters;
@@ -377,32 +381,6 @@ void BucketReducer::reduce_late(const Consumers& consumers) {
     bucket->reduce_again(slot, settings_, consumers(bucket->plan().device));
   }
   for (const auto& [bucket, slot] : places) bucket->wait(consumers(bucket->plan().device));
-}
-
-// Collective. Every rank follows rank 0's order.
-void BucketReducer::plan_for(std::vector<std::size_t> order) {
-  const Plan plan =
-      make_plan(tensors_, roster_.adopt_order(*channel_, std::move(order)), options_,
-                [&](DeviceId device) { return channel_->transport(device).device().alignment(); });
-  if (layout_ && plan == layout_->plan()) return;
-  channel_->members().log.debug("the plan has ", plan.size(), " buckets");
-  std::vector<std::vector<std::size_t>> contents;
-  for (const BucketPlan& bucket : plan) {
-    auto& tensors = contents.emplace_back();
-    for (const Slot& slot : bucket.slots) tensors.push_back(slot.tensor);
-  }
-  shown_.plan(std::move(contents));
-  previous_ = std::exchange(layout_, std::make_unique<Layout>(*channel_, plan, tensors_.size()));
-}
-
-// Tensors that did not arrive go last, where they hold up nothing.
-void BucketReducer::replan() {
-  replanned_ = true;
-  std::vector<std::size_t> order = arrivals_;
-  for (std::size_t tensor = tensors_.size(); tensor-- > 0;) {
-    if (progress_[tensor] != Progress::ready) order.push_back(tensor);
-  }
-  plan_for(std::move(order));
 }
 
 }  // namespace brigade

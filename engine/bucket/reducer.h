@@ -13,6 +13,8 @@
 #include "bucket/layout.h"
 #include "bucket/roster.h"
 #include "bucket/statistics.h"
+#include "bucket/stopwatch.h"
+#include "bucket/tuner.h"
 
 namespace brigade {
 
@@ -46,6 +48,8 @@ class BucketReducer {
   std::span<const TensorEntry> tensors() const { return tensors_; }
   // The next round's.
   Layout& layout() { return *layout_; }
+  ReducerPlan plan() const;
+  Stopwatch& stopwatch() { return stopwatch_; }
   // They may change between rounds, on all ranks alike.
   LaunchSettings& settings() { return settings_; }
   // While launches are held, a GPU's buckets, and those after them, wait for flush(): see Overlap.
@@ -97,8 +101,11 @@ class BucketReducer {
   std::span<std::uint8_t, Channel::stamp_bytes> stamp();
   void reduce_late(const Consumers& consumers);
   void await_agreement();
+  void plan_first();
   void plan_for(std::vector<std::size_t> order);
+  void adopt(const ReducerPlan& plan);
   void replan();
+  void learn_from_round(bool sound);
   template <class Step>
   auto guarded(const Step& step);
   void break_down(const std::exception_ptr& error);
@@ -112,6 +119,9 @@ class BucketReducer {
   std::unique_ptr<Layout> layout_;
   std::unique_ptr<Layout> previous_;  // holds the last results, just after a re-plan
   bool replanned_;
+  Stopwatch stopwatch_;
+  std::optional<Tuner> tuner_;  // while the automatic cuts are yet to be chosen
+  std::optional<ReducerPlan::Estimate> estimate_;
   bool hold_ = false;
 
   Phase phase_ = Phase::idle;

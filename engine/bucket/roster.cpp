@@ -42,6 +42,8 @@ std::string difference(const Membership& members, const Facts& first, const Fact
 std::string describe_cuts(const Options& options) {
   if (options.bucket_bytes) return cat(*options.bucket_bytes, " bytes");
   if (options.bucket_tensors) return cat(*options.bucket_tensors, " tensors");
+  if (options.bucket_auto) return "auto";
+  if (options.plan) return "a saved plan";
   if (!options.bucket_splits) return "the default";
   std::string text = "splits at";
   for (const auto split : *options.bucket_splits) text += cat(" ", split);
@@ -95,6 +97,11 @@ Roster::Roster(Channel& channel, std::span<const TensorEntry> tensors, const Opt
             tensor.wire == tensor.type ? "" : cat(" sent as ", name_of(tensor.wire)), " on ",
             describe_device(tensor.device, devices), tensor.layout.empty() ? "" : ", ",
             tensor.layout, tensor.planned ? "" : ", not in a bucket"));
+  }
+  for (std::size_t id = 0; options.plan && id < options.plan->buckets.size(); ++id) {
+    for (const auto& tensor : options.plan->buckets[id]) {
+      facts.emplace(cat("the saved plan's bucket for ", tensor.name), cat(id));
+    }
   }
   verify_facts(channel, facts);
 }

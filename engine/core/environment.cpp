@@ -17,7 +17,7 @@ namespace brigade {
 namespace {
 
 // In the order of their enums.
-constexpr std::array transport_names{"auto", "shm", "mpi", "gloo"};
+constexpr std::array transport_names{"auto", "shm", "mpi", "gloo", "hierarchical"};
 constexpr std::array level_names{"debug", "info", "warning", "error", "off"};
 
 constexpr std::array<std::string_view, 6> known_names{"BRIGADE_TRANSPORT", "BRIGADE_THREADS",

@@ -9,7 +9,7 @@
 
 namespace brigade {
 
-enum class TransportChoice : std::uint8_t { automatic, shm, mpi, gloo };
+enum class TransportChoice : std::uint8_t { automatic, shm, mpi, gloo, hierarchical };
 enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
 
 struct Environment {

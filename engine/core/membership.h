@@ -33,6 +33,16 @@ struct Membership {
 
   int size() const { return static_cast<int>(global_ranks.size()); }
 
+  // Some of the members, this one among them, as a group of their own.
+  Membership part(std::span<const int> members) const {
+    Membership result{name, 0, {}, patience, log, watch, roll_call};
+    for (const int member : members) {
+      if (member == rank) result.rank = result.size();
+      result.global_ranks.push_back(global_ranks.at(member));
+    }
+    return result;
+  }
+
   // Messages give global ranks, which are the ones that users know.
   std::string describe(std::span<const int> members) const {
     std::vector<int> global;

@@ -15,13 +15,30 @@ class StoreRendezvous final : public Rendezvous {
     store_->set(key(members_.rank), mine);
     if (members_.rank != 0) return split_fields(fetch(key("all")));
 
-    std::vector<std::string> all(members_.size());
-    for (int rank = 0; rank < members_.size(); ++rank) all[rank] = fetch(key(rank));
+    auto all = collect();
     store_->set(key("all"), join_fields(all));
     return all;
   }
 
+  std::string consult(const std::string& mine, const Decide& decide) override {
+    ++meeting_;
+    store_->set(key(members_.rank), mine);
+    if (members_.rank != 0) return fetch(key(cat("for ", members_.rank)));
+
+    const auto answers = decide(collect());
+    for (int rank = 1; rank < members_.size(); ++rank) {
+      store_->set(key(cat("for ", rank)), answers.at(rank));
+    }
+    return answers.at(0);
+  }
+
  private:
+  std::vector<std::string> collect() {
+    std::vector<std::string> all(members_.size());
+    for (int rank = 0; rank < members_.size(); ++rank) all[rank] = fetch(key(rank));
+    return all;
+  }
+
   template <class Name>
   std::string key(const Name& name) const {
     return cat("brigade/", meeting_, "/", name);

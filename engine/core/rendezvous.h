@@ -3,6 +3,7 @@
 
 #include <brigade/communicator.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,13 +17,19 @@ class Rendezvous {
   virtual ~Rendezvous() = default;
   // Every rank's text, in rank order. Collective.
   virtual std::vector<std::string> all_gather(const std::string& mine) = 0;
+
+  // Makes an answer for each rank out of every rank's text. It must not throw.
+  using Decide = std::function<std::vector<std::string>(std::span<const std::string>)>;
+  // This rank's answer. Collective. Through a store only rank 0 decides, and the store serves each
+  // text once, where all_gather has it serve each to every rank.
+  virtual std::string consult(const std::string& mine, const Decide& decide) = 0;
 };
 
 // The start of a TimeoutError. `missing` may be empty, if that is not known.
 std::string describe_absence(const Membership& members, std::span<const int> missing);
 
-// Rank 0 collects the texts and publishes them under one key, so each rank makes a constant number
-// of requests and rank 0 a linear one.
+// Rank 0 collects the texts and publishes the result, so each rank makes a constant number of
+// requests and rank 0 a linear one.
 std::unique_ptr<Rendezvous> store_rendezvous(std::shared_ptr<Store> store, Membership members);
 
 }  // namespace brigade

@@ -5,6 +5,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
 #include "core/process.h"
@@ -29,8 +30,10 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
   const auto own_store = fresh_store(store, group->members);
   group->rendezvous = store_rendezvous(adapt_store(own_store), group->members);
   group->watch(python_surroundings(own_store));
-  group->connect_gloo = [own_store, members = group->members] {
-    return open_gloo_network(own_store, members);
+  group->connect_gloo = [own_store, members = group->members](std::span<const int> part) {
+    const auto prefix = cat("part ", part.front(), " of ", part.size());
+    return open_gloo_network(c10::make_intrusive<c10d::PrefixStore>(prefix, own_store),
+                             members.part(part));
   };
   return owned_by_this_process(std::move(group));
 }
@@ -49,7 +52,14 @@ void bind_group(pybind11::module_& module) {
       .def(
           "all_gather",
           [](Group& group, const std::string& mine) { return group.rendezvous->all_gather(mine); },
-          py::call_guard<py::gil_scoped_release>());
+          py::call_guard<py::gil_scoped_release>())
+      .def("consult", [](Group& group, const std::string& mine, const py::function& decide) {
+        const py::gil_scoped_release released;
+        return group.rendezvous->consult(mine, [&](std::span<const std::string> all) {
+          const py::gil_scoped_acquire gil;
+          return decide(std::vector(all.begin(), all.end())).cast<std::vector<std::string>>();
+        });
+      });
   module.def("make_group", &make_group, "store"_a, "name"_a, "rank"_a, "global_ranks"_a,
              "timeout"_a, py::call_guard<py::gil_scoped_release>());
 }

@@ -5,9 +5,9 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <future>
-#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -73,28 +73,6 @@ void start_mpi(const Membership& members) {
   on_exit(&MpiLife::end, life);
 }
 
-// A communicator for the members, whose ranks in `world` are `places`.
-std::unique_ptr<Network> open_part(MPI_Comm world, const std::vector<int>& places,
-                                   const Membership& members) {
-  // Threads may be doing this for other members at the same time, and need other tags.
-  const auto tag = std::accumulate(places.begin(), places.end(), 0U,
-                                   [](unsigned hash, int place) { return hash * 31 + place + 1; });
-  MPI_Group everyone{};
-  MPI_Group part{};
-  MPI_Comm comm = MPI_COMM_NULL;
-  MPI_Comm_group(world, &everyone);
-  MPI_Group_incl(everyone, members.size(), places.data(), &part);
-  const int code = MPI_Comm_create_group(world, part, static_cast<int>(tag % 32767), &comm);
-  MPI_Group_free(&part);
-  MPI_Group_free(&everyone);
-  if (code != MPI_SUCCESS) {
-    throw Error(cat("MPI made no communicator for group \"", members.name, "\": error ", code));
-  }
-  auto network = mpi::open_network(comm, members);
-  MPI_Comm_free(&comm);
-  return network;
-}
-
 // All the processes that mpirun started.
 class World : public std::enable_shared_from_this<World> {
  public:
@@ -121,14 +99,23 @@ class World : public std::enable_shared_from_this<World> {
 
   // Lets the group's channels run over MPI.
   void serve(Group& group) {
-    group.connect_mpi = [world = shared_from_this(), &group] {
+    group.connect_mpi = [world = shared_from_this(), &group](std::span<const int> part) {
       mpi::require_threads();
-      // This meeting has a deadline, which MPI_Comm_create_group lacks.
-      std::vector<int> places;
-      for (const auto& place : group.rendezvous->all_gather(std::to_string(world->rank_))) {
-        places.push_back(std::stoi(place));
+      const Membership members = group.members.part(part);
+      // This meeting has a deadline, which open_part lacks. Ranks are nearly always numbered as
+      // mpirun numbers them, and then none needs a list.
+      const auto list = group.rendezvous->consult(
+          std::to_string(world->rank_), [&](std::span<const std::string> all) {
+            const auto same = [](const std::string& a, int b) { return a == std::to_string(b); };
+            const bool alike = std::ranges::equal(all, group.members.global_ranks, same);
+            return std::vector(all.size(), alike ? "" : join_fields(all));
+          });
+      std::vector<int> places = members.global_ranks;
+      if (!list.empty()) {
+        const auto all = split_fields(list);
+        std::ranges::transform(part, places.begin(), [&](int r) { return std::stoi(all.at(r)); });
       }
-      return open_part(world->comm_, places, group.members);
+      return mpi::open_part(world->comm_, places, members);
     };
   }
 

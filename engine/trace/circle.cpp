@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
 #include <numeric>
 #include <random>
 #include <set>
@@ -63,6 +64,28 @@ std::optional<RankState> state_in(const std::string& note) {
 
 bool is_final(Fate fate) { return fate == Fate::left || fate == Fate::exited; }
 
+// The members that gave the same `key`, with their texts. Unlike an all-gather, this does not have
+// the store serve every text to every rank.
+std::map<int, std::string> meet_alike(Rendezvous& rendezvous, const std::string& key,
+                                      const std::string& text) {
+  const auto decide = [](std::span<const std::string> all) {
+    std::map<std::string, std::vector<std::string>> lists;
+    std::vector<std::string> answers;
+    for (const std::string& one : all) {
+      const auto fields = split_fields(one);
+      auto& list = lists[fields.at(0)];
+      list.insert(list.end(), {std::to_string(answers.size()), fields.at(1)});
+      answers.push_back(fields[0]);
+    }
+    for (std::string& answer : answers) answer = join_fields(lists[answer]);
+    return answers;
+  };
+  const auto list = split_fields(rendezvous.consult(join_fields(std::array{key, text}), decide));
+  std::map<int, std::string> alike;
+  for (std::size_t i = 0; i + 1 < list.size(); i += 2) alike[std::stoi(list[i])] = list[i + 1];
+  return alike;
+}
+
 }  // namespace
 
 std::string random_token() {
@@ -78,23 +101,25 @@ Circle::Circle(const Membership& members, Rendezvous& rendezvous, std::string to
   const auto own = HostBoard::create(token_);
   const std::string space = process_space();
   std::optional<std::string> address;
-  for (const std::string& greeting : rendezvous.all_gather(
-           join_fields(std::array{host_name(), std::to_string(getpid()), status_of(getpid()).birth,
-                                  space, own ? own->address() : ""}))) {
+  for (const int rank : members.global_ranks) members_.push_back({rank, {}, 0, {}});
+  const auto mine = join_fields(std::array{host_name(), std::to_string(getpid()),
+                                           status_of(getpid()).birth, own ? own->address() : ""});
+  for (const auto& [member, greeting] : meet_alike(rendezvous, space, mine)) {
     const auto fields = split_fields(greeting);
-    members_.push_back({members.global_ranks.at(members_.size()), fields.at(0),
-                        std::stoi(fields.at(1)), fields.at(2)});
-    if (!address && fields.at(3) == space) address = fields.at(4);
+    members_.at(member) = {members.global_ranks[member], fields.at(0), std::stoi(fields.at(1)),
+                           fields.at(2)};
+    if (!address) address = fields.at(3);
   }
   host_.board = HostBoard::open(token_, address.value_or(""));
   host_.period = 20ms;
-  const auto spaces = rendezvous.all_gather(host_.board ? space : "");
-  for (int member = 0; member < members.size(); ++member) {
-    if (host_.board && spaces[member] == space) host_.members.push_back(member);
+  for (const auto& [member, has_board] : meet_alike(rendezvous, space, host_.board ? "yes" : "")) {
+    if (host_.board && !has_board.empty()) host_.members.push_back(member);
   }
   if (host_.members.size() == members_.size() || !open_store) return;
 
   job_.board = store_board(open_store(), token_);
+  // Other hosts learn who this rank is from here, should it never answer.
+  job_.board->post(state_place(self_), encode(blank(self_, Fate::unknown)));
   job_.members.resize(members_.size());
   std::iota(job_.members.begin(), job_.members.end(), 0);
   // The store sees a thousand looks a second at most, however large the job.

@@ -74,7 +74,7 @@ class Circle {
   Fate look_at(int member) const;
 
   std::string token_;
-  std::vector<Member> members_;
+  std::vector<Member> members_;  // those of other hosts are known by their rank alone
   std::vector<int> ranks_;
   int self_;
   std::mutex mutex_;  // for what the forums have seen

@@ -83,13 +83,16 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
   if (circle_) watchdog_->join(circle_);
   try {
     const std::string offer = circle_ ? circle_->token() : "";
-    const auto offers = rendezvous.all_gather(
-        join_fields(std::array{offer, members.rank == 0 ? random_token() : ""}));
-    key_ = split_fields(offers.front()).at(1);
-    const auto agrees = [&](const std::string& other) {
-      return split_fields(other).at(0) == offer;
+    const auto decide = [](std::span<const std::string> all) {
+      const auto first = split_fields(all.front());
+      const auto agrees = [&](const auto& other) { return split_fields(other).at(0) == first[0]; };
+      const auto answer = std::array{first.at(1), cat(std::ranges::all_of(all, agrees))};
+      return std::vector(all.size(), join_fields(answer));
     };
-    if (circle_ && std::ranges::all_of(offers, agrees)) return;
+    const auto answer = split_fields(rendezvous.consult(
+        join_fields(std::array{offer, members.rank == 0 ? random_token() : ""}), decide));
+    key_ = answer.at(0);
+    if (circle_ && answer.at(1) == "1") return;
 
     auto fresh = std::make_shared<Circle>(members, rendezvous, key_, surroundings.open_store);
     watchdog_->join(fresh);

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "transport/hierarchical/transport.h"
 #include "transport/nccl/transport.h"
 #include "transport/shm/transport.h"
 #include "transport/staged/host_wire.h"
@@ -14,10 +15,10 @@
 namespace brigade {
 namespace {
 
-std::unique_ptr<Network> open_network(const Group& group) {
+std::unique_ptr<Network> open_network(const Group& group, std::span<const int> part) {
   const TransportChoice choice = group.environment.transport;
-  if (choice != TransportChoice::gloo && group.connect_mpi) return group.connect_mpi();
-  if (choice != TransportChoice::mpi && group.connect_gloo) return group.connect_gloo();
+  if (choice != TransportChoice::gloo && group.connect_mpi) return group.connect_mpi(part);
+  if (choice != TransportChoice::mpi && group.connect_gloo) return group.connect_gloo(part);
   if (choice == TransportChoice::mpi) {
     throw UsageError(
         "BRIGADE_TRANSPORT=mpi needs a job that mpirun started, and a brigade built with MPI.");
@@ -32,8 +33,18 @@ std::unique_ptr<Network> open_network(const Group& group) {
 
 std::unique_ptr<Transport> open_host_transport(Group& group) {
   group.watch();
-  if (auto node = shm::connect(group)) return shm::make_transport(std::move(node));
-  return make_network_transport(group, open_network(group));
+  const Membership& members = group.members;
+  auto node = shm::connect(group, shm::Reach::many_hosts);
+  if (!node) return make_network_transport(group, open_network(group, first_ranks(members.size())));
+  if (node->hosts > 1) {
+    auto network = open_network(group, node->lane.empty() ? std::vector{members.rank} : node->lane);
+    return hierarchical::make_transport(group, std::move(node), std::move(network));
+  }
+  if (group.environment.transport == TransportChoice::hierarchical) {
+    throw UsageError(cat("BRIGADE_TRANSPORT=hierarchical needs several hosts, but the ranks of ",
+                         "group \"", members.name, "\" are all on one. Leave it unset."));
+  }
+  return shm::make_transport(std::move(node));
 }
 
 std::string_view bytes_of(const std::vector<Header>& headers) {

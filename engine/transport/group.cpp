@@ -17,19 +17,28 @@ class TracedRendezvous final : public Rendezvous {
       : inner_(std::move(inner)), lane_(members, "set-up") {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
+    return traced([&] { return inner_->all_gather(mine); });
+  }
+
+  std::string consult(const std::string& mine, const Decide& decide) override {
+    return traced([&] { return inner_->consult(mine, decide); });
+  }
+
+ private:
+  template <class Meet>
+  std::invoke_result_t<Meet> traced(const Meet& meet) {
     const trace::Ticket ticket = lane_.queue({"set-up meeting"});
     lane_.start(ticket);
     try {
-      auto all = inner_->all_gather(mine);
+      auto result = meet();
       lane_.complete(ticket);
-      return all;
+      return result;
     } catch (const std::exception&) {
       lane_.fail(std::current_exception());
       throw;
     }
   }
 
- private:
   std::unique_ptr<Rendezvous> inner_;
   trace::Lane lane_;
 };

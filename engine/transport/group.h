@@ -16,8 +16,9 @@ namespace brigade {
 
 // A set of ranks and the means to connect them. Whoever knows the launcher fills it in.
 struct Group {
-  // Opens a new conversation between all members. Collective.
-  using Connect = std::function<std::unique_ptr<Network>()>;
+  // Opens a new conversation between the members in `part`, numbered in that order. Collective
+  // over the whole group: each member names the part that it belongs to.
+  using Connect = std::function<std::unique_ptr<Network>(std::span<const int> part)>;
 
   // Reads the environment. `global_ranks` lists the members.
   Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout);
@@ -31,6 +32,7 @@ struct Group {
   std::unique_ptr<Rendezvous> rendezvous;
   Connect connect_mpi;   // empty unless the job runs under MPI
   Connect connect_gloo;  // empty outside PyTorch
+  std::string host;      // stands in for the machine's name, unless it is empty
   // How many threads this rank computes with. Cores beyond those are spare.
   int compute_threads = 1;
   // Makes the framework give back the GPU memory that it holds unused. It may be empty.
@@ -42,7 +44,7 @@ struct Group {
   // The size of the pieces that the shm transport works in: small enough to stay in the cache
   // between one rank's copy and another's sum.
   std::size_t chunk_bytes = 128 << 10;
-  // The most that the staged transport holds for one all-to-all.
+  // The most that a transport holds for one all-to-all.
   std::size_t scratch_bytes = 16 << 20;
 };
 

@@ -63,6 +63,10 @@ class NetworkRendezvous final : public Rendezvous {
     return all;
   }
 
+  std::string consult(const std::string& mine, const Decide& decide) override {
+    return decide(all_gather(mine)).at(members_.rank);
+  }
+
  private:
   void finish(Request& request) {
     const auto lateness = [&](std::span<const int> missing) {
@@ -85,6 +89,35 @@ void wait_for(Request& request, Phase phase,
               const Patience& patience, Fault& fault) {
   AwaitedRequest awaited(request, phase, lateness);
   wait(awaited, patience, fault);
+}
+
+// Few flags go to everyone at once. Many are first combined by an owner, which costs a second trip
+// but keeps a rank's traffic from growing with the number of ranks.
+void bitwise_or(Network& network, const Membership& members, std::span<std::uint8_t> flags,
+                std::size_t most_gathered, const std::function<std::byte*(std::size_t)>& stage,
+                const std::function<void(Request&)>& finish) {
+  if (flags.empty()) return;
+  const auto ranks = static_cast<std::size_t>(members.size());
+  const auto combine = [&](const std::byte* blocks, std::span<std::byte> into) {
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      for (std::byte& flag : into) flag |= *blocks++;
+    }
+  };
+  const auto mine = std::as_writable_bytes(flags);
+  if (mine.size() * ranks <= most_gathered) {
+    std::byte* all = stage(mine.size() * ranks);
+    std::ranges::copy(mine, all + mine.size() * members.rank);
+    finish(*network.all_gather(all, mine.size()));
+    return combine(all, mine);
+  }
+  const std::size_t block = (mine.size() + ranks - 1) / ranks;
+  std::byte* whole = stage(2 * block * ranks);
+  std::byte* received = whole + block * ranks;
+  std::ranges::copy(mine, whole);
+  finish(*network.all_to_all(whole, received, block));
+  combine(received, {whole + block * members.rank, block});
+  finish(*network.all_gather(whole, block));
+  std::copy_n(whole, mine.size(), mine.begin());
 }
 
 std::unique_ptr<Rendezvous> network_rendezvous(std::unique_ptr<Network> network,

@@ -26,7 +26,8 @@ class Request {
   virtual std::vector<int> missing() { return {}; }
 };
 
-// One ordered conversation, driven by one thread at a time. No call waits, and any size works.
+// One ordered conversation, driven by one thread at a time. No call waits, any size works, and
+// several requests may be under way if all ranks start them in the same order.
 class Network {
  public:
   virtual ~Network() = default;
@@ -50,6 +51,12 @@ enum class Phase : std::uint8_t { arrival, transfer };
 void wait_for(Request& request, Phase phase,
               const std::function<std::string(std::span<const int>)>& lateness,
               const Patience& patience, Fault& fault);
+
+// The OR of every rank's flags, in place. `stage` gives that many bytes for the network to use, and
+// `finish` waits for a request. No rank receives more than `most_gathered` or twice its flags.
+void bitwise_or(Network& network, const Membership& members, std::span<std::uint8_t> flags,
+                std::size_t most_gathered, const std::function<std::byte*(std::size_t)>& stage,
+                const std::function<void(Request&)>& finish);
 
 // Lets ranks that have a network meet without a store.
 std::unique_ptr<Rendezvous> network_rendezvous(std::unique_ptr<Network> network,

@@ -62,6 +62,8 @@ class Transport {
   virtual ~Transport() = default;
   virtual std::string name() const = 0;
   virtual Device& device() = 0;
+  // False if a reduction is done in the caller's own time.
+  virtual bool overlaps() const { return true; }
 
   // Zeroed memory for a whole plan. It may wait for the peers. Nothing may be in flight.
   virtual std::vector<std::unique_ptr<BucketMemory>> allocate(

@@ -37,13 +37,28 @@ Platform shm_platform(int helper_threads) {
           }};
 }
 
-Platform staged_platform() {
-  return {"staged", [post = std::make_shared<PostOffice>()](Group& group) {
+Platform staged_platform(const std::shared_ptr<PostOffice>& post) {
+  return {"staged", [post = post ? post : std::make_shared<PostOffice>()](Group& group) {
             group.environment.transport = TransportChoice::mpi;
-            group.connect_mpi = [post, members = group.members, channel = 0]() mutable {
-              return std::make_unique<ThreadNetwork>(post, channel++, members.rank, members.size());
+            group.connect_mpi = [post, all = group.members,
+                                 channel = 0](std::span<const int> part) mutable {
+              const Membership members = all.part(part);
+              return std::make_unique<ThreadNetwork>(post, (channel += all.size()) + part.front(),
+                                                     members.rank, members.size());
             };
             return std::make_shared<HostDevice>(group.members.patience);
+          }};
+}
+
+Platform hosts_platform(const std::string& hosts, const std::shared_ptr<PostOffice>& post) {
+  return {"hosts " + hosts, [hosts, staged = staged_platform(post)](Group& group) {
+            auto device = staged.prepare(group);
+            const bool alone = group.members.size() == 1;
+            group.environment.transport =
+                alone ? TransportChoice::shm : TransportChoice::hierarchical;
+            group.host =
+                hosts.at(group.members.size() == 2 ? 2 * group.members.rank : group.members.rank);
+            return device;
           }};
 }
 

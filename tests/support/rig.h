@@ -28,7 +28,10 @@ struct Platform {
 // Each test program defines the platforms that it runs on. They are made anew for every job.
 std::vector<Platform> platforms();
 Platform shm_platform(int helper_threads = 0);
-Platform staged_platform();
+struct PostOffice;
+Platform staged_platform(const std::shared_ptr<PostOffice>& post = {});
+// The hierarchical transport. Each letter is a rank's host; a job of two takes the first and third.
+Platform hosts_platform(const std::string& hosts, const std::shared_ptr<PostOffice>& post = {});
 
 // One rank's thread. Catch2 is not thread-safe, so checks wait until all ranks have ended.
 class Rank {

@@ -16,6 +16,7 @@ struct PostOffice {
   using Key = std::tuple<int, int, int>;  // channel, operation, rank
   std::mutex mutex;
   std::map<Key, std::vector<std::byte>> parcels;
+  std::size_t bytes = 0;  // of them all
 };
 
 class ThreadNetwork final : public Network {
@@ -88,6 +89,7 @@ class ThreadNetwork final : public Network {
     const auto* first = static_cast<const std::byte*>(data);
     const std::lock_guard lock(post_->mutex);
     post_->parcels[delivery->key(rank_)].assign(first, first + bytes);
+    post_->bytes += bytes;
     return delivery;
   }
 

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <brigade/communicator.h>
+#include <brigade/plan.h>
 #include <brigade/types.h>
 
 #include <functional>
@@ -30,11 +31,14 @@ struct TensorSpec {
 };
 
 struct Options {
-  // How to cut buckets. Give one of the three at most; the default is 25 MiB.
+  // How to cut buckets. Give one of the five at most; the default is 25 MiB.
   std::optional<std::int64_t> bucket_bytes{};
   std::optional<std::int64_t> bucket_tensors{};
   // The last index of each bucket but the final one: {20, 35} cuts 50 tensors into 21, 15 and 14.
   std::optional<std::vector<std::int64_t>> bucket_splits{};
+  // Times the second to the fourth round and the transport, and picks the cuts as the fourth ends.
+  bool bucket_auto = false;
+  std::optional<ReducerPlan> plan{};  // what Reducer::plan() gave in an earlier run
 
   bool average = true;  // false gives the sum
   Accumulate accumulate = Accumulate::automatic;
@@ -106,6 +110,10 @@ class BRIGADE_API Reducer {
   GradientStatistics statistics(std::size_t index) const;
   // The indices of each bucket's tensors, in the order of launch.
   std::vector<std::vector<std::size_t>> buckets() const;
+  // The same by name, and what Options::bucket_auto has measured.
+  ReducerPlan plan() const;
+  // Times the next round on this rank, and has its finish() write a file for brigade-bench --model.
+  void record_profile(std::string path);
 
  private:
   struct State;

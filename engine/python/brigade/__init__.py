@@ -7,11 +7,13 @@ import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
 from brigade import _backend, _hangs, monitor
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError
 from brigade._ddp.patch import patch
+from brigade._ddp.plan import Plan
 from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._launch import init
 from brigade._logging import get_logger
 from brigade._monitor.monitor import Monitor
 from brigade._monitor.records import NonFiniteError
+from brigade._profile import record_profile
 
 __all__ = [
     "DistributedDataParallel",
@@ -20,6 +22,7 @@ __all__ = [
     "Monitor",
     "NonFiniteError",
     "PeerError",
+    "Plan",
     "RoundAborted",
     "TimeoutError",
     "UsageError",
@@ -27,6 +30,7 @@ __all__ = [
     "init",
     "monitor",
     "patch",
+    "record_profile",
 ]
 
 _backend.register()

@@ -6,10 +6,6 @@ import ipaddress
 import json
 import socket
 import struct
-from collections.abc import Callable
-
-# Gives every rank's text, in rank order.
-AllGather = Callable[[str], list[str]]
 
 _SIOCGIFADDR = 0x8915
 _SIOCGIFNETMASK = 0x891B
@@ -24,15 +20,19 @@ class Route:
     interface: str | None = None
 
 
-def find_routes(all_gather: AllGather) -> list[Route]:
-    """A route for each rank of a job on several hosts. Collective.
+def describe_host() -> str:
+    """What `find_routes` needs to know of this rank's host."""
+    name = socket.gethostname()
+    return json.dumps([name, _resolve(name), _interfaces()])
+
+
+def find_routes(hosts: list[str]) -> list[Route]:
+    """A route for each rank of a job on several hosts, given each one's `describe_host()`.
 
     Host names serve if each resolves to a real address. Debian and Ubuntu resolve their own to
     loopback, and then the first subnet that all hosts share serves.
     """
-    name = socket.gethostname()
-    mine = json.dumps([name, _resolve(name), _interfaces()])
-    names, resolved, interfaces = zip(*map(json.loads, all_gather(mine)), strict=True)
+    names, resolved, interfaces = zip(*map(json.loads, hosts), strict=True)
     if all(resolved):
         return [Route(address) for address in resolved]
 

@@ -1,6 +1,8 @@
 """`brigade.init`: from what the launcher says to torch's default group."""
 
+import collections
 import dataclasses
+import itertools
 import os
 import socket
 import uuid
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from brigade import _C
-from brigade._hosts import AllGather, find_routes
+from brigade._hosts import describe_host, find_routes
 
 if TYPE_CHECKING:
     from brigade._mpi import World
@@ -58,12 +60,14 @@ def init(timeout: timedelta | None = None) -> None:
 
     store = dist.PrefixStore(f"job {launch.job}", _process.store)
     group = _C.make_group(store, "world", launch.rank, list(range(launch.size)), timeout)
-    _export_variables(launch, _process.store, group.all_gather)
+    _export_variables(launch, _process.store, group)
     _choose_gpu(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(
         "brigade",
         # torch's own keys are the same at every start.
-        store=dist.PrefixStore(group.all_gather(uuid.uuid4().hex)[0], store),
+        store=dist.PrefixStore(
+            group.consult("", lambda _: [uuid.uuid4().hex] * launch.size), store
+        ),
         rank=launch.rank,
         world_size=launch.size,
         timeout=timeout,
@@ -123,7 +127,7 @@ def _agree_on_address(mpi: "World", given: str | None) -> str:
         return address
     if len(set(mpi.all_gather(socket.gethostname()))) == 1:
         return _LOOPBACK
-    return find_routes(mpi.all_gather)[0].address
+    return find_routes(mpi.all_gather(describe_host()))[0].address
 
 
 def _serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
@@ -152,12 +156,23 @@ def _serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
         ) from error
 
 
-def _export_variables(launch: _C.Launch, store: dist.TCPStore, all_gather: AllGather) -> None:
-    hosts = all_gather(socket.gethostname())
-    host = hosts[launch.rank]
+def _places(hosts: list[str]) -> list[str]:
+    """For each rank: its index on its host, that host's size and index, and the count of hosts."""
+    sizes = collections.Counter(hosts)
+    indices = {host: index for index, host in enumerate(sizes)}
+    local = {host: itertools.count() for host in sizes}
+    return [f"{next(local[h])} {sizes[h]} {indices[h]} {len(sizes)}" for h in hosts]
+
+
+def _interfaces_to_use(hosts: list[str]) -> list[str]:
+    return [route.interface or "" for route in find_routes(hosts)]
+
+
+def _export_variables(launch: _C.Launch, store: dist.TCPStore, group: _C.Group) -> None:
+    place, neighbours, host, hosts = map(int, group.consult(socket.gethostname(), _places).split())
     local_rank = launch.local_rank
     if local_rank is None:
-        local_rank = hosts[: launch.rank].count(host)
+        local_rank = place
     os.environ.update(
         RANK=str(launch.rank),
         WORLD_SIZE=str(launch.size),
@@ -165,7 +180,7 @@ def _export_variables(launch: _C.Launch, store: dist.TCPStore, all_gather: AllGa
         MASTER_ADDR=store.host,
         MASTER_PORT=str(store.port),
     )
-    os.environ.setdefault("LOCAL_WORLD_SIZE", str(hosts.count(host)))
-    os.environ.setdefault("GROUP_RANK", str(list(dict.fromkeys(hosts)).index(host)))
-    if len(set(hosts)) > 1 and (interface := find_routes(all_gather)[launch.rank].interface):
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(neighbours))
+    os.environ.setdefault("GROUP_RANK", str(host))
+    if hosts > 1 and (interface := group.consult(describe_host(), _interfaces_to_use)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

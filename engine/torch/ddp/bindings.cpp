@@ -6,6 +6,7 @@
 
 #include <tuple>
 
+#include "bucket/saved_plan.h"
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
 
@@ -55,6 +56,9 @@ void bind_options(py::module_& module) {
       .def_readwrite("bucket_bytes", &Options::bucket_bytes)
       .def_readwrite("bucket_tensors", &Options::bucket_tensors)
       .def_readwrite("bucket_splits", &Options::bucket_splits)
+      .def_readwrite("bucket_auto", &Options::bucket_auto)
+      .def("set_plan",
+           [](Options& self, const std::string& text) { self.plan = decode_plan(text, "plan"); })
       .def_readwrite("average", &Options::average)
       .def_readwrite("accumulate", &Options::accumulate)
       .def_readwrite("wire_dtype", &Options::wire_dtype)
@@ -66,6 +70,10 @@ void bind_options(py::module_& module) {
 
 void bind_reducer(py::module_& module) {
   bind_options(module);
+  module.def("write_file", &write_file);
+  module.def("check_plan", [](const std::string& text, const std::string& source) {
+    return encode_plan(decode_plan(text, source));
+  });
   using Self = AutogradReducer;
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Self, std::shared_ptr<Self>>(module, "Reducer")
@@ -115,6 +123,13 @@ void bind_reducer(py::module_& module) {
           no_gil)
       .def(
           "serve", [](Self& self, const Named& buffers) { self.serve(named(buffers)); }, no_gil)
+      .def(
+          "plan",
+          [](Self& self) {
+            const auto plan = self.plan();
+            return plan ? std::optional(encode_plan(*plan)) : std::nullopt;
+          },
+          no_gil)
       .def("buckets", &Self::buckets, no_gil)
       .def_property_readonly("armed", &Self::armed)
       .def_property_readonly("rounds", &Self::rounds);

@@ -122,6 +122,11 @@ std::vector<std::vector<std::string>> AutogradReducer::buckets() {
   return names;
 }
 
+std::optional<ReducerPlan> AutogradReducer::plan() {
+  const std::lock_guard lock(mutex_);
+  return engine_ ? std::optional(engine_->plan()) : std::nullopt;
+}
+
 void AutogradReducer::open() {
   if (phase_ != Phase::idle) return;
   if (getpid() != process_) {

@@ -56,6 +56,8 @@ class AutogradReducer final : public Listener,
 
   // The names in each bucket, in the order of launch.
   std::vector<std::vector<std::string>> buckets();
+  // Nothing before connect().
+  std::optional<ReducerPlan> plan();
   std::uint64_t rounds() const { return rounds_; }
 
   void before_accumulation(std::size_t parameter) override;

@@ -40,9 +40,11 @@ Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
                                        world_ranks(comm), timeout);
   // Channels descend from our own duplicate, so the caller may free `comm`.
   auto network = mpi::open_network(comm, group->members);
-  group->connect_mpi = [parent = mpi::communicator_of(*network), members = group->members] {
+  group->connect_mpi = [parent = mpi::communicator_of(*network),
+                        members = group->members](std::span<const int> part) {
     mpi::require_threads();
-    return mpi::open_network(parent, members);
+    if (std::ssize(part) == members.size()) return mpi::open_network(parent, members.part(part));
+    return mpi::open_part(parent, part, members.part(part));
   };
   group->rendezvous = network_rendezvous(std::move(network), group->members);
   return Communicator(group);

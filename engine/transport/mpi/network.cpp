@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <mutex>
+#include <numeric>
 #include <utility>
 
 namespace brigade::mpi {
@@ -178,6 +179,34 @@ class MpiNetwork final : public Network {
 
 std::unique_ptr<Network> open_network(MPI_Comm comm, const Membership& members) {
   return std::make_unique<MpiNetwork>(comm, members);
+}
+
+std::unique_ptr<Network> open_part(MPI_Comm parent, std::span<const int> places,
+                                   const Membership& members) {
+  // Threads may be doing this for other members at the same time, and need other tags.
+  const auto tag = std::accumulate(places.begin(), places.end(), 0U,
+                                   [](unsigned hash, int place) { return hash * 31 + place + 1; });
+  MPI_Group everyone{};
+  MPI_Group part{};
+  MPI_Comm comm = MPI_COMM_NULL;
+  // This call waits, so it keeps other threads out of MPI only if MPI demands that.
+  auto lock = enter_mpi();
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  if (level == MPI_THREAD_MULTIPLE) lock.unlock();
+  MPI_Comm_group(parent, &everyone);
+  MPI_Group_incl(everyone, members.size(), places.data(), &part);
+  const int code = MPI_Comm_create_group(parent, part, static_cast<int>(tag % 32767), &comm);
+  MPI_Group_free(&part);
+  MPI_Group_free(&everyone);
+  lock = {};
+  if (code != MPI_SUCCESS) {
+    throw Error(cat("MPI made no communicator for group \"", members.name, "\": error ", code));
+  }
+  auto network = open_network(comm, members);
+  lock = enter_mpi();
+  MPI_Comm_free(&comm);
+  return network;
 }
 
 MPI_Comm communicator_of(const Network& network) {

@@ -56,7 +56,7 @@ Descriptor open_socket() {
 
 }  // namespace
 
-Courier::Courier(Membership members) : members_(std::move(members)), socket_(open_socket()) {
+Courier::Courier() : socket_(open_socket()) {
   std::random_device random;
   address_ = cat("brigade-", std::hex, random(), random(), random(), random());
   SocketAddress own(address_);
@@ -67,7 +67,8 @@ Courier::Courier(Membership members) : members_(std::move(members)), socket_(ope
   }
 }
 
-void Courier::meet(std::vector<std::string> addresses) {
+void Courier::meet(Membership members, std::vector<std::string> addresses) {
+  members_ = std::move(members);
   addresses_ = std::move(addresses);
   const Descriptor probe = open_socket();
   for (int rank = 0; rank < members_.size(); ++rank) {

@@ -15,11 +15,11 @@ namespace brigade::shm {
 // counts only if it comes from this user, and from a peer's socket.
 class Courier {
  public:
-  explicit Courier(Membership members);
+  Courier();
 
   const std::string& address() const { return address_; }
-  // Takes every rank's address. Throws if one of them cannot be reached.
-  void meet(std::vector<std::string> addresses);
+  // Takes the ranks of this host and their addresses. Throws if one of them cannot be reached.
+  void meet(Membership members, std::vector<std::string> addresses);
 
   // Sends `mine` to every peer, and maps the `bytes` that each of them sends. This rank's own entry
   // is null. Collective, and the ranks must meet in some other way between two exchanges.

@@ -2,6 +2,7 @@
 
 #include <brigade/error.h>
 #include <sched.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,54 +11,43 @@
 #include <fstream>
 #include <random>
 
+#include "transport/shm/placement.h"
+
 namespace brigade::shm {
 namespace {
 
-// What each rank tells the others at the start.
-struct Greeting {
-  std::string transport;
-  std::string host;
-  std::string boot;     // tells apart machines with one name
-  std::string address;  // of its courier; empty if it has none
-  std::string channel;  // rank 0's becomes the channel's number
-  std::string cores;    // its affinity mask
-
-  std::string encode() const {
-    return join_fields(std::array{transport, host, boot, address, channel, cores});
-  }
-  static Greeting decode(const std::string& text) {
-    const auto fields = split_fields(text);
-    return {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4), fields.at(5)};
-  }
-  cpu_set_t mask() const {
-    cpu_set_t result{};
-    std::memcpy(&result, cores.data(), std::min(cores.size(), sizeof result));
-    return result;
-  }
-};
+cpu_set_t mask_of(const Greeting& greeting) {
+  cpu_set_t result{};
+  std::memcpy(&result, greeting.cores.data(), std::min(greeting.cores.size(), sizeof result));
+  return result;
+}
 
 Greeting greeting(const Group& group, const Courier* courier) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network {};
+  stat("/proc/thread-self/ns/net", &network);
   cpu_set_t mask{};
   sched_getaffinity(0, sizeof mask, &mask);
   std::string cores(reinterpret_cast<const char*>(&mask), sizeof mask);
   cores.erase(cores.find_last_not_of('\0') + 1);
   return {name_of(group.environment.transport),
-          host.data(),
+          group.host.empty() ? host.data() : group.host,
           boot,
+          cat(getuid(), " ", network.st_ino),
           courier != nullptr ? courier->address() : "",
           std::to_string(std::random_device()()),
           cores};
 }
 
 // Ranks whose affinity masks overlap are taken to divide those cores evenly.
-bool has_spare_core(const Group& group, const std::vector<Greeting>& greetings) {
-  const cpu_set_t mine = greetings[group.members.rank].mask();
+bool has_spare_core(const Group& group, const Greeting& own,
+                    const std::vector<Greeting>& greetings) {
+  const cpu_set_t mine = mask_of(own);
   const auto rivals = std::count_if(greetings.begin(), greetings.end(), [&](const Greeting& other) {
-    cpu_set_t common = other.mask();
+    cpu_set_t common = mask_of(other);
     CPU_AND(&common, &common, &mine);
     return CPU_COUNT(&common) > 0;
   });
@@ -72,47 +62,26 @@ std::string try_together(Group& group, std::string trouble, const Step& step) {
   } catch (const Error& error) {
     trouble = error.what();
   }
-  const auto troubles = group.rendezvous->all_gather(trouble);
-  for (int rank = 0; rank < group.members.size(); ++rank) {
-    if (!troubles[rank].empty()) return cat(group.members.describe(rank), ": ", troubles[rank]);
-  }
-  return {};
+  return group.rendezvous->consult(trouble, [&](std::span<const std::string> troubles) {
+    std::string first;
+    for (int rank = 0; rank < group.members.size() && first.empty(); ++rank) {
+      if (!troubles[rank].empty()) first = cat(group.members.describe(rank), ": ", troubles[rank]);
+    }
+    return std::vector(troubles.size(), first);
+  });
 }
 
-}  // namespace
-
-std::unique_ptr<Node> connect(Group& group) {
-  const Membership& members = group.members;
-  const TransportChoice choice = group.environment.transport;
-  auto node = std::make_unique<Node>();
-  std::string trouble;
-  try {
-    node->courier = std::make_unique<Courier>(members);
-  } catch (const Error& error) {
-    trouble = error.what();
+// Gives the node its courier and pipeline, or returns why some host cannot. Collective.
+std::string share_memory(Group& group, const Placement& placement, Node& node,
+                         std::string trouble) {
+  Membership members = group.members.part(placement.neighbours);
+  // Across hosts it is a stream's thread that waits here, on parts of a task that it traces itself.
+  if (placement.hosts > 1) {
+    members.patience.interrupt = nullptr;
+    members.watch = nullptr;
   }
-
-  std::vector<Greeting> greetings;
   std::vector<std::string> addresses;
-  for (const auto& text :
-       group.rendezvous->all_gather(greeting(group, node->courier.get()).encode())) {
-    addresses.push_back(greetings.emplace_back(Greeting::decode(text)).address);
-  }
-  const Greeting& first = greetings.front();
-  for (int rank = 0; rank < members.size(); ++rank) {
-    if (greetings[rank].transport == first.transport) continue;
-    throw MismatchError(cat("BRIGADE_TRANSPORT is ", first.transport, " on ", members.describe(0),
-                            " but ", greetings[rank].transport, " on ", members.describe(rank),
-                            ". Give all ranks the same value."));
-  }
-  if (choice != TransportChoice::automatic && choice != TransportChoice::shm) return nullptr;
-  for (int rank = 0; rank < members.size(); ++rank) {
-    if (greetings[rank].host == first.host && greetings[rank].boot == first.boot) continue;
-    if (choice == TransportChoice::automatic) return nullptr;
-    throw UsageError(cat("BRIGADE_TRANSPORT=shm needs all ranks on one host, but ",
-                         members.describe(0), " is on ", first.host, " and ",
-                         members.describe(rank), " is on another, ", greetings[rank].host, "."));
-  }
+  for (const Greeting& one : placement.greetings) addresses.push_back(one.address);
 
   // Every rank must have a cache line in each stage.
   const std::size_t stage_bytes =
@@ -121,29 +90,64 @@ std::unique_ptr<Node> connect(Group& group) {
   Descriptor segment;
   trouble = try_together(group, trouble, [&] {
     segment = create_segment(bytes);
-    node->courier->meet(addresses);
+    node.courier->meet(members, addresses);
   });
-  if (trouble.empty()) {
-    trouble = try_together(group, {}, [&] {
-      auto boards = node->courier->exchange(segment, bytes);
-      boards[members.rank] = map_segment(segment, bytes);
-      node->pipeline = std::make_unique<Pipeline>(members, std::stoull(first.channel),
-                                                  std::move(boards), stage_bytes);
-    });
+  if (!trouble.empty()) return trouble;
+  return try_together(group, {}, [&] {
+    auto boards = node.courier->exchange(segment, bytes);
+    boards[members.rank] = map_segment(segment, bytes);
+    node.pipeline = std::make_unique<Pipeline>(
+        members, std::stoull(placement.greetings.front().channel), std::move(boards), stage_bytes);
+  });
+}
+
+// An error if shared memory was demanded, and otherwise a warning.
+void report(const Group& group, const std::string& trouble) {
+  const TransportChoice choice = group.environment.transport;
+  const auto cause = cat("ranks of group \"", group.members.name,
+                         "\" are on one host but cannot share memory (", trouble, ")");
+  if (choice != TransportChoice::automatic) {
+    throw Error(cat("BRIGADE_TRANSPORT=", name_of(choice), ", and ", cause, "."));
   }
-  if (!trouble.empty()) {
-    const auto cause = cat("the ranks of group \"", members.name,
-                           "\" are on one host but cannot share memory (", trouble, ")");
-    if (choice == TransportChoice::shm) throw Error(cat("BRIGADE_TRANSPORT=shm, and ", cause, "."));
-    if (members.rank == 0) {
-      members.log.warning(cause, ". They will use the network, which is slower. To cure that, run ",
-                          "them as one user in one network namespace, with memory to spare.");
-    }
+  if (group.members.rank != 0) return;
+  group.members.log.warning(cause, ". They will use the network, which is slower. To cure that, ",
+                            "run them as one user in one network namespace, with memory to spare.");
+}
+
+}  // namespace
+
+std::unique_ptr<Node> connect(Group& group, Reach reach) {
+  const TransportChoice choice = group.environment.transport;
+  auto node = std::make_unique<Node>();
+  std::string trouble;
+  try {
+    node->courier = std::make_unique<Courier>();
+  } catch (const Error& error) {
+    trouble = error.what();
+  }
+
+  const Greeting mine = greeting(group, node->courier.get());
+  const Placement placement = Placement::decode(group.rendezvous->consult(
+      mine.encode(), [&](std::span<const std::string> all) { return place(group.members, all); }));
+  if (choice == TransportChoice::mpi || choice == TransportChoice::gloo) return nullptr;
+  const bool demanded = choice == TransportChoice::hierarchical;
+  if (!placement.division.empty() && !demanded) report(group, placement.division);
+  if (placement.hosts > 1 && (reach == Reach::one_host || (placement.all_alone && !demanded))) {
     return nullptr;
   }
 
+  trouble = share_memory(group, placement, *node, trouble);
+  if (!trouble.empty()) {
+    report(group, trouble);
+    return nullptr;
+  }
+  node->hosts = placement.hosts;
+  node->lanes = placement.lanes;
+  node->lane = placement.lane;
   const auto threads = group.environment.threads;
-  if (threads ? *threads > 0 : has_spare_core(group, greetings)) node->driver = Driver::helper;
+  if (threads ? *threads > 0 : has_spare_core(group, mine, placement.greetings)) {
+    node->driver = Driver::helper;
+  }
   return node;
 }
 

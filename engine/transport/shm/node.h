@@ -8,17 +8,25 @@
 
 namespace brigade::shm {
 
-// A group whose ranks have proved that they share memory.
+// The ranks of a group that have proved that they share memory with this one.
 struct Node {
   std::unique_ptr<Courier> courier;
   std::unique_ptr<Pipeline> pipeline;
   // The helper if this rank has a core to spare, or BRIGADE_THREADS says so.
   Driver driver = Driver::caller;
+
+  // The rest of the group, as Placement describes it.
+  int hosts = 1;
+  int lanes = 1;
+  std::vector<int> lane;
 };
 
-// Collective. Returns null, on every rank, if host tensors must cross a network: the ranks are on
-// several hosts, BRIGADE_TRANSPORT names a network, or sharing memory failed (with a warning).
-// If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
-std::unique_ptr<Node> connect(Group& group);
+// The groups that the caller has a use for a node in.
+enum class Reach : std::uint8_t { one_host, many_hosts };
+
+// Collective. Returns null, on every rank, if host tensors must all go by a network: the ranks are
+// beyond `reach` or each alone on its host, BRIGADE_TRANSPORT names a network, or sharing memory
+// failed (with a warning). If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
+std::unique_ptr<Node> connect(Group& group, Reach reach = Reach::one_host);
 
 }  // namespace brigade::shm

@@ -247,13 +247,19 @@ void Pipeline::check_peers() {
   if (tasks_.empty() || fault_.is_set()) return;
   const Task& task = *tasks_.front();
   if (board(members_.rank).combined.load(relaxed) == task.first_) check_headers_of(task);
+  check_standing(task.header_, task.end());
+}
 
+void Pipeline::check_standing(const Header& header) const { check_standing(header, UINT64_MAX); }
+
+// A peer that has combined the steps before `end` is no longer needed.
+void Pipeline::check_standing(const Header& header, std::uint64_t end) const {
   // A rank that vanished is the likely cause of the others' failures, so it is named first.
   int culprit = -1;
   Standing worst = Standing::present;
   for (int rank = 0; rank < members_.size(); ++rank) {
     const Standing standing = board(rank).standing();
-    if (standing > worst && board(rank).combined.load() < task.end()) {
+    if (standing > worst && board(rank).combined.load() < end) {
       worst = standing;
       culprit = rank;
     }
@@ -264,8 +270,8 @@ void Pipeline::check_peers() {
   const auto fate = worst == Standing::dead   ? " has died or exited." + obituary
                     : worst == Standing::left ? " has closed it." + obituary
                                               : " gave up: " + board(culprit).reason();
-  throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(task.header_),
-                      " of group \"", members_.name, "\", but ", members_.describe(culprit), fate));
+  throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(header), " of group \"",
+                      members_.name, "\", but ", members_.describe(culprit), fate));
 }
 
 // Names the ranks that hold up the earliest phase: the others may only be waiting for those.

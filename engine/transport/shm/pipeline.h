@@ -104,6 +104,10 @@ class Pipeline {
   // Fails every pending and later task, here and on the peers.
   void abort(std::exception_ptr error);
 
+  // For a rank that waits elsewhere, in an operation that its peers have yet to end with it. Throws
+  // if one of them is gone.
+  void check_standing(const Header& header) const;
+
   const Membership& members() const { return members_; }
   std::size_t stage_bytes() const { return stage_bytes_; }
 
@@ -122,6 +126,7 @@ class Pipeline {
   void end_front(const std::exception_ptr& error);
   void check_headers_of(const Task& task) const;
   void check_peers();
+  void check_standing(const Header& header, std::uint64_t end) const;
   std::string lateness();
   void catch_up();
   void wait_for(Task& task, const Patience& patience);

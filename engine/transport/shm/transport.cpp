@@ -75,6 +75,7 @@ class ShmTransport final : public Transport {
   }
 
   Device& device() override { return device_; }
+  bool overlaps() const override { return node_->driver == Driver::helper; }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
@@ -108,7 +109,7 @@ class ShmTransport final : public Transport {
 
   EventPtr reduce(Reduction reduction) override {
     for (const EventPtr& event : reduction.pre) event->synchronize();
-    const auto views = static_cast<SharedBucket&>(*reduction.memory).views();
+    const auto views = views_of(*reduction.memory);
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
     return run(fused_pass(pipeline_, std::move(reduction), views),
@@ -141,6 +142,10 @@ class ShmTransport final : public Transport {
 };
 
 }  // namespace
+
+std::span<const BucketView> views_of(const BucketMemory& memory) {
+  return static_cast<const SharedBucket&>(memory).views();
+}
 
 std::unique_ptr<Transport> make_transport(std::unique_ptr<Node> node) {
   return std::make_unique<ShmTransport>(std::move(node));

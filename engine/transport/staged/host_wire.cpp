@@ -14,7 +14,10 @@ namespace {
 class HostWire final : public Wire {
  public:
   HostWire(const Group& group, std::shared_ptr<HostDevice> device, std::unique_ptr<Network> network)
-      : members_(group.members), device_(std::move(device)), network_(std::move(network)) {
+      : members_(group.members),
+        most_gathered_(group.chunk_bytes),
+        device_(std::move(device)),
+        network_(std::move(network)) {
     // Ctrl-C is for the thread that waits for the stream.
     members_.patience.interrupt = [this] { lane_.check_neighbours(); };
   }
@@ -45,15 +48,15 @@ class HostWire final : public Wire {
   bool can_sum(DType type) const override { return network_->can_sum(type); }
 
   void sum(Stream stream, void* data, std::size_t count, DType type) override {
-    device_->enqueue(stream, [=, this] { finish(network_->sum(data, count, type)); });
+    device_->enqueue(stream, [=, this] { finish(*network_->sum(data, count, type)); });
   }
 
   void all_to_all(Stream stream, const void* send, void* receive, std::size_t bytes) override {
-    device_->enqueue(stream, [=, this] { finish(network_->all_to_all(send, receive, bytes)); });
+    device_->enqueue(stream, [=, this] { finish(*network_->all_to_all(send, receive, bytes)); });
   }
 
   void all_gather(Stream stream, void* blocks, std::size_t bytes) override {
-    device_->enqueue(stream, [=, this] { finish(network_->all_gather(blocks, bytes)); });
+    device_->enqueue(stream, [=, this] { finish(*network_->all_gather(blocks, bytes)); });
   }
 
   void broadcast(Stream stream, void* data, std::size_t bytes, int root) override {
@@ -64,7 +67,7 @@ class HostWire final : public Wire {
         std::byte* piece = static_cast<std::byte*>(data) + done;
         std::byte* buffer = stage(size);
         if (members_.rank == root) std::memcpy(buffer, piece, size);
-        finish(network_->broadcast(buffer, size, root));
+        finish(*network_->broadcast(buffer, size, root));
         if (members_.rank != root) std::memcpy(piece, buffer, size);
       }
     });
@@ -72,10 +75,10 @@ class HostWire final : public Wire {
 
   void bitwise_or(Stream stream, std::span<std::uint8_t> flags) override {
     device_->enqueue(stream, [=, this] {
-      const std::byte* theirs = gather(flags.data(), flags.size(), Phase::transfer);
-      for (int rank = 0; rank < members_.size(); ++rank) {
-        for (auto& flag : flags) flag |= std::to_integer<std::uint8_t>(*theirs++);
-      }
+      brigade::bitwise_or(
+          *network_, members_, flags, most_gathered_,
+          [this](std::size_t bytes) { return stage(bytes); },
+          [this](Request& request) { finish(request); });
     });
   }
 
@@ -101,16 +104,16 @@ class HostWire final : public Wire {
   const std::byte* gather(const void* mine, std::size_t bytes, Phase phase) {
     std::byte* all = stage(bytes * members_.size());
     if (bytes > 0) std::memcpy(all + bytes * members_.rank, mine, bytes);
-    finish(network_->all_gather(all, bytes), phase);
+    finish(*network_->all_gather(all, bytes), phase);
     return all;
   }
 
-  void finish(const std::unique_ptr<Request>& request, Phase phase = Phase::transfer) {
+  void finish(Request& request, Phase phase = Phase::transfer) {
     const auto lateness = [&](std::span<const int> missing) {
       return describe_lateness(members_, header_, missing);
     };
     try {
-      wait_for(*request, phase, lateness, members_.patience, device_->fault());
+      wait_for(request, phase, lateness, members_.patience, device_->fault());
     } catch (const std::exception&) {
       device_->keep_memory();
       // A wait that timed out or lost a peer must be told of, even if nobody asks for its result.
@@ -120,6 +123,7 @@ class HostWire final : public Wire {
   }
 
   Membership members_;
+  std::size_t most_gathered_;
   std::shared_ptr<HostDevice> device_;
   std::unique_ptr<Network> network_;
   trace::Lane lane_{members_, network_->name()};

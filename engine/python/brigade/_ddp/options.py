@@ -25,7 +25,7 @@ _WIRE_TYPES: dict[object, _C.DType] = {
 class Options:
     """As the user gave them. A pickled wrapper stores these fields."""
 
-    bucket_cap_mb: float | None = None
+    bucket_cap_mb: float | str | None = None
     bucket_tensors: int | None = None
     bucket_splits: list[int] | None = None
     average: bool = True
@@ -33,6 +33,7 @@ class Options:
     wire_allow: list[Selector] | None = None
     wire_deny: list[Selector] | None = None
     accumulate: str | None = None
+    plan: str | None = None  # as JSON
     check_replicas_every: int | None = None
 
     def rounds_between_checks(self) -> int:
@@ -45,7 +46,7 @@ class Options:
 
     def for_engine(self, module: nn.Module, names: list[str]) -> _C.Options:
         """`names` are those of the parameters that are not ignored."""
-        cuts = ("bucket_cap_mb", "bucket_tensors", "bucket_splits")
+        cuts = ("bucket_cap_mb", "bucket_tensors", "bucket_splits", "plan")
         if len(given := [name for name in cuts if getattr(self, name) is not None]) > 1:
             raise UsageError(
                 f"buckets are cut in one way, but {' and '.join(given)} were given. Keep one."
@@ -55,7 +56,11 @@ class Options:
 
         options = _C.Options()
         options.average = self.average
-        if self.bucket_cap_mb is not None:
+        if self.plan is not None:
+            options.set_plan(self.plan)
+        if isinstance(self.bucket_cap_mb, str) and self.bucket_cap_mb.lower() == "auto":
+            options.bucket_auto = True
+        elif self.bucket_cap_mb is not None:
             options.bucket_bytes = _bucket_bytes(self.bucket_cap_mb)
         if self.bucket_tensors is not None:
             options.bucket_tensors = _whole("bucket_tensors", self.bucket_tensors)
@@ -79,9 +84,9 @@ def as_list(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _bucket_bytes(megabytes: float) -> int:
+def _bucket_bytes(megabytes: Any) -> int:
     if not isinstance(megabytes, numbers.Real) or isinstance(megabytes, bool):
-        raise UsageError(f"bucket_cap_mb must be a number of MiB, not {megabytes!r}.")
+        raise UsageError(f'bucket_cap_mb must be a number of MiB or "auto", not {megabytes!r}.')
     if not megabytes > 0:
         raise UsageError(f"bucket_cap_mb must be positive, but it is {megabytes}.")
     return math.ceil(min(megabytes, 2**40) * 2**20)

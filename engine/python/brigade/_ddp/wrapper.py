@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from torch.nn.parallel.distributed import _find_tensors
 from brigade._C import UsageError
 from brigade._ddp.join import ServeRounds
 from brigade._ddp.options import Options, Selector, as_list
+from brigade._ddp.plan import Plan, plan_text
 from brigade._ddp.reducer import Reducer
 
 # Of what a pickled wrapper holds beyond torch's own state.
@@ -48,8 +50,10 @@ class DistributedDataParallel(TorchDDP):
     parameters and changing graphs need no flag.
 
     Args:
+        bucket_cap_mb: As in torch, or "auto", which picks the cuts by timing the first four steps.
         bucket_tensors: Cut buckets at this many tensors, instead of at `bucket_cap_mb`.
         bucket_splits: Cut buckets after these indices of `parameters()`.
+        plan: Use the buckets that `plan()` returned in an earlier run, or their file.
         average: False gives the sum of the ranks' gradients instead of their mean.
         wire_dtype: torch.float16 or torch.bfloat16, the type that gradients travel in.
         wire_allow: Globs on parameter names, or module classes. Only these use `wire_dtype`.
@@ -68,6 +72,7 @@ class DistributedDataParallel(TorchDDP):
         *args: Any,
         bucket_tensors: int | None = None,
         bucket_splits: Iterable[int] | None = None,
+        plan: Plan | str | os.PathLike[str] | None = None,
         average: bool = True,
         wire_dtype: torch.dtype | str | None = None,
         wire_allow: Selector | Iterable[Selector] | None = None,
@@ -92,16 +97,23 @@ class DistributedDataParallel(TorchDDP):
             wire_deny=as_list(wire_deny),
             accumulate=accumulate,
             check_replicas_every=check_replicas_every,
+            plan=plan_text(plan),
         )
         # torch's constructor reads its own arguments, and then calls _ddp_init_helper.
         self._brigade = {"version": _FORMAT_VERSION, "options": vars(options)}
         super().__init__(**arguments, init_sync=False)
-        if options.bucket_cap_mb is not None:
+        if not isinstance(options.bucket_cap_mb, str | None):
             # torch.compile splits its graphs by this, and refuses less than 1 MiB.
             self.bucket_bytes_cap = int(min(max(options.bucket_cap_mb, 1), 2**40) * 2**20)
 
         buffers = self.broadcast_buffers or arguments.get("forward_sync_buffers") is not None
         self.reducer.connect(self.reducer.state(buffers) if init_sync else [])
+
+    def plan(self) -> Plan:
+        """The present buckets. With `bucket_cap_mb="auto"` they are final after four steps."""
+        if (text := self.reducer.native.plan()) is None:
+            raise UsageError("a copy of a wrapper has no plan until its first forward.")
+        return Plan(text)
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         """Makes the reducer, also for a copy. A copy meets its peers in its first forward."""
@@ -176,7 +188,13 @@ class DistributedDataParallel(TorchDDP):
             raise UsageError("register_comm_hook can only be called once.")
         for field in dataclasses.fields(Options):
             given = getattr(self.reducer.options, field.name)
-            if not field.name.startswith(("bucket_", "check_")) and given != field.default:
+            # "auto" would time a transport that the hook replaces.
+            cuts = field.name.startswith("bucket_") and not isinstance(given, str)
+            if (
+                not cuts
+                and field.name not in ("plan", "check_replicas_every")
+                and given != field.default
+            ):
                 raise UsageError(
                     f"a communication hook does the averaging itself, so {field.name}={given!r} "
                     "would have no effect. Use one or the other."

@@ -1,0 +1,24 @@
+#include "bucket/profile.h"
+
+#include <iomanip>
+#include <locale>
+#include <sstream>
+
+namespace brigade {
+
+std::string encode_profile(std::span<const TensorEntry> tensors, std::span<const double> seconds) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << "# brigade profile 1\nname,shape,dtype,normalization,ready_ms\n"
+       << std::fixed << std::setprecision(4);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorEntry& tensor = tensors[i];
+    // A spreadsheet would run a name that starts like a formula.
+    const char* guard = tensor.name.find_first_of("=+-@'") == 0 ? "'" : "";
+    text << std::quoted(guard + tensor.name, '"', '"') << ',' << tensor.count << ','
+         << name_of(tensor.type) << ',' << tensor.normalization << ',' << seconds[i] * 1e3 << '\n';
+  }
+  return text.str();
+}
+
+}  // namespace brigade

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "bucket/tensor.h"
+
+namespace brigade {
+
+// The CSV file that `brigade-bench --model` replays. `seconds` has each tensor's time of arrival.
+std::string encode_profile(std::span<const TensorEntry> tensors, std::span<const double> seconds);
+
+}  // namespace brigade

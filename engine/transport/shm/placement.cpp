@@ -1,0 +1,130 @@
+#include "transport/shm/placement.h"
+
+#include <brigade/error.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <sstream>
+
+namespace brigade::shm {
+namespace {
+
+// As pairs of a step and how often it is taken, so that evenly spaced ranks take a few bytes.
+std::string encode_ranks(std::span<const int> ranks) {
+  std::string text;
+  for (std::size_t begin = 0, end = 0; begin < ranks.size(); begin = end) {
+    const auto step = [&](std::size_t i) { return ranks[i] - (i > 0 ? ranks[i - 1] : 0); };
+    while (end < ranks.size() && step(end) == step(begin)) ++end;
+    text += cat(step(begin), " ", end - begin, " ");
+  }
+  return text;
+}
+
+std::vector<int> decode_ranks(const std::string& text) {
+  std::istringstream numbers(text);
+  std::vector<int> ranks;
+  for (int rank = 0, step = 0, times = 0; numbers >> step >> times;) {
+    while (times-- > 0) ranks.push_back(rank += step);
+  }
+  return ranks;
+}
+
+// An encoded error, or nothing.
+std::string refusal(const Membership& members, std::span<const Greeting> greetings) {
+  const Greeting& first = greetings.front();
+  for (int rank = 0; rank < members.size(); ++rank) {
+    if (greetings[rank].transport == first.transport) continue;
+    return join_fields(
+        std::array{std::string("mismatch"),
+                   cat("BRIGADE_TRANSPORT is ", first.transport, " on ", members.describe(0),
+                       " but ", greetings[rank].transport, " on ", members.describe(rank),
+                       ". Give all ranks the same value.")});
+  }
+  if (first.transport != name_of(TransportChoice::shm)) return {};
+  for (int rank = 0; rank < members.size(); ++rank) {
+    if (greetings[rank].host == first.host && greetings[rank].boot == first.boot) continue;
+    return join_fields(
+        std::array{std::string("usage"),
+                   cat("BRIGADE_TRANSPORT=shm needs all ranks on one host, but ",
+                       members.describe(0), " is on ", first.host, " and ", members.describe(rank),
+                       " is on another, ", greetings[rank].host, ".")});
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string Greeting::encode() const {
+  return join_fields(std::array{transport, host, boot, enclosure, address, channel, cores});
+}
+
+Greeting Greeting::decode(const std::string& text) {
+  const auto f = split_fields(text);
+  return {f.at(0), f.at(1), f.at(2), f.at(3), f.at(4), f.at(5), f.at(6)};
+}
+
+Placement Placement::decode(const std::string& text) {
+  const auto f = split_fields(text);
+  if (f.at(0) == "mismatch") throw MismatchError(f.at(1));
+  if (f.at(0) == "usage") throw UsageError(f.at(1));
+  Placement placement{std::stoi(f.at(0)), std::stoi(f.at(1)), f.at(2) == "1",
+                      decode_ranks(f.at(3))};
+  for (const auto& one : split_fields(f.at(4)))
+    placement.greetings.push_back(Greeting::decode(one));
+  placement.lane = decode_ranks(f.at(5));
+  placement.division = f.at(6);
+  return placement;
+}
+
+std::vector<std::string> place(const Membership& members, std::span<const std::string> texts) {
+  std::vector<Greeting> greetings;
+  for (const std::string& text : texts) greetings.push_back(Greeting::decode(text));
+  std::vector<std::string> answers(texts.size(), refusal(members, greetings));
+  if (!answers.front().empty()) return answers;
+
+  std::vector<std::vector<int>> hosts;  // in the order of their first ranks
+  std::map<std::array<std::string, 3>, std::size_t> host_of;
+  std::map<std::array<std::string, 2>, int> first_on_machine;
+  std::string division;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    const Greeting& one = greetings[rank];
+    const auto [host, is_new] =
+        host_of.try_emplace({one.host, one.boot, one.enclosure}, hosts.size());
+    const int first = first_on_machine.try_emplace({one.host, one.boot}, rank).first->second;
+    if (is_new) hosts.emplace_back();
+    if (is_new && first != rank && division.empty()) {
+      division = cat(members.describe(first), " and ", members.describe(rank),
+                     " differ in their user or network namespace");
+    }
+    hosts[host->second].push_back(rank);
+  }
+
+  std::size_t lane_count = texts.size();
+  for (const auto& host : hosts) lane_count = std::min(lane_count, host.size());
+  std::vector<std::string> lanes;
+  for (std::size_t lane = 0; lane < lane_count; ++lane) {
+    std::vector<int> ranks(hosts.size());
+    std::ranges::transform(hosts, ranks.begin(), [&](const auto& host) { return host[lane]; });
+    lanes.push_back(encode_ranks(ranks));
+  }
+
+  for (const auto& host : hosts) {
+    std::vector<std::string> own(host.size());
+    std::ranges::transform(host, own.begin(), [&](int rank) { return texts[rank]; });
+    std::array fields{cat(hosts.size()),
+                      cat(lane_count),
+                      cat(hosts.size() == texts.size()),
+                      encode_ranks(host),
+                      join_fields(own),
+                      std::string(),
+                      division};
+    for (std::size_t i = 0; i < host.size(); ++i) {
+      fields[5] = i < lanes.size() ? lanes[i] : "";
+      answers[host[i]] = join_fields(fields);
+    }
+  }
+  return answers;
+}
+
+}  // namespace brigade::shm
