@@ -8,6 +8,9 @@ namespace {
 
 struct Alone final : Rendezvous {
   std::vector<std::string> all_gather(const std::string& mine) override { return {mine}; }
+  std::string consult(const std::string& mine, const Decide& decide) override {
+    return decide({&mine, 1}).front();
+  }
 };
 
 void record_a_task(benchmark::State& state) {

@@ -77,7 +77,9 @@ std::shared_ptr<Group> join(Script& script) {
   if (script.carrier == "mpi") {
     group->environment.transport = TransportChoice::mpi;
     group->rendezvous = network_rendezvous(mpi::open_network(MPI_COMM_WORLD, patient), patient);
-    group->connect_mpi = [patient] { return mpi::open_network(MPI_COMM_WORLD, patient); };
+    group->connect_mpi = [patient](auto /*all*/) {
+      return mpi::open_network(MPI_COMM_WORLD, patient);
+    };
   }
 #endif
 #ifdef BRIGADE_HAS_CUDA
