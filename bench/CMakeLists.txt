@@ -1,10 +1,3 @@
-set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
-set(BENCHMARK_ENABLE_INSTALL OFF CACHE BOOL "")
-brigade_require(benchmark benchmark::benchmark google/benchmark v1.9.4)
-add_executable(brigade-kernel-bench kernels.cpp trace.cpp)
-target_link_libraries(brigade-kernel-bench PRIVATE
-  brigade_warnings brigade_engine benchmark::benchmark)
-
 # The shipped profiles are compiled in, so that the program needs no file on any host.
 set(shipped "")
 foreach(model resnet50 bert-base gpt2)
@@ -16,9 +9,15 @@ file(CONFIGURE OUTPUT shipped_profiles.inc CONTENT "${shipped}" @ONLY)
 
 if(BRIGADE_HAS_MPI)
   brigade_require(CLI11 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
-  add_executable(brigade-bench contenders.cpp main.cpp sweep.cpp workload.cpp)
-  target_compile_definitions(brigade-bench PRIVATE BRIGADE_HAS_MPI)
-  target_link_libraries(brigade-bench PRIVATE brigade_mpi brigade_warnings CLI11::CLI11)
+  add_library(brigade_sweep STATIC contenders.cpp sweep.cpp workload.cpp)
+  target_compile_definitions(brigade_sweep PUBLIC BRIGADE_HAS_MPI)
+  target_link_libraries(brigade_sweep PUBLIC brigade_mpi PRIVATE brigade_warnings)
+  if(BRIGADE_HAS_CUDA)
+    target_sources(brigade_sweep PRIVATE cuda/gpu.cpp)
+  endif()
+
+  add_executable(brigade-bench main.cpp)
+  target_link_libraries(brigade-bench PRIVATE brigade_sweep brigade_warnings CLI11::CLI11)
   set(untimed model/command.cpp model/profile.cpp model/report.cpp model/sheet.cpp)
   target_sources(brigade-bench PRIVATE ${untimed} model/replay.cpp)
   target_include_directories(brigade-bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -27,10 +26,30 @@ if(BRIGADE_HAS_MPI)
   set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 endif()
 
+# A wheel has brigade-bench alone.
+if(SKBUILD)
+  if(BRIGADE_HAS_MPI)
+    install(TARGETS brigade-bench DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  else()
+    install(PROGRAMS without_mpi.sh RENAME brigade-bench DESTINATION ${SKBUILD_SCRIPTS_DIR}
+            COMPONENT python)
+  endif()
+  return()
+endif()
+
+set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
+set(BENCHMARK_ENABLE_INSTALL OFF CACHE BOOL "")
+brigade_require(benchmark benchmark::benchmark google/benchmark v1.9.4)
+add_executable(brigade-kernel-bench kernels.cpp trace.cpp)
+target_link_libraries(brigade-kernel-bench PRIVATE
+  brigade_warnings brigade_engine benchmark::benchmark)
+
+if(BRIGADE_HAS_MPI)
+  add_library(brigade-peers MODULE peers.cpp)
+  target_link_libraries(brigade-peers PRIVATE brigade_sweep brigade_warnings)
+endif()
+
 if(BRIGADE_HAS_CUDA)
   add_executable(brigade-gpu-bench cuda/kernels.cpp)
   target_link_libraries(brigade-gpu-bench PRIVATE brigade_engine brigade_warnings)
-  if(BRIGADE_HAS_MPI)
-    target_sources(brigade-bench PRIVATE cuda/gpu.cpp)
-  endif()
 endif()

@@ -7,9 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-import brigade
 import torch
 import torch.distributed as dist
+
+import brigade
 
 SIZES = [4 << 10, 64 << 10, 1 << 20, 4 << 20, 25 << 20, 100 << 20]
 ROUNDS = 9

@@ -16,12 +16,14 @@ namespace {
 // Through the public API, with the close of the round included.
 class Brigade final : public Contender {
  public:
-  Brigade(const Communicator& communicator, Workload& workload)
+  Brigade(const Communicator& communicator, Workload& workload, std::optional<double> eps)
       : workload_(workload),
         shape_(workload.shape()),
-        reducer_(communicator, specs(), {.bucket_tensors = shape_.tensors}) {}
+        measures_(eps.has_value()),
+        reducer_(communicator, specs(), {.bucket_tensors = shape_.tensors, .statistics_eps = eps}) {
+  }
 
-  std::string name() const override { return "brigade"; }
+  std::string name() const override { return measures_ ? "statistics" : "brigade"; }
 
   void pass() override {
     for (std::size_t tensor = shape_.buckets * shape_.tensors; tensor-- > 0;) {
@@ -34,6 +36,9 @@ class Brigade final : public Contender {
   void verify() override {
     for (std::size_t tensor = 0; tensor < shape_.buckets * shape_.tensors; ++tensor) {
       workload_.verify_mean(tensor, reducer_.result(tensor));
+      if (measures_ && reducer_.statistics(tensor).reduced.count != shape_.count) {
+        throw Error(cat("the statistics of tensor ", tensor, " miss some of its values"));
+      }
     }
   }
 
@@ -48,6 +53,7 @@ class Brigade final : public Contender {
 
   Workload& workload_;
   Workload::Shape shape_;
+  bool measures_;
   Reducer reducer_;
 };
 
@@ -95,31 +101,29 @@ class Copy : public Contender {
   std::shared_ptr<std::byte> buckets_;
 };
 
-// MPI has no 16-bit sum, so it gets one made of brigade's own kernel. So is its scale.
-class MpiPipeline final : public Copy {
+// Packs, calls a library's allreduce, and scales with brigade's own kernel.
+class Pipeline final : public Copy {
  public:
-  MpiPipeline(Workload& workload, int ranks) : Copy(workload), ranks_(ranks) {
-    if (size_of(shape_.type) > 2) return;
-    MPI_Op_create(shape_.type == DType::fp16 ? add<DType::fp16> : add<DType::bf16>, 1, &sum_);
-  }
-  ~MpiPipeline() override {
-    if (sum_ != MPI_SUM) MPI_Op_free(&sum_);
-  }
+  Pipeline(Workload& workload, int ranks, Peer peer)
+      : Copy(workload), divisor_(ranks), peer_(std::move(peer)) {}
 
-  std::string name() const override { return "MPI"; }
+  std::string name() const override { return peer_.name; }
 
   void pass() override {
     const std::size_t count = shape_.tensors * shape_.count;
-    MPI_Datatype element = shape_.type == DType::fp64   ? MPI_DOUBLE
-                           : shape_.type == DType::fp32 ? MPI_FLOAT
-                                                        : MPI_UINT16_T;
+    const DType type = shape_.type;
     for (std::size_t first = 0; first < shape_.buckets * shape_.tensors; first += shape_.tensors) {
       for (std::size_t tensor = first; tensor < first + shape_.tensors; ++tensor) {
         copy(tensor, shape_.tensor_bytes());
       }
-      MPI_Allreduce(MPI_IN_PLACE, slot(first), static_cast<int>(count), element, sum_,
-                    MPI_COMM_WORLD);
-      cpu::pack({slot(first), shape_.type, slot(first), shape_.type, count, 1.0 * ranks_});
+      std::byte* bucket = slot(first);
+      peer_.allreduce(bucket, count, type);
+      if (workload_.on_host()) {
+        cpu::pack({bucket, type, bucket, type, count, divisor_});
+      } else {
+        workload_.device().mean(nullptr,
+                                {{{nullptr, 0, count}}, bucket, type, bucket, type, divisor_});
+      }
     }
   }
 
@@ -130,66 +134,53 @@ class MpiPipeline final : public Copy {
   }
 
  private:
-  template <DType type>
-  static void add(void* part, void* total, int* count, MPI_Datatype* /*element*/) {
-    const std::array<const void*, 2> inputs{part, total};
-    cpu::sum({inputs, {&total, 1}, type, type, static_cast<std::size_t>(*count)});
-  }
-
-  int ranks_;
-  MPI_Op sum_ = MPI_SUM;
+  double divisor_;
+  Peer peer_;
 };
 
-// The scale is brigade's own mean kernel.
-class NcclPipeline final : public Copy {
- public:
-  NcclPipeline(Workload& workload, int ranks, Allreduce allreduce)
-      : Copy(workload), ranks_(ranks), allreduce_(std::move(allreduce)) {}
+template <DType type>
+void add(void* part, void* total, int* count, MPI_Datatype* /*element*/) {
+  const std::array<const void*, 2> inputs{part, total};
+  cpu::sum({inputs, {&total, 1}, type, type, static_cast<std::size_t>(*count)});
+}
 
-  std::string name() const override { return "NCCL"; }
-
-  void pass() override {
-    const std::size_t count = shape_.tensors * shape_.count;
-    for (std::size_t first = 0; first < shape_.buckets * shape_.tensors; first += shape_.tensors) {
-      for (std::size_t tensor = first; tensor < first + shape_.tensors; ++tensor) {
-        copy(tensor, shape_.tensor_bytes());
-      }
-      allreduce_(slot(first), count, shape_.type);
-      workload_.device().mean(nullptr, {{{nullptr, 0, count}},
-                                        slot(first),
-                                        shape_.type,
-                                        slot(first),
-                                        shape_.type,
-                                        1.0 * ranks_});
-    }
+// MPI has no 16-bit sum, so it gets one made of brigade's own kernel.
+Allreduce plain_mpi(DType type) {
+  std::shared_ptr<MPI_Op> sum(new MPI_Op(MPI_SUM), [](MPI_Op* operation) {
+    if (*operation != MPI_SUM) MPI_Op_free(operation);
+    delete operation;
+  });
+  MPI_Datatype element = type == DType::fp64 ? MPI_DOUBLE : MPI_FLOAT;
+  if (size_of(type) == 2) {
+    MPI_Op_create(type == DType::fp16 ? add<DType::fp16> : add<DType::bf16>, 1, sum.get());
+    element = MPI_UINT16_T;
   }
+  return [=](void* data, std::size_t count, DType /*type*/) {
+    MPI_Allreduce(MPI_IN_PLACE, data, static_cast<int>(count), element, *sum, MPI_COMM_WORLD);
+  };
+}
 
-  void verify() override {
-    for (std::size_t tensor = 0; tensor < shape_.buckets * shape_.tensors; ++tensor) {
-      workload_.verify_mean(tensor, slot(tensor));
-    }
-  }
-
- private:
-  int ranks_;
-  Allreduce allreduce_;
-};
-
-std::unique_ptr<Contender> make_pipeline(Workload& workload, int ranks) {
+Peer usual_peer(const Workload& workload) {
 #ifdef BRIGADE_HAS_CUDA
-  if (!workload.on_host()) return std::make_unique<NcclPipeline>(workload, ranks, plain_nccl());
+  if (!workload.on_host()) return {"NCCL", plain_nccl()};
 #endif
-  return std::make_unique<MpiPipeline>(workload, ranks);
+  return {"MPI", plain_mpi(workload.shape().type)};
 }
 
 }  // namespace
 
 std::vector<std::unique_ptr<Contender>> make_contenders(const Communicator& communicator,
-                                                        Workload& workload) {
+                                                        Workload& workload, const Extras& extras) {
+  const int ranks = communicator.size();
   std::vector<std::unique_ptr<Contender>> contenders;
-  contenders.push_back(std::make_unique<Brigade>(communicator, workload));
-  contenders.push_back(make_pipeline(workload, communicator.size()));
+  contenders.push_back(std::make_unique<Brigade>(communicator, workload, std::nullopt));
+  contenders.push_back(std::make_unique<Pipeline>(workload, ranks, usual_peer(workload)));
   contenders.push_back(std::make_unique<Copy>(workload));
+  if (extras.statistics)
+    contenders.push_back(std::make_unique<Brigade>(communicator, workload, 1e-8));
+  for (const Peer& peer : extras.peers) {
+    contenders.push_back(std::make_unique<Pipeline>(workload, ranks, peer));
+  }
   return contenders;
 }
 

@@ -1,6 +1,7 @@
 // The ways of averaging a bucket that brigade-bench compares.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,8 +20,22 @@ class Contender {
   virtual void verify() = 0;
 };
 
-// brigade, then the peer's pipeline (pack, allreduce, scale), then a plain copy. Collective.
+// Sums in place. On a GPU it uses the default stream.
+using Allreduce = std::function<void(void* data, std::size_t count, DType type)>;
+
+// A library whose allreduce is timed in a pipeline: pack, allreduce, scale.
+struct Peer {
+  std::string name;
+  Allreduce allreduce;
+};
+
+struct Extras {
+  bool statistics = false;  // brigade once more, taking statistics
+  std::vector<Peer> peers{};
+};
+
+// brigade, MPI's or NCCL's pipeline, a plain copy, and then the extras. Collective.
 std::vector<std::unique_ptr<Contender>> make_contenders(const Communicator& communicator,
-                                                        Workload& workload);
+                                                        Workload& workload, const Extras& extras);
 
 }  // namespace brigade::bench

@@ -12,11 +12,12 @@ import statistics
 import time
 from collections.abc import Callable
 
-import brigade
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as StockDDP
+
+import brigade
 
 GPU = "cuda"
 STEPS_IN_ROUND = 5  # with no wait between them, so that the host may run ahead

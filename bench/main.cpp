@@ -34,7 +34,7 @@ void declare_model(CLI::App& app, ModelArguments& replay) {
   auto* model =
       app.add_option("--model", replay.model,
                      "Replay a model's backward: resnet50, bert-base, gpt2 or a CSV file");
-  model->excludes("--tensors");
+  model->excludes("--tensors", "--statistics");
   app.add_option("--backward-ms", replay.backward_ms, "How long that takes")->needs(model);
   app.add_option_function<std::string>(
          "--wire-dtype", [&](const std::string& name) { replay.wire = type_named(name); },
@@ -63,8 +63,10 @@ void declare(CLI::App& app, Arguments& arguments) {
       ->transform(CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case))
       ->capture_default_str();
   app.add_option("--tensors", arguments.sweep.tensors, "Tensors in each bucket")
-      ->check(CLI::Range(1, 1000))
+      ->check(CLI::Range(1, 1000000))
       ->capture_default_str();
+  app.add_flag("--statistics", arguments.sweep.extras.statistics,
+               "Also time brigade with statistics");
   app.add_option("--rounds", arguments.sweep.rounds, "Timed passes for each size")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
@@ -92,10 +94,10 @@ Neighbours neighbours() {
   return result;
 }
 
-// The gradients and three contenders' buckets, for every rank on this host.
+// The gradients and up to four contenders' buckets, for every rank on this host.
 void require_memory(const Workload::Shape& shape) {
   const int ranks = neighbours().ranks;
-  const std::size_t needed = (4 * shape.bytes() + 4 * shape.bucket_bytes()) * ranks;
+  const std::size_t needed = (5 * shape.bytes() + 4 * shape.bucket_bytes()) * ranks;
   const auto present = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (needed <= present) return;
   throw UsageError(cat("buckets of ", describe_bytes(shape.bucket_bytes()), " need ",
@@ -119,7 +121,7 @@ std::pair<std::unique_ptr<Device>, std::string> open_device(const std::string& k
 void print_heading(const std::vector<Timing>& timings) {
   std::printf("%10s", "bucket");
   for (const Timing& timing : timings) {
-    std::printf(" | %12s %7s %7s", (timing.name + " us").c_str(), "spread", "GB/s");
+    std::printf(" | %13s %7s %7s", (timing.name + " us").c_str(), "spread", "GB/s");
   }
   std::printf(" | %9s %9s\n", "x memcpy", "speed-up");
 }
@@ -127,7 +129,7 @@ void print_heading(const std::vector<Timing>& timings) {
 void print_row(std::size_t bytes, const std::vector<Timing>& timings) {
   std::printf("%10s", describe_bytes(bytes).c_str());
   for (const auto& [name, low, median, high] : timings) {
-    std::printf(" | %12.1f %6.0f%% %7.2f", median * 1e6, 100 * (high - low) / median,
+    std::printf(" | %13.1f %6.0f%% %7.2f", median * 1e6, 100 * (high - low) / median,
                 static_cast<double>(bytes) / median / 1e9);
   }
   std::printf(" | %9.2f %9.2f\n", timings[0].median / timings[2].median,
@@ -147,7 +149,7 @@ void sweep(const Arguments& arguments) {
 
   const auto [device, description] = open_device(arguments.device);
   for (const Workload::Shape& shape : shapes) {
-    const auto timings = measure(communicator, *device, shape, arguments.sweep.rounds);
+    const auto timings = measure(communicator, *device, shape, arguments.sweep);
     if (communicator.rank() != 0) continue;
     if (&shape == &shapes.front()) {
       std::printf("%d ranks, %s, %s. Medians of %d rounds; every result verified.\n\n",

@@ -18,36 +18,17 @@ import tempfile
 import time
 from collections.abc import Callable
 
-import brigade
 import torch
 import torch.distributed as dist
+from models import MODELS
 from torch import Tensor, nn
+
+import brigade
 
 KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")
 STEPS = 3
 
 Figures = dict[tuple[str, str], list[float]]
-
-
-def mlp() -> tuple[nn.Module, Tensor]:
-    layers = [layer for _ in range(8) for layer in (nn.Linear(2048, 2048), nn.Tanh())]
-    return nn.Sequential(*layers), torch.randn(16, 2048)
-
-
-def transformer() -> tuple[nn.Module, Tensor]:
-    layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0, norm_first=True) for _ in range(6)]
-    return nn.Sequential(*layers), torch.randn(16, 1, 768)
-
-
-def resnet50() -> tuple[nn.Module, Tensor]:
-    try:
-        import torchvision
-    except ImportError:
-        raise SystemExit("--model resnet50 needs `pip install torchvision`.") from None
-    return torchvision.models.resnet50(), torch.randn(2, 3, 64, 64)
-
-
-MODELS = {make.__name__: make for make in (mlp, transformer, resnet50)}
 
 
 def figures_of(values: Tensor, histogram: bool) -> list[float]:
@@ -128,14 +109,16 @@ def main() -> None:
 
     brigade.init()
     torch.manual_seed(dist.get_rank())
-    module, data = MODELS[arguments.model]()
+    module, data = MODELS[arguments.model](False)
     model = brigade.DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     mine = share_of(module)
 
     def step() -> None:
         optimizer.zero_grad()
-        model(torch.randn_like(data)).square().mean().backward()
+        model(
+            torch.randn_like(data) if data.is_floating_point() else data
+        ).square().mean().backward()
         optimizer.step()
 
     def plain() -> float:

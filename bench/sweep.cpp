@@ -10,7 +10,6 @@
 #include <numeric>
 #include <random>
 
-#include "contenders.h"
 #include "core/text.h"
 
 namespace brigade::bench {
@@ -19,6 +18,7 @@ namespace {
 // Several times the last cache of most machines.
 constexpr std::size_t rotation_bytes = 192 << 20;
 constexpr std::size_t most_buckets = 4096;
+constexpr std::size_t most_tensors = 200'000;
 // The peer's pipeline counts a bucket's elements in an int.
 constexpr double most_bucket_bytes = 2.0 * (1 << 30);
 
@@ -60,14 +60,16 @@ std::size_t parse_size(const std::string& text) {
 Workload::Shape shape_for(std::size_t bucket_bytes, const SweepOptions& options) {
   const std::size_t elements = std::max<std::size_t>(bucket_bytes / size_of(options.type), 1);
   const std::size_t tensors = std::min(options.tensors, elements);
-  return {std::clamp<std::size_t>(rotation_bytes / bucket_bytes, 2, most_buckets), tensors,
-          elements / tensors, options.type};
+  const std::size_t buckets =
+      std::min({rotation_bytes / bucket_bytes, most_buckets, most_tensors / tensors});
+  return {std::max<std::size_t>(buckets, 2), tensors, elements / tensors, options.type};
 }
 
 std::vector<Timing> measure(const Communicator& communicator, Device& device, Workload::Shape shape,
-                            int rounds) {
+                            const SweepOptions& options) {
+  const int rounds = options.rounds;
   Workload workload(device, shape, communicator.rank(), communicator.size());
-  const auto contenders = make_contenders(communicator, workload);
+  const auto contenders = make_contenders(communicator, workload, options.extras);
   std::vector<std::vector<double>> seconds(contenders.size());
   std::vector<std::size_t> order(contenders.size());
   std::iota(order.begin(), order.end(), 0);

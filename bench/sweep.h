@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "workload.h"
+#include "contenders.h"
 
 namespace brigade::bench {
 
@@ -12,6 +12,7 @@ struct SweepOptions {
   DType type = DType::fp32;
   std::size_t tensors = 4;  // in a bucket
   int rounds = 15;
+  Extras extras{};
 };
 
 // Seconds for one bucket, on the slowest rank: the quartiles over the rounds.
@@ -29,6 +30,6 @@ Workload::Shape shape_for(std::size_t bucket_bytes, const SweepOptions& options)
 
 // Collective. Contenders take turns in shuffled order, so that noise falls on all alike.
 std::vector<Timing> measure(const Communicator& communicator, Device& device, Workload::Shape shape,
-                            int rounds);
+                            const SweepOptions& options);
 
 }  // namespace brigade::bench

@@ -4,18 +4,19 @@ set(missing "")
 if(NOT BRIGADE_CUDA)
   set(missing "BRIGADE_CUDA is OFF")
 else()
+  if(DEFINED ENV{CUDA_HOME} AND NOT CUDAToolkit_ROOT AND NOT DEFINED ENV{CUDAToolkit_ROOT})
+    set(CUDAToolkit_ROOT $ENV{CUDA_HOME})
+  endif()
   find_package(CUDAToolkit 12.1 QUIET)  # the first with 32 KB of kernel arguments
   # NCCL_ROOT may name a folder with include/ and lib/, such as site-packages/nvidia/nccl.
-  if(Python_EXECUTABLE)  # torch brings one
-    execute_process(
-      COMMAND ${Python_EXECUTABLE} -c "import nvidia.nccl as n; print(n.__path__[0])"
-      OUTPUT_VARIABLE torch_nccl OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(torch_root)  # torch brings one
+    cmake_path(REPLACE_FILENAME torch_root nvidia/nccl OUTPUT_VARIABLE torch_nccl)
   endif()
   set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${torch_nccl} ${CUDAToolkit_BIN_DIR}/..)
   find_path(BRIGADE_NCCL_INCLUDE_DIR nccl.h HINTS ${hints} PATH_SUFFIXES include)
   find_library(BRIGADE_NCCL_LIBRARY libnccl.so.2 HINTS ${hints} PATH_SUFFIXES lib lib64)
   if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    set(missing "no CUDA Toolkit 12.1 or later was found; put its nvcc on PATH")
+    set(missing "no CUDA Toolkit 12.1 or later was found; set CUDA_HOME, or put its nvcc on PATH")
   elseif(NOT BRIGADE_NCCL_INCLUDE_DIR OR NOT BRIGADE_NCCL_LIBRARY)
     set(missing "NCCL was not found; install libnccl-dev, or set NCCL_ROOT")
   else()
@@ -28,13 +29,24 @@ else()
   endif()
 endif()
 
+find_program(BRIGADE_NVIDIA_SMI nvidia-smi)
 if(missing AND BRIGADE_CUDA AND NOT BRIGADE_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "brigade: BRIGADE_CUDA is ON, but ${missing}")
+elseif(missing AND SKBUILD AND BRIGADE_CUDA AND (EXISTS /proc/driver/nvidia OR BRIGADE_NVIDIA_SMI))
+  # pip hides all but a failure, and a GPU job would be the first to find out.
+  message(FATAL_ERROR "brigade: this machine has an NVIDIA driver, but ${missing}. To build for "
+                      "CPUs alone, give pip: -C cmake.define.BRIGADE_CUDA=OFF")
 elseif(missing)
   message(STATUS "brigade: building without CUDA: ${missing}")
   return()
 endif()
 set(BRIGADE_HAS_CUDA ON)
+
+# The last place where NCCL is looked for at run time. An isolated build's own torch will be gone.
+set(BRIGADE_NCCL_AT_RUN_TIME ${BRIGADE_NCCL_LIBRARY})
+if(SKBUILD AND BRIGADE_NCCL_LIBRARY MATCHES "/pip-build-env-")
+  set(BRIGADE_NCCL_AT_RUN_TIME ${Python_SITEARCH}/nvidia/nccl/lib/libnccl.so.2)
+endif()
 
 # Unless CMAKE_CUDA_ARCHITECTURES says otherwise, the kernels are built for every card from sm_75
 # on. They use nothing newer, so one PTX serves as the source of all machine code, which is quicker

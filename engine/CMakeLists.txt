@@ -43,24 +43,26 @@ add_library(brigade_engine STATIC
   transport/shm/board.cpp
   transport/shm/collectives.cpp
   transport/shm/courier.cpp
+  transport/shm/crew.cpp
   transport/shm/fused_pass.cpp
   transport/shm/node.cpp
   transport/shm/pipeline.cpp
   transport/shm/placement.cpp
   transport/shm/segment.cpp
+  transport/shm/short_pass.cpp
   transport/shm/transport.cpp
   transport/staged/host_wire.cpp
   transport/staged/transport.cpp
   transport/transport.cpp
 )
-set_source_files_properties(bucket/saved_plan.cpp PROPERTIES COMPILE_OPTIONS -O0)  # JSON is slow to optimise
 target_include_directories(brigade_engine PUBLIC .)
 target_link_libraries(brigade_engine
   PUBLIC brigade_kernels Threads::Threads
   PRIVATE brigade_warnings nlohmann_json::nlohmann_json spdlog::spdlog)
 # None of this runs often enough to be worth the time that optimising it takes.
-set_source_files_properties(trace/circle.cpp trace/diagnosis.cpp trace/state.cpp PROPERTIES
-  COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(
+  bucket/saved_plan.cpp trace/circle.cpp trace/diagnosis.cpp trace/state.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 if(BRIGADE_HAS_CUDA)
   target_sources(brigade_engine PRIVATE
@@ -74,7 +76,7 @@ if(BRIGADE_HAS_CUDA)
   target_include_directories(brigade_engine SYSTEM PUBLIC ${BRIGADE_NCCL_INCLUDE_DIR})
   target_compile_definitions(brigade_engine PUBLIC BRIGADE_HAS_CUDA)
   set_source_files_properties(transport/nccl/library.cpp PROPERTIES
-    COMPILE_DEFINITIONS BRIGADE_NCCL_LIBRARY="${BRIGADE_NCCL_LIBRARY}")
+    COMPILE_DEFINITIONS BRIGADE_NCCL_LIBRARY="${BRIGADE_NCCL_AT_RUN_TIME}")
   target_link_libraries(brigade_engine PUBLIC brigade_cuda_kernels ${CMAKE_DL_LIBS})
 endif()
 
@@ -87,7 +89,9 @@ endif()
 # The library for C++ users. It exports what engine/include declares, and nothing else.
 add_library(brigade SHARED)
 add_library(brigade::brigade ALIAS brigade)
-target_include_directories(brigade PUBLIC include)
+set_target_properties(brigade PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+target_include_directories(brigade PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_options(brigade PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(brigade PUBLIC cxx_std_20)
 target_link_libraries(brigade PRIVATE brigade_warnings)
 set(whole brigade_engine)

@@ -20,9 +20,10 @@ def load_cases(backend: str, ranks: int) -> Any:
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
-    import brigade  # noqa: F401
     import torch._dynamo  # noqa: F401  (once, and not in every rank that makes an optimizer)
     from torch.testing._internal import common_distributed
+
+    import brigade  # noqa: F401
 
     for feature in ["plugin", "ddp", "subgroup", "gpu", "cuda"]:
         common_distributed.DistTestCases.backend_feature[feature].add("brigade")

@@ -1,10 +1,10 @@
 // What brigade-bench needs of CUDA and NCCL, without their headers.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
+#include "../contenders.h"
 #include "device/device.h"
 
 namespace brigade::bench {
@@ -14,9 +14,6 @@ std::unique_ptr<Device> open_gpu(int local_rank);
 
 // The current GPU's model.
 std::string gpu_name();
-
-// Sums in place on the default stream.
-using Allreduce = std::function<void(void* data, std::size_t count, DType type)>;
 
 // ncclAllReduce as a hand-written trainer calls it, with nothing of brigade's around it.
 // Collective.

@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 import torchvision
 import transformers
-from brigade._profile import profile_text
 from torch import Tensor, nn
+
+from brigade._profile import profile_text
 
 Recipe = tuple[nn.Module, Callable[[], Tensor]]
 

@@ -15,13 +15,14 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import brigade
 import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 from torch import Tensor, nn
 from torch.nn import functional
+
+import brigade
 
 CONTEXT = 64
 BATCH = 4  # on each rank

@@ -66,7 +66,7 @@ Environment Environment::read() {
     result.transport = choose<TransportChoice>("BRIGADE_TRANSPORT", *value, transport_names);
   }
   if (const auto value = environment_variable("BRIGADE_THREADS")) {
-    result.threads = number("BRIGADE_THREADS", *value, 0, 1, "a number of threads");
+    result.threads = number("BRIGADE_THREADS", *value, 0, 256, "a number of threads");
   }
   if (const auto value = environment_variable("BRIGADE_TIMEOUT")) {
     const std::chrono::duration<double> seconds(

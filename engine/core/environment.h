@@ -15,7 +15,7 @@ enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
 struct Environment {
   // BRIGADE_TRANSPORT: what carries host tensors.
   TransportChoice transport = TransportChoice::automatic;
-  // BRIGADE_THREADS: how many threads reduce beside the caller. Unset: one if a core is spare.
+  // BRIGADE_THREADS: how many threads reduce beside the caller. Unset: one for each spare core.
   std::optional<int> threads;
   // BRIGADE_TIMEOUT, in seconds.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);

@@ -1,25 +1,14 @@
 # The extension modules of the Python package.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-
-# torch's own CMake package insists on a CUDA toolkit whenever torch was built with one.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE
-  RESULT_VARIABLE torch_missing ERROR_QUIET)
-if(torch_missing)
-  message(FATAL_ERROR "brigade: ${Python_EXECUTABLE} has no torch. Run scripts/setup.")
-endif()
-
 # brigade_module(NAME SOURCES...) makes brigade.NAME, with the pybind11 that torch was built with.
 function(brigade_module name)
   Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE ${torch_root}/include)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O2>)  # -O3 only compiles slower
   target_link_libraries(${name} PRIVATE brigade_engine brigade_warnings)
-  install(TARGETS ${name} LIBRARY DESTINATION brigade COMPONENT python)
-  if(NOT SKBUILD)  # beside the sources, where an editable install finds it
+  if(SKBUILD)
+    install(TARGETS ${name} LIBRARY DESTINATION brigade COMPONENT python)
+  else()  # beside the sources, where an editable install finds it
     set_target_properties(${name} PROPERTIES
       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/engine/python/brigade)
   endif()
@@ -27,9 +16,22 @@ endfunction()
 
 brigade_module(_C)
 # No run path is needed: the package imports torch first.
-foreach(library c10 torch_cpu torch_python)
-  target_link_libraries(_C PRIVATE ${torch_root}/lib/lib${library}.so)
-endforeach()
+target_link_libraries(_C PRIVATE -L${torch_root}/lib -lc10 -ltorch_cpu -ltorch_python)
+
+# The package reads this before it dares to load _C.
+set(built ${CMAKE_CURRENT_BINARY_DIR}/_built.py)
+file(GENERATE OUTPUT ${built} CONTENT "VERSION = \"${PROJECT_VERSION}\"
+TORCH = \"${torch_version}\"
+MPI = \"$<$<BOOL:${BRIGADE_HAS_MPI}>:${MPI_CXX_VERSION}>\"
+CUDA = \"$<$<BOOL:${BRIGADE_HAS_CUDA}>:${CUDAToolkit_VERSION}>\"
+")
+set_target_properties(_C PROPERTIES LINK_DEPENDS ${built})
+if(SKBUILD)
+  install(FILES ${built} DESTINATION brigade COMPONENT python)
+else()
+  add_custom_command(TARGET _C POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E copy ${built} $<TARGET_FILE_DIR:_C>)
+endif()
 
 # Reading libtorch's headers is most of the time that a file takes to compile or to lint. So the
 # files of one part are compiled as one, and their private names must not clash.

@@ -1,7 +1,10 @@
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 
+#include <array>
+
 #include "core/launcher.h"
+#include "kernels/cpu/kernels.h"
 #include "torch/bindings.h"
 
 namespace brigade {
@@ -10,6 +13,12 @@ void bind_launch(pybind11::module_& module) {
   pybind11::class_<Launch>(module, "Launch")
       .def_property_readonly(
           "under_mpirun", [](const Launch& launch) { return launch.launcher == Launcher::mpirun; })
+      .def_property_readonly(
+          "launcher",
+          [](const Launch& launch) {
+            constexpr std::array names{"plain python", "torchrun", "mpirun", "srun"};
+            return names.at(static_cast<std::size_t>(launch.launcher));
+          })
       .def_readonly("rank", &Launch::rank)
       .def_readonly("size", &Launch::size)
       .def_readonly("local_rank", &Launch::local_rank)
@@ -18,6 +27,7 @@ void bind_launch(pybind11::module_& module) {
       .def_readonly("store_is_served", &Launch::store_is_served)
       .def_readonly("job", &Launch::job);
   module.def("detect_launch", [] { return detect_launch(); });
+  module.def("instruction_set", &cpu::instruction_set);
   module.def("default_timeout", [] { return Environment::read().timeout; });
 }
 

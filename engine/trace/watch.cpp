@@ -205,12 +205,13 @@ void Lane::check_neighbours() {
                       " of group \"", lane->group, "\", but ", cause));
 }
 
-std::string Lane::obituary(int global_rank) const {
+std::string Lane::obituary(int global_rank, bool dead) const {
   if (recorder_ == nullptr) return {};
   auto states = watch_->circle_->neighbours({&global_rank, 1});
   if (states.empty()) return {};
   if (!states.front().last_words.empty()) states.front().fate = Fate::exited;
-  if (states.front().fate == Fate::alive) return {};
+  if (states.front().fate == Fate::alive && !dead) return {};
+  if (states.front().fate == Fate::alive) states.front().fate = Fate::dead;
   return cat("\n", describe_rank(states.front()));
 }
 

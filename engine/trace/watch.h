@@ -88,8 +88,9 @@ class Lane {
   // For a thread that waits, to call now and then. Throws a PeerError if a member on this host has
   // died, left or given up without doing its part in the oldest pending task.
   void check_neighbours();
-  // What is known of a member that is gone, to follow an error's message. It asks nobody.
-  std::string obituary(int global_rank) const;
+  // What is known of a member that is gone, to follow an error's message. It asks nobody. A
+  // caller may know that it is `dead` before the last of its threads has ended.
+  std::string obituary(int global_rank, bool dead) const;
 
  private:
   Lane(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair);

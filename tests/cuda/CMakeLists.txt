@@ -23,7 +23,7 @@ endif()
 # The benchmark verifies its own results, so one rank of it makes a test.
 if(TARGET brigade-bench)
   add_executable(cuda-bench-tests $<TARGET_OBJECTS:brigade-bench>)
-  target_link_libraries(cuda-bench-tests PRIVATE brigade_fake brigade_mpi)
+  target_link_libraries(cuda-bench-tests PRIVATE brigade_fake brigade_sweep)
   add_test(NAME cuda-bench COMMAND cuda-bench-tests --device cuda --bucket-mb 4KiB --rounds 1)
   set_tests_properties(cuda-bench PROPERTIES TIMEOUT 120 LABELS cuda)
 endif()

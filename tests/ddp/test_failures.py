@@ -4,16 +4,17 @@ import os
 import signal
 from datetime import timedelta
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
-from brigade import DistributedDataParallel as DDP
 from support import ranks
 from support.oracle import Net, data
 from torch import nn
 from torch.distributed.tensor import distribute_module
 from torch.utils.checkpoint import checkpoint
+
+import brigade
+from brigade import DistributedDataParallel as DDP
 
 
 class Explode(torch.autograd.Function):

@@ -4,7 +4,6 @@ import copy
 import io
 import pathlib
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +14,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as Stock
+
+import brigade
 
 
 def normed():

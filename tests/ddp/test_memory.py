@@ -3,7 +3,6 @@
 import os
 import weakref
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +10,8 @@ from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
 from torch import nn
 from torch.utils.data import DataLoader
+
+import brigade
 
 both_transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
 

@@ -5,12 +5,13 @@ import csv
 import time
 from pathlib import Path
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from torch import nn
+
+import brigade
 
 SAVED = Path(__file__).with_name("plan-1.json")
 

@@ -5,10 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from brigade import DistributedDataParallel as DDP
 from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
 from torch import nn
+
+from brigade import DistributedDataParallel as DDP
 
 pytestmark = pytest.mark.parametrize("transport", ["shm", "gloo"])
 

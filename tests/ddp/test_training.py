@@ -3,7 +3,6 @@
 import copy
 import os
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +10,8 @@ from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Stock
+
+import brigade
 
 
 def train(model, rows):

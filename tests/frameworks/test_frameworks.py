@@ -3,12 +3,13 @@
 import os
 import socket
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
+
+import brigade
 
 
 def run_as_under_torchrun(function, *args):

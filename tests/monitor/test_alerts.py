@@ -2,13 +2,14 @@
 
 import math
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from support.monitoring import Known, logged, read_csv
 from torch import nn
+
+import brigade
 
 
 def fully_sharded(model):

@@ -3,7 +3,6 @@
 import math
 import os
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +15,8 @@ from support.monitoring import (
     known_gradient,
     read_csv,
 )
+
+import brigade
 
 WATCH = ["grad", "local_grad", *STATE_KINDS]
 
@@ -46,8 +47,9 @@ def poison_at(step):
 
 
 def hugging_face(folder):
-    from brigade.huggingface import MonitorCallback
     from transformers import Trainer, TrainingArguments
+
+    from brigade.huggingface import MonitorCallback
 
     class Constant(Trainer):
         def create_optimizer(self, *_, **__):
@@ -84,8 +86,9 @@ def hugging_face(folder):
 
 
 def lightning(folder):
-    from brigade.lightning import BrigadeStrategy, MonitorCallback
     from lightning.pytorch import LightningModule, Trainer
+
+    from brigade.lightning import BrigadeStrategy, MonitorCallback
 
     class Module(Known, LightningModule):
         def training_step(self, *_):

@@ -4,12 +4,13 @@ import logging
 import math
 import os
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import monitoring
 from support.monitoring import STATE_KINDS, Known, logged
+
+import brigade
 
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "hysteresis": 1}}
@@ -55,7 +56,9 @@ def build(setup):
     )
 
     def train(step, poison=None):
-        engine.backward(engine(step, poison))
+        # Without ZeRO, DeepSpeed 0.20.3 divides by the loss scale but never multiplies by it.
+        scale = optimizer.loss_scale if zero["stage"] == 0 else 1
+        engine.backward(engine(step, poison) * scale)
         engine.step()
 
     return engine, optimizer, train

@@ -4,15 +4,16 @@ import copy
 import logging
 import pickle
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
-from brigade.monitor import Adapter, Moments, Shard, register_adapter, register_metric
 from support import monitoring, ranks
 from support.monitoring import STATE_KINDS, Known, by_kind, expect_records, known_gradient, logged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import brigade
+from brigade.monitor import Adapter, Moments, Shard, register_adapter, register_metric
 
 EVERYTHING = ("grad", *STATE_KINDS)
 

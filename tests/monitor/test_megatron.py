@@ -3,13 +3,14 @@
 import logging
 import math
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import monitoring
 from support.monitoring import STATE_KINDS, Known, logged
 from torch import nn
+
+import brigade
 
 # The type of the model, and the kind of optimizer for each group of parameters or for all.
 SETUPS = {

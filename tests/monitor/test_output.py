@@ -11,16 +11,17 @@ import threading
 import time
 from pathlib import Path
 
-import brigade
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from brigade._monitor import files
-from brigade.monitor import Record, register_metric
 from support import ranks
 from support.monitoring import Known, logged, read_csv
 from torch import nn
+
+import brigade
+from brigade._monitor import files
+from brigade.monitor import Record, register_metric
 
 VERSION_1 = Path(__file__).parent / "run-1"
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+
 from brigade import _cli
 from brigade._report.run import read_run
-from PIL import Image
 
 VERSION_1 = Path(__file__).parent / "run-1"
 HEADER = "step,name,kind,rank,min,max,mean,norm,zero_fraction,nans,infs,shape,dtype\n"

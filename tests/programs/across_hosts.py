@@ -9,10 +9,11 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-import brigade
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import brigade
 
 folder, cut = Path(sys.argv[1]), sys.argv[2] == "cut"
 brigade.init()

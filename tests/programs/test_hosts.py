@@ -37,4 +37,6 @@ def test_training_matches_one_process(launcher, network, first, second, ending, 
         assert all(other[run] == seen[0][run] for other in seen)
     if ending == "cut":
         for rank, other_host in enumerate(["[23]", "[23]", "[01]", "[01]"]):
-            assert re.search(f"ranks? {other_host}[^.]* did not arrive", seen[rank]["cut"]), seen
+            # MPI knows who is missing. With Gloo it is the watchdog that finds out.
+            named = f"ranks? {other_host}[^.]* did not arrive| s for ranks {other_host}-"
+            assert re.search(named, seen[rank]["cut"]), seen

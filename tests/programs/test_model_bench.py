@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from brigade import _cli
 
 BENCH = Path(__file__).parents[2] / "build" / "bin" / "brigade-bench"

@@ -5,9 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-import brigade
 import torch
 import torch.distributed as dist
+
+import brigade
 from brigade._launch import mpi_world
 
 folder, mode = Path(sys.argv[1]), sys.argv[2]

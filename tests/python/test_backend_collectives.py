@@ -6,12 +6,13 @@ BRIGADE_TRANSPORT=gloo takes the path that ranks on several hosts take.
 import functools
 import math
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from torch.distributed import ReduceOp
+
+import brigade
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]

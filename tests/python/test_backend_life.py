@@ -8,11 +8,12 @@ import threading
 import time
 from datetime import timedelta
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
+
+import brigade
 
 on_both_paths = pytest.mark.parametrize(
     "env", [{"BRIGADE_TRANSPORT": name} for name in ["shm", "gloo"]], ids=["shm", "gloo"]

@@ -1,12 +1,13 @@
 """check_replicas_every."""
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from torch import nn
 from torch.distributed.algorithms.join import Join
+
+import brigade
 
 
 def wrap(every):

@@ -6,7 +6,6 @@ import re
 import sys
 import time
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +15,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as StockDDP
 from torch.utils.checkpoint import checkpoint
+
+import brigade
 
 pytestmark = [
     pytest.mark.gpu,

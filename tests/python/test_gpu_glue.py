@@ -1,13 +1,14 @@
 """The parts of the GPU path in Python that can run without a GPU."""
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
-from brigade._ddp.company import Lookout
-from brigade._launch import _choose_gpu
 from support import ranks
 from support.oracle import Net, data
+
+import brigade
+from brigade._ddp.company import Lookout
+from brigade._launch import _choose_gpu
 
 
 def test_the_lookout_sees_collectives_and_other_armed_models():

@@ -4,11 +4,12 @@ import pickle
 import time
 from datetime import timedelta
 
-import brigade
 import pytest
 import torch.distributed as dist
-from brigade._group import group_for
 from support import ranks
+
+import brigade
+from brigade._group import group_for
 
 
 def describe(group):

@@ -10,13 +10,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
-from brigade import _cli
 from support import ranks
 from torch import nn
+
+import brigade
+from brigade import _cli
 
 TIMEOUT = 4
 LIMIT = 600  # a timeout that no test lives to see

@@ -9,11 +9,12 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-import brigade
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
+
+import brigade
 
 SCRIPT = Path(__file__).with_name("launched.py")
 needs_mpi = pytest.mark.skipif(

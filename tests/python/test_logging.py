@@ -3,10 +3,11 @@
 import logging
 import re
 
-import brigade
 import pytest
 import torch.distributed as dist
 from support import ranks
+
+import brigade
 
 
 def lines_of(text):

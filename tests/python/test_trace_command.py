@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support import ranks
+
 from brigade import _cli
 from brigade._trace import timing
 from brigade._trace.dump import read_job
-from support import ranks
 
 FIXTURE = Path(__file__).parents[1] / "trace" / "version-1"
 VERDICT = 'bucket allreduce #SEQ (bucket 1, step 3) of group "world" (ranks 0-2) has waited'

@@ -2,10 +2,11 @@
 
 import contextlib
 
-import brigade
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import brigade
 
 
 class Alone(nn.Module):

@@ -1,4 +1,5 @@
 // What the host's transports promise beyond the reducer's own behaviour.
+#include <cstring>
 #include <latch>
 #include <numeric>
 #include <thread>
@@ -147,6 +148,63 @@ TEST_CASE("the bits depend on neither the bucket size nor the transport") {
     for (std::size_t t = 0; t < 3; ++t) {
       rank.expect(rank.read(reducer.result(t), counts[t]),
                   mean_over(3, [&](int r) { return part(r, t); }));
+    }
+  });
+}
+
+TEST_CASE("any number of threads gives the same bits, in the statistics too") {
+  const std::vector<std::size_t> counts{9000, 0, 33, 1, 20011};
+  const int ranks = GENERATE(2, 3, 16);
+  const auto part = [&](int r, std::size_t t) {
+    return oracle::sample(DType::fp32, counts[t], r * 5 + t);
+  };
+  Platform platform = shm_platform();
+  platform.most_ranks = ranks;
+  run(platform, ranks, [&](Rank& rank) {
+    std::vector<GradientStatistics> first(counts.size());
+    // In the last, the ranks differ in their threads.
+    for (const int threads : {0, 3, rank.id() % 4}) {
+      rank.group->environment.threads = threads;
+      Reducer reducer(rank.communicator(), rank.specs(counts), {.statistics_eps = 1e-8});
+      for (std::size_t t = 0; t < counts.size(); ++t) {
+        reducer.ready(t, rank.gradient(part(rank.id(), t)));
+      }
+      reducer.finish();
+      for (std::size_t t = 0; t < counts.size(); ++t) {
+        const GradientStatistics figures = reducer.statistics(t);
+        if (first[t].local.count == 0) first[t] = figures;
+        rank.expect(figures.local.count == counts[t] && figures.reduced.count == counts[t] &&
+                        std::memcmp(&figures, &first[t], sizeof figures) == 0,
+                    cat("the statistics of t", t, " with ", threads, " threads"));
+        if (rank.id() % 5 != 0) continue;  // the oracle is slow
+        rank.expect(rank.read(reducer.result(t), counts[t]),
+                    mean_over(ranks, [&](int r) { return part(r, t); }));
+      }
+    }
+  });
+}
+
+TEST_CASE("a rank far ahead in small buckets overwrites nothing that its peer has yet to read") {
+  constexpr std::size_t tensors = 600;
+  std::latch staged(1);
+  std::latch launched(1);
+  run(shm_platform(), 2, [&](Rank& rank) {
+    // Buckets of one element take the short pass, and the others do not.
+    std::vector<std::size_t> counts(tensors, 100);
+    std::fill_n(counts.rbegin(), 4, 1);
+    Reducer reducer(rank.communicator(), rank.specs(counts), {.bucket_tensors = 1});
+    if (rank.id() == 0) staged.wait();
+    for (std::size_t t = tensors; t-- > 0;) {
+      if (rank.id() == 1 && t == tensors - 5) {
+        staged.count_down();
+        launched.wait();
+      }
+      reducer.ready(t, rank.gradient(Values(counts[t], 2.0 * rank.id() + 1.0 * t)));
+    }
+    if (rank.id() == 0) launched.count_down();
+    reducer.finish();
+    for (std::size_t t = 0; t < tensors; ++t) {
+      rank.expect(rank.read(reducer.result(t), counts[t]), Values(counts[t], 1.0 + 1.0 * t));
     }
   });
 }

@@ -2,7 +2,9 @@
 
 import importlib as _importlib
 
-import torch as _torch  # noqa: F401  (it loads the libraries that _C links)
+from brigade import _fit
+
+__version__ = _fit.require()  # it imports torch, which loads the libraries that _C links
 
 from brigade import _backend, _hangs, monitor
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError

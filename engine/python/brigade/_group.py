@@ -25,6 +25,8 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
     if process_group not in distributed_c10d._world.pg_map:
         raise _C.UsageError("that process group was destroyed.")
 
+    if ours := [b for b in backends_of(process_group) if isinstance(b, _C.Backend)]:
+        ours[0].meet()
     group = _C.make_group(
         distributed_c10d._get_process_group_store(process_group),
         "world" if process_group is dist.group.WORLD else process_group.group_name,

@@ -111,6 +111,10 @@ Backend::~Backend() {
   }
 }
 
+void Backend::meet() {
+  group_->rendezvous->consult("", [](auto all) { return std::vector<std::string>(all.size()); });
+}
+
 void Backend::shutdown() {
   const WithoutGil released;
   const auto links = links_if_open();

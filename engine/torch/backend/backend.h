@@ -49,6 +49,9 @@ class Backend final : public c10d::Backend {
   WorkPtr endCoalescing() override;
 
   // Both end the group. The first lets pending operations finish, and the second fails them.
+  // Waits for every member, outside the order of the collectives. The watchdog cannot see a new
+  // group wait for its members, so the ranks that are about to make one meet here first.
+  void meet();
   void shutdown() override;
   void abort() override;
 

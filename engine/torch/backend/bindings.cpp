@@ -30,6 +30,7 @@ void bind_backend(pybind11::module_& module) {
                                             timeout, options.value_or(Options()));
       }))
       .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("meet", &Backend::meet, py::call_guard<py::gil_scoped_release>())
       // new_group calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 

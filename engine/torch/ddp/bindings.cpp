@@ -130,6 +130,7 @@ void bind_reducer(py::module_& module) {
             return plan ? std::optional(encode_plan(*plan)) : std::nullopt;
           },
           no_gil)
+      .def("transport", &Self::transport, no_gil)
       .def("buckets", &Self::buckets, no_gil)
       .def_property_readonly("armed", &Self::armed)
       .def_property_readonly("rounds", &Self::rounds);

@@ -127,13 +127,17 @@ std::optional<ReducerPlan> AutogradReducer::plan() {
   return engine_ ? std::optional(engine_->plan()) : std::nullopt;
 }
 
+std::string AutogradReducer::transport(const at::Tensor& parameter) {
+  const std::lock_guard lock(mutex_);
+  return channel_->transport(device_id(parameter.device())).name();
+}
+
 void AutogradReducer::open() {
   if (phase_ != Phase::idle) return;
   if (getpid() != process_) {
     throw UsageError(
         "a forked child cannot average gradients, as it is not one of the ranks. Call the "
-        "wrapper's "
-        ".module there.");
+        "wrapper's .module there.");
   }
   start_engine_round();
   engine_->open();
@@ -177,7 +181,6 @@ void AutogradReducer::on_output(bool accumulates, bool keeps_graph) {
 
 void AutogradReducer::before_accumulation(std::size_t parameter) {
   const std::lock_guard lock(mutex_);
-  recover();
   if (armed_) open();
   if (Tracked& tracked = model_->parameters()[parameter]; tracked.staged()) tracked.divert();
 }

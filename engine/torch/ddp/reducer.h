@@ -58,6 +58,8 @@ class AutogradReducer final : public Listener,
   std::vector<std::vector<std::string>> buckets();
   // Nothing before connect().
   std::optional<ReducerPlan> plan();
+  // The name of what carries a parameter's gradient, after connect().
+  std::string transport(const at::Tensor& parameter);
   std::uint64_t rounds() const { return rounds_; }
 
   void before_accumulation(std::size_t parameter) override;

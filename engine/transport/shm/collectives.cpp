@@ -28,7 +28,7 @@ Slicing slicing_for(const Pipeline& pipeline, std::size_t count, std::size_t ele
 class Allreduce final : public Task {
  public:
   Allreduce(Header header, Slicing slicing, void* data, Arithmetic arithmetic)
-      : Task(header, slicing.steps(), true),
+      : Task(header, slicing.steps(), Kind::staged),
         slicing_(slicing),
         data_(data),
         width_(arithmetic.element_bytes),
@@ -81,7 +81,7 @@ class ReduceScatter final : public Task {
  public:
   ReduceScatter(Slicing slicing, std::size_t share, std::vector<const void*> inputs, void* output,
                 std::size_t count, Arithmetic arithmetic)
-      : Task({Operation::reduce_scatter, count, arithmetic.name}, slicing.steps(), true),
+      : Task({Operation::reduce_scatter, count, arithmetic.name}, slicing.steps(), Kind::staged),
         slicing_(slicing),
         share_(share),
         inputs_(std::move(inputs)),
@@ -123,7 +123,7 @@ class ReduceScatter final : public Task {
 class Spread final : public Task {
  public:
   Spread(Header header, Slicing slicing, const void* input, std::vector<void*> outputs)
-      : Task(header, slicing.steps(), true),
+      : Task(header, slicing.steps(), Kind::staged),
         slicing_(slicing),
         input_(input),
         outputs_(std::move(outputs)) {}
@@ -149,7 +149,7 @@ class Spread final : public Task {
 
 class Barrier final : public Task {
  public:
-  explicit Barrier(const Header& header) : Task(header, 1, false) {}
+  explicit Barrier(const Header& header) : Task(header, 1, Kind::parallel) {}
 };
 
 void bitwise_or(std::span<const void* const> inputs, std::span<void* const> outputs,

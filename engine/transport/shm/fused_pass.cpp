@@ -12,117 +12,135 @@ namespace {
 
 // A smaller bucket may well be in the cache when the optimizer comes to read it.
 constexpr std::size_t least_streamed_bytes = 512 << 10;
+// Each streamed call ends in a fence, which a short one does not repay.
+constexpr std::size_t least_streamed_run = 2048;
 
-cpu::Probe probe(const Readings& readings, Statistics* table, std::size_t index) {
-  return {readings.table ? table + index : nullptr, readings.eps};
-}
+// Part of a span: the elements that one kernel call handles.
+struct Piece {
+  std::size_t span = 0;
+  std::size_t begin = 0;  // within the bucket
+  std::size_t count = 0;
+  std::size_t number = 0;  // pieces later in the bucket have larger ones
+};
+
+// Each piece has figures of its own, which are merged in the bucket's order at the end. So they do
+// not depend on which thread took which step, or when.
+struct Figures {
+  std::size_t span = 0;
+  Statistics local;
+  Statistics reduced;
+};
 
 class FusedPass final : public Task {
  public:
   FusedPass(Slicing slicing, Reduction reduction, std::span<const BucketView> views)
-      : Task(reduction.header(), slicing.steps(), false),
+      : Task(reduction.header(), slicing.steps(), Kind::parallel),
         slicing_(slicing),
         job_(std::move(reduction)),
         width_(size_of(job_.type)),
         views_(views),
-        inputs_(views.size()),
-        outputs_(views.size()) {}
+        figures_(job_.local.table || job_.reduced.table ? runs * steps() + job_.spans.size() : 0) {}
 
  private:
+  // A chunk has three runs: the slices before this rank's, its own, and those after it.
+  static constexpr std::size_t runs = 3;
+
   void publish(std::size_t step) override {
-    if (step == 0) {
-      for (const Readings* readings : {&job_.local, &job_.reduced}) {
-        if (readings->table) std::fill_n(readings->table.get(), job_.spans.size(), Statistics{});
-      }
-    }
     const Slice chunk = slicing_.chunk(step);
     const Slice own = slicing_.slice(step, rank());
-    const auto pack = [&](std::size_t index, std::size_t begin, std::size_t count) {
-      const void* source = source_at(index, begin, count);
-      std::byte* slot = slot_at(rank(), begin);
+    const auto pack = [&](const Piece& piece) {
+      const void* source = source_of(piece);
+      std::byte* slot = slot_of(rank(), piece);
       if (source == slot && !job_.local.table) return;
       cpu::pack({.source = source,
                  .source_type = job_.type,
                  .destination = slot,
                  .destination_type = job_.type,
-                 .count = count,
-                 .before = probe(job_.local, job_.local.table.get(), index)});
+                 .count = piece.count,
+                 .before = probe(job_.local, &Figures::local, piece)});
     };
-    for_each_span({chunk.begin, own.begin}, published_span_, pack);
-    for_each_span({own.end, chunk.end}, published_span_, pack);
+    for_each_piece({chunk.begin, own.begin}, runs * step, pack);
+    for_each_piece({own.end, chunk.end}, runs * step + 2, pack);
   }
 
   void combine(std::size_t step) override {
-    // Every peer has published this task, so none is still reading the previous one's partials.
-    Statistics* partials = views_[rank()].partials + job_.first_slot;
-    if (step == 0 && job_.reduced.table) std::fill_n(partials, job_.spans.size(), Statistics{});
-
-    const auto sum = [&](std::size_t index, std::size_t begin, std::size_t count) {
-      for (int peer = 0; peer < ranks(); ++peer) {
-        inputs_[peer] = outputs_[peer] = slot_at(peer, begin);
-      }
-      inputs_[rank()] = source_at(index, begin, count);
-      cpu::sum({.inputs = inputs_,
-                .outputs = outputs_,
+    std::vector<const void*> inputs(views_.size());
+    std::vector<void*> outputs(views_.size());
+    for_each_piece(slicing_.slice(step, rank()), runs * step + 1, [&](const Piece& piece) {
+      for (int peer = 0; peer < ranks(); ++peer)
+        inputs[peer] = outputs[peer] = slot_of(peer, piece);
+      inputs[rank()] = source_of(piece);
+      cpu::sum({.inputs = inputs,
+                .outputs = outputs,
                 .type = job_.type,
                 .wire = job_.wire,
-                .count = count,
+                .count = piece.count,
                 .divisor = static_cast<double>(job_.divisor),
                 .own = static_cast<std::size_t>(rank()),
-                .local = probe(job_.local, job_.local.table.get(), index),
-                .reduced = probe(job_.reduced, partials, index),
+                .local = probe(job_.local, &Figures::local, piece),
+                .reduced = probe(job_.reduced, &Figures::reduced, piece),
                 .streaming = job_.count() * width_ >= least_streamed_bytes &&
-                             count * width_ >= least_streamed_run});
-    };
-    for_each_span(slicing_.slice(step, rank()), combined_span_, sum);
+                             piece.count * width_ >= least_streamed_run});
+    });
+  }
+
+  // Every peer has published this task, so none is still reading this bucket's last partials.
+  void conclude() override {
+    if (job_.local.table) merge(&Figures::local, job_.local.table.get());
+    if (job_.reduced.table) merge(&Figures::reduced, views_[rank()].partials + job_.first_slot);
   }
 
   void collect(std::size_t step) override {
     if (step + 1 < steps() || !job_.reduced.table) return;
-    for (const BucketView& view : views_) {
-      for (std::size_t index = 0; index < job_.spans.size(); ++index) {
-        job_.reduced.table.get()[index].merge(view.partials[job_.first_slot + index]);
-      }
+    for (std::size_t span = 0; span < job_.spans.size(); ++span) {
+      Statistics total;
+      for (const BucketView& view : views_) total.merge(view.partials[job_.first_slot + span]);
+      job_.reduced.table.get()[span] = total;
     }
   }
 
-  // Visits the parts of the spans that lie in `slice`. Slices come in order, so `cursor` remembers
-  // where to go on.
+  // Runs and spans both ascend through the bucket, so no two pieces have the same sum of the two.
   template <class Visit>
-  void for_each_span(Slice slice, std::size_t& cursor, const Visit& visit) const {
+  void for_each_piece(Slice slice, std::size_t run, const Visit& visit) const {
     const std::size_t low = job_.begin() + slice.begin;
     const std::size_t high = job_.begin() + slice.end;
-    for (; cursor < job_.spans.size() && job_.spans[cursor].offset < high; ++cursor) {
-      const Span& span = job_.spans[cursor];
-      const std::size_t begin = std::max(low, span.offset);
-      const std::size_t end = std::min(high, span.offset + span.count);
-      if (begin < end) visit(cursor, begin, end - begin);
-      if (span.offset + span.count > high) break;
+    auto span = std::ranges::partition_point(
+        job_.spans, [&](const Span& one) { return one.offset + one.count <= low; });
+    for (; span != job_.spans.end() && span->offset < high; ++span) {
+      const auto index = static_cast<std::size_t>(span - job_.spans.begin());
+      const std::size_t begin = std::max(low, span->offset);
+      const std::size_t end = std::min(high, span->offset + span->count);
+      if (begin < end) visit(Piece{index, begin, end - begin, run + index});
     }
   }
 
-  std::byte* slot_at(int rank, std::size_t element) const {
-    return views_[rank].data + element * width_;
+  std::byte* slot_of(int rank, const Piece& piece) const {
+    return views_[rank].data + piece.begin * width_;
   }
 
   // An absent gradient becomes zeros in its slot.
-  const void* source_at(std::size_t index, std::size_t begin, std::size_t count) const {
-    const Span& span = job_.spans[index];
-    if (span.source == nullptr) return std::memset(slot_at(rank(), begin), 0, count * width_);
-    return static_cast<const std::byte*>(span.source) + (begin - span.offset) * width_;
+  const void* source_of(const Piece& piece) const {
+    const Span& span = job_.spans[piece.span];
+    if (span.source == nullptr) return std::memset(slot_of(rank(), piece), 0, piece.count * width_);
+    return static_cast<const std::byte*>(span.source) + (piece.begin - span.offset) * width_;
   }
 
-  // Each streamed call ends in a fence, which a short one does not repay.
-  static constexpr std::size_t least_streamed_run = 2048;
+  cpu::Probe probe(const Readings& readings, Statistics Figures::*kind, const Piece& piece) {
+    if (!readings.table) return {};
+    figures_[piece.number].span = piece.span;
+    return {&(figures_[piece.number].*kind), readings.eps};
+  }
+
+  void merge(Statistics Figures::*kind, Statistics* table) const {
+    std::fill_n(table, job_.spans.size(), Statistics{});
+    for (const Figures& figures : figures_) table[figures.span].merge(figures.*kind);
+  }
 
   Slicing slicing_;
   Reduction job_;
   std::size_t width_;
   std::span<const BucketView> views_;
-  std::vector<const void*> inputs_;
-  std::vector<void*> outputs_;
-  std::size_t published_span_ = 0;
-  std::size_t combined_span_ = 0;
+  std::vector<Figures> figures_;
 };
 
 }  // namespace

@@ -16,6 +16,9 @@
 namespace brigade::shm {
 namespace {
 
+// The pass waits for memory, whose bandwidth a few cores of each rank use up.
+constexpr int most_threads_unasked = 4;
+
 cpu_set_t mask_of(const Greeting& greeting) {
   cpu_set_t result{};
   std::memcpy(&result, greeting.cores.data(), std::min(greeting.cores.size(), sizeof result));
@@ -43,15 +46,14 @@ Greeting greeting(const Group& group, const Courier* courier) {
 }
 
 // Ranks whose affinity masks overlap are taken to divide those cores evenly.
-bool has_spare_core(const Group& group, const Greeting& own,
-                    const std::vector<Greeting>& greetings) {
+int spare_cores(const Group& group, const Greeting& own, const std::vector<Greeting>& greetings) {
   const cpu_set_t mine = mask_of(own);
   const auto rivals = std::count_if(greetings.begin(), greetings.end(), [&](const Greeting& other) {
     cpu_set_t common = mask_of(other);
     CPU_AND(&common, &common, &mine);
     return CPU_COUNT(&common) > 0;
   });
-  return rivals > 0 && CPU_COUNT(&mine) / rivals > group.compute_threads;
+  return rivals > 0 ? CPU_COUNT(&mine) / static_cast<int>(rivals) - group.compute_threads : 0;
 }
 
 // Runs `step`, and returns the first rank's trouble, or nothing if all went well. Collective.
@@ -96,8 +98,9 @@ std::string share_memory(Group& group, const Placement& placement, Node& node,
   return try_together(group, {}, [&] {
     auto boards = node.courier->exchange(segment, bytes);
     boards[members.rank] = map_segment(segment, bytes);
-    node.pipeline = std::make_unique<Pipeline>(
-        members, std::stoull(placement.greetings.front().channel), std::move(boards), stage_bytes);
+    node.pipeline =
+        std::make_unique<Pipeline>(members, std::stoull(placement.greetings.front().channel),
+                                   std::move(boards), stage_bytes, std::max(node.threads, 1));
   });
 }
 
@@ -136,6 +139,8 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
     return nullptr;
   }
 
+  node->threads = group.environment.threads.value_or(
+      std::clamp(spare_cores(group, mine, placement.greetings), 0, most_threads_unasked));
   trouble = share_memory(group, placement, *node, trouble);
   if (!trouble.empty()) {
     report(group, trouble);
@@ -144,10 +149,6 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
   node->hosts = placement.hosts;
   node->lanes = placement.lanes;
   node->lane = placement.lane;
-  const auto threads = group.environment.threads;
-  if (threads ? *threads > 0 : has_spare_core(group, mine, placement.greetings)) {
-    node->driver = Driver::helper;
-  }
   return node;
 }
 

@@ -12,8 +12,9 @@ namespace brigade::shm {
 struct Node {
   std::unique_ptr<Courier> courier;
   std::unique_ptr<Pipeline> pipeline;
-  // The helper if this rank has a core to spare, or BRIGADE_THREADS says so.
-  Driver driver = Driver::caller;
+  // How many reduce beside the caller: this rank's spare cores, or what BRIGADE_THREADS says.
+  int threads = 0;
+  Driver driver() const { return threads > 0 ? Driver::helper : Driver::caller; }
 
   // The rest of the group, as Placement describes it.
   int hosts = 1;

@@ -12,6 +12,7 @@ namespace brigade::shm {
 namespace {
 
 constexpr auto relaxed = std::memory_order_relaxed;
+constexpr std::size_t steps_for_each_thread = 16;
 
 Standing standing_after(const std::exception_ptr& error) {
   try {
@@ -25,8 +26,8 @@ Standing standing_after(const std::exception_ptr& error) {
 
 }  // namespace
 
-Task::Task(Header header, std::size_t steps, bool staged)
-    : header_(header), steps_(std::max<std::size_t>(steps, 1)), staged_(staged) {}
+Task::Task(Header header, std::size_t steps, Kind kind)
+    : header_(header), steps_(std::max<std::size_t>(steps, 1)), kind_(kind) {}
 
 bool Task::done() {
   const State state = state_.load(std::memory_order_acquire);
@@ -88,11 +89,13 @@ std::size_t Pipeline::board_bytes(std::size_t stage_bytes) {
 }
 
 Pipeline::Pipeline(Membership members, std::uint64_t channel,
-                   std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes)
+                   std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes,
+                   std::size_t threads)
     : members_(std::move(members)),
       channel_(channel),
       boards_(std::move(boards)),
-      stage_bytes_(stage_bytes) {
+      stage_bytes_(stage_bytes),
+      crew_(threads) {
   std::promise<void> arrival;
   auto arrived = arrival.get_future();
   helper_ = std::thread([this, arrival = std::move(arrival)]() mutable {
@@ -166,38 +169,46 @@ bool Pipeline::advance() {
   return !fault_.is_set() && (collect_step() || combine_step() || publish_step());
 }
 
+// A header is replaced only when all have read it. They have read that of any task that has ended
+// here, but for the one-way tasks that are still in the ring of stages.
 bool Pipeline::publish_step() {
-  if (publishing_ >= std::min(tasks_.size(), Board::header_ring)) return false;
+  if (publishing_ >= std::min(tasks_.size(), Board::header_ring - Board::stage_ring)) return false;
   Task& task = *tasks_[publishing_];
   Board& mine = board(members_.rank);
   const auto step = mine.published.load(relaxed);
-  if (task.staged_ && step >= Board::stage_ring &&
-      !all_passed(&Board::collected, step - Board::stage_ring)) {
+  if (task.kind_ != Task::Kind::parallel && step >= Board::stage_ring &&
+      !all_passed(&Board::collected, least_collected_, step - Board::stage_ring)) {
     return false;
   }
-  // The header that this replaces is that of a task that has ended here, so all have read it.
   if (step == task.first_) mine.header(task.header_.sequence) = task.header_;
-  task.publish(step - task.first_);
-  if (step + 1 == task.end()) ++publishing_;
-  move(&Board::published, step + 1);
+  const auto end = take_steps(task, &Task::publish, step, task.end());
+  if (end == task.end()) ++publishing_;
+  move(&Board::published, end);
   return true;
 }
 
 bool Pipeline::combine_step() {
   const auto step = board(members_.rank).combined.load(relaxed);
-  if (!all_passed(&Board::published, step)) return false;
+  if (!all_passed(&Board::published, least_published_, step)) return false;
   Task& task = *tasks_[combining_];
   if (step == task.first_) check_headers_of(task);
-  task.combine(step - task.first_);
-  if (step + 1 == task.end()) ++combining_;
-  move(&Board::combined, step + 1);
+  const auto end = take_steps(task, &Task::combine, step, std::min(least_published_, task.end()));
+  if (end == task.end()) {
+    task.conclude();
+    ++combining_;
+  }
+  move(&Board::combined, end);
   return true;
 }
 
 bool Pipeline::collect_step() {
-  const auto step = board(members_.rank).collected.load(relaxed);
-  if (!all_passed(&Board::combined, step)) return false;
+  const Board& mine = board(members_.rank);
+  const auto step = mine.collected.load(relaxed);
+  if (mine.combined.load(relaxed) == step) return false;
   Task& task = *tasks_.front();
+  if (task.kind_ != Task::Kind::one_way && !all_passed(&Board::combined, least_combined_, step)) {
+    return false;
+  }
   task.collect(step - task.first_);
   if (step + 1 == task.end()) {
     --publishing_;
@@ -209,13 +220,28 @@ bool Pipeline::collect_step() {
   return true;
 }
 
-// This rank's own counter comes first, since that costs no cache miss.
-bool Pipeline::all_passed(Counter counter, std::uint64_t step) const {
-  if ((board(members_.rank).*counter).load(relaxed) <= step) return false;
-  for (int rank = 0; rank < members_.size(); ++rank) {
-    if ((board(rank).*counter).load() <= step) return false;
+// Takes one step, or with a crew as many of those before `due` as repay its waking. Returns the
+// next.
+std::uint64_t Pipeline::take_steps(Task& task, void (Task::*phase)(std::size_t), std::uint64_t step,
+                                   std::uint64_t due) {
+  if (task.kind_ != Task::Kind::parallel || crew_.size() == 1) {
+    (task.*phase)(step - task.first_);
+    return step + 1;
   }
-  return true;
+  const auto end = std::min<std::uint64_t>(due, step + steps_for_each_thread * crew_.size());
+  crew_.for_each(step - task.first_, end - task.first_, [&](auto one) { (task.*phase)(one); });
+  return end;
+}
+
+// This rank's own counter comes first, since that costs no cache miss.
+bool Pipeline::all_passed(Counter counter, std::uint64_t& least, std::uint64_t step) const {
+  if (least > step) return true;
+  std::uint64_t slowest = (board(members_.rank).*counter).load(relaxed);
+  for (int rank = 0; rank < members_.size() && slowest > step; ++rank) {
+    slowest = std::min(slowest, (board(rank).*counter).load());
+  }
+  if (slowest > step) least = slowest;
+  return slowest > step;
 }
 
 void Pipeline::move(Counter counter, std::uint64_t steps) {
@@ -235,7 +261,7 @@ void Pipeline::end_front(const std::exception_ptr& error) {
 // Only for a task that this rank has not begun to combine, so that no peer can have ended it.
 void Pipeline::check_headers_of(const Task& task) const {
   for (int rank = 0; rank < members_.size(); ++rank) {
-    if (board(rank).published.load() > task.first_) {
+    if (least_published_ > task.first_ || board(rank).published.load() > task.first_) {
       check_headers(members_, task.header_, rank, board(rank).header(task.header_.sequence));
     }
   }
@@ -266,7 +292,7 @@ void Pipeline::check_standing(const Header& header, std::uint64_t end) const {
   }
   if (culprit < 0) return;
   if (worst == Standing::mismatched) throw MismatchError(board(culprit).reason());
-  const auto obituary = lane_.obituary(members_.global_ranks[culprit]);
+  const auto obituary = lane_.obituary(members_.global_ranks[culprit], worst == Standing::dead);
   const auto fate = worst == Standing::dead   ? " has died or exited." + obituary
                     : worst == Standing::left ? " has closed it." + obituary
                                               : " gave up: " + board(culprit).reason();

@@ -35,6 +35,7 @@
 #include "device/device.h"
 #include "trace/watch.h"
 #include "transport/header.h"
+#include "transport/shm/crew.h"
 
 namespace brigade::shm {
 
@@ -54,11 +55,17 @@ class Task : public Event {
   std::function<void(std::exception_ptr)> on_end;
 
  protected:
-  // A `staged` task uses stage(), so it publishes only as far ahead as the ring is deep.
-  Task(Header header, std::size_t steps, bool staged);
+  enum class Kind : std::uint8_t {
+    parallel,  // it has memory of its own, and several threads may publish or combine steps at once
+    staged,    // it uses stage(), so it publishes only as far ahead as the ring is deep
+    one_way,   // staged, and it collects nothing, so it ends without waiting for the peers' sums
+  };
+  Task(Header header, std::size_t steps, Kind kind);
 
   virtual void publish(std::size_t /*step*/) {}
   virtual void combine(std::size_t /*step*/) {}
+  // Follows the last combine(), before the peers learn of that.
+  virtual void conclude() {}
   virtual void collect(std::size_t /*step*/) {}
 
   int rank() const;
@@ -74,7 +81,7 @@ class Task : public Event {
 
   Header header_;
   std::size_t steps_;
-  bool staged_;
+  Kind kind_;
   Pipeline* pipeline_ = nullptr;
   std::uint64_t first_ = 0;  // the pipeline's number for step 0
   trace::Ticket ticket_;
@@ -94,9 +101,10 @@ class Pipeline {
   // How much zeroed shared memory each rank brings.
   static std::size_t board_bytes(std::size_t stage_bytes);
 
-  // `boards` holds that memory, for every rank.
+  // `boards` holds that memory, for every rank. Up to `threads` work on a parallel task.
   Pipeline(Membership members, std::uint64_t channel,
-           std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes);
+           std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes,
+           std::size_t threads = 1);
   // Pending tasks fail. No thread may be waiting for one.
   ~Pipeline();
 
@@ -121,7 +129,9 @@ class Pipeline {
   bool publish_step();
   bool combine_step();
   bool collect_step();
-  bool all_passed(Counter counter, std::uint64_t step) const;
+  std::uint64_t take_steps(Task& task, void (Task::*phase)(std::size_t), std::uint64_t step,
+                           std::uint64_t due);
+  bool all_passed(Counter counter, std::uint64_t& least, std::uint64_t step) const;
   void move(Counter counter, std::uint64_t steps);
   void end_front(const std::exception_ptr& error);
   void check_headers_of(const Task& task) const;
@@ -146,6 +156,11 @@ class Pipeline {
   std::size_t combining_ = 0;
   std::uint64_t next_sequence_ = 0;
   std::uint64_t next_step_ = 0;
+  // The slowest rank's counters, when they were last read. Each read costs a cache miss.
+  std::uint64_t least_published_ = 0;
+  std::uint64_t least_combined_ = 0;
+  std::uint64_t least_collected_ = 0;
+  Crew crew_;
 
   std::atomic<int> waiters_{0};  // while there are any, the helper stands back
   std::atomic<bool> closing_{false};

@@ -7,6 +7,7 @@
 #include "device/host.h"
 #include "transport/shm/collectives.h"
 #include "transport/shm/fused_pass.h"
+#include "transport/shm/short_pass.h"
 
 namespace brigade::shm {
 namespace {
@@ -70,12 +71,12 @@ class ShmTransport final : public Transport {
         device_(pipeline_.members().patience) {}
 
   std::string name() const override {
-    return node_->driver == Driver::helper ? "shm, reducing on a spare core"
-                                           : "shm, reducing inline";
+    if (node_->threads == 0) return "shm, reducing inline";
+    return cat("shm, reducing on ", node_->threads, node_->threads == 1 ? " thread" : " threads");
   }
 
   Device& device() override { return device_; }
-  bool overlaps() const override { return node_->driver == Driver::helper; }
+  bool overlaps() const override { return node_->driver() == Driver::helper; }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
@@ -112,8 +113,11 @@ class ShmTransport final : public Transport {
     const auto views = views_of(*reduction.memory);
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
-    return run(fused_pass(pipeline_, std::move(reduction), views),
-               small && quiet() ? Driver::caller : node_->driver);
+    const Driver driver = small && quiet() ? Driver::caller : node_->driver();
+    if (suits_short_pass(pipeline_, reduction)) {
+      return run(short_pass(std::move(reduction), views[pipeline_.members().rank].data), driver);
+    }
+    return run(fused_pass(pipeline_, std::move(reduction), views), driver);
   }
 
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {

@@ -1,0 +1,1 @@
+"""What `brigade doctor` looks at, and what it makes of that."""

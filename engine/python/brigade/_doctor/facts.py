@@ -1,0 +1,101 @@
+"""What each rank finds of its software and its machine."""
+
+import dataclasses
+import os
+import platform
+import socket
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from brigade import _C, _built
+
+Key = TypeVar("Key", bound=Hashable)
+
+_MOST_HOSTS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    versions: str
+    mpi: str  # that brigade was built with, or empty
+    cuda: str
+    instruction_set: str
+    launcher: str
+    machine: tuple[str, str]  # its name and boot id
+    enclosure: tuple[int, int]  # the user and the network namespace
+    cores: frozenset[int]  # that this rank may run on
+    machine_cores: int  # that it could be given
+    threads: int  # torch's
+    has_driver: bool
+    gpus: tuple[str, ...]  # that torch sees
+    gpu: str  # the UUID of the current one, or empty
+
+    @staticmethod
+    def here() -> "Facts":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        cores = frozenset(os.sched_getaffinity(0))
+        return Facts(
+            f"brigade {_built.VERSION}, torch {torch.__version__}, "
+            f"Python {platform.python_version()}",
+            _built.MPI,
+            _built.CUDA,
+            _C.instruction_set(),
+            _C.detect_launch().launcher,
+            (socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text()),
+            (os.getuid(), os.stat("/proc/self/ns/net").st_ino),
+            cores,
+            _count_allowed_cores(cores),
+            torch.get_num_threads(),
+            Path("/proc/driver/nvidia/version").exists(),
+            tuple(map(torch.cuda.get_device_name, range(count))),
+            str(torch.cuda.get_device_properties(None).uuid) if count else "",
+        )
+
+
+def _count_allowed_cores(present: frozenset[int]) -> int:
+    """The kernel cuts a request for every core down to what the job's cpuset allows."""
+    try:
+        os.sched_setaffinity(0, range(max(os.cpu_count() or 1, max(present) + 1)))
+        return len(os.sched_getaffinity(0))
+    finally:
+        os.sched_setaffinity(0, present)
+
+
+def ranks_by(key: Callable[[Facts], Key], facts: list[Facts]) -> dict[Key, list[int]]:
+    groups: dict[Key, list[int]] = {}
+    for rank, own in enumerate(facts):
+        groups.setdefault(key(own), []).append(rank)
+    return groups
+
+
+def hosts_of(facts: list[Facts]) -> list[list[int]]:
+    """The ranks that can share memory."""
+    return list(ranks_by(lambda own: (own.machine, own.enclosure), facts).values())
+
+
+def describe(facts: list[Facts]) -> str:
+    first = facts[0]
+    built = (f"{n} {v}" if v else f"no {n}" for n, v in (("MPI", first.mpi), ("CUDA", first.cuda)))
+    rows = [
+        ("versions", first.versions),
+        ("built with", ", ".join(built)),
+        ("launcher", f"{first.launcher}, {_C.describe_ranks(list(range(len(facts))))}"),
+    ]
+    hosts = hosts_of(facts)
+    rows += [("host", _describe_host(ranks, facts)) for ranks in hosts[:_MOST_HOSTS]]
+    if len(hosts) > _MOST_HOSTS:
+        rows.append(("", f"and {len(hosts) - _MOST_HOSTS} more"))
+    return "\n".join(f"{label:12}{text}" for label, text in rows)
+
+
+def _describe_host(ranks: list[int], facts: list[Facts]) -> str:
+    own = facts[ranks[0]]
+    used = frozenset().union(*(facts[rank].cores for rank in ranks))
+    gpus = ", ".join(f"{own.gpus.count(name)} x {name}" for name in dict.fromkeys(own.gpus))
+    return (
+        f"{own.machine[0]}: {_C.describe_ranks(ranks)} on {len(used)} of {own.machine_cores} "
+        f"cores, threads a rank: {own.threads}, {own.instruction_set} kernels, {gpus or 'no GPU'}"
+    )

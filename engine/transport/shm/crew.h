@@ -1,0 +1,40 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace brigade::shm {
+
+// Threads that share a loop with their caller. They start with the first loop that has work for
+// them, in the caller's affinity mask, and sleep between loops. For one caller at a time.
+class Crew {
+ public:
+  // `size` counts the caller.
+  explicit Crew(std::size_t size) : size_(size) {}
+  ~Crew();
+
+  std::size_t size() const { return size_; }
+  // Calls `work`, which must not throw, once for each index from `first` to before `end`.
+  void for_each(std::size_t first, std::size_t end, const std::function<void(std::size_t)>& work);
+
+ private:
+  void serve();
+  void take_part(std::unique_lock<std::mutex>& lock);
+
+  const std::size_t size_;
+  std::vector<std::thread> threads_;
+  std::mutex mutex_;
+  std::condition_variable offered_;
+  std::condition_variable finished_;
+  const std::function<void(std::size_t)>* work_ = nullptr;
+  std::size_t next_ = 0;
+  std::size_t end_ = 0;
+  std::size_t unfinished_ = 0;
+  bool closing_ = false;
+};
+
+}  // namespace brigade::shm
