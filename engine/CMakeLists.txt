@@ -49,7 +49,6 @@ add_library(brigade_engine STATIC
   transport/shm/pipeline.cpp
   transport/shm/placement.cpp
   transport/shm/segment.cpp
-  transport/shm/short_pass.cpp
   transport/shm/transport.cpp
   transport/staged/host_wire.cpp
   transport/staged/transport.cpp

@@ -18,6 +18,14 @@
 namespace brigade {
 namespace {
 
+// Starts the span's figures afresh.
+cpu::Probe probe(const Readings& readings, std::size_t index) {
+  if (!readings.table) return {};
+  Statistics* into = readings.table.get() + index;
+  *into = {};
+  return {into, readings.eps};
+}
+
 void run(const PackJob& job) {
   const std::size_t width = size_of(job.buffer_type);
   auto* buffer = static_cast<std::byte*>(job.buffer);
@@ -34,7 +42,7 @@ void run(const PackJob& job) {
                .destination_type = job.buffer_type,
                .count = count,
                .divisor = job.divisor,
-               .before = fresh_probe(job.readings, index)});
+               .before = probe(job.readings, index)});
   }
   std::memset(buffer + filled * width, 0, (job.count - filled) * width);
 }
@@ -50,7 +58,7 @@ void run(const MeanJob& job) {
         .destination_type = job.result_type,
         .count = span.count,
         .divisor = job.divisor,
-        .after = fresh_probe(job.readings, index),
+        .after = probe(job.readings, index),
     });
   }
 }
@@ -58,7 +66,7 @@ void run(const MeanJob& job) {
 void run(const MeasureJob& job) {
   for (std::size_t index = 0; index < job.spans.size(); ++index) {
     const Span& span = job.spans[index];
-    cpu::measure(span.source, job.type, span.count, fresh_probe(job.readings, index));
+    cpu::measure(span.source, job.type, span.count, probe(job.readings, index));
   }
 }
 
@@ -72,13 +80,6 @@ void run(const SumJob& job) {
 }
 
 }  // namespace
-
-cpu::Probe fresh_probe(const Readings& readings, std::size_t index) {
-  if (!readings.table) return {};
-  Statistics* into = readings.table.get() + index;
-  *into = {};
-  return {into, readings.eps};
-}
 
 // The host's event.
 class HostDevice::Mark final : public Event,

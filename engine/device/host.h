@@ -7,12 +7,8 @@
 
 #include "core/wait.h"
 #include "device/device.h"
-#include "kernels/cpu/kernels.h"
 
 namespace brigade {
-
-// For a CPU kernel. It starts the figures of span `index` afresh.
-cpu::Probe fresh_probe(const Readings& readings, std::size_t index);
 
 class HostDevice final : public Device {
  public:

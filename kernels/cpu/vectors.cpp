@@ -192,7 +192,9 @@ std::size_t within(const Pass& pass) {
   return reduce<Format>(pass);
 }
 
-const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+const char* target_name() {
+  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
 
 std::size_t run_target(const Pass& pass) {
   using enum DType;

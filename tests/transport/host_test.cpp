@@ -184,31 +184,6 @@ TEST_CASE("any number of threads gives the same bits, in the statistics too") {
   });
 }
 
-TEST_CASE("a rank far ahead in small buckets overwrites nothing that its peer has yet to read") {
-  constexpr std::size_t tensors = 600;
-  std::latch staged(1);
-  std::latch launched(1);
-  run(shm_platform(), 2, [&](Rank& rank) {
-    // Buckets of one element take the short pass, and the others do not.
-    std::vector<std::size_t> counts(tensors, 100);
-    std::fill_n(counts.rbegin(), 4, 1);
-    Reducer reducer(rank.communicator(), rank.specs(counts), {.bucket_tensors = 1});
-    if (rank.id() == 0) staged.wait();
-    for (std::size_t t = tensors; t-- > 0;) {
-      if (rank.id() == 1 && t == tensors - 5) {
-        staged.count_down();
-        launched.wait();
-      }
-      reducer.ready(t, rank.gradient(Values(counts[t], 2.0 * rank.id() + 1.0 * t)));
-    }
-    if (rank.id() == 0) launched.count_down();
-    reducer.finish();
-    for (std::size_t t = 0; t < tensors; ++t) {
-      rank.expect(rank.read(reducer.result(t), counts[t]), Values(counts[t], 1.0 + 1.0 * t));
-    }
-  });
-}
-
 TEST_CASE("a transport that cannot work, or that ranks disagree on, is an error") {
   run(shm_platform(), 2, [](Rank& rank) {
     rank.group->environment.transport = TransportChoice::mpi;

@@ -169,17 +169,16 @@ bool Pipeline::advance() {
   return !fault_.is_set() && (collect_step() || combine_step() || publish_step());
 }
 
-// A header is replaced only when all have read it. They have read that of any task that has ended
-// here, but for the one-way tasks that are still in the ring of stages.
 bool Pipeline::publish_step() {
-  if (publishing_ >= std::min(tasks_.size(), Board::header_ring - Board::stage_ring)) return false;
+  if (publishing_ >= std::min(tasks_.size(), Board::header_ring)) return false;
   Task& task = *tasks_[publishing_];
   Board& mine = board(members_.rank);
   const auto step = mine.published.load(relaxed);
-  if (task.kind_ != Task::Kind::parallel && step >= Board::stage_ring &&
+  if (task.kind_ == Task::Kind::staged && step >= Board::stage_ring &&
       !all_passed(&Board::collected, least_collected_, step - Board::stage_ring)) {
     return false;
   }
+  // The header that this replaces is that of a task that has ended here, so all have read it.
   if (step == task.first_) mine.header(task.header_.sequence) = task.header_;
   const auto end = take_steps(task, &Task::publish, step, task.end());
   if (end == task.end()) ++publishing_;
@@ -202,13 +201,9 @@ bool Pipeline::combine_step() {
 }
 
 bool Pipeline::collect_step() {
-  const Board& mine = board(members_.rank);
-  const auto step = mine.collected.load(relaxed);
-  if (mine.combined.load(relaxed) == step) return false;
+  const auto step = board(members_.rank).collected.load(relaxed);
+  if (!all_passed(&Board::combined, least_combined_, step)) return false;
   Task& task = *tasks_.front();
-  if (task.kind_ != Task::Kind::one_way && !all_passed(&Board::combined, least_combined_, step)) {
-    return false;
-  }
   task.collect(step - task.first_);
   if (step + 1 == task.end()) {
     --publishing_;

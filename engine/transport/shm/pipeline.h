@@ -58,7 +58,6 @@ class Task : public Event {
   enum class Kind : std::uint8_t {
     parallel,  // it has memory of its own, and several threads may publish or combine steps at once
     staged,    // it uses stage(), so it publishes only as far ahead as the ring is deep
-    one_way,   // staged, and it collects nothing, so it ends without waiting for the peers' sums
   };
   Task(Header header, std::size_t steps, Kind kind);
 

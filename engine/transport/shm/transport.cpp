@@ -7,7 +7,6 @@
 #include "device/host.h"
 #include "transport/shm/collectives.h"
 #include "transport/shm/fused_pass.h"
-#include "transport/shm/short_pass.h"
 
 namespace brigade::shm {
 namespace {
@@ -114,9 +113,6 @@ class ShmTransport final : public Transport {
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
     const Driver driver = small && quiet() ? Driver::caller : node_->driver();
-    if (suits_short_pass(pipeline_, reduction)) {
-      return run(short_pass(std::move(reduction), views[pipeline_.members().rank].data), driver);
-    }
     return run(fused_pass(pipeline_, std::move(reduction), views), driver);
   }
 
