@@ -81,7 +81,10 @@ void Bucket::launch(const LaunchSettings& settings) {
 }
 
 bool Bucket::poll() {
-  if (state_ == State::launched && post_->done()) finished();
+  if (state_ == State::launched) {
+    if (!post_->done()) transport_->progress();
+    if (post_->done()) finished();
+  }
   return state_ >= State::done;
 }
 

@@ -71,6 +71,7 @@ brigade_part(ddp
   ddp/bindings.cpp
   ddp/comm_hook.cpp
   ddp/drift.cpp
+  ddp/heap.cpp
   ddp/model.cpp
   ddp/parameter.cpp
   ddp/reducer.cpp

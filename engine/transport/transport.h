@@ -69,6 +69,8 @@ class Transport {
   virtual std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) = 0;
   virtual EventPtr reduce(Reduction reduction) = 0;
+  // Lends the caller's time to earlier calls, if it is the caller who works on them. Never waits.
+  virtual void progress() {}
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr agree(std::span<std::uint8_t> flags) = 0;

@@ -122,7 +122,7 @@ TEST_CASE("every instruction set of this machine is tested") {
 #ifdef __x86_64__
   CHECK(names.contains("scalar"));
   CHECK(names.contains("AVX2") == ((hwy::SupportedTargets() & HWY_AVX2) != 0));
-  CHECK(names.contains("AVX3") == ((hwy::SupportedTargets() & HWY_AVX3) != 0));
+  CHECK(names.contains("AVX-512") == ((hwy::SupportedTargets() & HWY_AVX3) != 0));
 #endif
   CHECK(names.contains(cpu::instruction_set()));
 }

@@ -15,7 +15,7 @@ from brigade._trace import timing
 from brigade._trace.dump import read_job
 
 FIXTURE = Path(__file__).parents[1] / "trace" / "version-1"
-VERDICT = 'bucket allreduce #SEQ (bucket 1, step 3) of group "world" (ranks 0-2) has waited'
+VERDICT = 'bucket allreduce #15 (bucket 1, step 3) of group "world" (ranks 0-2) has waited'
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "torch/ddp/drift.h"
+#include "torch/ddp/heap.h"
 
 namespace brigade::ddp {
 
@@ -23,6 +24,7 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, const std::vector<Na
   channel_ = std::make_shared<Channel>(std::move(group));
   engine_ = model_->plan(channel_);
   broadcast(state, 0);
+  if (!channel_->has_gpus()) keep_freed_memory();
   // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
   const auto if_at_risk = [this, lookout = std::move(lookout)] {
     const bool at_risk = channel_->has_gpus() && channel_->members().size() > 1 && !comm_hook_;

@@ -108,6 +108,8 @@ class Pipeline {
   ~Pipeline();
 
   void submit(const std::shared_ptr<Task>& task, Driver driver);
+  // Does all that is due.
+  void catch_up();
   // Fails every pending and later task, here and on the peers.
   void abort(std::exception_ptr error);
 
@@ -137,7 +139,6 @@ class Pipeline {
   void check_peers();
   void check_standing(const Header& header, std::uint64_t end) const;
   std::string lateness();
-  void catch_up();
   void wait_for(Task& task, const Patience& patience);
   bool is_neglected(std::uint64_t& front);
   void help();

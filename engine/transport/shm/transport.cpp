@@ -116,6 +116,10 @@ class ShmTransport final : public Transport {
     return run(fused_pass(pipeline_, std::move(reduction), views), driver);
   }
 
+  void progress() override {
+    if (node_->driver() == Driver::caller) pipeline_.catch_up();
+  }
+
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->synchronize();
     return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);

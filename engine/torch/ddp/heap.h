@@ -1,0 +1,10 @@
+#pragma once
+
+namespace brigade::ddp {
+
+// The swap frees gradients during backward, and glibc would hand their pages to the kernel, only to
+// fault them in again for the next layer. That costs as much as averaging them. This has it keep
+// freed memory for reuse, in the whole process, unless the user has tuned malloc.
+void keep_freed_memory();
+
+}  // namespace brigade::ddp
