@@ -1,8 +1,12 @@
 """Times torch.distributed's collectives on the brigade backend and on Gloo, in one run.
 
-mpirun -np 2 --bind-to none .venv/bin/python bench/backend.py
+Example:
+  mpirun -np 2 --bind-to none python bench/backend.py
+
+It prints a line of JSON for each size: the seconds of a call on brigade, and on Gloo.
 """
 
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +16,7 @@ import torch.distributed as dist
 
 import brigade
 
-SIZES = [4 << 10, 64 << 10, 1 << 20, 4 << 20, 25 << 20, 100 << 20]
+SIZES = {f"{n}KiB": n << 10 for n in (4, 64)} | {f"{n}MiB": n << 20 for n in (1, 4, 25, 100)}
 ROUNDS = 9
 
 Call = Callable[[torch.Tensor, dist.ProcessGroup], object]
@@ -23,7 +27,9 @@ def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
 
 
 def all_reduce_async(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
-    dist.all_reduce(tensor, group=group, async_op=True).wait()
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    assert work is not None
+    work.wait()
 
 
 def seconds_a_call(call: Call, tensors: torch.Tensor, group: dist.ProcessGroup) -> float:
@@ -45,17 +51,15 @@ def main() -> None:
     torch.set_num_threads(1)
     brigade.init()
     groups = [dist.new_group(backend=backend) for backend in ["brigade", "gloo"]]
-    show = print if dist.get_rank() == 0 else lambda _: None
-    show(f"{'call':<18}{'KiB':>8}{'brigade, us':>14}{'gloo, us':>12}{'ratio':>8}")
-    for call in [all_reduce, all_reduce_async]:
-        for size in SIZES:
-            # Many tensors in turn, so that the large ones are not in a cache.
-            tensors = torch.empty(min(50, (200 << 20) // size), size // 4)
+    for name, size in SIZES.items():
+        # Many tensors in turn, so that the large ones are not in a cache.
+        tensors = torch.empty(min(50, (200 << 20) // size), size // 4)
+        line: dict[str, object] = {"size": name}
+        for call in [all_reduce, all_reduce_async]:
             rounds = [[seconds_a_call(call, tensors, g) for g in groups] for _ in range(ROUNDS)]
-            ours, gloos = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-            show(
-                f"{call.__name__:<18}{size >> 10:>8}{ours:>14.1f}{gloos:>12.1f}{gloos / ours:>8.1f}"
-            )
+            line[call.__name__] = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        if dist.get_rank() == 0:
+            print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,7 +44,7 @@ def deepspeed(rank: int, size: int) -> Allreduce:
 PEERS = {"gloo": gloo, "deepspeed": deepspeed}
 
 
-def on_pointers(allreduce: Allreduce, dtype: torch.dtype) -> Callable[[int, int], object]:
+def on_pointers(allreduce: Allreduce, dtype: torch.dtype) -> Any:
     @functools.cache  # so that making the tensor is not timed
     def tensor_at(address: int, count: int) -> torch.Tensor:
         memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)

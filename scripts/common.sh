@@ -11,6 +11,9 @@ if [[ -z ${CMAKE_BUILD_PARALLEL_LEVEL-} ]]; then
   export CMAKE_BUILD_PARALLEL_LEVEL
 fi
 
+# So that build-wheel/ can use build/'s objects.
+export CCACHE_BASEDIR=${CCACHE_BASEDIR:-$PWD}
+
 say() { echo "$(basename "$0"): $*" >&2; }
 
 fail() {

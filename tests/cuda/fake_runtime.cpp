@@ -50,7 +50,8 @@ cudaError_t free(void* data) {
 
 CUstream_st& Machine::stream(cudaStream_t handle) {
   const int gpu = this_thread().gpu;
-  return handle != nullptr ? *handle : default_streams.try_emplace(gpu, gpu).first->second;
+  return handle != nullptr ? *handle
+                           : default_streams.try_emplace(gpu, CUstream_st{gpu}).first->second;
 }
 
 cudaError_t Machine::enqueue(cudaStream_t handle, Work work) {
@@ -182,7 +183,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
   if (flags != cudaStreamNonBlocking) return cudaErrorNotSupported;
   const Locked machine;
-  *stream = &machine->streams.emplace_back(this_thread().gpu);
+  *stream = &machine->streams.emplace_back(CUstream_st{this_thread().gpu});
   ++machine->live_objects;
   return cudaSuccess;
 }

@@ -206,7 +206,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const TorchStore& store,
 void Backend::startCoalescing() {
   const auto open = links();
   const std::lock_guard lock(mutex_);
-  if (!batch_) batch_.emplace();
+  if (!batch_) batch_ = Batch{};
 }
 
 WorkPtr Backend::endCoalescing() {

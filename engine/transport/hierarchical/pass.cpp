@@ -171,15 +171,9 @@ class Pass {
   // Visits the parts of the spans that lie in `slice`. Places count from the reduction's start.
   template <class Visit>
   void for_each_span(Slice slice, const Visit& visit) const {
-    const std::size_t low = job_.begin() + slice.begin;
-    const std::size_t high = job_.begin() + slice.end;
-    auto span = std::ranges::partition_point(
-        job_.spans, [&](const Span& one) { return one.offset + one.count <= low; });
-    for (; span != job_.spans.end() && span->offset < high; ++span) {
-      const std::size_t begin = std::max(low, span->offset);
-      const std::size_t end = std::min(high, span->offset + span->count);
-      if (begin < end) visit(span - job_.spans.begin(), begin - job_.begin(), end - begin);
-    }
+    shm::for_each_span(job_, slice, [&](std::size_t index, std::size_t begin, std::size_t count) {
+      visit(index, begin - job_.begin(), count);
+    });
   }
 
   Slice piece_of(std::size_t step) const {

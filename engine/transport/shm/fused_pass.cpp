@@ -102,16 +102,9 @@ class FusedPass final : public Task {
   // Runs and spans both ascend through the bucket, so no two pieces have the same sum of the two.
   template <class Visit>
   void for_each_piece(Slice slice, std::size_t run, const Visit& visit) const {
-    const std::size_t low = job_.begin() + slice.begin;
-    const std::size_t high = job_.begin() + slice.end;
-    auto span = std::ranges::partition_point(
-        job_.spans, [&](const Span& one) { return one.offset + one.count <= low; });
-    for (; span != job_.spans.end() && span->offset < high; ++span) {
-      const auto index = static_cast<std::size_t>(span - job_.spans.begin());
-      const std::size_t begin = std::max(low, span->offset);
-      const std::size_t end = std::min(high, span->offset + span->count);
-      if (begin < end) visit(Piece{index, begin, end - begin, run + index});
-    }
+    for_each_span(job_, slice, [&](std::size_t index, std::size_t begin, std::size_t count) {
+      visit(Piece{index, begin, count, run + index});
+    });
   }
 
   std::byte* slot_of(int rank, const Piece& piece) const {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "transport/transport.h"
+
 namespace brigade::shm {
 
 struct Slice {
@@ -11,6 +13,21 @@ struct Slice {
 
   std::size_t size() const { return end - begin; }
 };
+
+// Calls visit(index, begin, count) for each part of a span that lies in `slice`. The slice counts
+// from the reduction's start, and `begin` from the bucket's.
+template <class Visit>
+void for_each_span(const Reduction& job, Slice slice, const Visit& visit) {
+  const std::size_t low = job.begin() + slice.begin;
+  const std::size_t high = job.begin() + slice.end;
+  auto span = std::partition_point(job.spans.begin(), job.spans.end(),
+                                   [&](const Span& one) { return one.offset + one.count <= low; });
+  for (; span != job.spans.end() && span->offset < high; ++span) {
+    const std::size_t begin = std::max(low, span->offset);
+    const std::size_t end = std::min(high, span->offset + span->count);
+    if (begin < end) visit(static_cast<std::size_t>(span - job.spans.begin()), begin, end - begin);
+  }
+}
 
 // Cuts `count` elements into steps of about `chunk_bytes`, and each step into one slice for each
 // rank. Slices are whole cache lines, so that no two ranks write to one line.

@@ -87,9 +87,9 @@ def as_list(value: Any) -> Any:
 def _bucket_bytes(megabytes: Any) -> int:
     if not isinstance(megabytes, numbers.Real) or isinstance(megabytes, bool):
         raise UsageError(f'bucket_cap_mb must be a number of MiB or "auto", not {megabytes!r}.')
-    if not megabytes > 0:
+    if not float(megabytes) > 0:
         raise UsageError(f"bucket_cap_mb must be positive, but it is {megabytes}.")
-    return math.ceil(min(megabytes, 2**40) * 2**20)
+    return math.ceil(min(float(megabytes), 2**40) * 2**20)
 
 
 def _whole(option: str, value: object) -> int:
