@@ -129,13 +129,15 @@ std::size_t reduce(const Pass& pass) {
   using R = RealOf<In>;
   const auto inputs = hold<kTwoRanks>(pass.inputs);
   const auto outputs = hold<kTwoRanks>(pass.outputs);
+  const std::size_t input_count = inputs.size();
+  const std::size_t output_count = outputs.size();
   const std::size_t count = pass.count - pass.count % kStep<In>;
   const Divisor<R> divisor(pass.divisor);
   const DType wire = kTwoRanks ? DType::fp64 : pass.wire;
   const bool streaming = pass.streaming && aligned(outputs);
   const bool measure_local = pass.local.into != nullptr;
   const bool measure_reduced = pass.reduced.into != nullptr;
-  const std::size_t own = measure_local ? pass.own : inputs.size();
+  const std::size_t own = measure_local ? pass.own : input_count;
   Tally<R> local(pass.local);
   Tally<R> reduced(pass.reduced);
 
@@ -150,7 +152,7 @@ std::size_t reduce(const Pass& pass) {
     for (std::size_t at = first; at < end; at += kStep<In>) {
       Pair<R> total{hn::Zero(Tag<R>()), hn::Zero(Tag<R>())};
 #pragma GCC unroll 2
-      for (std::size_t input = 0; input < inputs.size(); ++input) {
+      for (std::size_t input = 0; input < input_count; ++input) {
         const auto raw = read<In>(inputs[input], at);
         if (input == own) {
           local_block.add(In::widen(raw), local.bound());
@@ -162,8 +164,8 @@ std::size_t reduce(const Pass& pass) {
       const auto result = Out::narrow(round_to(wire, divide(total, divisor)));
       if (measure_reduced) reduced_block.add(Out::widen(result), reduced.bound());
 #pragma GCC unroll 2
-      for (std::size_t i = 0; i < outputs.size(); ++i) {
-        const bool cached = i < inputs.size() && outputs[i] == inputs[i];
+      for (std::size_t i = 0; i < output_count; ++i) {
+        const bool cached = i < input_count && outputs[i] == inputs[i];
         write<Out>(result, outputs[i], at, streaming && !cached);
       }
     }
