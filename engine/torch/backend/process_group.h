@@ -23,7 +23,6 @@ class ProcessGroup final : public c10d::ProcessGroup {
   ~ProcessGroup() override { backend_->on_bound = nullptr; }
 
   const std::string getBackendName() const override { return "brigade"; }
-  void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override {
     return backend_->getSequenceNumberForGroup();
   }
