@@ -175,9 +175,8 @@ void Watchdog::run() {
   };
   while (sleep(tick)) {
     try {
-      const auto stuck = count_time(longest_gap);
-      answer();
-      if (stuck) {
+      answer();  // first, since a wait that a peer has asked about needs no second warning
+      if (const auto stuck = count_time(longest_gap)) {
         for (const auto& circle : circles()) {
           if (circle->token() != *stuck) continue;
           recorder_.mark_warned();

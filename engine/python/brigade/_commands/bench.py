@@ -87,9 +87,7 @@ def _program() -> str:
     checkout = Path(__file__).parent / "../../../../build/bin"
     folders = [str(checkout.resolve()), str(Path(sys.executable).parent), *os.get_exec_path()]
     if (found := shutil.which("brigade-bench", path=os.pathsep.join(folders))) is None:
-        raise UsageError(
-            "brigade-bench is not on PATH. Build it with scripts/setup, on a machine with MPI."
-        )
+        raise UsageError("there is no brigade-bench. Install MPI, and then build brigade again.")
     return found
 
 

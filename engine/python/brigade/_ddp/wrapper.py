@@ -129,7 +129,9 @@ class DistributedDataParallel(TorchDDP):
             self.reducer.set_comm_hook(hook, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_join_hook": None}
+        state = {**super().__getstate__(), "_join_hook": None}
+        state.pop("_bucket_config", None)  # unused here, and its class is not in every torch
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state["_brigade"]["version"]) > _FORMAT_VERSION:
@@ -220,6 +222,9 @@ class DistributedDataParallel(TorchDDP):
             "_register_buffer_comm_hook",
             "a forward never communicates. Pass broadcast_buffers=False and call the hook yourself",
         )
+
+    def _check_manual_backward_finalization_supported(self) -> None:
+        _refuse("manual backward finalization", "a round closes as backward ends. Leave it off")
 
     def _set_static_graph(self) -> None:
         self.static_graph = True
