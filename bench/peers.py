@@ -33,8 +33,9 @@ def gloo(rank: int, size: int) -> Allreduce:
 
 
 def deepspeed(rank: int, size: int) -> Allreduce:
-    """DeepSpeed compiles it on first use. The port only names its shared memory."""
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(size), MASTER_PORT=str(os.getppid()))
+    """DeepSpeed compiles it on first use. The address and port only name its shared memory."""
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="brigade", MASTER_PORT=str(os.getppid()))
     from deepspeed.ops.op_builder.cpu.comm import ShareMemCommBuilder
 
     ShareMemCommBuilder().load(verbose=False).initialize(size, rank)
@@ -92,6 +93,9 @@ def main() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     library.end_mpi()
+    Path(f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_brigade_{os.getppid()}_{rank}").unlink(
+        True
+    )
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ SIZES = ["4KiB", "16KiB", "64KiB", "1MiB", "4MiB", "25MiB", "100MiB"]
 MODELS = {"resnet50": "ResNet-50", "transformer": "transformer", "mlp": "MLP", "gpt2": "GPT-2"}
 
 # Each MPI is run with each of its settings, and its best at each size counts.
-OPEN_MPI_SETTINGS = [
-    {},
-    {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1", "OMPI_MCA_coll_tuned_allreduce_algorithm": "5"},
+OPEN_MPI_SETTINGS = [{}] + [
+    {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1", "OMPI_MCA_coll_tuned_allreduce_algorithm": ring}
+    for ring in ("4", "5")  # plain and segmented
 ]
 MPICH_SETTINGS = [{}, {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "reduce_scatter_allgather"}]
 
@@ -59,10 +59,9 @@ class Bench:
         env: dict[str, str] | None = None,
     ) -> list[Any]:
         """Each line of JSON that a script of bench/ prints."""
-        crowded = ranks > len(os.sched_getaffinity(0))
-        launcher = ["mpirun", "--oversubscribe", "--bind-to", "none" if crowded else "core"]
+        launcher = ["mpirun", "--oversubscribe", "--bind-to", "none"]
         if mpich:
-            launcher = [f"{self.mpich}/bin/mpiexec", "-bind-to", "core"]
+            launcher = [f"{self.mpich}/bin/mpiexec"]
         words = [*launcher, "-np", str(ranks), sys.executable, *map(str, command)]
         print(*words, file=sys.stderr)
         job = subprocess.run(
@@ -93,9 +92,7 @@ class Bench:
             ["cmake", "-S", str(ROOT), "-B", str(build), "-G", "Ninja", *options],
             ["cmake", "--build", str(build), "--target", "brigade-peers"],
         ):
-            subprocess.run(
-                command, check=True, stdout=sys.stderr, env=os.environ | {"MPICH_CXX": "c++"}
-            )
+            subprocess.run(command, check=True, stdout=sys.stderr)
         return build
 
     def buckets(self) -> str:
@@ -105,8 +102,9 @@ class Bench:
             options = ["--dtype", dtype]
             first = self.sweep(SIZES, *options, "--peers", "gloo", "deepspeed")
             runs = {
-                ("Open MPI", "MPI"): [first]
-                + [self.sweep(SIZES, *options, env=env) for env in OPEN_MPI_SETTINGS[1:]]
+                ("Open MPI, default", "MPI"): [first],
+                ("Open MPI, tuned", "MPI"): [first]
+                + [self.sweep(SIZES, *options, env=env) for env in OPEN_MPI_SETTINGS[1:]],
             }
             if self.mpich:
                 options += ["--build", str(self.build_for_mpich())]

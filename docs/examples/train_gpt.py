@@ -175,17 +175,17 @@ def main() -> None:
         print(f"{weights:,} weights, {len(text):,} bytes of text, {ranks}")
 
     torch.manual_seed(1 + dist.get_rank())
-    columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.3f}")
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[loss]}")
     console = Console(file=sys.stdout, quiet=not speaks)
     with Progress(*columns, console=console, auto_refresh=False) as progress:
-        task = progress.add_task("training", total=arguments.steps, loss=float("nan"))
+        task = progress.add_task("training", total=arguments.steps, loss="")
         for step in range(arguments.steps):
             starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
             tokens = text[starts + torch.arange(CONTEXT + 1)].long().to(device)
             # The two take turns at going first, so that noise falls on both alike.
             for run in (ours, stock) if step % 2 else (stock, ours):
                 run.step(tokens)
-            progress.update(task, advance=1, loss=ours.losses[-1], refresh=True)
+            progress.update(task, advance=1, loss=f"loss {ours.losses[-1]:.3f}", refresh=True)
 
     (first, last, seconds), (_, stock_last, stock_seconds) = ours.summary(), stock.summary()
     pairs = zip(model.parameters(), twin.parameters(), strict=True)
