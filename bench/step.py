@@ -3,7 +3,7 @@
 Examples:
   mpirun -np 2 --bind-to none python bench/step.py --model resnet50
   mpirun -np 2 --bind-to none python bench/step.py --model mlp --alone brigade
-  HOST_RATE=1gbit tests/support/two_hosts.sh python bench/step.py --variants gloo-5 brigade
+  HOST_RATE=1gbit tests/support/two_hosts.sh python bench/step.py --variants gloo-5 brigade-5
 
 The variants live in the same processes, and take one forward and backward each in every round, in
 shuffled order. A step takes as long as on its slowest rank. A variant's overhead is its step less
@@ -51,7 +51,10 @@ VARIANTS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "gloo-25": lambda module: stock(module, gloo(), 25),
     "backend": lambda module: stock(module, None, 25),
     "brigade": brigade.DistributedDataParallel,
-    "brigade-bf16": lambda module: brigade.DistributedDataParallel(module, wire_dtype="bf16"),
+    "brigade-5": functools.partial(brigade.DistributedDataParallel, bucket_cap_mb=5),
+    "brigade-5-bf16": functools.partial(
+        brigade.DistributedDataParallel, bucket_cap_mb=5, wire_dtype="bf16"
+    ),
 }
 
 
@@ -126,7 +129,7 @@ def alone(module: nn.Module, batch: Tensor, name: str, rounds: int) -> dict[str,
 
 
 def describe(name: str, figures: dict) -> str:
-    line = f"{name:14}"
+    line = f"{name:16}"
     for key, value in figures.items():
         label, unit = key.split("_")
         text = (
