@@ -23,7 +23,8 @@ SIZES = ["4KiB", "16KiB", "64KiB", "1MiB", "4MiB", "25MiB", "100MiB"]
 MODELS = {"resnet50": "ResNet-50", "transformer": "transformer", "mlp": "MLP", "gpt2": "GPT-2"}
 
 # Each MPI is run with each of its settings, and its best at each size counts.
-OPEN_MPI_SETTINGS = [{}] + [
+OPEN_MPI_SETTINGS: list[dict[str, str]] = [{}]
+OPEN_MPI_SETTINGS += [
     {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1", "OMPI_MCA_coll_tuned_allreduce_algorithm": ring}
     for ring in ("4", "5")  # plain and segmented
 ]

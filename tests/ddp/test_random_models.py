@@ -14,7 +14,7 @@ TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 # A node applies a layer to the sum of two earlier values, perhaps under a checkpoint.
 node = st.tuples(st.integers(0, LAYERS - 1), st.integers(0, 9), st.integers(0, 9), st.booleans())
 graph = st.lists(node, min_size=1, max_size=6)
-# What one rank does in a step: how it clears, and its micro-batches, of which the last synchronises.
+# What a rank does in a step: how it clears, and its micro-batches, of which the last synchronises.
 turn = st.tuples(st.sampled_from(["none", "zero", "keep"]), st.lists(graph, min_size=1, max_size=2))
 cut = st.one_of(
     st.fixed_dictionaries({"bucket_tensors": st.integers(1, 6)}),
