@@ -41,12 +41,17 @@ class RollCall {
     const auto circle = watchdog->circle_around(party_->ranks);
     if (!circle) return;
     next_ = Clock::now() + time_between_checks(*circle);
-    for (const RankState& state : circle->neighbours(party_->ranks)) {
-      if (state.fate != Fate::dead && state.fate != Fate::exited) continue;
-      if (!std::exchange(missed_, true)) return;
-      throw PeerError(cat("rank ", party_->rank, " is opening a channel of group \"", party_->name,
-                          "\", but ", describe_rank(state)));
-    }
+    auto gone = circle->neighbours(party_->ranks);
+    std::erase_if(gone, [](const RankState& state) {
+      return state.fate != Fate::dead && state.fate != Fate::exited;
+    });
+    if (gone.empty() || !std::exchange(missed_, true)) return;
+    // A rank that saw another go has probably ended because of that. This one is about to be such.
+    const auto cause = std::ranges::min_element(
+        gone, {}, [](const RankState& state) { return !state.sightings.empty(); });
+    watchdog->post_state();
+    throw PeerError(cat("rank ", party_->rank, " is opening a channel of group \"", party_->name,
+                        "\", but ", describe_rank(*cause)));
   }
 
  private:

@@ -73,9 +73,7 @@ void Watchdog::note_last_words(const std::string& words) {
       watchdog->last_words_ = words;
     }
     // The peers notice when its channels close, which is before the process ends.
-    const std::lock_guard lock(watchdog->posting_);
-    const RankState now = watchdog->state();
-    for (const auto& circle : watchdog->circles()) circle->post(now);
+    watchdog->post_state();
   }
 }
 
@@ -231,6 +229,12 @@ std::string Watchdog::explain(Circle& circle) {
   } catch (const std::exception& error) {
     return cat("\nThe ranks could not be asked why: ", error.what());
   }
+}
+
+void Watchdog::post_state() {
+  const std::lock_guard lock(posting_);
+  const RankState now = state();
+  for (const auto& circle : circles()) circle->post(now);
 }
 
 void Watchdog::report_fault() {

@@ -39,6 +39,8 @@ class Watchdog {
   std::string explain(Circle& circle);
   // Tells the peers and the dump that a lane has broken.
   void report_fault();
+  // Leaves this rank's state where the peers will find it, even after it has ended.
+  void post_state();
   bool has_seen_fault() const { return faulted_.load(); }
 
  private:

@@ -262,6 +262,24 @@ def test_a_death_during_set_up_is_noticed_without_a_timeout():
     assert re.search(r"rank 0 \(.*\) has died", str(error))
 
 
+def test_a_rank_that_ended_because_of_a_death_during_set_up_is_not_blamed(tmp_path):
+    def work():
+        if dist.get_rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if dist.get_rank() == 0:
+            wait_for_files(tmp_path / "ended")
+            time.sleep(0.5)
+        try:
+            dist.new_group()
+        finally:
+            if dist.get_rank() == 1:
+                (tmp_path / "ended").touch()
+                os._exit(1)
+
+    error, *_ = ranks.outcomes(work, 3, timeout=LIMIT)
+    assert re.search(r"but rank 2 \(.*\) has died", str(error))
+
+
 def test_a_backward_that_raises_ends_the_step_everywhere(tmp_path):
     *survivors, own = ranks.outcomes(train, 3, "raises", 2, tmp_path, timeout=LIMIT)
     assert isinstance(own, ValueError)
