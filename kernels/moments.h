@@ -57,7 +57,8 @@ BRIGADE_HOST_DEVICE R agreement(R a, R b) {
   const R sign_of_a = (a > 0 ? R{1} : R{0}) - (a < 0 ? R{1} : R{0});
   const R sign_of_b = (b > 0 ? R{1} : R{0}) - (b < 0 ? R{1} : R{0});
   const R same = sign_of_a == sign_of_b ? R{1} : R{0};
-  return std::fabs(a) + std::fabs(b) >= 0 ? same : R{NAN};
+  // Not |a| + |b| >= 0, which CUDA 13.0's assembler takes to be always true.
+  return std::isnan(std::fabs(a) + std::fabs(b)) ? R{NAN} : same;
 }
 
 // Bins are 0.1 wide and centred on -1.5, -1.4, ..., 1.5, and the outer two have no outer edge. So
