@@ -1,4 +1,8 @@
 brigade_require(Catch2 Catch2::Catch2 catchorg/Catch2 v3.8.1)
+# The headers must be those of the package that was found, though both versions may be installed.
+if(Catch2_VERSION MATCHES "^2")
+  add_compile_definitions(BRIGADE_CATCH_2)
+endif()
 
 # Optimising test code costs more time than it saves.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)

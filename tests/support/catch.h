@@ -1,7 +1,7 @@
 // Catch2, version 2 or 3.
 #pragma once
 
-#if __has_include(<catch2/catch_test_macros.hpp>)
+#ifndef BRIGADE_CATCH_2
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
