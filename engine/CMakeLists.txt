@@ -18,6 +18,7 @@ add_library(brigade_engine STATIC
   core/launcher.cpp
   core/log.cpp
   core/rendezvous.cpp
+  core/system.cpp
   core/text.cpp
   core/wait.cpp
   device/host.cpp

@@ -8,6 +8,7 @@
 #include "bucket/reducer.h"
 #include "bucket/saved_plan.h"
 #include "core/process.h"
+#include "core/system.h"
 
 namespace brigade {
 

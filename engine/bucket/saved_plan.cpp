@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <unordered_map>
 
+#include "core/system.h"
 #include "core/text.h"
 
 namespace brigade {
@@ -134,17 +133,6 @@ ReducerPlan decode_plan(const std::string& text, const std::string& source) {
   } catch (const Json::exception& error) {
     throw UsageError(cat(source, " is not a plan that brigade saved: ", error.what()));
   }
-}
-
-void write_file(const std::string& path, const std::string& text) {
-  const std::string draft = cat(path, ".", std::random_device()());
-  std::ofstream file(draft);
-  file << text;
-  file.close();
-  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return;
-  const int cause = errno;
-  std::remove(draft.c_str());
-  throw UsageError(cat("cannot write ", path, ": ", describe_errno(cause), "."));
 }
 
 void ReducerPlan::save(const std::string& path) const { write_file(path, encode_plan(*this)); }

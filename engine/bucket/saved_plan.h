@@ -26,7 +26,4 @@ std::string encode_plan(const ReducerPlan& plan);
 // Throws a UsageError, which calls the text by its `source`.
 ReducerPlan decode_plan(const std::string& text, const std::string& source);
 
-// Replaces the file in one step, so that several ranks may write the same one.
-void write_file(const std::string& path, const std::string& text);
-
 }  // namespace brigade

@@ -2,11 +2,11 @@
 
 #include <brigade/error.h>
 
-#include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
 #include "core/rendezvous.h"
+#include "core/system.h"
 #include "transport/group.h"
 
 namespace brigade {
@@ -40,11 +40,6 @@ class StoreAdapter final : public Store {
 
   TorchStore store_;
 };
-
-std::string random_token() {
-  std::random_device random;
-  return cat(std::hex, random(), "-", random());
-}
 
 // Each rank asks with a random token, and rank 0 answers under that token with its own, so no old
 // answer can be taken for the new one. Rank 0 may read an old question, and therefore answers

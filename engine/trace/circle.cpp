@@ -8,9 +8,9 @@
 #include <fstream>
 #include <map>
 #include <numeric>
-#include <random>
 #include <set>
 
+#include "core/system.h"
 #include "trace/diagnosis.h"
 #include "trace/recorder.h"
 
@@ -47,11 +47,9 @@ ProcessStatus status_of(int pid) {
 
 // Equal for processes that see each other under the same pids.
 std::string process_space() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::array<char, 64> space{};
   std::ignore = readlink("/proc/self/ns/pid", space.data(), space.size() - 1);
-  return cat(std::hex, digest(cat(host_name(), boot, space.data(), getuid())));
+  return cat(std::hex, digest(cat(host_name(), boot_id(), space.data(), getuid())));
 }
 
 std::optional<RankState> state_in(const std::string& note) {
@@ -87,11 +85,6 @@ std::map<int, std::string> meet_alike(Rendezvous& rendezvous, const std::string&
 }
 
 }  // namespace
-
-std::string random_token() {
-  std::random_device random;
-  return cat(std::hex, random(), random());
-}
 
 Circle::Circle(const Membership& members, Rendezvous& rendezvous, std::string token,
                const StoreOpener& open_store)

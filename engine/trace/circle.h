@@ -23,8 +23,6 @@ namespace brigade::trace {
 // Opens a connection to the job's store that nothing else uses.
 using StoreOpener = std::function<std::shared_ptr<Store>()>;
 
-std::string random_token();
-
 class Circle {
  public:
   struct Finding {

@@ -4,11 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <filesystem>
-#include <fstream>
 #include <utility>
 
+#include "core/system.h"
 #include "trace/errand.h"
 
 namespace brigade::trace {
@@ -24,21 +23,6 @@ std::string absolute(const std::string& folder) {
   std::error_code error;
   const auto path = std::filesystem::absolute(folder, error);
   return error ? folder : path.string();
-}
-
-// A reader finds the old dump or the new one, never half of one.
-void write_file(const std::string& folder, const std::string& name, const std::string& text) {
-  std::filesystem::create_directories(folder);
-  const auto draft = cat(folder, "/.", name, ".", getpid());
-  std::ofstream file(draft);
-  file << text;
-  file.close();
-  if (!file) {
-    const int error = errno;
-    unlink(draft.c_str());
-    throw Error(describe_errno(error));
-  }
-  std::filesystem::rename(draft, cat(folder, "/", name));
 }
 
 bool is_pending(const LaneEntry& lane) {
@@ -61,12 +45,6 @@ LaneState snapshot(const LaneEntry& lane, std::span<const Task> pending) {
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 Recorder::Recorder(int rank, const Environment& environment, Log log)
     : rank_(rank),
@@ -168,7 +146,10 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
   try {
     auto written = run_errand<void>(
         [folder = folder_, name = cat("rank-", rank_, ".jsonl"),
-         text = encode_dump(state, stacks_, ring.tasks(false))] { write_file(folder, name, text); },
+         text = encode_dump(state, stacks_, ring.tasks(false))] {
+          std::filesystem::create_directories(folder);
+          write_file(cat(folder, "/", name), text);
+        },
         10s);
     if (!is_ready(written)) throw Error("the file system does not answer");
     written.get();

@@ -87,6 +87,4 @@ class Recorder {
   bool complained_ = false;
 };
 
-std::string host_name();
-
 }  // namespace brigade::trace

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/system.h"
 #include "trace/diagnosis.h"
 #include "trace/watchdog.h"
 

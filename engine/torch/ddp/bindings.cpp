@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "bucket/saved_plan.h"
+#include "core/system.h"
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
 

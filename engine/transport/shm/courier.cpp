@@ -9,7 +9,8 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <random>
+
+#include "core/system.h"
 
 namespace brigade::shm {
 namespace {
@@ -57,8 +58,7 @@ Descriptor open_socket() {
 }  // namespace
 
 Courier::Courier() : socket_(open_socket()) {
-  std::random_device random;
-  address_ = cat("brigade-", std::hex, random(), random(), random(), random());
+  address_ = cat("brigade-", random_token(), random_token());
   SocketAddress own(address_);
   const int on = 1;
   if (setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0 ||

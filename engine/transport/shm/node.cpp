@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <fstream>
 #include <random>
 
+#include "core/system.h"
 #include "transport/shm/placement.h"
 
 namespace brigade::shm {
@@ -26,10 +26,6 @@ cpu_set_t mask_of(const Greeting& greeting) {
 }
 
 Greeting greeting(const Group& group, const Courier* courier) {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
   cpu_set_t mask{};
@@ -37,8 +33,8 @@ Greeting greeting(const Group& group, const Courier* courier) {
   std::string cores(reinterpret_cast<const char*>(&mask), sizeof mask);
   cores.erase(cores.find_last_not_of('\0') + 1);
   return {name_of(group.environment.transport),
-          group.host.empty() ? host.data() : group.host,
-          boot,
+          group.host.empty() ? host_name() : group.host,
+          boot_id(),
           cat(getuid(), " ", network.st_ino),
           courier != nullptr ? courier->address() : "",
           std::to_string(std::random_device()()),
