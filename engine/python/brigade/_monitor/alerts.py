@@ -1,5 +1,7 @@
 """Words the alerts."""
 
+import dataclasses
+
 import numpy as np
 
 from brigade import _C
@@ -58,6 +60,24 @@ class Spikes:
         if (others := len(parameters) - 1) > 0:
             message += f" {others} more {'parameters' if others > 1 else 'parameter'} spiked."
         return Alert(step, "spike", name, (), message)
+
+
+class Repeats:
+    """NaN weights give the same alert for ever, so only the 1st, 10th, 100th, ... is news."""
+
+    def __init__(self) -> None:
+        self._last: object = None
+        self._count = 0
+
+    def count(self, alert: Alert | None) -> tuple[Alert | None, bool]:
+        """Takes each step's alert. Returns it, marked if it repeats, and whether it is news."""
+        key = alert and (alert.kind, alert.name, alert.ranks)
+        self._count = self._count + 1 if key and key == self._last else 1
+        self._last = key
+        if alert is not None and self._count > 1:
+            message = f"{alert} That is {self._count} steps in a row."
+            alert = dataclasses.replace(alert, message=message)
+        return alert, str(self._count).rstrip("0") == "1"
 
 
 def _describe(nans: float, infs: float) -> str:

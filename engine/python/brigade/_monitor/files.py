@@ -1,14 +1,19 @@
-"""The formats of a run's files, and a way to append to them that a full disk cannot break."""
+"""The formats of a run's files, and a way to append that survives a full disk and a kill."""
 
 import contextlib
+import csv
 import errno
 import json
+import logging
 import os
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from brigade._C import HISTOGRAM_BINS, UsageError
 from brigade._monitor.records import Record
+
+log = logging.getLogger("brigade.monitor")
 
 # Of all the files. It is kept in RUN, so that the tables are plain CSV. Without RUN it is 1.
 VERSION = 1
@@ -25,6 +30,7 @@ COLUMNS = {
     ALERTS: ["step", "kind", "name", "ranks", "message"],
 }
 
+_TAIL_BYTES = 1 << 16
 _FORMULA = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
 
 
@@ -70,6 +76,24 @@ def write_run(folder: Path, step: int) -> None:
         draft.unlink(missing_ok=True)
 
 
+def prepare(path: Path) -> int:
+    """Makes an earlier run's table fit to append to, and returns the step of its last row."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return 0
+    with path.open("r+b") as file:
+        if _header(path).startswith(file.readline(_TAIL_BYTES).replace(b"\r\n", b"\n")):
+            return _mend_end(file, len(COLUMNS[path.name]))
+    parts = parts_of(path.parent, path.name)
+    number = int(parts[-2].stem.rpartition("-")[2]) + 1 if len(parts) > 1 else 1
+    aside = path.rename(path.with_stem(f"{path.stem}-{number}"))
+    log.warning("%s was saved in another layout, so it is now %s.", path, aside.name)
+    return 0
+
+
+def append_rows(path: Path, lines: str) -> None:
+    append(path, _header(path), lines.encode(errors="backslashreplace"))
+
+
 def append(path: Path, header: bytes, data: bytes) -> None:
     """Adds all of `data`, or nothing. The header goes into a file that is empty or was deleted."""
     file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
@@ -89,3 +113,23 @@ def append(path: Path, header: bytes, data: bytes) -> None:
 
 def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _header(path: Path) -> bytes:
+    return (",".join(COLUMNS[path.name]) + "\n").encode()
+
+
+def _mend_end(file: BinaryIO, columns: int) -> int:
+    """A kill may have cut the last row short. One that only lacks its line break stays."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _TAIL_BYTES, 0))
+    *lines, rest = file.read().split(b"\n")
+    if rest:
+        fields = next(csv.reader([rest.decode(errors="replace").replace("\0", "")]), [])
+        if lines and len(fields) == columns and fields[-1] and rest.count(b'"') % 2 == 0:
+            file.write(b"\n")
+            lines.append(rest)
+        else:
+            file.truncate(size - len(rest))
+    firsts = (line.partition(b",")[0] for line in reversed(lines))
+    return next((int(first) for first in firsts if first.isdigit()), 0)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
 from brigade import _logging
 from brigade._C import MismatchError, UsageError
@@ -18,7 +17,6 @@ from brigade._ddp import wrapper as ddp
 from brigade._monitor import alerts
 from brigade._monitor.activations import Activations
 from brigade._monitor.adapters import adapter_for, unwrapped
-from brigade._monitor.adapters.base import lineage
 from brigade._monitor.gradients import Gradients, Reading
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
@@ -31,9 +29,10 @@ from brigade._monitor.records import (
     NonFiniteError,
     Record,
 )
-from brigade._monitor.roster import Roster, layers_of
+from brigade._monitor.roster import Roster
 from brigade._monitor.scaling import Scaling
 from brigade._monitor.state import State
+from brigade._monitor.wrappers import find_wrappers
 
 log = logging.getLogger("brigade.monitor")
 
@@ -83,7 +82,7 @@ class Monitor:
         if on_alert is not None and not callable(on_alert):
             raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r}.")
         _logging.adopt(log)
-        module, wrapper, engine = _find_wrappers(model)
+        module, wrapper, engine = find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
         fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
         options.require(optimizer is not None, fused is not None)
@@ -108,7 +107,7 @@ class Monitor:
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._latest: list[Block] = []
         self._warned: set[str] = set()
-        self._repeats: tuple[Any, int] = (None, 0)  # the last step's alert, and how often in a row
+        self._repeats = alerts.Repeats()
         self._spikes = alerts.Spikes(roster, spike) if spike is not None else None
         self._scaling = scaling = Scaling(
             adapter, unwrapped(optimizer), lambda: self._gradients.expect_backward(), self._skipped
@@ -150,13 +149,14 @@ class Monitor:
         """One rank writes. If it cannot, all of them raise."""
         if out is None and tensorboard:
             raise UsageError("tensorboard=True needs a folder to write to. Give out.")
-        output, outcome = None, 0
+        output = None
+        outcome: int | UsageError = 0
         if self._peers.leads and out is not None:
             try:
                 output = Output(out, tensorboard)
                 outcome = output.step
             except UsageError as error:
-                outcome = error  # type: ignore[assignment]
+                outcome = error
         outcome = next(iter(self._peers.gather(outcome).values()))
         if isinstance(outcome, UsageError):
             raise outcome
@@ -247,15 +247,10 @@ class Monitor:
                 raise NonFiniteError(alert.message)
 
     def _alert(self, alert: Alert | None) -> None:
-        """NaN weights give the same alert for ever, so the log has the 1st, 10th, 100th, ..."""
-        key = alert and (alert.kind, alert.name, alert.ranks)
-        count = self._repeats[1] + 1 if key and key == self._repeats[0] else 1
-        self._repeats = key, count
+        alert, is_news = self._repeats.count(alert)
         if alert is None:
             return
-        if count > 1:
-            alert = dataclasses.replace(alert, message=f"{alert} That is {count} steps in a row.")
-        if str(count).rstrip("0") == "1":
+        if is_news:
             if self._peers.leads or self._peers.apart:
                 log.warning("%s", alert)
             if self._output is not None:
@@ -290,23 +285,6 @@ class Monitor:
             "step %d: %s is missing for %s%s, so there is no record of %s. This is said once.",
             *(block.step, cause, block.names[missing[0]], others, block.kind),
         )
-
-
-def _find_wrappers(model: Any) -> tuple[nn.Module, Any, Any]:
-    """The user's own module, its DistributedDataParallel, and its DeepSpeed engine."""
-    chunks = model if isinstance(model, list | tuple) and model else [model]
-    if strange := [chunk for chunk in chunks if not isinstance(chunk, nn.Module)]:
-        raise UsageError(f"the model must be a torch.nn.Module, not {type(strange[0]).__name__}.")
-    if len(chunks) > 1:
-        return nn.ModuleList(layers_of(chunk)[-1] for chunk in chunks), None, None
-    layers = layers_of(chunks[0])
-    wrapper = next((layer for layer in layers if isinstance(layer, TorchDDP)), None)
-    engine = next(
-        (layer for layer in layers if "deepspeed.DeepSpeedEngine" in lineage(layer)), None
-    )
-    wrapper = wrapper or ddp.wrapper_of(layers[-1])
-    # The wrapper's reducer knows the parameters by their names in the module that it was given.
-    return layers[-1] if wrapper is None else wrapper.module, wrapper, engine
 
 
 def _require_equal(peers: Peers, options: Options) -> None:

@@ -1,6 +1,5 @@
 """Writes a run's files, off the training thread."""
 
-import csv
 import functools
 import logging
 import os
@@ -20,8 +19,6 @@ _GATHER = 0.5
 # A disk that cannot keep up must not fill the memory, nor hold training for ever.
 _MOST_WAITING_ROWS = 2_000_000
 _PATIENCE = 120
-
-_TAIL_BYTES = 1 << 16
 
 
 class Output:
@@ -46,7 +43,7 @@ class Output:
             self._folder.mkdir(parents=True, exist_ok=True)
             self.step = files.read_run(self._folder)
             self.step = max(self.step, self._prepare(files.STATS))
-            self._append(files.STATS, "")
+            files.append_rows(self._folder / files.STATS, "")
             files.write_run(self._folder, self.step)
         except OSError as error:
             if not files.is_full(error):
@@ -145,52 +142,17 @@ class Output:
             self._folder.mkdir(parents=True, exist_ok=True)
             if name not in self._prepared:
                 self._prepare(name)
-            self._append(name, lines)
-
-    def _append(self, name: str, lines: str) -> None:
-        files.append(self._folder / name, _header(name), lines.encode(errors="backslashreplace"))
+            files.append_rows(self._folder / name, lines)
 
     def _prepare(self, name: str) -> int:
-        """Makes an earlier run's file fit to append to, and returns the step of its last row."""
-        path = self._folder / name
-        step = 0
-        if path.is_file() and path.stat().st_size > 0:
-            with path.open("r+b") as file:
-                first = file.readline(_TAIL_BYTES)
-                ours = _header(name).startswith(first.replace(b"\r\n", b"\n"))
-                step = _mend_end(file, len(files.COLUMNS[name])) if ours else 0
-            if not ours:
-                parts = files.parts_of(self._folder, name)
-                number = int(parts[-2].stem.rpartition("-")[2]) + 1 if len(parts) > 1 else 1
-                aside = path.rename(path.with_stem(f"{path.stem}-{number}"))
-                log.warning("%s was saved in another layout, so it is now %s.", path, aside.name)
+        step = files.prepare(self._folder / name)
         self._prepared.add(name)
         return step
-
-
-def _header(name: str) -> bytes:
-    return (",".join(files.COLUMNS[name]) + "\n").encode()
 
 
 def _alert_line(alert: Alert) -> str:
     texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
     return f"{alert.step},{','.join(map(files.cell, texts))}\n"
-
-
-def _mend_end(file: Any, columns: int) -> int:
-    """A kill may have cut the last row short. One that only lacks its line break stays."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _TAIL_BYTES, 0))
-    *lines, rest = file.read().split(b"\n")
-    if rest:
-        fields = next(csv.reader([rest.decode(errors="replace").replace("\0", "")]), [])
-        if lines and len(fields) == columns and fields[-1] and rest.count(b'"') % 2 == 0:
-            file.write(b"\n")
-            lines.append(rest)
-        else:
-            file.truncate(size - len(rest))
-    firsts = (line.partition(b",")[0] for line in reversed(lines))
-    return next((int(first) for first in firsts if first.isdigit()), 0)
 
 
 def _board() -> Any:

@@ -3,38 +3,18 @@
 import dataclasses
 import difflib
 import fnmatch
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.nn.parallel.distributed import DistributedDataParallel
 
 from brigade._C import MismatchError, UsageError
-from brigade._monitor.adapters.base import Adapter, lineage
+from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import WHOLE_MODEL, Array
-
-_WRAPPERS = {"deepspeed.DeepSpeedEngine", "megatron._BaseDataParallel", "megatron.Float16Module"}
-_WRAPPER_PARTS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The model, what that wraps, and so on down to the user's own module."""
-    if "_orig_mod" in model._modules:
-        return [model, *layers_of(model.get_submodule("_orig_mod"))]
-    if isinstance(model, DistributedDataParallel | nn.DataParallel) or _WRAPPERS & {
-        *lineage(model)
-    }:
-        return [model, *layers_of(model.get_submodule("module"))]
-    return [model]
-
-
-def plain(path: str) -> str:
-    """The name that it had before torch.compile or a checkpoint wrapped a part of the model."""
-    return _WRAPPER_PARTS.sub("", path).removesuffix(".")
+from brigade._monitor.wrappers import plain
 
 
 @dataclasses.dataclass
