@@ -21,46 +21,52 @@ struct Gpu::State {
   State& operator=(const State&) = delete;
   ~State() {
     const Current current(gpu);
-    for (cudaEvent_t event : spare_events) cudaEventDestroy(event);
-    for (cudaEvent_t event : spare_timers) cudaEventDestroy(event);
-  }
-
-  cudaEvent_t take_event(std::vector<cudaEvent_t>& spare, unsigned flags) {
-    const std::lock_guard lock(mutex);
-    cudaEvent_t event = nullptr;
-    if (spare.empty()) {
-      check(cudaEventCreateWithFlags(&event, flags), gpu, "make an event");
-    } else {
-      event = spare.back();
-      spare.pop_back();
-    }
-    return event;
+    for (const auto& [flags, events] : spare_events)
+      std::ranges::for_each(events, cudaEventDestroy);
   }
 
   const int gpu;
   const Patience patience;
   Fault fault;
   std::mutex mutex;
-  std::vector<cudaEvent_t> spare_events;
-  std::vector<cudaEvent_t> spare_timers;
+  std::map<unsigned, std::vector<cudaEvent_t>> spare_events;               // by flags
   std::map<std::size_t, std::vector<std::shared_ptr<void>>> spare_tables;  // by capacity
 };
 
-// A recorded event. A stream's wait holds the record that it was given, so the event can go back to
-// the pool, and be recorded again, while that wait is still queued.
-class Gpu::Mark final : public Event {
+// An event of the pool. A stream's wait holds the record that it was given, so
+// the event can go back to the pool, and be recorded again, while that wait is still queued.
+class Gpu::Pooled {
  public:
-  explicit Mark(std::shared_ptr<State> state)
-      : state_(std::move(state)),
-        event_(state_->take_event(state_->spare_events, cudaEventDisableTiming)) {}
-  Mark(const Mark&) = delete;
-  Mark& operator=(const Mark&) = delete;
-  ~Mark() override {
-    const std::lock_guard lock(state_->mutex);
-    state_->spare_events.push_back(event_);
+  Pooled(const Pooled&) = delete;
+  Pooled& operator=(const Pooled&) = delete;
+
+  void record(Stream stream) const {
+    check(cudaEventRecord(event_, native(stream)), state_->gpu, "record an event");
   }
 
-  cudaEvent_t event() const { return event_; }
+ protected:
+  Pooled(std::shared_ptr<State> state, unsigned flags) : state_(std::move(state)), flags_(flags) {
+    const std::lock_guard lock(state_->mutex);
+    if (auto& spare = state_->spare_events[flags]; spare.empty()) {
+      check(cudaEventCreateWithFlags(&event_, flags), state_->gpu, "make an event");
+    } else {
+      event_ = spare.back();
+      spare.pop_back();
+    }
+  }
+  ~Pooled() {
+    const std::lock_guard lock(state_->mutex);
+    state_->spare_events[flags_].push_back(event_);
+  }
+
+  std::shared_ptr<State> state_;
+  unsigned flags_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class Gpu::Mark final : public Event, public Pooled {
+ public:
+  explicit Mark(std::shared_ptr<State> state) : Pooled(std::move(state), cudaEventDisableTiming) {}
 
   bool done() override {
     if (passed_) return true;
@@ -86,24 +92,12 @@ class Gpu::Mark final : public Event {
   }
 
  private:
-  std::shared_ptr<State> state_;
-  cudaEvent_t event_;
   std::atomic<bool> passed_{false};
 };
 
-class Gpu::TimedMark final : public Timer {
+class Gpu::TimedMark final : public Timer, public Pooled {
  public:
-  explicit TimedMark(std::shared_ptr<State> state)
-      : state_(std::move(state)),
-        event_(state_->take_event(state_->spare_timers, cudaEventDefault)) {}
-  TimedMark(const TimedMark&) = delete;
-  TimedMark& operator=(const TimedMark&) = delete;
-  ~TimedMark() override {
-    const std::lock_guard lock(state_->mutex);
-    state_->spare_timers.push_back(event_);
-  }
-
-  cudaEvent_t event() const { return event_; }
+  explicit TimedMark(std::shared_ptr<State> state) : Pooled(std::move(state), cudaEventDefault) {}
 
   bool passed() override {
     const Current current(state_->gpu);
@@ -117,10 +111,6 @@ class Gpu::TimedMark final : public Timer {
     return std::chrono::round<Clock::duration>(
         std::chrono::duration<double, std::milli>(milliseconds));
   }
-
- private:
-  std::shared_ptr<State> state_;
-  cudaEvent_t event_;
 };
 
 Gpu::Gpu(int index, const Patience& patience, std::function<void()> release_cache)
@@ -216,14 +206,14 @@ EventPtr Gpu::record(Stream stream) {
         "the model alone, as torch.cuda.make_graphed_callables does.");
   }
   auto mark = std::make_shared<Mark>(state_);
-  check(cudaEventRecord(mark->event(), native(stream)), index_, "record an event");
+  mark->record(stream);
   return mark;
 }
 
 std::shared_ptr<Timer> Gpu::time(Stream stream) {
   const Current current(index_);
   auto mark = std::make_shared<TimedMark>(state_);
-  check(cudaEventRecord(mark->event(), native(stream)), index_, "record an event");
+  mark->record(stream);
   return mark;
 }
 

@@ -50,6 +50,7 @@ class Gpu final : public Device {
 
  private:
   struct State;
+  class Pooled;
   class Mark;
   class TimedMark;
 
