@@ -28,6 +28,11 @@ void relax() {
 #endif
 }
 
+// A yield hands a thread that computes a whole time slice, where a sleeper would have been woken
+// ahead of it. So after one slow yield, this thread sleeps instead for a while.
+constexpr Clock::duration slow_yield = 1ms;
+constexpr Clock::duration crowded_time = 100ms;
+
 void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fault) {
   Clock::time_point idle_since{};
   Clock::time_point interrupt_checked{};
@@ -43,14 +48,12 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
       const auto idle = now - idle_since;
       if (idle < spin_time) {
         relax();
-      } else if (idle < yield_time) {
-        std::this_thread::yield();
       } else if (idle >= patience.timeout) {
         const std::string lateness = awaited.lateness();
         throw TimeoutError(cat(lateness, " within ", describe_seconds(patience.timeout),
                                ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
                                patience.explanation()));
-      } else {
+      } else if (idle >= yield_time || !try_yield()) {
         awaited.sleep(idle, longest_sleep);
       }
       if (patience.interrupt && now - interrupt_checked >= longest_sleep) {
@@ -63,6 +66,15 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
 }
 
 }  // namespace
+
+bool try_yield() {
+  thread_local Clock::time_point crowded_until{};
+  const auto start = Clock::now();
+  if (start < crowded_until) return false;
+  std::this_thread::yield();
+  if (const auto end = Clock::now(); end - start > slow_yield) crowded_until = end + crowded_time;
+  return true;
+}
 
 Patience Patience::checking(std::function<void()> check) const {
   Patience result = *this;

@@ -46,6 +46,10 @@ class Fault {
 
 std::string message_of(const std::exception_ptr& error);
 
+// Lets other threads run for a moment. Returns false if they are too busy to give the core back,
+// and the caller had better sleep.
+bool try_yield();
+
 enum class Poll : std::uint8_t { idle, progressed, done };
 
 // Something to wait for.

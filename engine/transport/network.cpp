@@ -1,7 +1,6 @@
 #include "transport/network.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 namespace brigade {
@@ -28,7 +27,7 @@ class AwaitedRequest final : public Awaited {
     if (request_.sleep(limit)) return;
     if (phase_ == Phase::arrival)
       return Awaited::sleep(idle, std::min<Clock::duration>(limit, 5ms));
-    if (Clock::now() - moved_ < 200us && idle < 10s) return std::this_thread::yield();
+    if (Clock::now() - moved_ < 200us && idle < 10s && try_yield()) return;
     Awaited::sleep(idle / 8, std::min<Clock::duration>(limit, 2ms));
   }
 

@@ -36,7 +36,7 @@ case ${1-} in
       mpirun)
         export OMPI_MCA_oob_tcp_if_include=wire OMPI_MCA_btl=self,vader,tcp
         exec mpirun --mca plm_rsh_agent "$self second" --host "localhost:$here,10.9.0.2:$there" \
-          --bind-to none --mca mpi_yield_when_idle 1 "$@"
+          --bind-to none "$@"
         ;;
       torchrun)
         torchrun=("$1" -m torch.distributed.run --nnodes 2 --master-addr 10.9.0.1)

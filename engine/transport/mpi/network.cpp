@@ -15,6 +15,12 @@ namespace {
 // MPI counts in int, so no message is larger than this.
 constexpr std::size_t most_bytes = 1 << 30;
 
+// Over TCP, Open MPI sends a message of under 64 KiB at once. A longer one waits for the receiver's
+// answer, which queues behind the data on a busy link and needs both threads to be awake. So a
+// message to one peer goes in short pieces, unless it is long enough to be worth that wait.
+constexpr std::size_t eager_bytes = 63 << 10;
+constexpr std::size_t most_eager = 8;
+
 // Every channel has a thread. None of our calls waits, so one lock makes MPI_THREAD_SERIALIZED do.
 std::unique_lock<std::mutex> enter_mpi() {
   static std::mutex mutex;
@@ -42,9 +48,11 @@ class Requests final : public Request {
   void add(int peer, std::size_t bytes, const Start& start) {
     const auto lock = enter_mpi();
     if (finalized()) throw UsageError("MPI was finalized while a reducer was still in use.");
-    for (std::size_t offset = 0; offset < bytes; offset += most_bytes) {
+    const std::size_t piece =
+        peer >= 0 && bytes <= most_eager * eager_bytes ? eager_bytes : most_bytes;
+    for (std::size_t offset = 0; offset < bytes; offset += piece) {
       peers_.push_back(peer);
-      const auto size = static_cast<int>(std::min(most_bytes, bytes - offset));
+      const auto size = static_cast<int>(std::min(piece, bytes - offset));
       check(start(offset, size, &requests_.emplace_back()));
     }
   }
