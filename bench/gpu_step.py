@@ -85,25 +85,33 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
             m, process_group=nccl, gradient_as_bucket_view=True
         ),
         "brigade": brigade.DistributedDataParallel,
+        "no averaging": lambda m: m,
     }
     memory = {label: peak_bytes(wrap, module, batch) for label, wrap in wraps.items()}
     trainers = {label: Trainer(wrap, module, batch) for label, wrap in wraps.items()}
+    watched = trainers["brigade, monitored"] = Trainer(wraps["brigade"], module, batch)
+    monitor = brigade.Monitor(watched.model, watched.optimizer)
     expected = trainers["stock"].first_gradient
     error = (trainers["brigade"].first_gradient - expected).norm() / expected.norm()
     if not error < 1e-2:  # cuDNN's sums are not repeatable
         raise SystemExit(f"{name}: brigade's gradient differs from stock DDP's by {error:.1e}")
 
-    times: dict[str, list[float]] = {label: [] for label in wraps}
+    times: dict[str, list[float]] = {label: [] for label in trainers}
     order = random.Random(0)  # the same on every rank
     for _ in range(rounds + 1):
-        for label in order.sample(list(wraps), len(wraps)):
+        for label in order.sample(list(trainers), len(trainers)):
             times[label].append(trainers[label].seconds())
+    monitor.close()
     medians = {label: statistics.median(seconds[1:]) for label, seconds in times.items()}
     if dist.get_rank() == 0:
         print(f"\n{name}, {dist.get_world_size()} ranks; gradients agree within {error:.1e}")
         for label, median in medians.items():
-            ratio = median / medians["stock"]
-            print(f"{label:20}{median * 1e3:9.2f} ms{ratio:7.3f} x{memory[label] / 2**20:8.0f} MiB")
+            low, _, high = statistics.quantiles(times[label][1:])
+            peak = f"{memory[label] / 2**20:8.0f} MiB" if label in memory else ""
+            print(
+                f"{label:20}{median * 1e3:9.2f} +- {(high - low) / 2 * 1e3:4.2f} ms"
+                f"{median / medians['stock']:7.3f} x{peak}"
+            )
 
 
 def main() -> None:
@@ -114,8 +122,8 @@ def main() -> None:
     parser.add_argument("--model", choices=models, default="transformer")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be positive, not {arguments.rounds}")
+    if arguments.rounds < 2:
+        parser.error(f"--rounds must be 2 or more, not {arguments.rounds}")
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU here")
 

@@ -31,7 +31,7 @@ brigade_test(engine
   core/environment_test.cpp
   core/launcher_test.cpp
   support/host_platforms.cpp
-  torch/queue_test.cpp ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp  # it needs no torch
+  backend/queue_test.cpp ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp  # it needs no torch
   trace/trace_test.cpp
   transport/hierarchical_test.cpp
   transport/host_test.cpp
@@ -41,7 +41,7 @@ if(BRIGADE_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
 
-# The ranks that tests/python/test_hangs_native.py starts.
+# The ranks that tests/trace/test_hangs_native.py starts.
 if(NOT BRIGADE_SANITIZE)
   add_executable(troubled-rank trace/troubled_rank.cpp)
   target_include_directories(troubled-rank PRIVATE .)

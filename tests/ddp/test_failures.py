@@ -171,7 +171,7 @@ BAD_OPTIONS = [
 
 def test_bad_options_are_refused_at_construction_without_waiting_for_peers():
     def check():
-        sharded = distribute_module(Net(), dist.init_device_mesh("cpu", (2,)))
+        sharded = distribute_module(Net(), dist.init_device_mesh(ranks.DEVICE, (2,)))
         if dist.get_rank() == 0:
             for options, words in BAD_OPTIONS:
                 with pytest.raises(brigade.UsageError, match=words):

@@ -70,7 +70,7 @@ def test_positional_arguments_a_subgroup_and_a_device_mesh():
     def scenario(wrap):
         groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
         positional = wrap(normed(), None, None, 0, True, True, groups[dist.get_rank() % 2], 1)
-        mesh = dist.init_device_mesh("cpu", (4,))
+        mesh = dist.init_device_mesh(ranks.DEVICE, (4,))
         return evaluated(train(positional)), evaluated(train(wrap(normed(), device_mesh=mesh)))
 
     compare(scenario, 4)

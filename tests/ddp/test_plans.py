@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
+from support.oracle import data
 from torch import nn
 
 import brigade
@@ -22,7 +23,7 @@ def network(width=6):
 
 
 def batch(step, rank):
-    return torch.randn(3, 4, dtype=torch.float64, generator=torch.manual_seed(10 * step + rank))
+    return data(step, rank, shape=(3, 4))
 
 
 def train_beside_one_process(wrapper, alone, steps):

@@ -112,11 +112,11 @@ def test_an_overflow_on_one_rank_makes_every_scaler_skip_the_step(transport):
     def check():
         model = DDP(Net(dtype=torch.float32), wire_dtype=torch.float16)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        scaler = torch.amp.GradScaler(ranks.DEVICE, init_scale=8)
         for step in range(3):
             before = model.module.a.weight.clone()
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(ranks.DEVICE, torch.float16):
                 loss = model(data(dist.get_rank(), step).float()).float().mean()
             scaler.scale(loss * (1e9 if (step, dist.get_rank()) == (1, 1) else 1)).backward()
             scaler.step(optimizer)

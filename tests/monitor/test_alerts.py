@@ -15,7 +15,7 @@ import brigade
 def fully_sharded(model):
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fully_shard(model, mesh=dist.init_device_mesh(ranks.DEVICE, (dist.get_world_size(),)))
 
 
 WRAPPERS = {
@@ -142,7 +142,7 @@ def test_a_lasting_nan_reaches_the_callback_at_each_step_and_the_log_seldom():
 
 def test_a_nan_that_no_loss_scale_cures_is_an_alarm():
     model = Known()
-    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 4)
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler(ranks.DEVICE, 4)
     with brigade.Monitor(model, optimizer, on_nonfinite="raise"):
         with pytest.raises(brigade.NonFiniteError, match=r"step 1: rank 0 .* b\.weight"):
             for _ in range(10):

@@ -21,7 +21,7 @@ EVERYTHING = ("grad", *STATE_KINDS)
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = dist.init_device_mesh(ranks.DEVICE, (dist.get_world_size(),))
     fully_shard(model.a, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -105,7 +105,7 @@ def test_replicas_of_shards_count_once(tmp_path):
     def work():
         from torch.distributed.fsdp import fully_shard
 
-        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        mesh = dist.init_device_mesh(ranks.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
         model = fully_shard(nn.Linear(5, 3), mesh=mesh)
         optimizer = torch.optim.Adam(model.parameters())
         monitor = brigade.Monitor(model, optimizer, watch=["grad", "exp_avg"])
@@ -214,7 +214,7 @@ def test_grad_scalers_scale_is_divided_out_and_its_overflows_are_no_alarm(tmp_pa
             for unscales in (False, True):
                 print(setup, unscales)
                 model, optimizer, _ = build(setup)
-                scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+                scaler = torch.amp.GradScaler(ranks.DEVICE, init_scale=1024, growth_interval=2)
                 alerts = []
                 options = {"eps": 0.05, "on_nonfinite": "raise", "on_alert": alerts.append}
                 monitor = brigade.Monitor(model, optimizer, watch=EVERYTHING, **options)
@@ -243,7 +243,7 @@ def test_grad_scalers_scale_is_divided_out_and_its_overflows_are_no_alarm(tmp_pa
 def test_another_models_scaler_is_not_taken_for_ours():
     model, other = Known(), nn.Linear(2, 2)
     optimizer, theirs = torch.optim.Adam(model.groups()), torch.optim.SGD(other.parameters())
-    scaler, reference = torch.amp.GradScaler("cpu"), monitoring.Reference()
+    scaler, reference = torch.amp.GradScaler(ranks.DEVICE), monitoring.Reference()
     with brigade.Monitor(model, optimizer) as monitor:
         for step in (1, 2):
             scaler.scale(other(torch.ones(2)).sum()).backward()
@@ -261,7 +261,7 @@ def test_activations_cover_each_training_call_once(reentrant):
         model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(inplace=True), nn.Linear(6, 3))
         twin = copy.deepcopy(model).double()
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
-        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        scaler = torch.amp.GradScaler(ranks.DEVICE, init_scale=8)
         monitor = brigade.Monitor(
             model, optimizer, watch=["activation", "activation_grad"], every=2
         )

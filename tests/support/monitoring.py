@@ -119,10 +119,14 @@ GROUPS = [
 ]
 
 
+def generator(seed):
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
 def known_gradient(name, step, rank, shape=None):
     """Its mean over 2 or 3 ranks is exact in 16 bits. Some elements are always 0."""
     shape = shape or SHAPES[name]
-    seeded = torch.Generator().manual_seed(step * 1000 + ord(name))
+    seeded = generator(step * 1000 + ord(name))
     signs = torch.randint(-1, 2, shape, generator=seeded)
     sizes = torch.randint(1, 12, (3, *shape), generator=seeded)[rank]
     alive = torch.arange(math.prod(shape)).view(shape) % 7 != 3
@@ -133,7 +137,7 @@ class Term(nn.Module):
     def __init__(self, name):
         super().__init__()
         self.name = name
-        seeded = torch.Generator().manual_seed(ord(name))
+        seeded = generator(ord(name))
         self.weight = nn.Parameter(torch.randint(-64, 64, SHAPES[name], generator=seeded) / 64)
 
     def forward(self, total, step, poison):

@@ -41,7 +41,8 @@ class Net(nn.Module):
 
 def data(*seed, shape=(3, 6), dtype=torch.float64):
     generator = torch.Generator().manual_seed(hash(seed) % 2**31)
-    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+    values = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    return values.to(torch.get_default_device(), dtype)
 
 
 def check_rule_one(script, units=None):

@@ -22,6 +22,9 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+# With TEST_DEVICE=cuda, the tensors that a rank makes are on its GPU, unless it says otherwise.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
 _server = multiprocessing.get_context("forkserver")
 # An optimizer imports torch._dynamo, which takes as long as torch itself.
 _server.set_forkserver_preload(["torch._dynamo", "brigade", "pytest", __name__])
@@ -36,6 +39,14 @@ class Died:
 
 class RemoteTraceback(Exception):
     """The cause of an exception that a rank raised: where it did so."""
+
+
+def take_gpu():
+    """Gives this rank a GPU of its own, or a share of one."""
+    rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
+    if gpus < int(os.environ["WORLD_SIZE"]):  # NCCL shares a card only between "hosts"
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(rank % gpus)
 
 
 def outcomes(function, size, *args, backend="brigade", env=None, timeout=30, deadline=120):
@@ -128,6 +139,9 @@ def _be_rank(job, rank, size, backend, store, timeout, environment, pipe, output
     torch.manual_seed(0)
     dist.set_debug_level_from_env()
     try:
+        if DEVICE == "cuda":
+            take_gpu()
+            torch.set_default_device(DEVICE)
         function, args = cloudpickle.loads(job)
         if backend is not None:
             dist.init_process_group(

@@ -1,7 +1,6 @@
 """The wrapper on real GPUs. Where there is only one, the ranks share it."""
 
 import copy
-import os
 import re
 import sys
 import time
@@ -28,9 +27,7 @@ GPU = "cuda"
 
 def on_gpus(function, size=2, **options):
     def rank():
-        if torch.cuda.device_count() < size:  # NCCL shares a card only between "hosts"
-            os.environ.update(NCCL_HOSTID=f"rank-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
-        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        ranks.take_gpu()
         return function()
 
     return ranks.run(rank, size, **{"timeout": 60, **options})
@@ -144,8 +141,55 @@ def on_a_slow_side_stream(wrap, rank):
         side.wait_stream(torch.cuda.current_stream())
 
 
+def in_a_cuda_graph(wrap, rank):
+    """The graph owns the gradients' memory, and writes to it at each replay."""
+    net = Net().to(GPU)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        model = wrap(net, bucket_tensors=2)
+    torch.cuda.current_stream().wait_stream(side)
+    torch.cuda.make_graphed_callables(net, (batch(0),))
+    for step in range(3):
+        model.zero_grad()
+        model(batch(step, rank)).sum().backward()
+        yield net
+
+
+def compiled_into_cuda_graphs(wrap, rank):
+    net = Net().to(GPU)
+    model = wrap(net, bucket_tensors=2)
+    if isinstance(model, StockDDP):
+        model = torch.compile(model, mode="reduce-overhead")
+    for step in range(4):
+        model.zero_grad()
+        model(batch(step, rank)).sum().backward()
+        yield net
+
+
+def half_on_the_host(wrap, rank):
+    net = Net()
+    net.b.to(GPU)
+    model = wrap(net, bucket_tensors=1)
+    for step in range(3):
+        model.zero_grad()
+        model(
+            data(step, rank), lambda net, x: net.c(net.b(net.a(x).to(GPU)).cpu())
+        ).sum().backward()
+        yield net
+
+
 @pytest.mark.parametrize(
-    "script", [skipping_layers, accumulating, arriving_late, two_models, on_a_slow_side_stream]
+    "script",
+    [
+        skipping_layers,
+        accumulating,
+        arriving_late,
+        two_models,
+        on_a_slow_side_stream,
+        in_a_cuda_graph,
+        compiled_into_cuda_graphs,
+        half_on_the_host,
+    ],
 )
 def test_gradients_are_the_mean(script):
     on_gpus(lambda: check_rule_one(script))
@@ -167,6 +211,77 @@ def test_a_16_bit_mean_loses_nothing_on_the_way(dtype, values, accumulate, mean)
         return layer.weight.grad.unique().tolist()
 
     assert on_gpus(rank, len(values)) == [[mean]] * len(values)
+
+
+def test_mixed_precision_and_channels_last_match_stock_ddp():
+    def weights(wrap):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3)
+        model = wrap(nn.Sequential(*layers).to(GPU, memory_format=torch.channels_last))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler = torch.amp.GradScaler(init_scale=2.0**22)
+        for step in range(12):
+            optimizer.zero_grad()
+            with torch.autocast(GPU):
+                images = batch(step, dist.get_rank(), shape=(2, 8, 9, 9), dtype=torch.float32)
+                loss = model(images).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert 2.0**10 < scaler.get_scale() < 2.0**22  # some steps overflowed, and some did not
+        return model.state_dict()
+
+    def rank():
+        torch.backends.cudnn.deterministic = True
+        torch.testing.assert_close(weights(brigade.DistributedDataParallel), weights(StockDDP))
+
+    on_gpus(rank)
+
+
+def every_collective(group, wait, layout):
+    """What each call leaves in its tensors, which `layout` has made."""
+    rank, results = dist.get_rank(), []
+
+    def call(function, *shapes, **options):
+        tensors = [
+            [layout(batch(rank, i, k, shape=shape[0])) for k in range(2)]
+            if isinstance(shape, list)
+            else layout(batch(rank, i, shape=shape))
+            for i, shape in enumerate(shapes)
+        ]
+        delay()
+        work = function(*tensors, **options, group=group, async_op=not wait)
+        if not wait:
+            work.wait()
+        results.append(copy.deepcopy(tensors[0]))
+
+    half, whole = (2, 5), (4, 5)
+    call(dist.all_reduce, whole)
+    call(dist.all_reduce, whole, op=dist.ReduceOp.MAX)
+    call(dist.broadcast, whole, src=1)
+    call(dist.reduce, whole, dst=0)
+    call(dist.all_gather, [half], half)
+    call(dist.all_gather_into_tensor, whole, half)
+    call(dist.reduce_scatter, half, [half])
+    call(dist.reduce_scatter_tensor, half, whole)
+    call(dist.all_to_all, [half], [half])
+    call(dist.all_to_all_single, whole, whole)
+    sent, received = layout(batch(rank)), layout(batch(7))
+    exchange = [(dist.isend, sent), (dist.irecv, received)]
+    for work in dist.batch_isend_irecv([dist.P2POp(*p, 1 - rank, group) for p in exchange]):
+        work.wait()
+    return [*results, received]
+
+
+def test_the_backends_collectives_match_nccls_also_on_strided_tensors():
+    def rank():
+        expected = every_collective(dist.new_group(backend="nccl"), True, torch.clone)
+        for wait in (True, False):
+            for layout in (torch.clone, lambda tensor: tensor.T.contiguous().T):
+                actual = every_collective(None, wait, layout)
+                torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    on_gpus(rank)
 
 
 def test_kept_gradients_never_change():
