@@ -29,7 +29,8 @@ void relax() {
 }
 
 // A yield hands a thread that computes a whole time slice, where a sleeper would have been woken
-// ahead of it. So after one slow yield, this thread sleeps instead for a while.
+// ahead of it. So after one slow yield, a waiter beside it sleeps instead for a while. Among ranks
+// that only wait for each other, the wake-ups would cost more than they save.
 constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
@@ -53,7 +54,7 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
         throw TimeoutError(cat(lateness, " within ", describe_seconds(patience.timeout),
                                ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
                                patience.explanation()));
-      } else if (idle >= yield_time || !try_yield()) {
+      } else if (idle >= yield_time || !patience.try_yield()) {
         awaited.sleep(idle, longest_sleep);
       }
       if (patience.interrupt && now - interrupt_checked >= longest_sleep) {
@@ -67,7 +68,11 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
 
 }  // namespace
 
-bool try_yield() {
+bool Patience::try_yield() const {
+  if (!beside_compute) {
+    std::this_thread::yield();
+    return true;
+  }
   thread_local Clock::time_point crowded_until{};
   const auto start = Clock::now();
   if (start < crowded_until) return false;

@@ -24,7 +24,11 @@ struct Patience {
   std::function<void()> interrupt{};
   // Asks the peers why a wait has failed. The answer follows the error's message.
   std::function<std::string()> explain{};
+  // The waiter may share its core with a thread that computes, and not just with one that waits.
+  bool beside_compute = false;
 
+  // Lets other threads run for a moment. Returns false if the waiter had better sleep.
+  bool try_yield() const;
   std::string explanation() const { return explain ? explain() : std::string(); }
   // The same, but a long wait also calls `check` now and then.
   Patience checking(std::function<void()> check) const;
@@ -45,10 +49,6 @@ class Fault {
 };
 
 std::string message_of(const std::exception_ptr& error);
-
-// Lets other threads run for a moment. Returns false if they are too busy to give the core back,
-// and the caller had better sleep.
-bool try_yield();
 
 enum class Poll : std::uint8_t { idle, progressed, done };
 

@@ -11,8 +11,9 @@ using namespace std::chrono_literals;
 class AwaitedRequest final : public Awaited {
  public:
   AwaitedRequest(Request& request, Phase phase,
-                 const std::function<std::string(std::span<const int>)>& lateness)
-      : request_(request), phase_(phase), lateness_(lateness) {}
+                 const std::function<std::string(std::span<const int>)>& lateness,
+                 const Patience& patience)
+      : request_(request), phase_(phase), lateness_(lateness), patience_(patience) {}
 
   Poll poll() override {
     const auto start = Clock::now();
@@ -27,7 +28,7 @@ class AwaitedRequest final : public Awaited {
     if (request_.sleep(limit)) return;
     if (phase_ == Phase::arrival)
       return Awaited::sleep(idle, std::min<Clock::duration>(limit, 5ms));
-    if (Clock::now() - moved_ < 200us && idle < 10s && try_yield()) return;
+    if (Clock::now() - moved_ < 200us && idle < 10s && patience_.try_yield()) return;
     Awaited::sleep(idle / 8, std::min<Clock::duration>(limit, 2ms));
   }
 
@@ -37,6 +38,7 @@ class AwaitedRequest final : public Awaited {
   Request& request_;
   Phase phase_;
   const std::function<std::string(std::span<const int>)>& lateness_;
+  const Patience& patience_;
   Clock::time_point moved_ = Clock::now();
 };
 
@@ -86,7 +88,7 @@ class NetworkRendezvous final : public Rendezvous {
 void wait_for(Request& request, Phase phase,
               const std::function<std::string(std::span<const int>)>& lateness,
               const Patience& patience, Fault& fault) {
-  AwaitedRequest awaited(request, phase, lateness);
+  AwaitedRequest awaited(request, phase, lateness, patience);
   wait(awaited, patience, fault);
 }
 

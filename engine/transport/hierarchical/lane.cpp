@@ -46,12 +46,14 @@ Lane::Lane(Membership members, shm::Pipeline& neighbours, std::size_t most_gathe
 
 // A long wait on the network also ends if this rank is aborted, or one of its host's fails.
 Patience Lane::watchful() {
-  return {members_.patience.timeout + grace,
-          [this] {
-            device_.fault().check();
-            neighbours_.check_standing(header_);
-          },
-          members_.patience.explain};
+  return {.timeout = members_.patience.timeout + grace,
+          .interrupt =
+              [this] {
+                device_.fault().check();
+                neighbours_.check_standing(header_);
+              },
+          .explain = members_.patience.explain,
+          .beside_compute = true};
 }
 
 int Lane::announce(const Header& header, bool has_root) {
