@@ -38,6 +38,7 @@ def assert_next_step_is_right(model):
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.any_device
 def test_when_backward_raises_every_rank_raises_and_the_next_step_is_right(transport):
     def plain(net, x):
         return net.d(net.c(Explode.apply(net.a(x))))

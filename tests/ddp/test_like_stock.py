@@ -62,6 +62,7 @@ def compare(scenario, size=2, backend="gloo", **tolerance):
     ],
     ids=str,
 )
+@pytest.mark.any_device
 def test_weights_and_buffers(options):
     compare(lambda wrap: evaluated(train(wrap(normed(), **options))), 3)
 
@@ -85,6 +86,7 @@ def test_ignored_parameters_and_buffers_stay_each_ranks_own():
     compare(scenario)
 
 
+@pytest.mark.any_device
 def test_two_forwards_through_batchnorm_and_one_backward():
     def check():
         model = brigade.DistributedDataParallel(normed())
@@ -132,6 +134,7 @@ def test_odd_buffers_are_broadcast():
     ranks.run(check, 2, backend="gloo")
 
 
+@pytest.mark.any_device
 def test_copies_and_pickles_train_on():
     def scenario(wrap):
         model = train(wrap(normed()), 2)
@@ -160,6 +163,7 @@ def test_compile():
     compare(lambda wrap: evaluated(train(torch.compile(wrap(normed()), backend="aot_eager"))))
 
 
+@pytest.mark.any_device
 def test_zero_redundancy_optimizer():
     def scenario(wrap):
         model = wrap(normed())
@@ -173,6 +177,7 @@ def test_zero_redundancy_optimizer():
 
 @pytest.mark.parametrize("divide_by_all", [True, False])
 @pytest.mark.parametrize("steps", [(2, 4), (4, 0, 3)])
+@pytest.mark.any_device
 def test_join(steps, divide_by_all):
     def scenario(wrap):
         model = wrap(normed())
@@ -214,6 +219,7 @@ def test_join_allows_two_forwards_for_a_backward_and_can_throw():
     ranks.run(check, 2, backend="gloo")
 
 
+@pytest.mark.any_device
 def test_the_fp16_hook():
     def scenario(wrap):
         model = wrap(normed().float(), bucket_cap_mb=1e-4)

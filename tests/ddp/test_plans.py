@@ -40,6 +40,7 @@ def train_beside_one_process(wrapper, alone, steps):
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.any_device
 def test_auto_switches_without_disturbing_a_gradient_and_its_plan_can_be_reused(
     transport, tmp_path
 ):

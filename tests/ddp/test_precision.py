@@ -108,6 +108,7 @@ def test_which_parameters_travel_in_the_wire_type(transport, wire):
     run(check, 2, transport)
 
 
+@pytest.mark.any_device
 def test_an_overflow_on_one_rank_makes_every_scaler_skip_the_step(transport):
     def check():
         model = DDP(Net(dtype=torch.float32), wire_dtype=torch.float16)

@@ -304,7 +304,7 @@ def a_gradient_type_of_its_own(wrap, rank):
         yield net
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", [pytest.param("shm", marks=pytest.mark.any_device), "gloo"])
 @pytest.mark.parametrize("size", [2, 3])
 def test_rule_one(size, transport):
     def each():

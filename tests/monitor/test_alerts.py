@@ -26,6 +26,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.any_device
 def test_a_nan_stops_all_ranks_before_the_update_and_names_its_origin(wrapper, tmp_path):
     def work():
         model = WRAPPERS[wrapper](Known())

@@ -82,6 +82,7 @@ def build(setup):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.any_device
 def test_each_setup_gives_the_whole_tensors_figures_and_the_same_weights(size, tmp_path):
     def work():
         for setup in SETUPS:
@@ -183,6 +184,7 @@ def test_odd_parameters_and_missing_gradients(wrapped):
     assert "Adam's state is missing for sparse.weight" in lines[1]
 
 
+@pytest.mark.any_device
 def test_local_gradients_cover_the_micro_batches_and_need_no_optimizer():
     def work():
         model = brigade.DistributedDataParallel(Known(), bucket_tensors=2)
@@ -208,6 +210,7 @@ def test_local_gradients_cover_the_micro_batches_and_need_no_optimizer():
     ranks.run(work, 3)
 
 
+@pytest.mark.any_device
 def test_grad_scalers_scale_is_divided_out_and_its_overflows_are_no_alarm(tmp_path):
     def work():
         for setup in ("brigade", "fused", "stock", "FSDP2"):
@@ -256,6 +259,7 @@ def test_another_models_scaler_is_not_taken_for_ours():
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.any_device
 def test_activations_cover_each_training_call_once(reentrant):
     def work():
         model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(inplace=True), nn.Linear(6, 3))
