@@ -49,12 +49,12 @@ if(SKBUILD AND BRIGADE_NCCL_LIBRARY MATCHES "/pip-build-env-")
 endif()
 
 # Unless CMAKE_CUDA_ARCHITECTURES says otherwise, the kernels are built for every card from sm_75
-# on. They use nothing newer than sm_80's conversion to bf16, so its PTX serves as the source of all
-# later machine code, which is quicker to build, and is kept for cards to come.
+# on. They use nothing newer, so one PTX serves as the source of all machine code, which is quicker
+# to build, and is kept for cards to come.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(cards sm_75 sm_80 sm_90)
+  set(every_card sm_75,sm_80,sm_90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND cards sm_100 sm_120)
+    string(APPEND every_card ,sm_100,sm_120)
   endif()
   if(BRIGADE_LOCAL_GPUS)
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
@@ -63,7 +63,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     if(local MATCHES "^([0-9]+)\\.([0-9])")
       set(card ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
       if(card GREATER_EQUAL 75 AND known MATCHES "sm_${card}\n")
-        set(cards sm_${card})
+        set(every_card sm_${card})
       endif()
     endif()
   endif()
@@ -90,14 +90,8 @@ endif()
 
 # A register spill is a warning, and so fails a strict build.
 set(flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
-if(sm_75 IN_LIST cards)
-  list(APPEND flags --generate-code=arch=compute_75,code=sm_75)
-endif()
-if(cards)
-  list(REMOVE_ITEM cards sm_75)
-  list(APPEND cards compute_80)
-  list(JOIN cards , codes)
-  list(APPEND flags "--generate-code=arch=compute_80,code=[${codes}]")
+if(every_card)
+  list(APPEND flags "--generate-code=arch=compute_75,code=[${every_card},compute_75]")
 endif()
 if(BRIGADE_WERROR)
   list(APPEND flags --Werror=all-warnings)

@@ -64,16 +64,10 @@ BRIGADE_HOST_DEVICE float widen(Half value) {
 }
 
 BRIGADE_HOST_DEVICE BFloat to_bfloat(float value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  std::uint32_t pair;  // converting one value alone takes four times as long
-  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(value));
-  return {static_cast<std::uint16_t>(pair >> 16)};
-#else
   const auto bits = same_bits<std::uint32_t>(value);
   const bool nan = (bits & 0x7fffffff) > 0x7f800000;
   const std::uint32_t rounded = nan ? bits | 0x00400000 : bits + 0x7fff + (bits >> 16 & 1);
   return {static_cast<std::uint16_t>(rounded >> 16)};
-#endif
 }
 
 BRIGADE_HOST_DEVICE Half to_half(float value) {

@@ -9,9 +9,6 @@
 namespace brigade::cuda {
 namespace {
 
-// Merging its threads' statistics costs a block the same however much it has read.
-constexpr std::uint64_t kMeasuredTiles = 2;
-
 std::uint64_t divide_up(std::uint64_t a, std::uint64_t b) { return (a + b - 1) / b; }
 
 template <unsigned kCapacity>
@@ -38,8 +35,7 @@ cudaError_t cast_some(cudaStream_t stream, const CastJob& job, std::size_t first
   std::uint64_t elements = 1;
   for (unsigned index = 0; index < size; ++index) elements += extent(work, index);
   const std::uint64_t tile = kTileBytes / size_of(job.source_type);
-  const std::uint64_t least = job.measure == Measure::nothing ? 1 : kMeasuredTiles;
-  work.block_elements = tile * std::max(least, divide_up(elements, tile * kMostTiles));
+  work.block_elements = tile * divide_up(elements, tile * kMostTiles);
   for (unsigned index = 0; index < size; ++index) {
     work.first_block[index + 1] =
         work.first_block[index] + divide_up(extent(work, index), work.block_elements);

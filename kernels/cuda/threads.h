@@ -62,19 +62,6 @@ BRIGADE_HOST_DEVICE const Divisor<R>& divisor_of(const Work& work) {
   }
 }
 
-// One branch for the vector. The compiler would take one for each element.
-template <class R, unsigned kWidth>
-BRIGADE_HOST_DEVICE Vector<R, kWidth> divided(Vector<R, kWidth> values, const Divisor<R>& divisor) {
-  if (divisor.exact) {
-    BRIGADE_UNROLL
-    for (R& x : values.lanes) x *= divisor.reciprocal;
-  } else {
-    BRIGADE_UNROLL
-    for (R& x : values.lanes) x /= divisor.value;
-  }
-  return values;
-}
-
 // The statistics of one thread or block, in as few registers as serve.
 template <class R>
 struct Tally {
@@ -95,25 +82,20 @@ struct Tally {
   BRIGADE_HOST_DEVICE void add(const Vector<R, kWidth>& values, R zero_bound) {
     R vector_sum = 0;
     R vector_squares = 0;
-    float vector_zeros = 0;  // a GPU adds floats at twice the rate of integers
-    R lowest = values.lanes[0];
-    R highest = values.lanes[0];
+    R largest = 0;
     BRIGADE_UNROLL
-    for (unsigned i = 0; i < kWidth; ++i) {
-      const R x = values.lanes[i];
+    for (const R x : values.lanes) {
       vector_sum += x;
       vector_squares += x * x;
-      vector_zeros += std::fabs(x) < zero_bound ? 1.0F : 0.0F;
-      if (i > 0) lowest = std::fmin(lowest, x);
-      if (i > 0) highest = std::fmax(highest, x);
+      largest = std::fmax(largest, std::fabs(x));
+      zeros += std::fabs(x) < zero_bound ? 1 : 0;
     }
     count += kWidth;
-    zeros += static_cast<std::uint32_t>(vector_zeros);
-    const R largest = std::fmax(-lowest, highest);
     if (vector_squares < R{INFINITY} && (largest > R{0x1p-50} || largest == 0)) {
       sum += vector_sum;
       squares += vector_squares;
-      stretch(lowest, highest);
+      BRIGADE_UNROLL
+      for (const R x : values.lanes) stretch(x);
       return;
     }
     BRIGADE_UNROLL
@@ -131,14 +113,14 @@ struct Tally {
   }
 
  private:
-  BRIGADE_HOST_DEVICE void stretch(R lowest, R highest) {
-    min = std::fmin(min, lowest);
-    max = std::fmax(max, highest);
+  BRIGADE_HOST_DEVICE void stretch(R x) {
+    min = std::fmin(min, x);
+    max = std::fmax(max, x);
   }
 
   BRIGADE_HOST_DEVICE void add_with_care(R x) {
     if (std::fabs(x) < R{INFINITY}) {
-      stretch(x, x);
+      stretch(x);
       sum += x;
       squares += static_cast<double>(x) * x;
     } else if (std::fabs(x) == R{INFINITY}) {
@@ -210,9 +192,12 @@ class Caster {
   template <unsigned kWidth>
   BRIGADE_HOST_DEVICE void finish(const Vector<In, kWidth>& input, unsigned at) {
     Vector<R, kWidth> before;
+    Vector<R, kWidth> after;
     BRIGADE_UNROLL
-    for (unsigned i = 0; i < kWidth; ++i) before.lanes[i] = widen(input.lanes[i]);
-    Vector<R, kWidth> after = divided(before, divisor_of<R>(options_));
+    for (unsigned i = 0; i < kWidth; ++i) {
+      before.lanes[i] = widen(input.lanes[i]);
+      after.lanes[i] = divisor_of<R>(options_).divide(before.lanes[i]);
+    }
     switch (options_.destination_type) {
       case DType::fp32:
         write<float>(after, at);
@@ -297,19 +282,20 @@ BRIGADE_HOST_DEVICE Statistics merge_thread(const Cast<kCapacity>& work, unsigne
 
 template <class T, unsigned kWidth>
 BRIGADE_HOST_DEVICE void sum_vector(const Sum& work, std::uint64_t at) {
-  Vector<Real<T>, kWidth> total;
+  Real<T> total[kWidth];
   BRIGADE_UNROLL
-  for (auto& lane : total.lanes) lane = -0.0F;  // x + -0 is x, for both zeros too
+  for (auto& lane : total) lane = -0.0F;  // x + -0 is x, for both zeros too
   for (std::uint32_t term = 0; term < work.terms; ++term) {
     const char* from = static_cast<const char*>(work.inputs) + term * work.stride + at * sizeof(T);
     const auto input = same_bits<Vector<T, kWidth>>(load<Words<T, kWidth>>(from));
     BRIGADE_UNROLL
-    for (unsigned i = 0; i < kWidth; ++i) total.lanes[i] += widen(input.lanes[i]);
+    for (unsigned i = 0; i < kWidth; ++i) total[i] += widen(input.lanes[i]);
   }
-  total = divided(total, divisor_of<Real<T>>(work));
   Vector<T, kWidth> output;
   BRIGADE_UNROLL
-  for (unsigned i = 0; i < kWidth; ++i) output.lanes[i] = narrow<T>(total.lanes[i]);
+  for (unsigned i = 0; i < kWidth; ++i) {
+    output.lanes[i] = narrow<T>(divisor_of<Real<T>>(work).divide(total[i]));
+  }
   store(static_cast<T*>(work.output) + at, output);
 }
 
