@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -64,8 +65,20 @@ bool running_backward_accumulates() {
          });
 }
 
-// The listeners that one backward must close. Its end-of-backward callback owns it, so if an error
-// makes the engine skip that callback, the destructor runs before the user regains control.
+// torch hands out the address of a member of the running backward's task, but not the task's own.
+autograd::GraphTask& running_task() {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  constexpr std::size_t offset = offsetof(autograd::GraphTask, exec_info_);
+#pragma GCC diagnostic pop
+  const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
+  return *reinterpret_cast<autograd::GraphTask*>(const_cast<char*>(member - offset));
+}
+
+// The listeners that one backward must close. Its end-of-backward callback owns it. An error makes
+// the engine skip that callback, and the listeners are then closed as the task fails. The task's
+// destruction would be too late: a GPU's autograd thread gets to that after it has woken the
+// user's, which may already be clearing the gradients.
 class Backward {
  public:
   Backward() = default;
@@ -73,9 +86,7 @@ class Backward {
   Backward& operator=(const Backward&) = delete;
 
   ~Backward() {
-    if (listeners_.empty()) return;
-    const WithoutGil unlocked;
-    close(true);  // an error here must not hide the one that is on its way to the user
+    if (!listeners_.empty()) abandon();
   }
 
   static void join(std::shared_ptr<Listener> listener) {
@@ -90,16 +101,31 @@ class Backward {
     if (!backward) {
       entry = backward = std::make_shared<Backward>();
       autograd::Engine::get_default_engine().queue_callback([backward] { end(backward); });
+      // If another thread has failed already, this runs at once, and finds nobody to close.
+      running_task().future_result_->addCallback([weak = entry](c10::ivalue::Future& outcome) {
+        if (const auto failed = weak.lock(); failed && outcome.hasError()) failed->abandon();
+      });
     }
+    const std::lock_guard adding(backward->mutex_);
     backward->listeners_.push_back(std::move(listener));
   }
 
  private:
+  void abandon() {
+    const WithoutGil unlocked;
+    close(true);  // an error here must not hide the one that is on its way to the user
+  }
+
+  std::vector<std::shared_ptr<Listener>> take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(listeners_, {});
+  }
+
   static void end(const std::shared_ptr<Backward>& backward) {
     if (const auto outer = autograd::get_current_node()) {
       // That node started this backward. Its hooks run in the outer one.
       outer->add_post_hook(std::make_unique<After>([backward] {
-        for (auto& listener : std::exchange(backward->listeners_, {})) join(std::move(listener));
+        for (auto& listener : backward->take()) join(std::move(listener));
       }));
     } else if (const auto error = backward->close(false)) {
       keeping_error_types([&] { std::rethrow_exception(error); });
@@ -108,7 +134,7 @@ class Backward {
 
   // Every listener is closed, whatever befalls the others. Returns the first error.
   std::exception_ptr close(bool abandon) {
-    auto listeners = std::exchange(listeners_, {});
+    auto listeners = take();
     std::sort(listeners.begin(), listeners.end(),
               [](const auto& a, const auto& b) { return a->order() < b->order(); });
     std::exception_ptr first;
@@ -126,6 +152,7 @@ class Backward {
     return first;
   }
 
+  std::mutex mutex_;
   std::vector<std::shared_ptr<Listener>> listeners_;
 };
 
