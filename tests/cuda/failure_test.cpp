@@ -122,6 +122,16 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
   CHECK(fake::live_objects() == before);
 }
 
+TEST_CASE("a healthy communicator is not aborted, which would drop what it has yet to send") {
+  const int before = fake::live_objects();
+  run_everywhere(2, [](Rank& rank) {
+    const int aborts = fake::counts().aborts;
+    { const Reducer dropped(rank.communicator(), rank.specs({4})); }
+    rank.expect(fake::counts().aborts == aborts, "no abort");
+  });
+  CHECK(fake::live_objects() == before);
+}
+
 TEST_CASE("events are used again") {
   run_everywhere(1, [](Rank& rank) {
     rank.device->record(rank.stream());

@@ -46,6 +46,7 @@ struct Counts {
   int events = 0;
   int casts = 0;
   int collectives = 0;
+  int aborts = 0;
 };
 Counts counts();
 

@@ -182,12 +182,20 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 
 ncclResult_t ncclCommFinalize(ncclComm_t /*comm*/) { return ncclInProgress; }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const Locked machine;
-  *comm->aborted = true;
   delete comm;
   --machine->live_objects;
   return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  {
+    const Locked machine;
+    *comm->aborted = true;
+    ++brigade::fake::this_thread().counts.aborts;
+  }
+  return ncclCommDestroy(comm);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,

@@ -33,8 +33,8 @@ struct Gpu::State {
   std::map<std::size_t, std::vector<std::shared_ptr<void>>> spare_tables;  // by capacity
 };
 
-// An event of the pool. A stream's wait holds the record that it was given, so
-// the event can go back to the pool, and be recorded again, while that wait is still queued.
+// An event of the pool. A stream's wait holds the record that it was given, so the event can go
+// back to the pool, and be recorded again, while that wait is still queued.
 class Gpu::Pooled {
  public:
   Pooled(const Pooled&) = delete;

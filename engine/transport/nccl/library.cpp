@@ -54,6 +54,7 @@ Library Library::load() {
   find(handle, "ncclCommInitRankConfig", library.init_rank_config);
   find(handle, "ncclCommGetAsyncError", library.get_async_error);
   find(handle, "ncclCommFinalize", library.finalize);
+  find(handle, "ncclCommDestroy", library.destroy);
   find(handle, "ncclCommAbort", library.abort);
   find(handle, "ncclAllReduce", library.all_reduce);
   find(handle, "ncclAlltoAll", library.all_to_all);

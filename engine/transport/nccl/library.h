@@ -27,6 +27,7 @@ struct Library {
   decltype(&ncclCommInitRankConfig) init_rank_config;
   decltype(&ncclCommGetAsyncError) get_async_error;
   decltype(&ncclCommFinalize) finalize;
+  decltype(&ncclCommDestroy) destroy;
   decltype(&ncclCommAbort) abort;
   decltype(&ncclAllReduce) all_reduce;
   decltype(&ncclAlltoAll) all_to_all;

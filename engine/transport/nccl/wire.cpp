@@ -18,6 +18,7 @@
 
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"
+#include "trace/errand.h"
 #include "transport/nccl/timeline.h"
 
 namespace brigade::nccl {
@@ -29,6 +30,8 @@ using cuda::native;
 constexpr auto watch_period = 20ms;
 // A GPU that is merely behind its host gets this long to finish what it owes, before an abort.
 constexpr auto catch_up_time = 500ms;
+// Freeing a communicator goes on in the background after this long.
+constexpr auto leaving_time = 5s;
 
 class NcclWire final : public Wire {
  public:
@@ -52,7 +55,7 @@ class NcclWire final : public Wire {
     watchdog_.join();
     if (!gpu_->fault().is_set()) timeline_.collect();
     try {
-      if (communicator_ != nullptr) call("finish", [&] { return nccl_.finalize(communicator_); });
+      if (communicator_ != nullptr) leave();
     } catch (const std::exception& error) {
       members_.log.debug(error.what());  // nothing is lost: the stream has drained
     }
@@ -177,6 +180,20 @@ class NcclWire final : public Wire {
             detail.empty() ? "" : ": ", detail, ". NCCL_DEBUG=WARN shows more.");
     if (result == ncclRemoteError) throw PeerError(message);
     throw Error(message);
+  }
+
+  // A kernel ends once NCCL's proxy thread has its data, which a peer may still be waiting for. An
+  // abort would drop that. ncclCommDestroy sends it, but may also wait for the peers to free
+  // theirs.
+  void leave() {
+    call("finish", [&] { return nccl_.finalize(communicator_); });
+    trace::run_errand<void>(
+        [destroy = nccl_.destroy, communicator = std::exchange(communicator_, nullptr),
+         gpu = gpu_->id().index] {
+          cudaSetDevice(gpu);
+          destroy(communicator);
+        },
+        leaving_time);
   }
 
   // Unlike ncclCommDestroy, this never waits for the peers to free theirs.
