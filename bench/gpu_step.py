@@ -65,16 +65,20 @@ class Trainer:
         return seconds.item()
 
 
-def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor) -> int:
-    """Of tensors and buckets, with no other model on the card. NCCL's buffers are left out."""
+def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor, nccl: dist.ProcessGroup) -> int:
+    """Of tensors and buckets, beyond what was there before. NCCL's buffers are left out."""
+    torch.cuda.synchronize()
+    time.sleep(0.5)  # torch's watchdog sees that the last variant's collectives have ended
+    dist.all_reduce(torch.ones(1, device=GPU), group=nccl)  # and its group lets go of their buckets
     gc.collect()
+    before = torch.cuda.memory_allocated()
     trainer = Trainer(wrap, module, batch)
     trainer.step()
     torch.cuda.reset_peak_memory_stats()
     trainer.seconds()
     ours = isinstance(trainer.model, brigade.DistributedDataParallel)
     unseen_by_torch = sum(g.nbytes for g in trainer.gradients()) if ours else 0
-    return torch.cuda.max_memory_allocated() + unseen_by_torch
+    return torch.cuda.max_memory_allocated() - before + unseen_by_torch
 
 
 def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
@@ -87,7 +91,8 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
         "brigade": brigade.DistributedDataParallel,
         "no averaging": lambda m: m,
     }
-    memory = {label: peak_bytes(wrap, module, batch) for label, wrap in wraps.items()}
+    Trainer(wraps["no averaging"], module, batch)  # the libraries take their workspaces
+    memory = {label: peak_bytes(wrap, module, batch, nccl) for label, wrap in wraps.items()}
     trainers = {label: Trainer(wrap, module, batch) for label, wrap in wraps.items()}
     watched = trainers["brigade, monitored"] = Trainer(wraps["brigade"], module, batch)
     monitor = brigade.Monitor(watched.model, watched.optimizer)

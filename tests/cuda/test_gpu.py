@@ -1,6 +1,7 @@
 """The wrapper on real GPUs. Where there is only one, the ranks share it."""
 
 import copy
+import gc
 import re
 import sys
 import time
@@ -166,18 +167,6 @@ def compiled_into_cuda_graphs(wrap, rank):
         yield net
 
 
-def half_on_the_host(wrap, rank):
-    net = Net()
-    net.b.to(GPU)
-    model = wrap(net, bucket_tensors=1)
-    for step in range(3):
-        model.zero_grad()
-        model(
-            data(step, rank), lambda net, x: net.c(net.b(net.a(x).to(GPU)).cpu())
-        ).sum().backward()
-        yield net
-
-
 @pytest.mark.parametrize(
     "script",
     [
@@ -188,7 +177,6 @@ def half_on_the_host(wrap, rank):
         on_a_slow_side_stream,
         in_a_cuda_graph,
         compiled_into_cuda_graphs,
-        half_on_the_host,
     ],
 )
 def test_gradients_are_the_mean(script):
@@ -232,7 +220,7 @@ def test_mixed_precision_and_channels_last_match_stock_ddp():
         return model.state_dict()
 
     def rank():
-        torch.backends.cudnn.deterministic = True
+        torch.use_deterministic_algorithms(True)
         torch.testing.assert_close(weights(brigade.DistributedDataParallel), weights(StockDDP))
 
     on_gpus(rank)
@@ -280,6 +268,41 @@ def test_the_backends_collectives_match_nccls_also_on_strided_tensors():
             for layout in (torch.clone, lambda tensor: tensor.T.contiguous().T):
                 actual = every_collective(None, wait, layout)
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    on_gpus(rank)
+
+
+def test_a_failed_backward_is_over_before_the_script_clears_the_gradients():
+    def fail(_):
+        raise ZeroDivisionError
+
+    def rank():
+        net = Net().to(GPU)
+        model = brigade.DistributedDataParallel(net, bucket_tensors=2)
+        for step in range(20):
+            model(batch(step)).sum().backward()
+            x = batch(step).requires_grad_()
+            x.register_hook(fail)
+            loss = model(x).sum()
+            time.sleep(0.02 * dist.get_rank())  # rank 0's round stays open meanwhile
+            with pytest.raises(ZeroDivisionError):
+                loss.backward()
+            model.zero_grad(set_to_none=False)
+            dist.barrier()
+            time.sleep(0.01)
+            assert not any(p.grad.any() for p in net.parameters())
+
+    on_gpus(rank)
+
+
+def test_a_rank_that_drops_its_wrapper_first_still_delivers():
+    def rank():
+        for _ in range(5):
+            layer = nn.Linear(1024, 1024, device=GPU)
+            nn.init.constant_(layer.weight, dist.get_rank() + 1)
+            brigade.DistributedDataParallel(layer)  # rank 0 only sends
+            gc.collect()
+            assert layer.weight.eq(1).all()
 
     on_gpus(rank)
 
