@@ -72,7 +72,12 @@ autograd::GraphTask& running_task() {
   constexpr std::size_t offset = offsetof(autograd::GraphTask, exec_info_);
 #pragma GCC diagnostic pop
   const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
-  return *reinterpret_cast<autograd::GraphTask*>(const_cast<char*>(member - offset));
+  auto& task = *reinterpret_cast<autograd::GraphTask*>(const_cast<char*>(member - offset));
+  if (static_cast<int>(task.id_) != autograd::get_current_graph_task_id()) {
+    throw Error(
+        "this torch's autograd is not laid out as brigade expects. Use torch 2.11 to 2.16.");
+  }
+  return task;
 }
 
 // The listeners that one backward must close. Its end-of-backward callback owns it. An error makes
