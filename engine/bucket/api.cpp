@@ -6,7 +6,6 @@
 #include "bucket/precision.h"
 #include "bucket/profile.h"
 #include "bucket/reducer.h"
-#include "bucket/saved_plan.h"
 #include "core/process.h"
 #include "core/system.h"
 
