@@ -69,6 +69,7 @@ set_source_files_properties(backend/reduction.cpp PROPERTIES
 brigade_part(ddp
   ddp/autograd.cpp
   ddp/bindings.cpp
+  ddp/caller.cpp
   ddp/comm_hook.cpp
   ddp/drift.cpp
   ddp/heap.cpp

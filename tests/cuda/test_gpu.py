@@ -272,11 +272,14 @@ def test_the_backends_collectives_match_nccls_also_on_strided_tensors():
     on_gpus(rank)
 
 
-def test_a_failed_backward_is_over_before_the_script_clears_the_gradients():
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_a_failed_backward_is_over_before_the_script_clears_the_gradients(side_stream):
     def fail(_):
         raise ZeroDivisionError
 
     def rank():
+        if side_stream:
+            torch.cuda.set_stream(torch.cuda.Stream())
         net = Net().to(GPU)
         model = brigade.DistributedDataParallel(net, bucket_tensors=2)
         for step in range(20):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
-from support.oracle import Net, data
+from support.oracle import Net, assert_next_step_is_right, data
 from torch import nn
 from torch.distributed.tensor import distribute_module
 from torch.utils.checkpoint import checkpoint
@@ -25,16 +25,6 @@ class Explode(torch.autograd.Function):
     @staticmethod
     def backward(_, gradient):
         raise ZeroDivisionError("in backward")
-
-
-def assert_next_step_is_right(model):
-    model.zero_grad(set_to_none=False)
-    model(data(dist.get_rank())).sum().backward()
-    alone = Net()
-    size = dist.get_world_size()
-    (sum(alone(data(rank)).sum() for rank in range(size)) / size).backward()
-    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad)
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -63,6 +53,42 @@ def test_when_backward_raises_every_rank_raises_and_the_next_step_is_right(trans
                 assert_next_step_is_right(model)
 
     ranks.run(check, 3, backend="gloo", env={"BRIGADE_TRANSPORT": transport})
+
+
+@pytest.mark.any_device
+def test_a_round_that_opened_in_a_nested_backward_ends_when_the_outer_one_raises():
+    def check():
+        model = DDP(Net(), bucket_tensors=2)
+        inner = model(data(0)).sum()
+
+        def nest_and_raise(_):
+            inner.backward()
+            raise ZeroDivisionError
+
+        outer = data(0).requires_grad_().sum()
+        outer.register_hook(nest_and_raise)
+        guilty = dist.get_rank() == 1
+        with pytest.raises(ZeroDivisionError if guilty else brigade.RoundAborted):
+            (outer if guilty else inner).backward()
+        dist.barrier()  # while `outer`, and so its graph, lives
+        assert_next_step_is_right(model)
+
+    ranks.run(check, 2, backend="gloo", timeout=10)
+
+
+def test_a_backward_that_goes_around_the_wrapped_engine_still_ends_its_round():
+    def check():
+        model = DDP(Net(), bucket_tensors=2)
+        guilty = dist.get_rank() == 1
+        loss = model(data(0), (lambda net, x: net.b(Explode.apply(net.a(x)))) if guilty else "ab")
+        with pytest.raises(ZeroDivisionError if guilty else brigade.RoundAborted):
+            torch._C._ImperativeEngine().run_backward(
+                (loss,), (torch.ones_like(loss),), False, False, (), True, True
+            )
+        dist.barrier()
+        assert_next_step_is_right(model)
+
+    ranks.run(check, 2, backend="gloo", timeout=10)
 
 
 def test_nothing_waits_for_a_rank_that_works_alone():

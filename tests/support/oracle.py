@@ -45,6 +45,16 @@ def data(*seed, shape=(3, 6), dtype=torch.float64):
     return values.to(torch.get_default_device(), dtype)
 
 
+def assert_next_step_is_right(model):
+    model.zero_grad(set_to_none=False)
+    model(data(dist.get_rank())).sum().backward()
+    alone = Net()
+    size = dist.get_world_size()
+    (sum(alone(data(rank)).sum() for rank in range(size)) / size).backward()
+    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
 def check_rule_one(script, units=None):
     """Runs `script(wrap, rank)` on this rank, and checks its gradients at every yield.
 

@@ -1,6 +1,7 @@
 import enum
 from collections.abc import Callable
 from datetime import timedelta
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,6 +93,10 @@ class Options:
 
 def check_plan(text: str, source: str, /) -> str: ...
 def write_file(path: str, text: str, /) -> None: ...
+
+_Result = TypeVar("_Result")
+
+def with_cleanup(run_backward: Callable[..., _Result], /) -> Callable[..., _Result]: ...
 
 _Named = list[tuple[str, Tensor]]
 _Described = list[tuple[str, Tensor, bool, bool]]

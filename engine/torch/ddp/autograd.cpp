@@ -7,11 +7,11 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "torch/ddp/caller.h"
 #include "torch/gil.h"
 
 namespace brigade::ddp {
@@ -65,25 +65,8 @@ bool running_backward_accumulates() {
          });
 }
 
-// torch hands out the address of a member of the running backward's task, but not the task's own.
-autograd::GraphTask& running_task() {
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Winvalid-offsetof"
-  constexpr std::size_t offset = offsetof(autograd::GraphTask, exec_info_);
-#pragma GCC diagnostic pop
-  const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
-  auto& task = *reinterpret_cast<autograd::GraphTask*>(const_cast<char*>(member - offset));
-  if (static_cast<int>(task.id_) != autograd::get_current_graph_task_id()) {
-    throw Error(
-        "this torch's autograd is not laid out as brigade expects. Use torch 2.11 to 2.16.");
-  }
-  return task;
-}
-
-// The listeners that one backward must close. Its end-of-backward callback owns it. An error makes
-// the engine skip that callback, and the listeners are then closed as the task fails. The task's
-// destruction would be too late: a GPU's autograd thread gets to that after it has woken the
-// user's, which may already be clearing the gradients.
+// The listeners that one backward must close. An error makes the engine skip the callback that does
+// so, and the backward's caller abandons them. If Python did not call it, the destructor does.
 class Backward {
  public:
   Backward() = default;
@@ -106,18 +89,17 @@ class Backward {
     if (!backward) {
       entry = backward = std::make_shared<Backward>();
       autograd::Engine::get_default_engine().queue_callback([backward] { end(backward); });
-      // If another thread has failed already, this runs at once, and finds nobody to close.
-      running_task().future_result_->addCallback([weak = entry](c10::ivalue::Future& outcome) {
-        if (const auto failed = weak.lock(); failed && outcome.hasError()) failed->abandon();
-      });
     }
     const std::lock_guard adding(backward->mutex_);
+    // Only a thread that lags behind a failure gets this error, and autograd drops it.
+    if (!on_failure([backward] { backward->abandon(); })) throw Error("backward has failed.");
     backward->listeners_.push_back(std::move(listener));
   }
 
  private:
   void abandon() {
     const WithoutGil unlocked;
+    const std::lock_guard lock(abandoning_);  // two callers can fail at once, and both must wait
     close(true);  // an error here must not hide the one that is on its way to the user
   }
 
@@ -157,6 +139,7 @@ class Backward {
     return first;
   }
 
+  std::mutex abandoning_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Listener>> listeners_;
 };

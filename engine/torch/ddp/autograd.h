@@ -52,7 +52,8 @@ void watch_output(const at::Tensor& output, const std::weak_ptr<Listener>& liste
 bool inside_backward();
 
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant
-// checkpointing, when the outermost one ends. A backward that raises closes it as abandoned.
+// checkpointing, when the outermost one ends. A backward that raises closes it as abandoned, and
+// one that has raised already makes this throw.
 void enlist(std::shared_ptr<Listener> listener);
 
 }  // namespace brigade::ddp

@@ -8,6 +8,7 @@
 
 #include "bucket/saved_plan.h"
 #include "core/system.h"
+#include "torch/ddp/caller.h"
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
 
@@ -72,6 +73,7 @@ void bind_options(py::module_& module) {
 void bind_reducer(py::module_& module) {
   bind_options(module);
   module.def("write_file", &write_file);
+  module.def("with_cleanup", &ddp::with_cleanup);
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
   });

@@ -141,9 +141,9 @@ void AutogradReducer::open() {
         "a forked child cannot average gradients, as it is not one of the ranks. Call the "
         "wrapper's .module there.");
   }
+  enlist(shared_from_this());
   start_engine_round();
   engine_->open();
-  enlist(shared_from_this());
   phase_ = Phase::open;
 }
 

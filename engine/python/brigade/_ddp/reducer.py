@@ -1,11 +1,14 @@
 """Keeps the C++ reducer up to date with a module."""
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C import _ImperativeEngine
+from torch.autograd import Variable
 
 from brigade import _C
 from brigade._ddp.company import Lookout
@@ -38,6 +41,7 @@ class Reducer:
         self.connected = False
         self.native = _C.Reducer(*self._describe())
         self.native.check_replicas_every(options.rounds_between_checks())
+        _close_rounds_when_backward_raises()
 
     def connect(self, state: Named) -> None:
         """Collective. Overwrites the tensors of `state` with rank 0's."""
@@ -106,6 +110,16 @@ class Reducer:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"brigade's reducer has no {name}, which is private to torch's own.")
+
+
+@functools.cache
+def _close_rounds_when_backward_raises() -> None:
+    """Wraps autograd's engine, where torch and the frameworks that call it directly look it up."""
+
+    class Engine(_ImperativeEngine):
+        run_backward = staticmethod(_C.with_cleanup(Variable._execution_engine.run_backward))
+
+    Variable._execution_engine = Engine()
 
 
 def _normalizes(layer: nn.Module) -> bool:

@@ -1,0 +1,74 @@
+#include "torch/ddp/caller.h"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <c10/util/ScopeExit.h>
+
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace brigade::ddp {
+namespace {
+
+// Autograd copies these from the caller to whichever thread runs a node.
+using Carried = at::impl::ThreadLocalPythonObjects;
+constexpr const char* call_key = "brigade";
+
+// One call of run_backward. It poses as a Python object to be carried, but holds none, so any
+// thread can free it without the GIL.
+class BackwardCall : public c10::SafePyObject {
+ public:
+  BackwardCall() : SafePyObject(nullptr, nullptr) {}
+
+  static std::shared_ptr<BackwardCall> current() {
+    if (!Carried::contains(call_key)) return nullptr;
+    return std::static_pointer_cast<BackwardCall>(Carried::get(call_key));
+  }
+
+  bool add(const Cleanup& cleanup) {
+    if (outer_ && !outer_->add(cleanup)) return false;
+    const std::lock_guard lock(mutex_);
+    if (!failed_) cleanups_.push_back(cleanup);
+    return !failed_;
+  }
+
+  void fail() {
+    std::unique_lock lock(mutex_);
+    failed_ = true;
+    const auto cleanups = std::exchange(cleanups_, {});
+    lock.unlock();
+    for (const Cleanup& cleanup : cleanups) cleanup();
+  }
+
+ private:
+  const std::shared_ptr<BackwardCall> outer_ = current();
+  std::mutex mutex_;
+  bool failed_ = false;
+  std::vector<Cleanup> cleanups_;
+};
+
+}  // namespace
+
+pybind11::cpp_function with_cleanup(pybind11::object run_backward) {
+  return {
+      [run = std::move(run_backward)](const pybind11::args& args, const pybind11::kwargs& kwargs) {
+        const auto call = std::make_shared<BackwardCall>();
+        const auto restore = c10::make_scope_exit(
+            [before = Carried::get_state()]() mutable { Carried::set_state(std::move(before)); });
+        Carried::set(call_key, call);
+        try {
+          return run(*args, **kwargs);
+        } catch (const pybind11::error_already_set&) {
+          call->fail();
+          throw;
+        }
+      }};
+}
+
+bool on_failure(const Cleanup& cleanup) {
+  const auto call = BackwardCall::current();
+  return !call || call->add(cleanup);
+}
+
+}  // namespace brigade::ddp

@@ -1,0 +1,24 @@
+// Has the thread that called backward clean up after a failure, before its script goes on.
+//
+// Autograd has no hook for that. It skips its callbacks after an error, and with GPUs the error
+// reaches the caller while other threads still hold the backward. What they did then would race the
+// script, which may already be clearing the gradients, and would be queued on the wrong stream.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <functional>
+
+namespace brigade::ddp {
+
+// Wraps the `run_backward` of autograd's engine, through which Python starts every backward.
+pybind11::cpp_function with_cleanup(pybind11::object run_backward);
+
+using Cleanup = std::function<void()>;
+
+// From one of autograd's hooks. If the running backward raises, or one that it is nested in, the
+// caller of each that does runs `cleanup`, with the GIL. False means that one has raised already.
+// A backward that C++ starts does not pass through the wrapper, and runs no cleanup.
+[[nodiscard]] bool on_failure(const Cleanup& cleanup);
+
+}  // namespace brigade::ddp
