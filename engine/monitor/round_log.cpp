@@ -10,7 +10,9 @@ constexpr std::size_t most_backwards = 256;
 
 }  // namespace
 
-RoundLog::RoundLog(const std::vector<std::string>& names) {
+void RoundLog::set_rows(const std::vector<std::string>& names) {
+  rows_.clear();
+  names_.reset();
   for (const std::string& name : names) rows_.emplace(name, rows_.size());
 }
 

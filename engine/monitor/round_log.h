@@ -21,7 +21,10 @@ class RoundLog {
     Statistics local;
   };
 
-  explicit RoundLog(const std::vector<std::string>& names);
+  explicit RoundLog(const std::vector<std::string>& names) { set_rows(names); }
+
+  // The names of the rows that take() returns, also for the rounds that have been added already.
+  void set_rows(const std::vector<std::string>& names);
 
   // Any thread may call it.
   void add(RoundStatistics round);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/text.h"
 
@@ -26,6 +27,13 @@ std::vector<SpikeDetector::Spike> SpikeDetector::observe(std::span<const double>
     mean.value += (value - mean.value) / static_cast<double>(std::min(++mean.count, window));
   }
   return spikes;
+}
+
+void SpikeDetector::renumber(const std::vector<std::optional<std::size_t>>& earlier) {
+  std::vector<Mean> means;
+  means.reserve(earlier.size());
+  for (const auto& series : earlier) means.push_back(series ? means_.at(*series) : Mean{});
+  means_ = std::move(means);
 }
 
 }  // namespace brigade::monitor

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,9 @@ class SpikeDetector {
   // Takes the next value of each series, and returns those above `factor` times their mean. A value
   // that is zero or not finite is ignored.
   std::vector<Spike> observe(std::span<const double> values);
+
+  // Series i goes on from what was series `earlier[i]`. With none, it starts afresh.
+  void renumber(const std::vector<std::optional<std::size_t>>& earlier);
 
  private:
   struct Mean {

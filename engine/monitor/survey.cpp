@@ -183,6 +183,12 @@ void Survey::clear(std::size_t row) {
   settle(false);
 }
 
+void Survey::grow(std::size_t rows) {
+  const std::lock_guard lock(mutex_);
+  values_.resize(std::max(rows, values_.size()));
+  if (!states_.empty()) states_.resize(values_.size());
+}
+
 std::vector<Statistics> Survey::take_values() {
   const std::lock_guard lock(mutex_);
   settle(true);

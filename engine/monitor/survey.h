@@ -45,6 +45,8 @@ class Survey {
   void add(std::span<const Values> tensors, double scale, const Where& where);
   void add(std::span<const State> states, const Where& where);
   void clear(std::size_t row);
+  // Adds empty rows until there are so many.
+  void grow(std::size_t rows);
 
   // These wait for the devices, and leave the table empty.
   std::vector<Statistics> take_values();

@@ -153,15 +153,18 @@ void bind_monitor(py::module_& module) {
       .def("add_values", &add_values, no_gil)
       .def("add_states", &add_states, no_gil)
       .def("clear", &Survey::clear, no_gil)
+      .def("grow", &Survey::grow, no_gil)
       .def("take_values", &take_values)
       .def("take_states", &take_states);
   py::class_<RoundLog, std::shared_ptr<RoundLog>>(module, "RoundLog")
       .def(py::init<const std::vector<std::string>&>())
+      .def("set_rows", &RoundLog::set_rows)
       .def("take", &take_rounds)
       .def("origin", &origin);
   py::class_<SpikeDetector>(module, "SpikeDetector")
       .def(py::init<std::size_t, double>())
-      .def("observe", &observe);
+      .def("observe", &observe)
+      .def("renumber", &SpikeDetector::renumber);
 }
 
 }  // namespace brigade

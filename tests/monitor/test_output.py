@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -63,6 +64,14 @@ def steps_in(folder):
         ({"tensorboard": True}, "Give out"),
         ({"out": __file__}, "it is a file"),
         ({"out": 3}, "out must be"),
+        ({"out": "a\0b"}, "out must be"),
+        ({"out": "\ud800"}, "out must be"),
+        ({"watch": torch.tensor(1)}, "watch takes a string"),
+        ({"eps": 10**400}, "eps must be"),
+        ({"spike": 10**400}, "spike must be"),
+        ({"on_nonfinite": np.array(["warn", "raise"])}, '"warn" or "raise"'),
+        ({"tensorboard": "runs/a"}, "True or False"),
+        ({"process_group": [0]}, "process_group must be"),
     ],
 )
 def test_a_bad_argument_is_an_error_at_construction(options, words):
@@ -71,11 +80,13 @@ def test_a_bad_argument_is_an_error_at_construction(options, words):
 
 
 def test_bad_models_optimizers_and_metrics_are_errors():
+    sgd = torch.optim.SGD(Known().parameters())
     for call, words in [
         (lambda: brigade.Monitor(Known().parameters()), "must be a torch.nn.Module"),
         (lambda: brigade.Monitor(nn.ReLU()), "no parameters"),
         (lambda: brigade.Monitor(nn.LazyLinear(3)), "lazy module"),
         (lambda: brigade.Monitor(Known(), "adam"), "must have a step method"),
+        (lambda: brigade.Monitor(Known(), [sgd, sgd]), "one optimizer, but was given a list of 2"),
         (lambda: brigade.Monitor(Known(), watch="update"), "comes from the optimizer"),
         (lambda: register_metric("ratio", abs), "own kinds"),
         (lambda: register_metric("a,b", abs), "lower-case"),

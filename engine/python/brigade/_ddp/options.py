@@ -81,15 +81,16 @@ def as_list(value: Any) -> Any:
     """None stays None, and one value stands for a list of one."""
     if value is None:
         return None
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    one = isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
+    return list(value) if isinstance(value, Iterable) and not one else [value]
 
 
 def _bucket_bytes(megabytes: Any) -> int:
     if not isinstance(megabytes, numbers.Real) or isinstance(megabytes, bool):
         raise UsageError(f'bucket_cap_mb must be a number of MiB or "auto", not {megabytes!r}.')
-    if not float(megabytes) > 0:
+    if megabytes <= 0 or megabytes != megabytes:
         raise UsageError(f"bucket_cap_mb must be positive, but it is {megabytes}.")
-    return math.ceil(min(float(megabytes), 2**40) * 2**20)
+    return max(math.ceil(float(megabytes) * 2**20), 1) if megabytes < 2**40 else 2**60
 
 
 def _whole(option: str, value: object) -> int:
@@ -110,14 +111,15 @@ def _splits(splits: list[int], module: nn.Module, names: list[str]) -> list[int]
     return sorted({sum(name in kept for name in every[: i + 1]) - 1 for i in indices} - {-1})
 
 
-def _accumulate(name: str) -> _C.Accumulate:
-    if name not in ("fp32", "native"):
+def _accumulate(name: object) -> _C.Accumulate:
+    if not isinstance(name, str) or name not in ("fp32", "native"):
         raise UsageError(f'accumulate must be "fp32" or "native", not {name!r}.')
     return _C.Accumulate.fp32 if name == "fp32" else _C.Accumulate.native
 
 
 def _wire_type(dtype: object) -> _C.DType:
-    wire = _WIRE_TYPES.get(dtype.lower() if isinstance(dtype, str) else dtype)
+    key = dtype.lower() if isinstance(dtype, str) else dtype
+    wire = _WIRE_TYPES.get(key) if isinstance(key, str | torch.dtype) else None
     if wire is None:
         raise UsageError(
             f'wire_dtype must be torch.float16 ("fp16") or torch.bfloat16 ("bf16"), not {dtype!r}. '

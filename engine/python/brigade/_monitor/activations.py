@@ -1,5 +1,6 @@
 """The kinds `activation` and `activation_grad`: modules' outputs, and their gradients."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
 
-from brigade._monitor.hooks import ModuleHook
 from brigade._monitor.meter import Meter
+from brigade._monitor.module_hooks import ModuleHook
+from brigade._monitor.omissions import Omissions
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import ACTIVATION_KINDS, Block
+from brigade._monitor.roster import Roster, can_be_hooked
+from brigade._monitor.tensors import is_readable
+
+_SCRIPTED = "TorchScript modules, such as %s, take no hooks, so they have no activations."
+_UNREADABLE = (
+    "activations leave out a call of %s, and all others under torch.func's transforms or with "
+    "tensors that hold no plain values."
+)
+
+
+@dataclasses.dataclass(eq=False)
+class _Watched:
+    name: str
+    module: nn.Module
+    row: int  # in the meters
+    shape: tuple[int, ...] = ()
+    hook: ModuleHook | None = None  # None once the module has left the model
 
 
 class Activations:
@@ -21,27 +41,35 @@ class Activations:
     def __init__(
         self,
         kinds: Sequence[str],
-        modules: dict[str, nn.Module],
+        model: nn.Module,
+        roster: Roster,
         peers: Peers,
+        omissions: Omissions,
         eps: float,
         wanted: Callable[[], bool],
         loss_scale: Callable[[], float],
     ) -> None:
+        self._roster = roster
         self._peers = peers
+        self._omissions = omissions
         self._wanted = wanted
         self._loss_scale = loss_scale
-        self._names = list(modules)
-        self._shapes: list[tuple[int, ...]] = [()] * len(modules)
-        self._meters = {k: Meter(len(modules), eps) for k in ACTIVATION_KINDS if k in kinds}
-        self._in_forward: set[int] = set()
-        self._handles = [
-            module.register_forward_hook(ModuleHook(functools.partial(self._ran, row)))
-            for row, module in enumerate(modules.values() if self._meters else ())
-        ]
+        self._meters = {kind: Meter(0, eps) for kind in ACTIVATION_KINDS if kind in kinds}
+        self._watched: dict[str, _Watched] = {}
+        self._free: list[int] = []  # rows
+        self._in_forward: set[_Watched] = set()
+        self._looked = False  # in this step
+        self._entry = None
+        if self._meters and can_be_hooked(model):
+            self._entry = ModuleHook(model, self._enters, before=True)
+        if self._meters:
+            self._look()
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        if self._entry is not None:
+            self._entry.remove()
+        for name in list(self._watched):
+            self._drop(name)
 
     def forget(self) -> None:
         self._take()
@@ -50,7 +78,9 @@ class Activations:
         """Collective."""
         if not self._meters:
             return []
-        everyone = self._peers.gather((self._names, list(self._shapes), self._take()))
+        self._look()
+        shapes = [watched.shape for watched in self._watched.values()]
+        everyone = self._peers.gather((list(self._watched), shapes, self._take()))
         return [
             Block(step, kind, rank, names, shapes, table, types, np.ones(len(names), bool), False)
             for kind in self._meters
@@ -60,28 +90,72 @@ class Activations:
 
     def _take(self) -> dict[str, Any]:
         self._in_forward.clear()
-        return {kind: meter.take() for kind, meter in self._meters.items()}
+        self._looked = False
+        rows = np.array([watched.row for watched in self._watched.values()], int)
+        return {kind: [a[rows] for a in meter.take()] for kind, meter in self._meters.items()}
 
-    def _ran(self, row: int, _: nn.Module, inputs: Any, outputs: Any) -> None:
-        if not torch.is_grad_enabled() or not self._wanted():
+    def _look(self) -> None:
+        """Hooks the modules that the model has now."""
+        self._looked = True
+        modules = self._roster.modules()
+        for name in [name for name, layer in modules.items() if not can_be_hooked(layer)]:
+            self._omissions.say(_SCRIPTED, name)
+            del modules[name]
+        for name in [n for n, old in self._watched.items() if modules.get(n) is not old.module]:
+            self._drop(name)
+        for name in modules.keys() - self._watched.keys():
+            row = self._free.pop() if self._free else len(self._watched)
+            watched = self._watched[name] = _Watched(name, modules[name], row)
+            watched.hook = ModuleHook(watched.module, functools.partial(self._ran, watched))
+            for meter in self._meters.values():
+                meter.grow(row + 1)
+                meter.clear(row)
+        self._watched = {name: self._watched[name] for name in modules}
+
+    def _drop(self, name: str) -> None:
+        watched = self._watched.pop(name)
+        assert watched.hook is not None
+        watched.hook.remove()
+        watched.hook = None
+        self._free.append(watched.row)
+
+    def _counts(self) -> bool:
+        """Whether this forward is one of a recorded step. One that is being traced is not."""
+        traced = torch.jit.is_tracing() or get_proxy_mode() is not None
+        return torch.is_grad_enabled() and not traced and self._wanted()
+
+    def _enters(self, *_: Any) -> None:
+        if self._counts():
+            self._look()
+
+    def _ran(self, watched: _Watched, _: nn.Module, inputs: Any, outputs: Any) -> None:
+        if not self._counts():
             return
+        if not self._looked:  # the script calls parts of the model, and never the whole
+            self._look()
+        if watched.hook is None or (output := next(iter(_floats(outputs)), None)) is None:
+            return
+        if torch._C._are_functorch_transforms_active() or not is_readable(output):
+            return self._omissions.say(_UNREADABLE, watched.name)
         if torch._C._current_graph_task_id() < 0:
-            self._in_forward.add(row)
-        elif row in self._in_forward:  # a checkpoint computes it once more
+            self._in_forward.add(watched)
+        elif watched in self._in_forward:  # a checkpoint computes it once more
             return
-        if (output := next(iter(_floats(outputs)), None)) is None:
-            return
-        self._shapes[row] = () if output.is_nested else tuple(output.shape)
+        watched.shape = () if output.is_nested else tuple(output.shape)
         if meter := self._meters.get("activation"):
-            meter.add([(row, output)])
+            meter.add([(watched.row, output)])
         if output.requires_grad and "activation_grad" in self._meters:
-            hook = functools.partial(self._flowed, row)
+            hook = functools.partial(self._flowed, watched)
             if output.grad_fn is not None:  # a leaf would keep the hook for good
                 _lasting(output, inputs).register_hook(hook)
 
-    def _flowed(self, row: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._meters["activation_grad"].add([(row, gradient)], self._loss_scale())
+    def _flowed(self, watched: _Watched, gradient: Tensor | None) -> None:
+        if gradient is None or watched.hook is None:
+            return
+        if is_readable(gradient):
+            self._meters["activation_grad"].add([(watched.row, gradient)], self._loss_scale())
+        else:
+            self._omissions.say(_UNREADABLE, watched.name)
 
 
 def _floats(tree: Any) -> list[Tensor]:

@@ -41,11 +41,23 @@ class Spikes:
     """Watches the gradient norms of the whole model and of each wanted parameter."""
 
     def __init__(self, roster: Roster, factor: float) -> None:
-        self._rows = np.flatnonzero(roster.wanted)
-        self._names = [*(roster.names[row] for row in self._rows), WHOLE_MODEL]
-        self._detector = _C.SpikeDetector(len(self._names), factor)
+        self._roster = roster
+        self._followed: list[str] | None = None  # the roster's names, which are replaced whole
+        self._series: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._detector = _C.SpikeDetector(0, factor)
+
+    def _follow_roster(self) -> None:
+        """A parameter keeps its running mean for as long as it keeps its name and shape."""
+        roster = self._roster
+        self._followed, self._rows = roster.names, np.flatnonzero(roster.wanted)
+        keys = [*((roster.names[row], roster.shapes[row]) for row in self._rows), (WHOLE_MODEL, ())]
+        self._detector.renumber([self._series.get(key) for key in keys])
+        self._series = {key: series for series, key in enumerate(keys)}
+        self._names = [name for name, _ in keys]
 
     def check(self, step: int, reading: Reading) -> Alert | None:
+        if self._followed is not self._roster.names:
+            self._follow_roster()
         squares = reading.table[:, SQUARES]
         spikes = self._detector.observe(np.sqrt(np.append(squares[self._rows], squares.sum())))
         if not spikes:

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
+from brigade import _files
 from brigade._C import HISTOGRAM_BINS, UsageError
 from brigade._monitor.records import Record
 
@@ -30,6 +31,8 @@ COLUMNS = {
     ALERTS: ["step", "kind", "name", "ranks", "message"],
 }
 
+_STEP_LIMIT = 10**18
+_MOST_RUN_MIB = 1
 _TAIL_BYTES = 1 << 16
 _FORMULA = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
 
@@ -53,16 +56,26 @@ def parts_of(folder: Path, name: str) -> list[Path]:
 
 
 def read_run(folder: Path) -> int:
-    """Checks the version, and returns the last step that the run is known to have taken."""
+    """Checks the version, and returns the last step that the run is known to have taken.
+
+    A crash of the host can leave the file damaged, and the tables have their own steps.
+    """
+    if not (path := folder / RUN).is_file():
+        return 0
     try:
-        run = json.loads((folder / RUN).read_text("utf-8-sig"))
-        version, step = int(run["version"]), int(run["step"])
+        run = _files.parse_json(_files.read_bytes(path, _MOST_RUN_MIB).decode("utf-8-sig"))
+        version = int(run["version"])
+        if version <= VERSION and not 0 <= (step := int(run["step"])) < _STEP_LIMIT:
+            raise ValueError(step)
+    except _files.PastLimit as error:
+        raise UsageError(f"{path} is not a monitor's: {error}. Delete it.") from None
     except (OSError, ValueError, TypeError, KeyError, OverflowError):
+        log.warning("%s has no version and step that can be read, so it is ignored.", path)
         return 0
     if version > VERSION:
         raise UsageError(
-            f"{folder} is in format {version}, and this brigade knows formats up to {VERSION}. "
-            "Upgrade brigade."
+            f"{folder} is in format {version!s:.20}, and this brigade knows formats up to "
+            f"{VERSION}. Upgrade brigade."
         )
     return step
 
@@ -125,11 +138,11 @@ def _mend_end(file: BinaryIO, columns: int) -> int:
     file.seek(max(size - _TAIL_BYTES, 0))
     *lines, rest = file.read().split(b"\n")
     if rest:
-        fields = next(csv.reader([rest.decode(errors="replace").replace("\0", "")]), [])
+        fields = next(csv.reader([re.sub("[\0\r]", "", rest.decode(errors="replace"))]), [])
         if lines and len(fields) == columns and fields[-1] and rest.count(b'"') % 2 == 0:
             file.write(b"\n")
             lines.append(rest)
         else:
             file.truncate(size - len(rest))
     firsts = (line.partition(b",")[0] for line in reversed(lines))
-    return next((int(first) for first in firsts if first.isdigit()), 0)
+    return next((int(first) for first in firsts if re.fullmatch(rb"\d{1,18}", first)), 0)

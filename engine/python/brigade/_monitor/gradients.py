@@ -6,19 +6,23 @@ gradients as they arrive, and the averaged ones are measured when they are final
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from brigade import _C
+from brigade._ddp.wrapper import wrapper_of
 from brigade._monitor import records
 from brigade._monitor.adapters.base import Adapter
-from brigade._monitor.hooks import EndOfBackward, ModuleHook, hook_parameter
+from brigade._monitor.arrivals import Arrivals
+from brigade._monitor.hooks import EndOfBackward, Newcomers
 from brigade._monitor.meter import Meter
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
+from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.roster import Held, Roster
 from brigade._monitor.scaling import Scaling
 
@@ -51,46 +55,41 @@ class Gradients:
         on_backward: Callable[[], None] | None,
     ) -> None:
         """`wrapper` is brigade's, or None. `on_backward` is called as each backward ends."""
+        self._module = module
         self._roster = roster
         self._adapter = adapter
         self._peers = peers
         self._scaling = scaling
         self._eps = eps
         self._on_backward = on_backward
-        self._averaged = Meter(len(roster.names), eps)
-        self._own = Meter(len(roster.names), eps)
+        self._meter = Meter(0, eps)  # with a row for each parameter that is being measured
         self._end = EndOfBackward(self._after_backward)
-        self._handles: list[Any] = []
-        self._held = {held.row: held for held in roster.held}
-        self._hooked: dict[int, Held] = {}
-        self._arrivals: dict[int, None] = {}
+        self._hooked: list[Held] = []  # those that the fused pass does not see
+        self._strays: set[str] = set()  # the paths of those that turned out to be such
+        self._new: set[Held] = set()  # since the last step
+        self._arrivals = Arrivals(
+            len(peers.ranks) > 1, adapter._final_after_backward, eps, self._end.expect
+        )
+        self._triggers = Arrivals(False, False, eps, self._end.expect)  # they only end a step
+        self._newcomers = Newcomers(self._welcome)
+        self._welcomed = False
 
         # A script may clip between backward and the step, which hides spikes and spreads NaNs.
         self._reads_early = adapter._final_after_backward
-        self._early: list[tuple[int, int] | None] | None = None  # the gradients that were read
-        self._early_meter = Meter(len(roster.names), eps)
+        self._early: dict[Held, tuple[int, int] | None] | None = (
+            None  # the gradients that were read
+        )
+        self._early_meter = Meter(0, eps)
 
         self._wrapper = wrapper
-        self._log = None
-        unfused = roster.held
-        if wrapper is not None:
-            paths = [f".{row}" for row in range(len(roster.names))]  # as no parameter is named
-            self._types = np.full(len(paths), UNSEEN)
-            for held in roster.held:
-                paths[held.row], self._types[held.row] = held.path, TYPE_CODES[held.parameter.dtype]
-            self._log = _C.RoundLog(paths)
-            self.expect_backward()
-            if not wrapper._comm_hooks:
-                unfused = [h for h in roster.held if _bypasses_buckets(wrapper, module, h)]
-        self._hook(unfused)
-        self._hook_gathered_copies(module)
-        for held in roster.held if on_backward is not None else ():
-            if held.row not in self._hooked:
-                self._handles += hook_parameter(held.parameter, None, self._end.expect)
+        self._log = None if wrapper is None else _C.RoundLog([])
+        self._hook()
+        self._name_rows()
+        self.expect_backward()
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for hooks in (self._arrivals, self._triggers, self._newcomers):
+            hooks.close()
         if self._log is not None:
             self._wrapper.reducer.native.unobserve(self._log)
 
@@ -101,28 +100,37 @@ class Gradients:
 
     def read(self) -> Reading:
         """Collective, unless the fused pass has taken everything. Starts the next step afresh."""
+        new = self._follow_model()
         if not self._scaling.confirm():
             self._drop_early()
             self.expect_backward()
         taken = self._log.take(self._scaling.of_backward()) if self._log is not None else None
         if taken is None:
+            self._follow_wrapper()
             if len(self._hooked) < len(self._roster.held):
                 self._drop_early()
             return self._measure(self._roster.held)
 
         assert self._log is not None
         table, local, absent, late = taken
+        # What has been replaced or resized since backward is not what the pass saw.
+        for held in new:
+            if held.parameter.grad is None or table[held.row, COUNT] != _values_in(held):
+                absent.append(held.row)
+                table[held.row] = local[held.row] = records.empty_table(1)
         types = self._types.copy()
         types[absent] = MISSING
         local_types = types.copy()
         local_types[late] = MISSING
         reading = Reading(table, types, not_finite(table), local, local_types, self._log.origin())
-        unhooked = (self._held.get(row) for row in absent if row not in self._hooked)
-        if strays := [held for held in unhooked if held and held.parameter.grad is not None]:
-            self._hook(strays)  # sparse, or averaged by a communication hook
+        unhooked = (self._unhooked.get(row) for row in absent)
+        if strays := {held.path for held in unhooked if held and held.parameter.grad is not None}:
+            self._strays |= strays  # sparse, or averaged by a communication hook
+            self._hook()
+            self._name_rows()
             self._drop_early()
-        if self._hooked:
-            rest = self._measure(list(self._hooked.values()))
+        if self._hooked or len(self._roster.held) < len(table):  # or another rank has some
+            rest = self._measure(self._hooked)
             rows = rest.types != UNSEEN
             table[rows], types[rows] = rest.table[rows], rest.types[rows]
             reading.bad |= rest.bad
@@ -133,69 +141,80 @@ class Gradients:
     def forget(self) -> None:
         """The step was left out."""
         self._drop_early()
-        self._own.take()
-        self._arrivals.clear()
+        self._arrivals.take([], 0)
         if self._log is not None:
             self._log.take(1)
 
-    def _hook(self, parameters: list[Held]) -> None:
-        for held in parameters:
-            self._hooked[held.row] = held
-            if not hasattr(held.parameter, "placements"):
-                self._hook_tensor(held, held.parameter)
+    def _follow_model(self) -> list[Held]:
+        """Brings the roster up to date, and returns the parameters that are new in this step."""
+        self._look()
+        outdated = np.array([self._roster.outdated])
+        # brigade's wrapper has compared the ranks' models, but for the parameters that it ignores.
+        if self._wrapper is None or self._wrapper.parameters_to_ignore:
+            self._peers.reduce([outdated], dist.ReduceOp.MAX)
+        if outdated[0]:
+            self._roster.agree()
+        if outdated[0] or self._rehooked:
+            self._name_rows()
+        new, self._new = self._new, set()
+        return [held for held in self._roster.held if held in new] if new else []
 
-    def _hook_gathered_copies(self, module: nn.Module) -> None:
-        """Under FSDP2, autograd knows only the whole copies that stand in during a forward."""
-        shards = {
-            id(h.parameter): h for h in self._hooked.values() if hasattr(h.parameter, "placements")
-        }
-        unhooked = set(shards)
+    def _follow_wrapper(self) -> None:
+        """The script may have wrapped the model again."""
+        if self._log is None:
+            return
+        latest = wrapper_of(getattr(self._module, "_orig_mod", self._module))
+        if latest is not None and latest.process_group is self._wrapper.process_group:
+            self._wrapper.reducer.native.unobserve(self._log)
+            self._wrapper = latest
+            self.expect_backward()
 
-        def hook(places: list[tuple[dict[str, Any], str, Held]], *_: Any) -> None:
-            for members, key, held in places if unhooked else ():
-                if members[key] is not held.parameter and id(held.parameter) in unhooked:
-                    unhooked.remove(id(held.parameter))
-                    self._hook_tensor(held, members[key])
+    def _look(self) -> None:
+        before = self._roster.held
+        if self._roster.look() or self._welcomed:
+            self._new |= set(self._roster.held).difference(before)
+            self._hook()
 
-        for unit in module.modules() if shards else ():
-            if hasattr(unit, "_get_fsdp_state"):
-                places = [
-                    (layer._parameters, key, shards[id(parameter)])
-                    for layer in unit.modules()
-                    for key, parameter in layer._parameters.items()
-                    if id(parameter) in shards
-                ]
-                function = ModuleHook(functools.partial(hook, places))
-                self._handles.append(unit.register_forward_pre_hook(function))
-        for held in shards.values():  # a DTensor without FSDP2 is the one that autograd knows
-            self._handles += hook_parameter(held.parameter, None, self._end.expect)
+    def _welcome(self, parameter: Tensor) -> None:
+        self._welcomed = True
+        self._arrivals.add(parameter)
 
-    def _hook_tensor(self, held: Held, tensor: Any) -> None:
-        row = held.row
-        others = len(self._peers.ranks) > 1
+    def _hook(self) -> None:
+        module, held = self._module, self._roster.held
+        self._hooked = [each for each in held if self._bypasses_buckets(each)]
+        self._arrivals.watch(module, [each.parameter for each in self._hooked])
+        self._triggers.watch(module, [each.parameter for each in held if self._needs_trigger(each)])
+        self._newcomers.watch(module)
+        self._welcomed, self._rehooked = False, True
 
-        def arrives(gradient: Tensor | None) -> None:
-            if self._adapter._final_after_backward and held.parameter.grad is None:
-                self._own.clear(row)  # the script has cleared the gradients, perhaps without a step
-            # Megatron's fused layers add to main_grad themselves, and give autograd junk.
-            if gradient is not None and not getattr(tensor, "grad_added_to_main_grad", False):
-                self._own.add([(row, gradient)])
+    def _needs_trigger(self, held: Held) -> bool:
+        return self._on_backward is not None and not self._bypasses_buckets(held)
 
-        def accumulated(_: Tensor) -> None:
-            self._arrivals.setdefault(row)
-            self._end.expect()
-            later_hooks = others and next(reversed(tensor._backward_hooks.values())) is not arrives
-            if later_hooks and tensor.grad is not None:
-                self._own.add([(row, tensor.grad)])
+    def _bypasses_buckets(self, held: Held) -> bool:
+        wrapper = self._wrapper
+        if wrapper is None or wrapper._comm_hooks or held.path in self._strays:
+            return True
+        owner = functools.reduce(getattr, held.path.split(".")[:-1], self._module)
+        return held.path in wrapper.parameters_to_ignore or getattr(owner, "sparse", None) is True
 
-        self._handles += hook_parameter(tensor, arrives if others else None, accumulated)
+    def _name_rows(self) -> None:
+        """Tells the fused pass the roster's rows."""
+        self._rehooked = False
+        if self._log is None:
+            return
+        paths = [f".{row}" for row in range(len(self._roster.names))]  # as no parameter is named
+        self._types = np.full(len(paths), UNSEEN)
+        for held in self._roster.held:
+            paths[held.row], self._types[held.row] = held.path, TYPE_CODES[held.dtype]
+        self._log.set_rows(paths)
+        self._unhooked = {held.row: held for held in set(self._roster.held) - set(self._hooked)}
 
     def _after_backward(self) -> None:
         if self._reads_early and self._hooked:
+            self._look()
             self._drop_early()
-            hooked = list(self._hooked.values())
-            self._add(self._early_meter, hooked, self._scaling.of_backward())
-            self._early = _versions(hooked)
+            self._add(self._early_meter, self._hooked, self._scaling.of_backward())
+            self._early = _versions(self._hooked)
         if self._on_backward is not None:
             self._on_backward()
 
@@ -205,20 +224,32 @@ class Gradients:
             self._early_meter.take()
 
     def _add(self, meter: Meter, parameters: list[Held], scale: float) -> None:
+        """They fill the meter's rows in order, since they may have no row in the roster yet."""
+        meter.grow(len(parameters))
         # All ranks ask for all gradients, because an adapter may have to communicate for one.
         gradients = ((held, self._adapter.gradient(held.parameter)) for held in parameters)
-        meter.add(((held.row, gradient) for held, gradient in gradients if held.has_shard), scale)
+        meter.add(((at, g) for at, (held, g) in enumerate(gradients) if held.has_shard), scale)
+
+    def _take(self, meter: Meter, added: Iterable[Held]) -> tuple[Array, Array]:
+        """In the roster's rows, and without the parameters that have left it."""
+        current = set(self._roster.held)
+        places = np.array([(at, h.row) for at, h in enumerate(added) if h in current], int)
+        at, rows = places.reshape(-1, 2).T
+        table = records.empty_table(len(self._roster.names))
+        types = np.full(len(table), UNSEEN)
+        table[rows], types[rows] = (taken[at] for taken in meter.take())
+        return table, types
 
     def _measure_now(self, parameters: list[Held]) -> tuple[Array, Array]:
-        self._add(self._averaged, parameters, self._scaling.of_step())
-        return self._averaged.take()
+        self._add(self._meter, parameters, self._scaling.of_step())
+        return self._take(self._meter, parameters)
 
     def _measure(self, parameters: list[Held]) -> Reading:
         early, self._early = self._early, None
         if early is None:
             table, types = self._measure_now(parameters)
         else:
-            table, types = self._early_meter.take()
+            table, types = self._take(self._early_meter, early)
             if early != _versions(parameters) and not not_finite(table).any():
                 edited, edited_types = self._measure_now(parameters)
                 if not_finite(edited).any() or (edited_types != types).any():
@@ -231,10 +262,9 @@ class Gradients:
             seen, bad, _ = self._merge(parameters, table, types, False)
 
         order: list[int] = []
-        own, _ = self._own.take()
+        own, arrived = self._arrivals.take(self._hooked, len(table))
         if bad.any():  # without a backward, the likeliest order
-            order = list({**self._arrivals, **{held.row: None for held in reversed(parameters)}})
-        self._arrivals.clear()
+            order = list(dict.fromkeys([*arrived, *(held.row for held in reversed(parameters))]))
         produced = not_finite(own) & bad
         replicated = {held.row for held in parameters if held.everywhere} if order else ()
         return Reading(
@@ -264,11 +294,10 @@ class Gradients:
         return seen, bad, bool(stale[0]) or np.allclose(highest, -lowest, rtol=1e-5, atol=0)
 
 
-def _bypasses_buckets(wrapper: Any, module: nn.Module, held: Held) -> bool:
-    owner = module.get_submodule(held.path.rpartition(".")[0])
-    return held.path in wrapper.parameters_to_ignore or getattr(owner, "sparse", None) is True
+def _values_in(held: Held) -> int:
+    return math.prod(held.shape) * (1 + held.dtype.is_complex)
 
 
-def _versions(parameters: list[Held]) -> list[tuple[int, int] | None]:
-    gradients = (held.parameter.grad for held in parameters)
-    return [None if grad is None else (id(grad), grad._version) for grad in gradients]
+def _versions(parameters: list[Held]) -> dict[Held, tuple[int, int] | None]:
+    gradients = ((held, held.parameter.grad) for held in parameters)
+    return {held: None if grad is None else (id(grad), grad._version) for held, grad in gradients}

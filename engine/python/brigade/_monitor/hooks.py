@@ -1,45 +1,73 @@
-"""Hooks on a model that leave it as it was: copies and pickles of it do not bring the monitor."""
+"""Hooks on parameters and on backward. Copies and pickles of a model do not bring them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Variable
+from torch.nn.modules import module as modules
 
-
-class ModuleHook:
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = torch.compiler.disable(function)
-
-    def __call__(self, *args: Any) -> None:
-        self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ignoring, ()
+from brigade._monitor.module_hooks import Hook
 
 
 def _ignoring() -> Callable[..., None]:
+    """Models that were pickled while a monitor was open may name this and the next."""
     return _ignore
 
 
 def _ignore(*_: Any) -> None:
-    """What a copy of a monitored model has in place of the monitor's hooks."""
+    pass
 
 
 def hook_parameter(
     parameter: Tensor, before: Callable[[Tensor], None] | None, after: Callable[[Tensor], None]
 ) -> list[Any]:
     """Hooks before and after a gradient is accumulated, also for a parameter that is frozen now."""
-    if not (parameter.is_floating_point() or parameter.is_complex()):
-        return []
-    trainable = parameter.requires_grad
-    parameter.requires_grad_(True)
-    handles = [parameter.register_post_accumulate_grad_hook(after)]
-    if before is not None:
-        handles.append(parameter.register_hook(torch.utils.hooks.unserializable_hook(before)))
-    parameter.requires_grad_(trainable)
+    with torch._C.DisableTorchFunctionSubclass():  # or a lazy parameter would refuse
+        if (
+            not (parameter.is_floating_point() or parameter.is_complex())
+            or parameter.is_inference()
+        ):
+            return []
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        handles = [parameter.register_post_accumulate_grad_hook(after)]
+        if before is not None:
+            handles.append(parameter.register_hook(torch.utils.hooks.unserializable_hook(before)))
+        parameter.requires_grad_(trainable)
     return handles
+
+
+class Newcomers:
+    """Calls a function with each parameter that is assigned to a model, before it has a name.
+
+    That is in time for its first backward. It misses those that bypass `Module.__setattr__`, as
+    `Sequential.insert` does.
+    """
+
+    def __init__(self, function: Callable[[Tensor], None]) -> None:
+        self._function = function
+        self._layers: dict[int, nn.Module] = {}
+        self._handles = [
+            modules.register_module_parameter_registration_hook(Hook(self._assigned)),
+            modules.register_module_module_registration_hook(Hook(self._assigned)),
+        ]
+
+    def watch(self, model: nn.Module) -> None:
+        self._layers = {id(layer): layer for layer in model.modules()}
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _assigned(self, owner: nn.Module, _: str, member: nn.Module | Tensor | None) -> None:
+        if member is None or id(owner) not in self._layers:
+            return
+        if isinstance(member, nn.Module):
+            self._layers |= {id(layer): layer for layer in member.modules()}
+        for parameter in member.parameters() if isinstance(member, nn.Module) else [member]:
+            self._function(parameter)
 
 
 class EndOfBackward:

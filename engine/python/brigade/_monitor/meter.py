@@ -60,8 +60,14 @@ class Meter:
             batch.add((row, *of_moments, *of_gradient, m.numel(), *_constants(moments)), m, v, g)
         batch.send()
 
+    def grow(self, rows: int) -> None:
+        """Adds empty rows until there are so many."""
+        self._survey.grow(rows)
+        self._types += [0] * (rows - len(self._types))
+
     def clear(self, row: int) -> None:
         self._survey.clear(row)
+        self._types[row] = 0
         self._unstored.pop(row, None)
 
     def take(self) -> tuple[Array, Array]:
@@ -146,7 +152,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 def _side_by_side(m: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """On one device, with their elements in the same order, in types that the kernel takes."""
-    m, v = _numbers(local(m)), _numbers(local(v))
+    m, v = _numbers(local(m)), _numbers(local(v).to(m.device))
     if g is not None:
         g = _numbers(local(g).to_dense().to(m.device))
     given = [m, v] if g is None else [m, v, g]

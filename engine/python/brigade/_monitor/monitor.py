@@ -18,12 +18,12 @@ from brigade._monitor import alerts
 from brigade._monitor.activations import Activations
 from brigade._monitor.adapters import adapter_for, unwrapped
 from brigade._monitor.gradients import Gradients, Reading
-from brigade._monitor.options import Options
+from brigade._monitor.omissions import Omissions
+from brigade._monitor.options import Options, check_others
 from brigade._monitor.output import Output
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import (
     ACTIVATION_KINDS,
-    MISSING,
     Alert,
     Block,
     NonFiniteError,
@@ -79,8 +79,8 @@ class Monitor:
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         options = Options.checked(watch, targets, every, start, steps, eps, on_nonfinite, spike)
-        if on_alert is not None and not callable(on_alert):
-            raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r}.")
+        check_others(out, on_alert, tensorboard, process_group)
+        eps, spike = options.eps, options.spike
         _logging.adopt(log)
         module, wrapper, engine = find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
@@ -106,7 +106,7 @@ class Monitor:
         self._first = 1  # of this run's steps
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._latest: list[Block] = []
-        self._warned: set[str] = set()
+        self._omissions = Omissions(roster, peers.leads)
         self._repeats = alerts.Repeats()
         self._spikes = alerts.Spikes(roster, spike) if spike is not None else None
         self._scaling = scaling = Scaling(
@@ -118,7 +118,14 @@ class Monitor:
         )
         self._state = State(options.watch, roster, adapter, peers, eps)
         self._activations = Activations(
-            options.watch, roster.modules, peers, eps, self._may_record, scaling.of_backward
+            options.watch,
+            module,
+            roster,
+            peers,
+            self._omissions,
+            eps,
+            self._may_record,
+            scaling.of_backward,
         )
         self._undo = [scaling.close, self._gradients.close, self._activations.close]
         if optimizer is not None:
@@ -147,8 +154,6 @@ class Monitor:
 
     def _open(self, out: Any, tensorboard: bool) -> tuple[Output | None, int]:
         """One rank writes. If it cannot, all of them raise."""
-        if out is None and tensorboard:
-            raise UsageError("tensorboard=True needs a folder to write to. Give out.")
         output = None
         outcome: int | UsageError = 0
         if self._peers.leads and out is not None:
@@ -269,22 +274,7 @@ class Monitor:
         self._latest = same_step + blocks
         if self._output is not None:
             self._output.add_blocks(blocks)
-        for block in blocks if self._peers.leads else ():
-            self._warn_of_missing(block)
-
-    def _warn_of_missing(self, block: Block) -> None:
-        cause = self._options.source_of(block.kind)
-        if cause in self._warned or block.kind in ACTIVATION_KINDS:
-            return
-        missing = np.flatnonzero((block.types == MISSING) & block.wanted & self._roster.trainable)
-        if missing.size == 0 or (block.kind == "direction" and self._warned):
-            return
-        self._warned.add(cause)
-        others = f" and {missing.size - 1} more" if missing.size > 1 else ""
-        log.warning(
-            "step %d: %s is missing for %s%s, so there is no record of %s. This is said once.",
-            *(block.step, cause, block.names[missing[0]], others, block.kind),
-        )
+        self._omissions.check(blocks)
 
 
 def _require_equal(peers: Peers, options: Options) -> None:
@@ -302,5 +292,5 @@ def _require_tensors(roster: Roster, options: Options) -> None:
         raise UsageError("the model has no parameters, so there is nothing to monitor.")
     for kind in options.watch:
         if not (roster.any_modules if kind in ACTIVATION_KINDS else roster.wanted.any()):
-            what = "module" if kind in ACTIVATION_KINDS else "parameter"
+            what = "module outside TorchScript" if kind in ACTIVATION_KINDS else "parameter"
             raise UsageError(f"{kind} is watched, but the targets match no {what}.")

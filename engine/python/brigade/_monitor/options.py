@@ -1,12 +1,15 @@
 """The monitor's arguments, checked."""
 
 import dataclasses
-import math
 import numbers
-from collections.abc import Iterable
+import sys
 from typing import Any
 
+import numpy as np
+import torch.distributed as dist
+
 from brigade._C import UsageError
+from brigade._ddp.options import as_list
 from brigade._monitor.records import KINDS, MOMENT_KINDS
 from brigade._monitor.state import metrics
 
@@ -43,9 +46,10 @@ class Options:
             raise UsageError(f"eps must be a number from 0 up, not {self.eps!r}.")
         if self.spike is not None and not (_is(numbers.Real, self.spike, 1) and self.spike > 1):
             raise UsageError(f"spike must be a factor above 1, or None, not {self.spike!r}.")
-        if self.on_nonfinite not in ("warn", "raise"):
+        if not isinstance(self.on_nonfinite, str) or self.on_nonfinite not in ("warn", "raise"):
             raise UsageError(f'on_nonfinite must be "warn" or "raise", not {self.on_nonfinite!r}.')
-        return self
+        spike = None if self.spike is None else float(self.spike)
+        return dataclasses.replace(self, eps=float(self.eps), spike=spike)
 
     def require(self, has_optimizer: bool, has_wrapper: bool) -> None:
         for kind in self.watch:
@@ -73,14 +77,31 @@ class Options:
 
 
 _STATE = "Adam's state"
+_LARGEST = sys.float_info.max
+
+
+def check_others(out: Any, on_alert: Any, tensorboard: Any, process_group: Any) -> None:
+    """The arguments that may differ between ranks. Only the rank that writes checks `out`."""
+    if on_alert is not None and not callable(on_alert):
+        raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r:.80}.")
+    if not isinstance(tensorboard, numbers.Integral | np.bool_ | None):
+        raise UsageError(
+            f"tensorboard must be True or False, not {tensorboard!r:.80}. Its events go into out."
+        )
+    if tensorboard and out is None:
+        raise UsageError("tensorboard=True needs a folder to write to. Give out.")
+    if not isinstance(process_group, dist.ProcessGroup | None):
+        raise UsageError(
+            f"process_group must be a group that this rank is in, not {process_group!r:.80}."
+        )
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
-    texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    texts: list[Any] = [None] if value is None else as_list(value)
     if strange := [text for text in texts if not isinstance(text, str)]:
         raise UsageError(f"{name} takes a string or a list of strings, not {strange[0]!r:.80}.")
     return tuple(sorted(set(texts)))
 
 
 def _is(kind: type, value: Any, least: int) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and least <= value < math.inf  # type: ignore[operator]
+    return isinstance(value, kind) and not isinstance(value, bool) and least <= value <= _LARGEST  # type: ignore[operator]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from brigade._C import UsageError
+from brigade._files import path_of
 from brigade._monitor import files
 from brigade._monitor.records import Alert, Block
 
@@ -23,9 +24,7 @@ _PATIENCE = 120
 
 class Output:
     def __init__(self, folder: Any, tensorboard: bool) -> None:
-        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-            raise UsageError(f"out must be the path of a folder, not {folder!r}.")
-        self._folder = Path(folder).expanduser().absolute()
+        self._folder = Path(os.path.expanduser(path_of("out", folder, "a folder"))).absolute()
         self._board = _board() if tensorboard else None
         self._lock = threading.Lock()
         self._waiting: list[Block | Alert] = []

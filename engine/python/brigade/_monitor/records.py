@@ -29,6 +29,7 @@ _DTYPES = sorted({t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 UNSEEN = 0
 TYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
 MISSING = len(_DTYPES) + 1
+UNREADABLE = MISSING + 1  # it is there, in a form that the monitor cannot give figures of
 _TYPE_NAMES = {code: str(dtype).removeprefix("torch.") for dtype, code in TYPE_CODES.items()}
 
 
@@ -89,7 +90,7 @@ def not_finite(table: Array) -> Array:
 
 
 def present(types: Array) -> Array:
-    return (types != UNSEEN) & (types != MISSING)
+    return (types != UNSEEN) & (types < MISSING)
 
 
 @dataclasses.dataclass
@@ -128,8 +129,11 @@ class Block:
         counts = self.histograms.astype(np.int64)
         for row in np.flatnonzero(there & self.wanted).tolist():
             yield self.names[row], counts[row].tolist()
-        if self.whole and there.any():
+        if self._has_total(there):
             yield WHOLE_MODEL, counts[there].sum(0).tolist()
+
+    def _has_total(self, there: Array) -> bool:
+        return self.whole and bool(there.any()) and UNREADABLE not in self.types
 
     def _select(self, chosen: Array, there: Array) -> tuple[list[Any], list[Any], list[str], Array]:
         rows = np.flatnonzero(chosen).tolist()
@@ -137,7 +141,7 @@ class Block:
         shapes = [self.shapes[row] for row in rows]
         dtypes = [_TYPE_NAMES[code] for code in self.types[chosen].tolist()]
         table = self.table[chosen]
-        if self.whole and there.any():
+        if self._has_total(there):
             parts = self.table[there]
             total = parts.sum(0, where=np.arange(8) >= SUM)
             total[MIN], total[MAX] = parts[:, MIN].min(), parts[:, MAX].max()

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from brigade._C import MismatchError, UsageError
@@ -17,21 +18,29 @@ from brigade._monitor.records import WHOLE_MODEL, Array
 from brigade._monitor.wrappers import plain
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Held:
-    """A parameter of this rank."""
+    """A parameter of this rank, until it is renamed, resized, converted or replaced."""
 
-    row: int
+    name: str
     path: str  # in the user's module
     parameter: nn.Parameter
-    has_shard: bool = False
+    shape: tuple[int, ...]  # of the whole parameter
+    dtype: torch.dtype
+    elements: int  # of this rank's shard
+    has_shard: bool
+    row: int = -1  # until the ranks have agreed on one
     counts: bool = False  # of the ranks that have this shard, whether this is the one to count it
     split: bool = False  # whether other ranks have other shards of it
     everywhere: bool = False  # whether all ranks have this same shard
 
 
 class Roster:
-    """A row for each parameter that any rank has. Making one is collective."""
+    """A row for each parameter that any rank has. Making one is collective.
+
+    It follows the model in two steps. `look` finds this rank's parameters, at any time. If that
+    leaves any rank's roster `outdated`, all ranks `agree` on new rows.
+    """
 
     def __init__(
         self,
@@ -42,55 +51,115 @@ class Roster:
         unaveraged: Collection[str],
     ) -> None:
         """Each rank's copy of a parameter in `unaveraged` is a parameter of its own."""
+        self._module = module
         self._adapter = adapter
         self._peers = peers
-        parameters = dict(module.named_parameters())
-        name_of = {
-            p: f"rank{peers.rank}." * (path in unaveraged) + adapter.name(plain(path), p)
-            for path, p in parameters.items()
-        }
+        self._targets = targets
+        self._unaveraged = unaveraged
+        self._seen: list[tuple[Any, ...]] = []
+        self._agreed: dict[str, Held] = {}
+        self.held: list[Held] = []
+        self.outdated = False
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise UsageError("a lazy module has no parameters yet. Run one forward first.")
+        self.look()
+        self.agree()
+        for target in self.unmatched:
+            _refuse(target, [*(held.name for held in self.held), *layers_of(module)])
 
+    def look(self) -> bool:
+        """Whether `held` has changed. A lazy parameter counts from when it has values."""
+        named = [(n, p) for n, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)]
+        seen = [(path, id(p), p.shape, p.dtype) for path, p in named]
+        if seen == self._seen:
+            return False
+        self._seen = seen
+        before = {held.path: held for held in self.held}
+        self.held = [self._hold(path, p, before.get(path)) for path, p in named]
+        shapes = {held.name: held.shape for held in self.held}
+        self.outdated = shapes != {name: held.shape for name, held in self._agreed.items()}
+        return self.held != list(before.values())
+
+    def agree(self) -> None:
+        """Collective. The lists and arrays are new ones, as records refer to the old."""
+        name_of = {id(held.parameter): held.name for held in self.held}
         # A target may be any name of a tied parameter, or that of a module that contains it.
         known: dict[str, list[str]] = defaultdict(list)
-        for path, parameter in module.named_parameters(remove_duplicate=False):
+        aliases = self._module.named_parameters(remove_duplicate=False)
+        for path, parameter in [*aliases, *((held.path, held.parameter) for held in self.held)]:
             parts = plain(path).split(".")
             owners = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-            for label in {name_of[parameter], *owners}:
-                known[label].append(name_of[parameter])
-        layers = {plain(path): layer for path, layer in module.named_modules() if plain(path)}
-        layers = layers or {"(model)": module}
-        matches = {target: _matching(target, [*known, *layers]) for target in targets or ()}
-        matched = {label for labels in matches.values() for label in labels}
-        chosen = {name for label in matched for name in known.get(label, ())}
-
-        self.modules = {
-            name: layer
-            for name, layer in layers.items()
-            if _has_activations(layer, name, matched if targets is not None else None)
-        }
-        told: dict[int, dict[str, Any]] = peers.gather(
+            if (name := name_of.get(id(parameter))) is not None:
+                for label in {name, *owners}:
+                    known[label].append(name)
+        labels = [*known, *layers_of(self._module)]
+        matches = {target: _matching(target, labels) for target in self._targets or ()}
+        chosen = {name for found in matches.values() for at in found for name in known.get(at, ())}
+        told: dict[int, dict[str, Any]] = self._peers.gather(
             {
-                "shapes": {name: adapter.shard(p).shape for p, name in name_of.items()},
+                "shapes": {held.name: held.shape for held in self.held},
                 "chosen": chosen,
-                "unmatched": {target for target, labels in matches.items() if not labels},
-                "modules": bool(self.modules),
+                "unmatched": {target for target, found in matches.items() if not found},
+                "modules": any(map(can_be_hooked, self.modules().values())),
             }
         )
-        for target in targets or ():
-            if all(target in theirs["unmatched"] for theirs in told.values()):
-                _refuse(target, [*name_of.values(), *layers])
-
         shapes = _union_of_shapes({rank: theirs["shapes"] for rank, theirs in told.items()})
         if WHOLE_MODEL in shapes:
             raise UsageError(f'the name "{WHOLE_MODEL}" is taken. Rename that parameter.')
         chosen = set().union(*(theirs["chosen"] for theirs in told.values()))
         self.names = list(shapes)
         self.shapes = list(shapes.values())
-        self.wanted: Array = np.array([targets is None or name in chosen for name in shapes], bool)
+        self.wanted: Array = np.array([not matches or name in chosen for name in shapes], bool)
+        self.unmatched = [
+            t for t in matches if all(t in each["unmatched"] for each in told.values())
+        ]
         self.any_modules = any(theirs["modules"] for theirs in told.values())
         rows = {name: row for row, name in enumerate(self.names)}
-        self.held = [Held(rows[name_of[p]], path, p) for path, p in parameters.items()]
+        for held in self.held:
+            held.row = rows[held.name]
+        self.outdated = False
         self.assign()
+
+    def modules(self) -> dict[str, nn.Module]:
+        """This rank's modules whose activations are wanted, as the model is now."""
+        layers = layers_of(self._module)
+        if self._targets is None:
+            return {
+                name: layer
+                for name, layer in layers.items()
+                if not layer._modules or any(p is not None for p in layer._parameters.values())
+            }
+        owners = {
+            label: name
+            for name, layer in layers.items()
+            for label in [name, *(f"{name}.{key}" for key, _ in layer.named_parameters("", False))]
+        }
+        labels = list(owners)
+        matched = {owners[label] for target in self._targets for label in _matching(target, labels)}
+        return {name: layer for name, layer in layers.items() if name in matched}
+
+    def trainable(self) -> Array:
+        """For each row. That of another rank's parameter is as it was when it got its row."""
+        trainable = self._trainable.copy()
+        for held in self.held:
+            trainable[held.row] = held.parameter.requires_grad
+        return trainable
+
+    def _hold(self, path: str, parameter: nn.Parameter, before: Held | None) -> Held:
+        # While FSDP2 has gathered a parameter, the module has a whole copy in its place.
+        mesh = getattr(before and before.parameter, "device_mesh", None)
+        if before and mesh is not None and getattr(parameter, "device_mesh", None) != mesh:
+            return before
+        name = f"rank{self._peers.rank}." * (path in self._unaveraged)
+        name += self._adapter.name(plain(path), parameter)
+        shard = self._adapter.shard(parameter)
+        form = (tuple(shard.shape), parameter.dtype)
+        if before and before.parameter is parameter and (before.shape, before.dtype) == form:
+            return before
+        if (agreed := self._agreed.get(name)) is not None and agreed.shape == form[0]:
+            return dataclasses.replace(agreed, path=path, parameter=parameter, dtype=form[1])
+        elements = shard.stop - shard.start
+        return Held(name, path, parameter, *form, elements, elements > 0 or 0 in shard.shape)
 
     def assign(self) -> None:
         """Gives each shard to one of the ranks that have it, so that they share the work."""
@@ -102,11 +171,11 @@ class Roster:
             if shard.stop > shard.start or 0 in shard.shape
         }
         holders: dict[Any, dict[int, bool]] = defaultdict(dict)
-        self.trainable: Array = np.zeros(len(self.names), bool)
+        self._trainable: Array = np.zeros(len(self.names), bool)
         for rank, theirs in self._peers.gather(mine).items():
             for piece, (has_state, trainable) in theirs.items():
                 holders[piece][rank] = has_state
-                self.trainable[piece[0]] |= trainable
+                self._trainable[piece[0]] |= trainable
 
         counters = {}
         pieces_in_row: dict[int, int] = defaultdict(int)
@@ -117,13 +186,23 @@ class Roster:
             load[counter] += (stop - start) * bool(self.wanted[row])
             pieces_in_row[row] += 1
         for held, piece in zip(self.held, pieces, strict=True):
-            held.has_shard = piece in mine
+            held.has_shard, held.elements = piece in mine, piece[3] - piece[2]
             held.counts = counters.get(piece) == self._peers.rank
             held.split = pieces_in_row[held.row] > 1
             held.everywhere = len(holders.get(piece, ())) == len(self._peers.ranks)
+        self._agreed = {held.name: held for held in self.held}
 
     def counted(self, held: Held) -> bool:
         return held.counts or (held.has_shard and self._peers.apart)
+
+
+def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+    layers = {name: layer for path, layer in module.named_modules() if (name := plain(path))}
+    return layers or {"(model)": module}
+
+
+def can_be_hooked(layer: nn.Module) -> bool:
+    return not isinstance(layer, torch.jit.ScriptModule)
 
 
 def _matching(target: str, labels: list[str]) -> list[str]:
@@ -132,13 +211,6 @@ def _matching(target: str, labels: list[str]) -> list[str]:
         if found := [name for name in labels if name == glob or fnmatch.fnmatchcase(name, glob)]:
             return found
     return []
-
-
-def _has_activations(layer: nn.Module, name: str, matched: set[str] | None) -> bool:
-    own = [f"{name}.{key}" for key, _ in layer.named_parameters(recurse=False)]
-    if matched is not None:
-        return name in matched or any(label in matched for label in own)
-    return bool(own) or not layer._modules
 
 
 def _union_of_shapes(shapes: dict[int, dict[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:

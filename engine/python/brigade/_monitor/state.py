@@ -14,8 +14,16 @@ from brigade._monitor import records
 from brigade._monitor.adapters.base import Adapter, Moments, local
 from brigade._monitor.meter import Meter
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import HISTOGRAM_KINDS, MISSING, MOMENT_KINDS, Array, Block
+from brigade._monitor.records import (
+    HISTOGRAM_KINDS,
+    MISSING,
+    MOMENT_KINDS,
+    UNREADABLE,
+    Array,
+    Block,
+)
 from brigade._monitor.roster import Held, Roster
+from brigade._monitor.tensors import is_readable, moment_of, values_of
 
 _SOURCES = ("grad", "param", "exp_avg", "exp_avg_sq")
 
@@ -63,7 +71,8 @@ class State:
         if len(self._fused) == 1 and self._fused[0] in _SOURCES:  # the other moment is not needed
             moment = self._fused.pop()
             self._plain[moment] = Metric(moment)
-        self._meter = Meter(len(roster.names), eps)
+        self._eps = eps
+        self._meter, self._rows = Meter(0, eps), 0
         self._gradients: dict[int, Tensor | None] = {}
         self._tables: dict[str, tuple[Array, Array]] = {}
         self._groups = self._count_groups()
@@ -72,6 +81,8 @@ class State:
         """The gradients are `scale` times too large."""
         if not self._fused and not self._plain:
             return
+        if self._rows != (rows := len(self._roster.names)):
+            self._meter, self._rows = Meter(rows, self._eps), rows
         if self._groups != (groups := self._count_groups()) and not self._peers.apart:
             self._groups = groups
             self._roster.assign()
@@ -117,7 +128,8 @@ class State:
 
     def _count_groups(self) -> int:
         """A new group may move the state between ranks."""
-        return len(vars(self._adapter.optimizer).get("param_groups", ())) if self._fused else 0
+        moments = self._fused or any(metric.of in MOMENT_KINDS for metric in self._plain.values())
+        return len(vars(self._adapter.optimizer).get("param_groups", ())) if moments else 0
 
     def _source(self, held: Held, of: str) -> Tensor | None:
         if of == "param":
@@ -131,10 +143,14 @@ class State:
         tensors: Iterator[tuple[Held, Tensor | None]],
         scale: float = 1.0,
     ) -> None:
+        unreadable = []
+
         def values(held: Held, tensor: Tensor | None) -> Tensor | None:
+            if tensor is not None and (tensor := _values(held, tensor, metric.of)) is None:
+                unreadable.append(held.row)
             if tensor is None or metric.function is None:
                 return tensor
-            copy = local(tensor).detach().to_dense().clone()
+            copy = tensor.detach().to_dense().clone()
             if scale != 1:
                 copy = copy.to(torch.promote_types(copy.dtype, torch.float32)) / scale
             result = metric.function(copy)
@@ -149,24 +165,52 @@ class State:
             return result
 
         self._meter.add((held.row, values(held, tensor)) for held, tensor in tensors)
-        self._tables[kind] = self._meter.take()
+        _, types = self._tables[kind] = self._meter.take()
+        types[unreadable] = UNREADABLE
 
     def _measure_moments(self, mine: list[Held]) -> dict[str, Array]:
-        lacking: dict[str, list[int]] = {kind: [] for kind in MOMENT_KINDS}
+        lacking: dict[str, dict[int, int]] = {kind: {} for kind in MOMENT_KINDS}  # codes by row
 
         def states() -> Iterator[tuple[int, Moments | None, Tensor | None]]:
             for held in mine:
-                moments = self._adapter.moments(held.parameter)
-                if moments is not None and not moments.complete:
-                    lacking["update"].append(held.row)
-                    lacking["ratio"].append(held.row)
-                if (gradient := self._gradients.get(held.row)) is None:
-                    lacking["direction"].append(held.row)
+                if (moments := self._adapter.moments(held.parameter)) is None:
+                    yield held.row, None, None
+                    continue
+                moments, gradient, codes = _readable(held, moments, self._gradients.get(held.row))
+                for kind, code in codes.items():
+                    lacking[kind][held.row] = code
                 yield held.row, moments, gradient
 
         self._meter.add_moments(states())
         tables, histograms, types = self._meter.take_moments()
         for kind in self._fused:
             self._tables[kind] = tables[MOMENT_KINDS.index(kind)], (codes := types.copy())
-            codes[lacking[kind]] = MISSING
+            codes[list(lacking[kind])] = list(lacking[kind].values())
         return {k: h for k, h in zip(HISTOGRAM_KINDS, histograms, strict=True) if k in self._fused}
+
+
+def _values(held: Held, tensor: Tensor, of: str) -> Tensor | None:
+    if of in MOMENT_KINDS:
+        return moment_of(tensor, held.parameter, held.elements)
+    return values_of(tensor)
+
+
+def _readable(
+    held: Held, moments: Moments, gradient: Tensor | None
+) -> tuple[Moments | None, Tensor | None, dict[str, int]]:
+    """What the kernel can take of these, and the code of each kind that they cannot give."""
+    m, v = (_values(held, getattr(moments, of), of) for of in ("exp_avg", "exp_avg_sq"))
+    codes = {} if moments.complete else dict.fromkeys(HISTOGRAM_KINDS, MISSING)
+    # The step came from the moments before they were quantized, and a small v may now be zero.
+    if m is None or v is None or not all(map(is_readable, (moments.exp_avg, moments.exp_avg_sq))):
+        codes = dict.fromkeys(HISTOGRAM_KINDS, UNREADABLE)
+    if gradient is None or not is_readable(gradient) or local(gradient).numel() != held.elements:
+        gradient, codes["direction"] = None, MISSING
+    if m is None:
+        codes["exp_avg"] = codes["direction"] = UNREADABLE
+    if v is None:
+        codes["exp_avg_sq"] = UNREADABLE
+    m, v = (v if m is None else m), (m if v is None else v)  # the kernel takes a pair
+    if m is None or v is None:
+        return None, None, codes
+    return dataclasses.replace(moments, exp_avg=m, exp_avg_sq=v), gradient, codes

@@ -44,6 +44,11 @@ def adapter_for(optimizer: Any) -> Adapter:
                 raise UsageError(f"{factory!r} gave {adapter!r}, which is not an Adapter.")
             return adapter
     if optimizer is not None and not callable(getattr(layers[-1], "step", None)):
+        if isinstance(optimizer, list | tuple | set | dict):
+            raise UsageError(
+                f"the monitor takes one optimizer, but was given a {type(optimizer).__name__} of "
+                f"{len(optimizer)}. Make a monitor for each optimizer, each with its own out."
+            )
         raise UsageError(f"the optimizer must have a step method, and {optimizer!r:.80} has none.")
     return pytorch.TorchAdapter(layers[-1])
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import traceback
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Adapter:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self._group_indices: dict[int, int] = {}
+        self._group_places: dict[int, tuple[int, int]] = {}
 
     def shard(self, parameter: nn.Parameter) -> Shard:
         return Shard(0, parameter.numel(), tuple(parameter.shape))
@@ -90,7 +91,8 @@ class Adapter:
         """0 if it has taken none, or keeps no count."""
         inner = self._inner()
         holders = [*getattr(inner, "state", {}).values(), *getattr(inner, "param_groups", ())]
-        return max((int(h.get("step") or 0) for h in holders if isinstance(h, dict)), default=0)
+        steps = (_number(holder.get("step")) for holder in holders if isinstance(holder, dict))
+        return max((int(step or 0) for step in steps), default=0)
 
     def attach(self, before: Callable[[], None], after: Callable[[bool], None]) -> Undo:
         """Has each step call `before()`, and then `after(whether it updated the parameters)`.
@@ -107,13 +109,18 @@ class Adapter:
 
     def _moments_of(self, key: Tensor) -> Moments | None:
         state = getattr(self._inner(), "state", {}).get(key)
-        return moments_in(state, self._group_of(key)) if state else None
+        return moments_in(state, self._group_of(key)) if isinstance(state, Mapping) else None
 
     def _group_of(self, key: Tensor) -> dict[str, Any]:
         groups = getattr(self._inner(), "param_groups", ())
-        if id(key) not in self._group_indices:  # loading a state replaces the groups, in order
-            self._group_indices = {id(p): i for i, g in enumerate(groups) for p in g["params"]}
-        return groups[self._group_indices[id(key)]] if id(key) in self._group_indices else {}
+        # Groups are added, edited, and replaced when a state is loaded.
+        index, at = self._group_places.get(id(key), (len(groups), 0))
+        members = groups[index]["params"] if index < len(groups) else ()
+        if at >= len(members) or members[at] is not key:
+            self._group_places = {
+                id(p): (i, at) for i, g in enumerate(groups) for at, p in enumerate(g["params"])
+            }
+        return groups[self._group_places[id(key)][0]] if id(key) in self._group_places else {}
 
 
 def moments_in(state: Any, group: dict[str, Any], at: slice | None = None) -> Moments | None:
@@ -122,13 +129,24 @@ def moments_in(state: Any, group: dict[str, Any], at: slice | None = None) -> Mo
     if not all(isinstance(tensor, Tensor) for tensor in pair):
         return None
     exp_avg, exp_avg_sq = pair if at is None else (tensor[at] for tensor in pair)
-    step = state.get("step", group.get("step"))
-    if step is None or "betas" not in group or isinstance(group.get("eps"), tuple | list | None):
-        return Moments(exp_avg, exp_avg_sq)
-    betas = group["betas"] if group.get("bias_correction", group.get("correct_bias", 1)) else (0, 0)
-    return Moments(
-        exp_avg, exp_avg_sq, float(step), (float(betas[0]), float(betas[1])), float(group["eps"])
+    step, eps = _number(state.get("step", group.get("step"))), _number(group.get("eps"))
+    first, second, *_ = (
+        *map(_number, group["betas"] if isinstance(group.get("betas"), Iterable) else ()),
+        None,
+        None,
     )
+    if step is None or eps is None or first is None or second is None:
+        return Moments(exp_avg, exp_avg_sq)
+    corrects = group.get("bias_correction", group.get("correct_bias", True))
+    return Moments(exp_avg, exp_avg_sq, step, (first, second) if corrects else (0.0, 0.0), eps)
+
+
+def _number(value: Any) -> float | None:
+    """None if it is no single number, as a pair of epsilons or a count for each row is not."""
+    try:
+        return number if math.isfinite(number := float(value)) else None
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
 def lineage(instance: object) -> list[str]:

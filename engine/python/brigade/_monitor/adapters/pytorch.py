@@ -17,8 +17,6 @@ class TorchAdapter(Adapter):
             raise UsageError("the monitor cannot read FSDP1's flat parameters. Use fully_shard.")
         if hasattr(parameter, "ds_id"):
             raise UsageError("the monitor needs the optimizer that deepspeed.initialize returned.")
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise UsageError("a lazy module has no parameters yet. Run one forward first.")
         if not hasattr(parameter, "placements"):
             return super().shard(parameter)
         places = zip(parameter.device_mesh.get_coordinate(), parameter.placements, strict=True)

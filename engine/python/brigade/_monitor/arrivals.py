@@ -1,0 +1,117 @@
+"""This rank's own gradients, measured by hooks as autograd hands them over."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from brigade._monitor import records
+from brigade._monitor.hooks import hook_parameter
+from brigade._monitor.meter import Meter
+from brigade._monitor.module_hooks import ModuleHook
+from brigade._monitor.records import Array
+from brigade._monitor.roster import Held
+from brigade._monitor.tensors import is_readable
+
+
+class Arrivals:
+    """It knows a parameter by identity, so it can watch one that has no row in the roster yet."""
+
+    def __init__(
+        self, measures: bool, follows_grad: bool, eps: float, on_arrival: Callable[..., None]
+    ) -> None:
+        """Only the order is noted unless it `measures`. With `follows_grad`, a `.grad` of None
+        means that the script has cleared the gradient, perhaps without a step.
+        """
+        self._measures = measures
+        self._follows_grad = follows_grad
+        self._on_arrival = on_arrival
+        self._meter = Meter(0, eps)
+        self._slots: dict[int, tuple[int, Tensor]] = {}  # by id: the meter's row, the parameter
+        self._free = itertools.count().__next__
+        self._order: dict[int, None] = {}  # of slots
+        self._handles: list[Any] = []
+
+    def watch(self, module: nn.Module, parameters: Sequence[Tensor]) -> None:
+        """These, and no others. What has arrived of them so far stays."""
+        self.close()
+        kept = {id(parameter) for parameter in parameters}
+        for key in self._slots.keys() - kept:
+            slot, _ = self._slots.pop(key)
+            self._meter.clear(slot)
+            self._order.pop(slot, None)
+        used = {slot for slot, _ in self._slots.values()}
+        self._free = itertools.filterfalse(used.__contains__, itertools.count()).__next__
+        for parameter in parameters:
+            self._hook(parameter)
+        self._hook_gathered_copies(module, {id(p) for p in parameters if hasattr(p, "placements")})
+
+    def add(self, parameter: Tensor) -> None:
+        if id(parameter) not in self._slots:
+            self._hook(parameter)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def take(self, parameters: Sequence[Held], rows: int) -> tuple[Array, list[int]]:
+        """A table of the roster's `rows`, and the rows in the order of arrival. Starts afresh."""
+        row_of = {self._slots[id(held.parameter)][0]: held.row for held in parameters}
+        table = records.empty_table(rows)
+        table[np.fromiter(row_of.values(), int)] = self._meter.take()[0][np.fromiter(row_of, int)]
+        order, self._order = self._order, {}
+        return table, [row_of[slot] for slot in order if slot in row_of]
+
+    def _hook(self, parameter: Tensor) -> None:
+        if id(parameter) not in self._slots:
+            slot = self._free()
+            self._slots[id(parameter)] = slot, parameter
+            self._meter.grow(slot + 1)
+        if hasattr(parameter, "placements"):  # a DTensor without FSDP2 is what autograd knows
+            self._handles += hook_parameter(parameter, None, self._on_arrival)
+        else:
+            self._hook_tensor(parameter, parameter)
+
+    def _hook_gathered_copies(self, module: nn.Module, unhooked: set[int]) -> None:
+        """Under FSDP2, autograd knows only the whole copies that stand in during a forward."""
+
+        def hook(places: list[tuple[dict[str, Any], str, Any]], *_: Any) -> None:
+            for members, key, shard in places if unhooked else ():
+                if members.get(key, shard) is not shard and id(shard) in unhooked:
+                    unhooked.remove(id(shard))
+                    self._hook_tensor(shard, members[key])
+
+        for unit in module.modules() if unhooked else ():
+            if hasattr(unit, "_get_fsdp_state"):
+                places = [
+                    (layer._parameters, key, parameter)
+                    for layer in unit.modules()
+                    for key, parameter in layer._parameters.items()
+                    if id(parameter) in unhooked
+                ]
+                self._handles.append(ModuleHook(unit, functools.partial(hook, places), before=True))
+
+    def _hook_tensor(self, parameter: Tensor, tensor: Any) -> None:
+        slot, _ = self._slots[id(parameter)]
+
+        def measure(gradient: Tensor | None) -> None:
+            if gradient is not None and is_readable(gradient):
+                self._meter.add([(slot, gradient)])
+
+        def arrives(gradient: Tensor | None) -> None:
+            if self._follows_grad and parameter.grad is None:
+                self._meter.clear(slot)
+            # Megatron's fused layers add to main_grad themselves, and give autograd junk.
+            if not getattr(tensor, "grad_added_to_main_grad", False):
+                measure(gradient)
+
+        def accumulated(_: Tensor) -> None:
+            self._order.setdefault(slot)
+            self._on_arrival()
+            if self._measures and next(reversed(tensor._backward_hooks.values())) is not arrives:
+                measure(tensor.grad)  # a later hook may have changed it
+
+        self._handles += hook_parameter(tensor, arrives if self._measures else None, accumulated)

@@ -1,0 +1,99 @@
+"""Hooks on modules that nothing else sees: not a copy, a pickle, an export or TorchScript."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.jit import _recursive
+
+
+class Hook:
+    """A function that torch.compile leaves out of its graphs, and torch.export leaves out."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = torch.compiler.disable(function)
+
+    def __call__(self, *args: Any) -> None:
+        # Dynamo lists is_exporting() among its constants, and the flag is what it stands for.
+        flag = getattr(torch.compiler, "_is_exporting_flag", True)
+        if not (flag and torch.compiler.is_exporting()):
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, ()  # which stays only until the copy's ModuleHook deletes it
+
+
+class ModuleHook:
+    """Calls a function before or after each forward of a module.
+
+    It is an attribute of that module, which a copy or a pickle restores after the module's hooks.
+    There it takes its hook out again, and becomes None.
+    """
+
+    def __init__(
+        self, module: nn.Module, function: Callable[..., None], before: bool = False
+    ) -> None:
+        register = module.register_forward_pre_hook if before else module.register_forward_hook
+        self._handle = register(Hook(function))
+        self._hooks = module._forward_pre_hooks if before else module._forward_hooks
+        self._attributes = vars(module)
+        self._attribute = f"_monitor_hook_{self._handle.id}"
+        self._attributes[self._attribute] = self
+        _script_without_hooks.open()
+
+    def remove(self) -> None:
+        if self._attributes.pop(self._attribute, None) is not None:
+            self._handle.remove()
+            _script_without_hooks.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._handle.id not in self._hooks:  # the script has cleared the module's hooks
+            return type(None), ()
+        return operator.delitem, (self._hooks, self._handle.id)
+
+
+class _ScriptWithoutHooks:
+    """torch.jit.script would compile a module's hooks, so ours are out while it runs."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._original: Any = None
+
+    def open(self) -> None:
+        if self._users == 0:
+            self._original = original = _recursive.create_script_module
+            _recursive.create_script_module = _without_hooks(original)
+        self._users += 1
+
+    def close(self) -> None:
+        self._users -= 1
+        if self._users == 0:
+            _recursive.create_script_module = self._original
+
+
+_script_without_hooks = _ScriptWithoutHooks()
+
+
+def _without_hooks(create: Any) -> Any:
+    @functools.wraps(create)
+    def wrapper(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        saved = [
+            (hooks, dict(hooks))
+            for layer in nn_module.modules()
+            for hooks in (layer._forward_pre_hooks, layer._forward_hooks)
+            if any(isinstance(hook, Hook) for hook in hooks.values())
+        ]
+        try:
+            for hooks, every in saved:
+                hooks.clear()
+                hooks.update({k: hook for k, hook in every.items() if not isinstance(hook, Hook)})
+            return create(nn_module, *args, **kwargs)
+        finally:
+            for hooks, every in saved:
+                hooks.clear()
+                hooks.update(every)
+
+    return wrapper

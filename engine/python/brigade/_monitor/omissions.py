@@ -1,0 +1,60 @@
+"""Says what was asked for and has no record, once for each cause."""
+
+import logging
+from collections import defaultdict
+
+import numpy as np
+
+from brigade._monitor.options import Options
+from brigade._monitor.records import ACTIVATION_KINDS, MISSING, UNREADABLE, Block
+from brigade._monitor.roster import Roster
+
+log = logging.getLogger("brigade.monitor")
+
+_PROBLEMS = {
+    MISSING: "is missing",
+    UNREADABLE: "is quantized, low-rank, factored or of an unknown tensor class",
+}
+
+
+class Omissions:
+    def __init__(self, roster: Roster, speaks: bool) -> None:
+        self._roster = roster
+        self._speaks = speaks
+        self._said: set[object] = set()
+
+    def say(self, message: str, *values: object, cause: object = None) -> None:
+        """The cause is the message itself, unless one is given."""
+        if self._speaks and (cause := cause or message) not in self._said:
+            self._said.add(cause)
+            log.warning(f"{message} This is said once.", *values)
+
+    def check(self, blocks: list[Block]) -> None:
+        """They are of one step, and have the roster's rows."""
+        if not self._speaks:
+            return
+        for target in self._roster.unmatched:
+            self.say('the target "%s" no longer matches anything.', target, cause=target)
+        lacking: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(dict)
+        for block in (block for block in blocks if block.kind not in ACTIVATION_KINDS):
+            for code in _PROBLEMS:
+                cause = Options.source_of(block.kind), code
+                if cause in self._said or not (rows := (block.types == code) & block.wanted).any():
+                    continue
+                if code == MISSING:
+                    rows &= self._roster.trainable()
+                if rows.any():
+                    lacking[cause][block.kind] = np.flatnonzero(rows).tolist()
+        for (source, code), kinds in lacking.items():
+            # It needs the gradient too, whose absence has been told.
+            if list(kinds) == ["direction"] and (Options.source_of("grad"), code) in self._said:
+                continue
+            first, *others = sorted(set().union(*kinds.values()))
+            names = self._roster.names[first] + f" and {len(others)} more" * bool(others)
+            *most, last = kinds
+            self.say(
+                "step %d: %s %s for %s, so there is no record of %s.",
+                *(blocks[0].step, source, _PROBLEMS[code], names),
+                f"{', '.join(most)} or {last}" if most else last,
+                cause=(source, code),
+            )

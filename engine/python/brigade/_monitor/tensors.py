@@ -1,0 +1,51 @@
+"""Which tensors hold values that the monitor can read."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+from brigade._monitor.adapters.base import local
+
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """False for what only stands for values: torch.func's, fake, meta and quantized tensors."""
+    tensor = local(tensor)
+    own_operators = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (
+        (own_operators and not tensor.is_nested)
+        or tensor.is_meta
+        or tensor.is_quantized
+        or _functorch.is_functorch_wrapped_tensor(tensor)
+        or _functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """This rank's part, dequantized if it has a way of its own to do that. None if unreadable."""
+    tensor = local(tensor)
+    if is_readable(tensor):
+        return tensor
+    if not tensor.is_quantized and type(tensor).dequantize is Tensor.dequantize:
+        return None
+    try:
+        values = tensor.dequantize()
+    except (TypeError, NotImplementedError):  # a class may mean something else by that name
+        return None
+    return values if isinstance(values, Tensor) and is_readable(values) else None
+
+
+def moment_of(moment: Tensor, parameter: Tensor, elements: int) -> Tensor | None:
+    """Its values, if there is one for each of the `elements` of the parameter's shard.
+
+    Integers and 8-bit floats are codes, whose scale only their optimizer knows.
+    """
+    values = values_of(moment)
+    if values is None or values.dtype.to_real() not in _FLOATS:
+        return None
+    shape = local(parameter).shape
+    rearranged = values.dim() == len(shape) > 1 and values.shape != shape
+    if values.numel() * (1 + values.is_complex()) != elements * (1 + parameter.is_complex()):
+        return None
+    return None if rearranged else values.to_dense()
