@@ -18,6 +18,7 @@ namespace {
 constexpr int format_version = 1;
 constexpr std::size_t most_file_bytes = 64 << 20;
 constexpr double most_elements = 1e12;
+constexpr double most_bytes = 1e15;  // of all the tensors
 constexpr double most_ms = 3.6e6;
 
 enum class Column : std::uint8_t { name, shape, dtype, normalization, ready };
@@ -149,7 +150,7 @@ bool parse_flag(const std::string& cell) {
 
 void check_version(const Row& row) {
   const std::string key = key_of(row.cells.front());
-  if (!key.starts_with("brigadeprofile")) return;
+  if (!key.starts_with("brigadeprofile") || row.cells.size() > 2) return;
   if (const double version = number_in(key.substr(14)).value_or(0); version > format_version) {
     throw UsageError(cat("this profile is in format ", version, ", and this brigade reads formats ",
                          "up to ", format_version, ". Upgrade brigade"));
@@ -157,14 +158,15 @@ void check_version(const Row& row) {
 }
 
 void add_row(Profile& profile, const Row& row, const Columns& columns, char separator) {
-  const auto cell = [&](Column column) {
+  const auto text = [&](Column column) {
     const auto found = columns.find(column);
     const bool present = found != columns.end() && found->second < row.cells.size();
     return present ? row.cells[found->second] : std::string();
   };
-  std::string name = cell(Column::name);
-  if (name.starts_with('\'')) name.erase(0, 1);  // it keeps a spreadsheet from running the name
+  const auto cell = [&](Column column) { return plain(text(column)); };
+  std::string name = text(Column::name);
   if (name.empty()) throw UsageError("the tensor has no name");
+  if (name.starts_with('\'')) name.erase(0, 1);  // it keeps a spreadsheet from running the name
   if (cell(Column::shape).empty()) {
     throw UsageError(cat('"', name, "\" has no shape. A row reads like: fc.weight,1000x2048"));
   }
@@ -192,8 +194,26 @@ void set_times(Profile& profile, const std::string& source, std::optional<double
       profile.ready[i] = elements += static_cast<double>(profile.tensors[i].count);
     }
   }
-  const double stretch = *backward_ms / 1e3 / profile.backward();
-  for (double& time : profile.ready) time *= stretch;
+  const double recorded = profile.backward();
+  for (double& time : profile.ready) time = time / recorded * *backward_ms / 1e3;
+}
+
+Sheet sheet_of(std::string text, const std::string& source) {
+  if (text.starts_with("PK\x03\x04")) {
+    throw UsageError(cat(source, " is a workbook or a checkpoint. A profile is a CSV file."));
+  }
+  try {
+    return read_sheet(std::move(text));
+  } catch (const UsageError& error) {
+    throw UsageError(cat(source, " is larger than a profile may be: ", error.what(), "."));
+  }
+}
+
+// A message quotes a cell, which may be as long as the file.
+std::string shortened(const std::string& message) {
+  constexpr std::size_t kept = 200;
+  if (message.size() <= 2 * kept) return message;
+  return cat(message.substr(0, kept), " ... ", message.substr(message.size() - kept));
 }
 
 }  // namespace
@@ -242,10 +262,7 @@ std::string profile_text(const std::string& model) {
 
 Profile parse_profile(std::string text, const std::string& source,
                       std::optional<double> backward_ms) {
-  if (text.starts_with("PK\x03\x04")) {
-    throw UsageError(cat(source, " is a workbook or a checkpoint. A profile is a CSV file."));
-  }
-  const Sheet sheet = read_sheet(std::move(text));
+  const Sheet sheet = sheet_of(std::move(text), source);
   // Whatever stands above a header is a title. Without one, the columns are name and shape.
   const auto header = std::ranges::find_if(sheet.rows, [](const Row& row) {
     const Columns found = columns_in(row);
@@ -257,26 +274,31 @@ Profile parse_profile(std::string text, const std::string& source,
   const std::size_t width = headed ? header->cells.size() : 2;
 
   Profile profile;
+  double bytes = 0;
   std::map<std::string, std::size_t> lines;
   for (const Row& row : sheet.rows) {
     try {
       check_version(row);
       const bool title = headed ? row.line <= header->line || row.cells == header->cells
                                 : lines.empty() && row.cells.size() == 1;
-      if (title || row.cells.front().starts_with('#')) continue;
+      if (title || plain(row.cells.front()).starts_with('#')) continue;
       if (row.cells.size() > width) {
         throw UsageError(cat("it has ", row.cells.size(), " cells, but there are ", width,
                              " columns. Write a shape as 64x3x7x7, and name any columns beyond ",
                              "name and shape in a header"));
       }
       add_row(profile, row, columns, sheet.separator);
-      const auto [first, is_new] = lines.emplace(profile.tensors.back().name, row.line);
+      const TensorSpec& tensor = profile.tensors.back();
+      if ((bytes += static_cast<double>(tensor.count * size_of(tensor.type))) > most_bytes) {
+        throw UsageError(cat("the tensors so far have more than ", most_bytes, " bytes"));
+      }
+      const auto [first, is_new] = lines.emplace(tensor.name, row.line);
       if (!is_new) throw UsageError(cat(first->first, " is on line ", first->second, " too"));
     } catch (const UsageError& error) {
-      throw UsageError(cat(source, ", line ", row.line, ": ", error.what(), "."));
+      throw UsageError(cat(source, ", line ", row.line, ": ", shortened(error.what()), "."));
     }
   }
-  if (profile.bytes() == 0) {
+  if (bytes == 0) {
     throw UsageError(cat(source, " holds no gradients. A row reads like: fc.weight,1000x2048"));
   }
   set_times(profile, source, backward_ms);

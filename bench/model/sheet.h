@@ -9,7 +9,8 @@ namespace brigade::bench {
 
 struct Row {
   std::size_t line = 0;
-  std::vector<std::string> cells;  // trimmed, and without empty ones at the end
+  // Each is trimmed, but for what stood within quotes. There are no empty ones at the end.
+  std::vector<std::string> cells;
 };
 
 struct Sheet {
@@ -18,8 +19,12 @@ struct Sheet {
 };
 
 // Takes UTF-8 or UTF-16, any line ending, and commas, semicolons, tabs or bars between cells. A
-// separator within quotes or brackets belongs to its cell.
+// separator within quotes or brackets belongs to its cell, and so does a line break within quotes.
+// Throws a UsageError if there are too many rows.
 Sheet read_sheet(std::string bytes);
+
+// Trimmed, and with ASCII's spaces and x in place of typographic ones.
+std::string plain(std::string_view cell);
 
 std::string lower_case(std::string_view text);
 

@@ -13,8 +13,9 @@ std::string encode_profile(std::span<const TensorEntry> tensors, std::span<const
        << std::fixed << std::setprecision(4);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const TensorEntry& tensor = tensors[i];
-    // A spreadsheet would run a name that starts like a formula.
-    const char* guard = tensor.name.find_first_of("=+-@'") == 0 ? "'" : "";
+    // A name that starts with a sign could pass for a comment, or for a spreadsheet's formula.
+    const char first = tensor.name.empty() ? ' ' : tensor.name.front();
+    const char* guard = first == '_' || std::isalnum(first, text.getloc()) ? "" : "'";
     text << std::quoted(guard + tensor.name, '"', '"') << ',' << tensor.count << ','
          << name_of(tensor.type) << ',' << tensor.normalization << ',' << seconds[i] * 1e3 << '\n';
   }

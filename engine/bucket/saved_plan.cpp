@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
@@ -18,6 +19,9 @@ using Json = nlohmann::json;
 using Tensors = std::vector<ReducerPlan::Tensor>;
 
 constexpr int format_version = 1;
+// A plan takes about 60 bytes and its name for each tensor, and is nested four deep.
+constexpr std::size_t most_bytes = 256 << 20;
+constexpr int most_depth = 32;
 
 Json encode(const Tensors& tensors) {
   Json list = Json::array();
@@ -25,12 +29,76 @@ Json encode(const Tensors& tensors) {
   return list;
 }
 
+// Follows the text's syntax and depth, and builds nothing.
+struct SyntaxCheck final : Json::json_sax_t {
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool key(string_t&) override { return true; }
+  bool start_object(std::size_t size) override { return start_array(size); }
+  bool end_object() override { return end_array(); }
+  bool start_array(std::size_t) override {
+    if (++depth > most_depth) throw UsageError(cat("it is nested over ", most_depth, " deep"));
+    return true;
+  }
+  bool end_array() override { return --depth >= 0; }
+  bool parse_error(std::size_t byte, const std::string&, const Json::exception&) override {
+    throw UsageError(cat("its JSON is damaged or cut short at byte ", byte));
+  }
+
+  int depth = 0;
+};
+
+using HasType = bool (Json::*)() const noexcept;
+
+const Json& field(const Json& object, const char* key, HasType has_type, const char* type) {
+  const auto found = object.find(key);
+  if (found == object.end()) throw UsageError(cat('"', key, "\" is missing"));
+  if (!((*found).*has_type)()) throw UsageError(cat('"', key, "\" is not ", type));
+  return *found;
+}
+
+double number(const Json& object, const char* key) {
+  return field(object, key, &Json::is_number, "a number").get<double>();
+}
+
+std::size_t whole_number(const Json& object, const char* key) {
+  const double value = number(object, key);
+  if (value < 0 || value > 0x1p53 || value != std::floor(value)) {
+    throw UsageError(cat('"', key, "\" is ", value, ", not a whole number from 0 to 2^53"));
+  }
+  return static_cast<std::size_t>(value);
+}
+
 Tensors decode(const Json& list) {
+  if (!list.is_array()) throw UsageError("a bucket is not a list of tensors");
   Tensors tensors;
-  for (const Json& one : list.get_ref<const Json::array_t&>()) {
-    tensors.push_back({one.at("name").get<std::string>(), one.at("elements").get<std::size_t>()});
+  for (const Json& one : list) {
+    tensors.push_back({field(one, "name", &Json::is_string, "a string").get<std::string>(),
+                       whole_number(one, "elements")});
   }
   return tensors;
+}
+
+ReducerPlan decode_version_1(const Json& json) {
+  ReducerPlan plan;
+  for (const Json& bucket : field(json, "buckets", &Json::is_array, "a list")) {
+    plan.buckets.push_back(decode(bucket));
+  }
+  if (json.contains("others"))
+    plan.others = decode(field(json, "others", &Json::is_array, "a list"));
+  if (json.contains("estimate")) {
+    const Json& found = field(json, "estimate", &Json::is_object, "an object");
+    plan.estimate = {{number(found, "latency_seconds"), number(found, "seconds_per_byte"),
+                      field(found, "overlaps", &Json::is_boolean, "true or false").get<bool>()},
+                     number(found, "backward_seconds"),
+                     number(found, "step_seconds")};
+  }
+  return plan;
 }
 
 [[noreturn]] void refuse(const std::string& difference) {
@@ -110,37 +178,40 @@ std::string encode_plan(const ReducerPlan& plan) {
 }
 
 ReducerPlan decode_plan(const std::string& text, const std::string& source) {
-  try {
-    const Json json = Json::parse(text);
-    if (!json.is_object() || json.value("format", "") != "brigade plan") {
-      throw UsageError(cat(source, " is not a plan that brigade saved."));
-    }
-    if (const int version = json.at("version").get<int>(); version > format_version) {
-      throw UsageError(cat(source, " is a plan in format ", version, ", and this brigade reads ",
-                           "formats up to ", format_version, ". Upgrade brigade."));
-    }
-    ReducerPlan plan;
-    for (const Json& bucket : json.at("buckets")) plan.buckets.push_back(decode(bucket));
-    plan.others = decode(json.value("others", Json::array()));
-    if (const auto found = json.find("estimate"); found != json.end()) {
-      const auto number = [&](const char* key) { return found->at(key).get<double>(); };
-      plan.estimate = {{number("latency_seconds"), number("seconds_per_byte"),
-                        found->at("overlaps").get<bool>()},
-                       number("backward_seconds"),
-                       number("step_seconds")};
-    }
-    return plan;
-  } catch (const Json::exception& error) {
-    throw UsageError(cat(source, " is not a plan that brigade saved: ", error.what()));
+  if (text.size() > most_bytes) {
+    throw UsageError(
+        cat(source, " is larger than a plan may be, ", describe_bytes(most_bytes), "."));
   }
+  std::size_t version = 0;
+  try {
+    SyntaxCheck check;
+    Json::sax_parse(text, &check);
+    const Json json = Json::parse(text);
+    if (field(json, "format", &Json::is_string, "a string") != "brigade plan") {
+      throw UsageError("its \"format\" is another");
+    }
+    version = whole_number(json, "version");
+    if (version <= format_version) return decode_version_1(json);
+  } catch (const UsageError& error) {
+    throw UsageError(cat(source, " is not a plan that brigade saved: ", error.what(), "."));
+  }
+  throw UsageError(cat(source, " is a plan in format ", version, ", and this brigade reads ",
+                       "formats up to ", format_version, ". Upgrade brigade."));
 }
 
 void ReducerPlan::save(const std::string& path) const { write_file(path, encode_plan(*this)); }
 
 ReducerPlan ReducerPlan::load(const std::string& path) {
   std::ifstream file(path);
-  if (!file) throw UsageError(cat("cannot read ", path, ": ", describe_errno(errno), "."));
-  return decode_plan(cat(file.rdbuf()), path);
+  std::string text;
+  for (std::string piece(1 << 16, '\0'); file && text.size() <= most_bytes;) {
+    file.read(piece.data(), std::ssize(piece));
+    text.append(piece, 0, file.gcount());
+  }
+  if (!file && !file.eof()) {
+    throw UsageError(cat("cannot read ", path, ": ", describe_errno(errno), "."));
+  }
+  return decode_plan(text, path);
 }
 
 }  // namespace brigade

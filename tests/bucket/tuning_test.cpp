@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "bucket/cost.h"
+#include "bucket/profile.h"
 #include "bucket/saved_plan.h"
 #include "support/rig.h"
 
@@ -144,6 +145,33 @@ TEST_CASE("a recorded profile has the next round's times") {
     return std::stod(lines[line].substr(lines[line].rfind(',') + 1));
   };
   REQUIRE(time(6) - time(5) >= 30);
+}
+
+TEST_CASE("a profile keeps any name in one cell, and none passes for a comment") {
+  std::vector<TensorEntry> tensors(3);
+  tensors[0].name = "a\n\"b\"";
+  tensors[1].name = "#c";
+  const std::string text = encode_profile(tensors, std::vector<double>(3));
+  for (const char* cell : {"\n\"a\n\"\"b\"\"\",", "\n\"'#c\",", "\n\"'\","}) {
+    REQUIRE(text.find(cell) != std::string::npos);
+  }
+}
+
+TEST_CASE("a plan's file that is nested too deep, or is a folder, is refused") {
+  const auto refusal = [](const std::string& path) -> std::string {
+    try {
+      ReducerPlan::load(path);
+    } catch (const UsageError& error) {
+      return error.what();
+    }
+    return "";
+  };
+  const std::string path = scratch_file();
+  std::ofstream(path) << R"({"format":"brigade plan","version":1,"buckets":[],"others":)"
+                      << std::string(100'000, '[') << std::string(100'000, ']') << '}';
+  REQUIRE(refusal(path).ends_with("it is nested over 32 deep."));
+  std::filesystem::remove(path);
+  REQUIRE(refusal(std::filesystem::temp_directory_path()).ends_with("Is a directory."));
 }
 
 }  // namespace

@@ -1,11 +1,17 @@
 """brigade-bench --model, and the `brigade bench` that launches it."""
 
+import csv
+import io
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import brigade
 from brigade import _cli
 
 BENCH = Path(__file__).parents[2] / "build" / "bin" / "brigade-bench"
@@ -70,6 +76,59 @@ def test_the_command_replays_typed_shapes_and_plots(tmp_path, capfd):
     assert "backward alone" in (tmp_path / "p.svg").read_text()
 
 
+def test_any_name_is_recorded_and_replayed(tmp_path):
+    names = ["a\nb", "a\rb", "a\r\nb", "a", "a ", " ", "#a", "=a", "'a", "a(", '"', 'a",\n"b', "\0"]
+    names += ["ax", "a\u00d7", "a;b|c\td", "brigade profile 2", "name", "\u00a0#"]
+    model = torch.nn.Module()
+    for name in names:
+        model.register_parameter(name, torch.nn.Parameter(torch.ones(3)))
+    brigade.record_profile(model, lambda: sum(model.parameters()).sum(), tmp_path / "p.csv")
+    rows = list(csv.reader(io.StringIO((tmp_path / "p.csv").read_bytes().decode(), newline="")))
+    assert [row[0].removeprefix("'") for row in rows[2:]] == names
+    report = report_of(bench(tmp_path / "p.csv", "--bucket-mb", "1", "--json"))
+    assert report["gradients"] == len(names)
+
+
+def test_odd_names_in_format_1_and_stray_quotes_lose_no_row(tmp_path):
+    text = CLEAN.replace("stem.", "stem(").replace("norm.weight", '"norm\nweight"')
+    (tmp_path / "p.csv").write_text('"A title\n' + text.replace("12.5", "1e-320"))
+    report = report_of(bench(tmp_path / "p.csv", "--bucket-mb", "1", "--json"))
+    assert (report["gradients"], report["bytes"]) == (5, BYTES)
+
+
+def test_times_of_any_size_are_stretched(tmp_path):
+    (tmp_path / "p.csv").write_text("name,shape,ready_ms\na,3,1e-310\nb,3,0\n")
+    job = bench(tmp_path / "p.csv", "--bucket-mb", "1", "--backward-ms", "2000e-3", "--json")
+    assert report_of(job)["backward_ms"] == 2
+
+
+def test_both_commands_take_every_option_in_the_manual(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "bucket-sizes.md").read_text()
+    rows = re.findall(r"^\| (`-.*?) \| (.*)", manual, re.MULTILINE)
+    assert len(rows) >= 10
+    with pytest.raises(SystemExit):
+        _cli.main(["bench", "--help"])
+    ours, its = capsys.readouterr().out, bench(PROFILE, "--help", size=0).stdout
+    for options, meaning in rows:
+        for option in re.findall("`(.*?)`", options):
+            assert re.search(rf"[ \[]{option}\b", ours), option
+            assert "Only for `brigade bench`" in meaning or option in its, option
+
+
+def test_the_command_draws_no_progress_if_told_so(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    arguments = "--model", PROFILE, "--rounds", 1, "--bucket-mb", 1, "--plot", tmp_path / "p.svg"
+    for flags in ([], ["--no-progress"]):
+        assert _cli.main(["bench", *map(str, arguments), *flags]) == 0
+        assert ("[####" in capfd.readouterr().err) == (not flags)
+
+
+@pytest.mark.parametrize(("launcher", "words"), [("'", "No closing quot"), ("true", "not pass on")])
+def test_a_launcher_that_is_none_is_refused(launcher, words, tmp_path, capsys):
+    assert _cli.main(["bench", "--mpirun", launcher, "--plot", str(tmp_path / "p.svg")]) == 1
+    assert words in capsys.readouterr().err
+
+
 def test_a_shipped_profile_is_the_real_model():
     job = bench("ResNet-50", "--bucket-mb", "25", "--backward-ms", "1", "--json")
     assert (report_of(job)["gradients"], report_of(job)["bytes"]) == (161, 4 * 25_557_032)
@@ -84,6 +143,9 @@ def test_a_shipped_profile_is_the_real_model():
         (CLEAN.replace("profile 1", "profile 2"), 0, "format 2"),
         ('a,3\nb,"2,304"\n', 0, "line 2: the shape"),
         ("a,3\n", 0, "--backward-ms"),
+        ('"a\nb",3\nc,x\n', 0, 'line 3: "x" is not a shape'),
+        ("a,b" + '"' * 2_000_000, 0, "is not a shape"),
+        ("".join(f"t{i},1e12\n" for i in range(300)), 0, "line 251: the tensors so far have more"),
         (CLEAN, 0, "Launch it as: mpirun -np 2 brigade-bench --model"),
         (CLEAN.replace("512x512", "900000x1000000"), 2, "for each of 2 ranks, and their host has"),
     ],
@@ -93,4 +155,4 @@ def test_bad_input_is_refused_with_its_cause(content, size, words, tmp_path):
     (tmp_path / "p.csv").write_text(content)
     job = bench(tmp_path / "p.csv", size=size)
     assert job.returncode == 2
-    assert job.stderr.count(words) == 1, job.stderr
+    assert job.stderr.count(words) == 1 and len(job.stderr) < 2000, job.stderr[:2000]

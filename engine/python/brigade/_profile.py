@@ -1,8 +1,7 @@
 """brigade.record_profile."""
 
-import csv
-import io
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from brigade import _C
 from brigade._C import UsageError
 from brigade._ddp.reducer import _normalizes
+from brigade._files import path_of
 
 _TYPES = {
     torch.float32: "fp32",
@@ -31,10 +31,12 @@ def record_profile(
     `loss` runs one forward and returns its loss. It is called four times, in this process alone.
     Gradients and buffers are left as they were.
     """
-    _C.write_file(os.fspath(path), profile_text(model, loss, time.perf_counter))
+    _C.write_file(path_of("path", path, "a file"), profile_text(model, loss, time.perf_counter))
 
 
 def profile_text(model: nn.Module, loss: Callable[[], Tensor], clock: Callable[[], float]) -> str:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError("a profile times backward alone. Pass and call the wrapper's .module.")
     if not callable(loss) or isinstance(loss, Tensor):
@@ -50,20 +52,19 @@ def profile_text(model: nn.Module, loss: Callable[[], Tensor], clock: Callable[[
     layers = filter(_normalizes, model.modules())
     normalizing = {p for layer in layers for p in layer.parameters(recurse=False)}
     end = max(times.values())
-    text = io.StringIO()
-    text.write("# brigade profile 1\nname,shape,dtype,normalization,ready_ms\n")
-    csv.writer(text, lineterminator="\n").writerows(
-        [
-            # A spreadsheet would run a name that starts like a formula.
-            f"'{name}" if name[0] in "=+-@'" else name,
-            "x".join(map(str, p.shape)) or 1,
-            _TYPES[p.dtype],
-            int(p in normalizing),
-            f"{times.get(p, end) * 1e3:.4f}",
-        ]
+    rows = (
+        f"{_cell(name)},{'x'.join(map(str, p.shape)) or 1},{_TYPES[p.dtype]},"
+        f"{int(p in normalizing)},{times.get(p, end) * 1e3:.4f}\n"
         for p, name in named.items()
     )
-    return text.getvalue()
+    return "# brigade profile 1\nname,shape,dtype,normalization,ready_ms\n" + "".join(rows)
+
+
+def _cell(name: str) -> str:
+    """A name that starts with a sign could pass for a comment, or for a spreadsheet's formula."""
+    name = name.encode(errors="backslashreplace").decode()
+    name = name if re.match(r"\w", name) else f"'{name}"
+    return name if re.fullmatch(r"['\w.]+", name) else '"' + name.replace('"', '""') + '"'
 
 
 def _arrival_times(

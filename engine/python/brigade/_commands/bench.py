@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(option, help=meaning)
     parser.add_argument("--idle", action="store_true", help="sleep through backward, not spin")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--no-progress", action="store_true", help="draw no progress bar")
     parser.add_argument("--plot", type=Path, default="bucket-sizes.png", help="a PNG, SVG or PDF")
     parser.add_argument("--mpirun", default="mpirun", help="the launcher, with its options")
     parser.set_defaults(model="resnet50")
@@ -56,14 +57,21 @@ def run(arguments: argparse.Namespace) -> int:
     for option in _PASSED_ON:
         if (value := getattr(arguments, option[2:].replace("-", "_"))) is not None:
             command += [option, value]
-    command += ["--idle"] * arguments.idle + ["--no-progress"] * (not sys.stderr.isatty())
+    command += ["--idle"] * arguments.idle
+    command += ["--no-progress"] * (arguments.no_progress or not sys.stderr.isatty())
     job = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if job.returncode != 0:
         print(job.stdout, end="", file=sys.stderr)
         return job.returncode
 
     # A launcher may print lines of its own around it.
-    report, _ = json.JSONDecoder().raw_decode(job.stdout, job.stdout.index("{\n"))
+    try:
+        report, _ = json.JSONDecoder().raw_decode(job.stdout, job.stdout.index("{\n"))
+    except ValueError:
+        raise UsageError(
+            f"{arguments.mpirun!r} did not pass on brigade-bench's report as it was. It printed: "
+            f"{job.stdout[:200]!r}"
+        ) from None
     print(json.dumps(report, indent=1) if arguments.json else report["table"].rstrip(), flush=True)
     _plot(report, arguments.plot)
     print(f"The plot is in {arguments.plot}.", file=sys.stderr)
@@ -71,7 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _launcher(text: str) -> list[str]:
-    words = shlex.split(text)
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--mpirun is not a command line: {error}.") from None
     if not words or shutil.which(words[0]) is None:
         raise UsageError(f"there is no {text!r}. Install MPI, or name its launcher with --mpirun.")
     # Open MPI refuses more ranks than cores, and binds a rank's threads to one core.

@@ -5,8 +5,10 @@ import json
 import os
 from pathlib import Path
 
-from brigade import _C
+from brigade import _C, _files
 from brigade._C import UsageError
+
+_MOST_MIB = 256  # as in engine/bucket/saved_plan.cpp
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,7 +29,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON. Several ranks may write the same file."""
-        _C.write_file(os.fspath(path), self._json)
+        _C.write_file(_files.path_of("path", path, "a file"), self._json)
 
     def __repr__(self) -> str:
         lines = [f"{'bucket':>6} {'tensors':>7} {'elements':>13}  first and last"]
@@ -54,9 +56,12 @@ def plan_text(plan: Plan | str | os.PathLike[str] | None) -> str | None:
         return None
     if isinstance(plan, Plan):
         return plan._json
-    if not isinstance(plan, str | os.PathLike):
-        raise UsageError(f"plan must be what plan() returned, or its file, not {plan!r}.")
+    path = _files.path_of("plan", plan, "a saved plan, or what plan() returned")
+    name = path.encode(errors="backslashreplace").decode()
     try:
-        return _C.check_plan(Path(plan).read_text("utf-8", errors="replace"), os.fspath(plan))
+        text = _files.read_bytes(Path(path), _MOST_MIB).decode(errors="replace")
     except OSError as error:
-        raise UsageError(f"cannot read the plan {error.filename}: {error.strerror}.") from error
+        raise UsageError(f"cannot read the plan {name}: {error.strerror}.") from None
+    except _files.PastLimit as error:
+        raise UsageError(f"{name} is not a plan that brigade saved: {error}.") from None
+    return _C.check_plan(text, name)

@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _SAMPLE_BYTES = 1 << 20
 _CHUNK_ROWS = 1 << 16
+_MOST_LINE = 1 << 24  # characters
 
 # What spreadsheets and data frames write for no value.
 _NOTHING = {"", "-", "nan", "na", "n/a", "#n/a", "#num!", "#div/0!", "null", "none", "<na>"}
@@ -41,8 +42,7 @@ class Sheet:
             places = [header.index(c) if c in header else -1 for c in self._columns]
             pick = operator.itemgetter(*places)
             width = max(index for index, name in enumerate(header) if name) + 1
-            text = (line.replace("\0", "") for line in file)  # a crash can leave these
-            reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=True)
+            reader = csv.reader(self._lines(file), delimiter=self._delimiter, skipinitialspace=True)
             lines, rows, short = [], [], 0
             try:
                 for row in reader:
@@ -128,6 +128,12 @@ class Sheet:
             return float(text[:-1]) / 100 if text.endswith("%") else float(text)
         except ValueError:
             return self._refuse(line, column, cell, "a number")
+
+    def _lines(self, file: Any) -> Iterator[str]:
+        while line := file.readline(_MOST_LINE + 1):
+            if len(line) > _MOST_LINE:
+                raise UsageError(f"{self.path} has a line of over {_MOST_LINE:,} characters.")
+            yield line.replace("\0", "")  # a crash can leave these
 
     def _find_header(self, file: Any) -> tuple[int, list[str]]:
         best: list[str] = []

@@ -2,15 +2,26 @@
 
 import codecs
 import dataclasses
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from brigade import _C
+from brigade import _C, _files
+from brigade._trace import schema
 
 _FORMAT = "brigade-trace"
 _VERSION = 1
+_DAMAGE = None  # a key that no JSON has
+
+# A rank writes at most 4,103 lines, in about 1 MiB.
+_MOST_MIB = 256
+_MOST_LINES = 1 << 16
+# A few bytes can stand for a million ranks, and the diagnosis visits each.
+_MOST_MEMBERS = 1 << 23
+_MOST_NAMED = 200  # characters
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -44,6 +55,7 @@ class Dump:
     stacks: list[Stacks] = dataclasses.field(default_factory=list)
     tasks: list[Task] = dataclasses.field(default_factory=list)
     whole: bool = False
+    damage: str = ""  # of the first entry that could not be used
 
     @property
     def rank(self) -> int:
@@ -75,7 +87,7 @@ def read_job(folder: Path) -> Job:
     for path in paths:
         try:
             dumps.append(_read(path))
-        except _Unusable as error:
+        except (_Unusable, _files.PastLimit) as error:
             notes.append(f"{path.name} was left out: {error}.")
         except OSError as error:
             notes.append(f"{path.name} was left out: {error.strerror}.")
@@ -91,15 +103,30 @@ def read_job(folder: Path) -> Job:
         notes.append(f"Left out, as from an earlier run: {', '.join(names[:3])}{more}.")
     if damaged := [dump.rank for dump in kept if not dump.whole]:
         notes.append(f"The dump of {_C.describe_ranks(damaged)} is cut short or damaged.")
+        notes += [f"In {dump.path.name}, {dump.damage}." for dump in kept if dump.damage][:3]
     runs = {tuple(run) for dump in kept for run in dump.state["peers"]}
+    if schema.size_of(runs) + _members_of_waits(kept) > _MOST_MEMBERS:
+        raise _C.UsageError(
+            f"the dumps in {folder} are damaged: the groups that they wait in have over "
+            f"{_MOST_MEMBERS:,} members in all."
+        )
     if missing := sorted(set(ranks_in(runs)) - {dump.rank for dump in kept}):
-        notes.append(f"There is no dump of {_C.describe_ranks(missing)}.")
+        ranks = _C.describe_ranks(missing)
+        if len(ranks) > _MOST_NAMED:
+            ranks = f"{ranks[:_MOST_NAMED].rpartition(',')[0]} and others, {len(missing):,} in all"
+        notes.append(f"There is no dump of {ranks}.")
     return Job(kept, notes)
 
 
 def ranks_in(runs: Any) -> Iterator[int]:
     for first, count, stride in runs:
         yield from (first + i * stride for i in range(count))
+
+
+def _members_of_waits(dumps: list[Dump]) -> int:
+    lanes = (lane for dump in dumps for lane in dump.state["lanes"] if lane["head"])
+    distinct = {(lane["key"], tuple(map(tuple, lane["ranks"]))) for lane in lanes}
+    return sum(schema.size_of(runs) for _, runs in distinct)
 
 
 def _may_be_dump(path: Path) -> bool:
@@ -125,55 +152,60 @@ def _latest_job(dumps: list[Dump]) -> list[Dump]:
 
 
 def _read(path: Path) -> Dump:
+    if path.exists() and not path.is_file():
+        raise _Unusable("it is not a file")
     entries = list(_entries(path))
     head = next((entry for entry in entries if entry.get("format") == _FORMAT), None)
     if head is None:
         raise _Unusable("it is not a brigade dump" if path.stat().st_size else "it is empty")
     if head.get("version") != _VERSION:
         raise _Unusable(
-            f"its format is version {head.get('version')}, and this brigade reads version "
+            f"its format is version {head.get('version')!s:.20}, and this brigade reads version "
             f"{_VERSION}. Use the brigade that wrote it"
         )
     entries = entries[entries.index(head) + 1 :]
     state = next((entry["state"] for entry in entries if "state" in entry), None)
     if state is None:
-        raise _Unusable("it is cut short before the rank's state")
+        damage = next((f" ({entry[_DAMAGE]})" for entry in entries if _DAMAGE in entry), "")
+        raise _Unusable(f"it is cut short before the rank's state, or that is damaged{damage}")
     try:
+        state = schema.checked(state, schema.STATE, "state")
+        if any(lane["pair"] and schema.size_of(lane["ranks"]) > 2 for lane in state["lanes"]):
+            raise schema.Damaged("a pair has over two ranks")
         _C.check_state(json.dumps(state))
-    except _C.UsageError as error:
-        raise _Unusable(f"the rank's state is damaged ({error})") from error
+    except (schema.Damaged, _C.UsageError) as error:
+        raise _Unusable(f"the rank's state is damaged ({error!s:.200})") from error
 
     dump = Dump(path, state, whole=any("end" in entry for entry in entries))
     lanes = dump.lanes
     for entry in entries:
         try:
+            if _DAMAGE in entry:
+                raise schema.Damaged(entry[_DAMAGE])
             if "stacks" in entry:
-                dump.stacks.append(_typed(Stacks, entry))
+                dump.stacks.append(Stacks(**schema.checked(entry, schema.STACKS, "stacks")))
             elif "state" not in entry and "end" not in entry:
-                task = _typed(Task, entry)
+                task = Task(**schema.checked(entry, schema.TASK, "task"))
                 if task.lane in lanes:  # a rank remembers only its last few closed lanes
                     dump.tasks.append(task)
-        except (KeyError, TypeError):
-            dump.whole = False
+        except schema.Damaged as error:
+            dump.whole, dump.damage = False, dump.damage or str(error)
     return dump
 
 
-def _typed(kind: Any, entry: dict[str, Any]) -> Any:
-    types = kind.__annotations__
-    values = [entry[name] for name in types]
-    if list(map(type, values)) != list(types.values()):
-        raise TypeError(kind)
-    return kind(*values)
-
-
-def _entries(path: Path) -> Iterator[dict[str, Any]]:
-    """The file's objects, with an empty one for each line that is damaged."""
-    data = path.read_bytes()
+def _entries(path: Path) -> Iterator[dict[Any, Any]]:
+    """The file's objects. A line that is none gives one that says why, under _DAMAGE."""
+    data = _files.read_bytes(path, _MOST_MIB)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    for line in filter(str.strip, text.replace("\r", "\n").split("\n")):
+    lines = list(itertools.islice(re.finditer(r"\S[^\r\n]*", text), _MOST_LINES + 1))
+    if len(lines) > _MOST_LINES:
+        raise _files.PastLimit(f"it has over {_MOST_LINES:,} lines")
+    for line in lines:
         try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError):
+            entry = _files.parse_json(line[0])
+        except _files.PastLimit:
+            entry = {_DAMAGE: f"a line is nested over {_files.MOST_DEPTH} deep"}
+        except ValueError:
             entry = None
-        yield entry if isinstance(entry, dict) else {}
+        yield entry if isinstance(entry, dict) else {_DAMAGE: "a line is not a JSON object"}

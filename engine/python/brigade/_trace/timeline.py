@@ -40,6 +40,7 @@ def _events(dumps: list[Dump], tasks: list[list[Stay]]) -> Iterator[dict[str, An
 
     origin = min((stay.begin for group in tasks for stay in group), default=0)
     for group in tasks:
+        last = next((f"rank {other.rank}" for other in group if other.last), "a peer")
         for stay in group:
             task = stay.task
             start = {"ph": "X", **place(stay.rank, task.lane), "ts": (stay.begin - origin) / 1e3}
@@ -51,5 +52,4 @@ def _events(dumps: list[Dump], tasks: list[list[Stay]]) -> Iterator[dict[str, An
                 "args": {name: getattr(task, name) for name in shown},
             }
             if (waiting := stay.end - stay.begin - stay.moving) > 0:
-                last = next((f"rank {other.rank}" for other in group if other.last), "a peer")
                 yield {**start, "name": f"waiting for {last}", "dur": waiting / 1e3}
