@@ -4,12 +4,14 @@ add_library(brigade_engine STATIC
   bucket/bucket.cpp
   bucket/cost.cpp
   bucket/layout.cpp
+  bucket/leases.cpp
   bucket/overlap.cpp
   bucket/plan.cpp
   bucket/precision.cpp
   bucket/profile.cpp
   bucket/reducer.cpp
   bucket/reducer_plans.cpp
+  bucket/refit.cpp
   bucket/roster.cpp
   bucket/saved_plan.cpp
   bucket/statistics.cpp

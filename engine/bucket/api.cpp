@@ -44,7 +44,16 @@ struct Reducer::State {
     if (copy != nullptr) copies[index] = {copy};
   }
 
+  void finish(Stream consumer);
+
+  // Whether the caller is handling what finish() has just thrown, or is being unwound by it.
+  bool handles_failed_finish() const {
+    return failed_finish && reducer->idle() &&
+           (std::current_exception() == failed_finish || std::uncaught_exceptions() > 0);
+  }
+
   std::shared_ptr<BucketReducer> reducer;
+  std::exception_ptr failed_finish;  // until the next finish() or abandon()
   std::vector<Copy> copies;
   std::optional<std::string> profile;         // where this round's times are to be written
   std::optional<RoundStatistics> statistics;  // of the last round, once asked for
@@ -83,25 +92,38 @@ void* Reducer::wait(std::size_t index, Stream consumer) {
   return result;
 }
 
+void Reducer::State::finish(Stream consumer) {
+  const auto quitters = reducer->finish(consumers(consumer));
+  sound = quitters.empty();
+  statistics.reset();
+  for (std::size_t index = 0; index < copies.size(); ++index) {
+    if (reducer->agreed(index, Note::late)) copies[index].made = false;
+    if (sound) copy_back(index, consumer);
+    copies[index] = {};
+  }
+  if (profile && sound) {
+    write_file(*std::exchange(profile, {}),
+               encode_profile(reducer->tensors(), reducer->stopwatch().seconds()));
+  }
+  if (profile) reducer->stopwatch().time_next_round();
+  if (!sound) throw reducer->aborted_by(quitters);
+}
+
 void Reducer::finish(Stream consumer) {
-  const auto quitters = state_->reducer->finish(State::consumers(consumer));
-  state_->sound = quitters.empty();
-  state_->statistics.reset();
-  for (std::size_t index = 0; index < state_->copies.size(); ++index) {
-    if (state_->reducer->agreed(index, Note::late)) state_->copies[index].made = false;
-    if (state_->sound) state_->copy_back(index, consumer);
-    state_->copies[index] = {};
+  state_->failed_finish = nullptr;
+  try {
+    state_->finish(consumer);
+  } catch (const std::exception&) {
+    state_->failed_finish = std::current_exception();
+    throw;
   }
-  BucketReducer& reducer = *state_->reducer;
-  if (state_->profile && state_->sound) {
-    write_file(*std::exchange(state_->profile, {}),
-               encode_profile(reducer.tensors(), reducer.stopwatch().seconds()));
-  }
-  if (state_->profile) reducer.stopwatch().time_next_round();
-  if (!state_->sound) throw reducer.aborted_by(quitters);
 }
 
 void Reducer::abandon() {
+  // That round is over on every rank. Another would abort the peers' next step, and so on for ever.
+  const bool over = state_->handles_failed_finish();
+  state_->failed_finish = nullptr;
+  if (over) return;
   state_->sound = false;
   std::fill(state_->copies.begin(), state_->copies.end(), State::Copy{});
   state_->reducer->flush(true);

@@ -24,11 +24,21 @@ Bucket::Bucket(std::size_t id, BucketPlan plan, Transport& transport,
       plan_(std::move(plan)),
       transport_(&transport),
       memory_(std::move(memory)),
+      leases_(fresh_leases()),
       log_(std::move(log)),
       entries_(plan_.slots.size()) {}
 
 std::byte* Bucket::address(std::size_t slot) const {
-  return memory_->block().get() + plan_.slots[slot].offset * size_of(plan_.type);
+  return memory_->block().get() + range_of(slot).offset;
+}
+
+ByteRange Bucket::range_of(std::size_t slot) const {
+  const std::size_t width = size_of(plan_.type);
+  return {plan_.slots[slot].offset * width, plan_.slots[slot].count * width};
+}
+
+std::shared_ptr<Leases> Bucket::fresh_leases() const {
+  return std::make_shared<Leases>(memory_->block(), plan_.shape().bytes(), plan_.device);
 }
 
 void Bucket::add(std::size_t slot, Gradient gradient) {
@@ -127,11 +137,16 @@ void Bucket::reduce_again(std::size_t slot, const LaunchSettings& settings, Stre
 
 Lease Bucket::lease(std::size_t slot) {
   Lease lease = entries_[slot].lease.lock();
-  if (!lease) {
-    lease = std::make_shared<std::shared_ptr<std::byte>>(memory_->block());
-    entries_[slot].lease = lease;
-  }
+  if (!lease) entries_[slot].lease = lease = leases_->lease(range_of(slot));
   return lease;
+}
+
+void Bucket::vacate() {
+  try {
+    if (!post_ || post_->done()) leases_->retire();
+  } catch (const std::exception&) {
+    // The reduction failed, so a peer or a network may still be using the memory.
+  }
 }
 
 Reduction Bucket::reduction(std::size_t first_slot, const LaunchSettings& settings) const {
@@ -145,18 +160,15 @@ Reduction Bucket::reduction(std::size_t first_slot, const LaunchSettings& settin
 
 // A lease on a slot whose new gradient is elsewhere means that someone has kept an old result.
 void Bucket::retire_if_leased() {
-  std::vector<ByteRange> kept;
   bool stale = false;
   for (std::size_t slot = 0; slot < entries_.size(); ++slot) {
-    const bool in_place = entries_[slot].gradient.data == address(slot);
-    if (entries_[slot].lease.expired() || plan_.slots[slot].count == 0) continue;
-    stale |= !in_place;
-    kept.push_back({plan_.slots[slot].offset * size_of(plan_.type),
-                    plan_.slots[slot].count * size_of(plan_.type)});
+    stale |= !entries_[slot].lease.expired() && plan_.slots[slot].count > 0 &&
+             entries_[slot].gradient.data != address(slot);
   }
   if (!stale) return;
   log_.debug("bucket ", id_, " moves to fresh memory, as an earlier gradient is still in use");
-  memory_->retire(kept);
+  memory_->retire(leases_->ranges());
+  std::exchange(leases_, fresh_leases())->retire();
   for (Entry& entry : entries_) entry.lease.reset();
 }
 

@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "bucket/leases.h"
 #include "bucket/plan.h"
 #include "transport/transport.h"
 
@@ -23,10 +24,6 @@ struct LaunchSettings {
   // Takes the transport's place, if set.
   std::function<EventPtr(Reduction)> reduce{};
 };
-
-// While one lives, its slot's memory keeps its address, and no round but the holder's own in-place
-// reduction changes its values.
-using Lease = std::shared_ptr<void>;
 
 class Bucket {
  public:
@@ -59,6 +56,8 @@ class Bucket {
   void reduce_again(std::size_t slot, const LaunchSettings& settings, Stream stream);
 
   Lease lease(std::size_t slot);
+  // For a bucket that will not be launched again: leaves its memory to the leases.
+  void vacate();
 
   // The last launch's statistics, one for each slot, valid after post().
   const Readings& local() const { return local_; }
@@ -73,6 +72,8 @@ class Bucket {
   };
 
   Reduction reduction(std::size_t first_slot, const LaunchSettings& settings) const;
+  ByteRange range_of(std::size_t slot) const;
+  std::shared_ptr<Leases> fresh_leases() const;
   void retire_if_leased();
   void finished();
 
@@ -80,6 +81,7 @@ class Bucket {
   BucketPlan plan_;
   Transport* transport_;
   std::unique_ptr<BucketMemory> memory_;
+  std::shared_ptr<Leases> leases_;
   Log log_;
 
   State state_ = State::collecting;

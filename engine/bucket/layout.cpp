@@ -31,6 +31,10 @@ Layout::Layout(Channel& channel, const Plan& plan, std::size_t tensors) : places
   }
 }
 
+Layout::~Layout() {
+  for (Bucket& bucket : buckets_) bucket.vacate();
+}
+
 Plan Layout::plan() const {
   Plan plan;
   for (const Bucket& bucket : buckets_) plan.push_back(bucket.plan());

@@ -19,6 +19,7 @@ class Layout {
 
   // Collective.
   Layout(Channel& channel, const Plan& plan, std::size_t tensors);
+  ~Layout();
 
   std::span<Bucket> buckets() { return buckets_; }
   Place place(std::size_t tensor) const { return places_[tensor]; }

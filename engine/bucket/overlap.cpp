@@ -23,14 +23,14 @@ void Overlap::flush(BucketReducer& reducer) {
   if (!at_open_ || backward_ == Backward::communicates) return;
   const auto now = lookout_();
   if (now && (!now->collectives || now->collectives != at_open_->collectives)) {
-    reducer.note(0, Note::other_collectives);
+    reducer.note(RoundFlag::other_collectives);
   }
 }
 
 void Overlap::learn(const BucketReducer& reducer) {
   if (backward_ == Backward::communicates) return;
   backward_ = Backward::quiet;
-  if (!reducer.agreed_of_any(Note::other_collectives)) return;
+  if (!reducer.agreed_flags().has(RoundFlag::other_collectives)) return;
   backward_ = Backward::communicates;
   log_.info("backward makes collectives of its own", consequence);
 }

@@ -3,6 +3,7 @@
 #include <brigade/error.h>
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/text.h"
@@ -38,6 +39,12 @@ std::vector<const std::string*> matches(std::span<const TensorEntry> tensors, co
 }
 
 }  // namespace
+
+bool matches_any(const std::string& pattern, std::span<const TensorEntry> tensors) {
+  return std::ranges::any_of(tensors, [&](const TensorEntry& tensor) {
+    return tensor.name == pattern || fnmatch(pattern.c_str(), tensor.name.c_str(), 0) == 0;
+  });
+}
 
 void assign_wire_types(std::span<TensorEntry> tensors, const Options& options) {
   const auto wire = options.wire_dtype;

@@ -10,4 +10,7 @@ namespace brigade {
 // itself or names nothing is a UsageError.
 void assign_wire_types(std::span<TensorEntry> tensors, const Options& options);
 
+// Whether a pattern of wire_allow or wire_deny names any of the tensors.
+bool matches_any(const std::string& pattern, std::span<const TensorEntry> tensors);
+
 }  // namespace brigade

@@ -1,7 +1,6 @@
 #include "bucket/reducer.h"
 
 #include <algorithm>
-#include <future>
 #include <unordered_set>
 #include <utility>
 
@@ -66,7 +65,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       replanned_(options_.bucket_splits.has_value()),
       progress_(tensors_.size()),
       streams_(tensors_.size()),
-      flags_(tensors_.size() + (channel_->members().size() + 7) / 8 + Channel::stamp_bytes) {
+      flags_(tensors_.size() + (channel_->members().size() + 7) / 8 + 1 + Channel::stamp_bytes) {
   plan_first();
 }
 
@@ -222,6 +221,11 @@ void BucketReducer::note(std::size_t tensor, Note note) {
   flags_[roster_.shared_index(tensor)] |= note;
 }
 
+void BucketReducer::note(RoundFlag flag) {
+  open();
+  flags_[round_flags_at()] |= static_cast<std::uint8_t>(flag);
+}
+
 bool BucketReducer::agreed(std::size_t tensor, Note note) const {
   return (flags_[roster_.shared_index(tensor)] & note) != 0;
 }
@@ -235,10 +239,9 @@ void BucketReducer::follow_last_use(std::size_t tensor, Stream stream) {
   }
 }
 
-bool BucketReducer::agreed_of_any(unsigned notes) const {
+bool BucketReducer::agreed_of_any(Note note) const {
   const auto tensors = std::span(flags_).first(tensors_.size());
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [&](auto flag) { return (flag & notes) != 0; });
+  return std::any_of(tensors.begin(), tensors.end(), [&](auto flag) { return (flag & note) != 0; });
 }
 
 void BucketReducer::postpone_replan() {
@@ -331,15 +334,21 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
 
 void BucketReducer::await_agreement() {
   if (!abandoning_) return agreement_->synchronize();
-  std::future<void> timer;
-  std::promise<void> over;  // destroyed first, which wakes the timer however the wait ends
-  timer = std::async(std::launch::async, [this, ended = over.get_future()] {
-    if (ended.wait_for(abandon_grace) != std::future_status::timeout) return;
-    channel_->abort(std::make_exception_ptr(TimeoutError(
-        cat(channel_->members().describe(channel_->members().rank), " abandoned a round, and its ",
-            "peers did not reach the end of it within ", describe_seconds(abandon_grace), "."))));
-  });
-  agreement_->synchronize();
+  // This starts no thread, since the round may have failed for want of memory.
+  const Membership& members = channel_->members();
+  Patience patience = members.patience;
+  patience.timeout = abandon_grace;
+  Fault fault;
+  wait_until(
+      [&] {
+        channel_->host().progress();
+        return agreement_->done();
+      },
+      [&] {
+        return cat(members.describe(members.rank),
+                   " abandoned a round, and its peers did not reach the end of it");
+      },
+      patience, fault);
 }
 
 RoundAborted BucketReducer::aborted_by(std::span<const int> ranks) const {

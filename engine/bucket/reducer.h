@@ -24,10 +24,23 @@ enum Note : std::uint8_t {
   late = 2,       // part of that came after the tensor was ready
   sparse = 4,     // it has a sparse gradient, which the caller must reduce
   unplanned = 8,  // it needs a slot that the plan does not give it
-  // These concern the whole model, and may be noted of any tensor.
-  model_changed = 16,
-  buffers_changed = 32,
-  other_collectives = 64,
+};
+
+// The same, about the round as a whole.
+enum class RoundFlag : std::uint8_t {
+  model_changed = 1,        // the plan no longer fits the parameters
+  new_parameters = 2,       // some have yet to take rank 0's values
+  buffers = 4,              // the script has buffers synchronised
+  buffers_changed = 8,      // the source's have other names, types or shapes than before
+  buffers_differ = 16,      // a forward could not take the source's
+  in_forward = 32,          // the round is there only to adopt a changed model
+  in_backward = 64,         // it is not
+  other_collectives = 128,  // backward communicates by other means too
+};
+
+struct RoundFlags {
+  bool has(RoundFlag flag) const { return (bits & static_cast<std::uint8_t>(flag)) != 0; }
+  std::uint8_t bits = 0;
 };
 
 // The stream that will read the results on each device.
@@ -67,6 +80,7 @@ class BucketReducer {
   void count_steps_after(std::uint64_t step) { shown_.resume(static_cast<std::int64_t>(step)); }
 
   void note(std::size_t tensor, Note note);
+  void note(RoundFlag flag);
   // Says that this round's order of arrival is not one to plan by.
   void postpone_replan();
   // The first half of the close, which waits for nothing: launches the remaining buckets and the
@@ -82,7 +96,8 @@ class BucketReducer {
   bool idle() const { return phase_ == Phase::idle; }
   // About the round that has just finished, until the next one opens.
   bool agreed(std::size_t tensor, Note note) const;
-  bool agreed_of_any(unsigned notes) const;
+  RoundFlags agreed_flags() const { return {flags_[round_flags_at()]}; }
+  bool agreed_of_any(Note note) const;
   Layout& results() const { return previous_ ? *previous_ : *layout_; }
   // It has no figures unless the settings had an `eps`.
   RoundStatistics statistics();
@@ -99,6 +114,7 @@ class BucketReducer {
   void add_into_slot(Layout::Place place, Gradient gradient, bool first);
   void advance(bool closing = false);
   std::span<std::uint8_t, Channel::stamp_bytes> stamp();
+  std::size_t round_flags_at() const { return flags_.size() - Channel::stamp_bytes - 1; }
   void reduce_late(const Consumers& consumers);
   void await_agreement();
   void plan_first();
@@ -135,7 +151,7 @@ class BucketReducer {
   std::vector<std::pair<std::size_t, std::shared_ptr<Statistics>>> late_statistics_;
   std::shared_ptr<const std::vector<std::string>> names_;  // for RoundStatistics
   // A byte of notes for each tensor, by shared index; then a bit for each rank that abandons; then
-  // the channel's stamp.
+  // a byte of round flags; then the channel's stamp.
   std::vector<std::uint8_t> flags_;
   EventPtr agreement_;
   bool abandoning_ = false;

@@ -22,23 +22,6 @@ Facts decode(const std::string& text) {
   return facts;
 }
 
-// How `facts` first differs from rank 0's, or nothing.
-std::string difference(const Membership& members, const Facts& first, const Facts& facts) {
-  const std::string rank = members.describe(members.rank);
-  const std::string root = members.describe(0);
-  for (const auto& [name, fact] : first) {
-    const auto mine = facts.find(name);
-    if (mine == facts.end()) return cat(name, " is on ", root, " but not on ", rank);
-    if (mine->second != fact) {
-      return cat(name, " is (", fact, ") on ", root, " but (", mine->second, ") on ", rank);
-    }
-  }
-  for (const auto& [name, fact] : facts) {
-    if (!first.contains(name)) return cat(name, " is on ", rank, " but not on ", root);
-  }
-  return {};
-}
-
 std::string describe_cuts(const Options& options) {
   if (options.bucket_bytes) return cat(*options.bucket_bytes, " bytes");
   if (options.bucket_tensors) return cat(*options.bucket_tensors, " tensors");
@@ -60,12 +43,32 @@ std::string describe_device(DeviceId device, std::vector<DeviceId>& seen) {
 
 }  // namespace
 
+std::string difference(const Membership& members, int source, const Facts& first,
+                       const Facts& facts) {
+  const std::string rank = members.describe(members.rank);
+  const std::string root = members.describe(source);
+  for (const auto& [name, fact] : first) {
+    const auto mine = facts.find(name);
+    if (mine == facts.end()) return cat(name, " is on ", root, " but not on ", rank);
+    if (mine->second != fact) {
+      return cat(name, " is (", fact, ") on ", root, " but (", mine->second, ") on ", rank);
+    }
+  }
+  for (const auto& [name, fact] : facts) {
+    if (!first.contains(name)) return cat(name, " is on ", rank, " but not on ", root);
+  }
+  return {};
+}
+
 void verify_facts(Channel& channel, const Facts& facts) {
   const std::string text = encode(facts);
   if (channel.all_equal(text)) return;
+  const Facts first = decode(channel.broadcast(text, 0));
+  throw_first_difference(channel, difference(channel.members(), 0, first, facts));
+}
 
+void throw_first_difference(Channel& channel, const std::string& mine) {
   const Membership& members = channel.members();
-  const std::string mine = difference(members, decode(channel.broadcast(text, 0)), facts);
   std::vector<std::uint8_t> differs(members.size());
   differs[members.rank] = mine.empty() ? 0 : 1;
   channel.agree<std::uint8_t>(differs);

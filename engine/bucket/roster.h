@@ -17,6 +17,11 @@ using Facts = std::map<std::string, std::string>;
 // Collective. Unless all ranks hold the same facts, every rank throws the same MismatchError, which
 // names the first that differs and the rank.
 void verify_facts(Channel& channel, const Facts& facts);
+// Its two halves. How this rank's `facts` first differ from those of `source`, or nothing.
+std::string difference(const Membership& members, int source, const Facts& first,
+                       const Facts& facts);
+// Collective. Some rank has a difference, and every rank throws the lowest one's.
+[[noreturn]] void throw_first_difference(Channel& channel, const std::string& mine);
 
 // Ranks may list their tensors in any order, so between ranks a tensor is known by its place among
 // the sorted names.

@@ -67,16 +67,24 @@ set_source_files_properties(backend/reduction.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 brigade_part(ddp
+  ddp/arming.cpp
   ddp/autograd.cpp
   ddp/bindings.cpp
+  ddp/buffers.cpp
   ddp/caller.cpp
   ddp/comm_hook.cpp
   ddp/drift.cpp
+  ddp/edits.cpp
+  ddp/graph.cpp
   ddp/heap.cpp
+  ddp/mailbox.cpp
   ddp/model.cpp
   ddp/parameter.cpp
   ddp/reducer.cpp
+  ddp/reducer_rounds.cpp
+  ddp/snapshot.cpp
   ddp/tensors.cpp
+  ddp/walk.cpp
 )
 
 brigade_part(monitor monitor.cpp)

@@ -256,6 +256,27 @@ TEST_CASE("a leased result keeps its values through later rounds") {
   });
 }
 
+TEST_CASE("a trainer that abandons after any error loses only the steps that failed") {
+  run_everywhere(3, [](Rank& rank) {
+    Reducer reducer(rank.communicator(), rank.specs(counts), {.bucket_tensors = 2});
+    std::vector<int> lost;
+    for (int step = 0; step < 6; ++step) {
+      try {
+        if ((step == 1 && rank.id() == 1) || (step == 2 && rank.id() == 2)) {
+          throw std::runtime_error("before the first gradient");
+        }
+        mark_all(rank, reducer, step);
+        reducer.finish(rank.stream());
+        expect_means(rank, reducer, step);
+      } catch (const std::runtime_error&) {
+        reducer.abandon();
+        lost.push_back(step);
+      }
+    }
+    rank.expect(lost == std::vector{1, 2}, "only steps 1 and 2 are lost");
+  });
+}
+
 TEST_CASE("when one rank abandons a round the others throw, and the next round is right") {
   run_everywhere(3, [](Rank& rank) {
     Reducer reducer(rank.communicator(), rank.specs(counts), {.bucket_tensors = 2});

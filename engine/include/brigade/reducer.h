@@ -99,7 +99,8 @@ class BRIGADE_API Reducer {
   // Collective. Ends the round, counting missing gradients as zero. On a GPU it is `consumer` that
   // waits for the results. Throws RoundAborted if a peer abandoned the round.
   void finish(Stream consumer = nullptr);
-  // Takes the place of finish() after a failure, so that the peers throw rather than wait.
+  // Takes the place of finish() after a failure, so that the peers throw rather than wait. In the
+  // handler of what finish() threw it does nothing, as that round is over.
   void abandon();
 
   // The result of the round that has just finished, or null if no rank had a gradient. It is valid

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from brigade import _C
 from brigade._C import UsageError
-from brigade._ddp.reducer import _normalizes
+from brigade._ddp.parameters import normalizes
 from brigade._files import path_of
 
 _TYPES = {
@@ -49,7 +49,7 @@ def profile_text(model: nn.Module, loss: Callable[[], Tensor], clock: Callable[[
     if not times:
         raise UsageError("that loss gave none of the model's parameters a gradient.")
 
-    layers = filter(_normalizes, model.modules())
+    layers = filter(normalizes, model.modules())
     normalizing = {p for layer in layers for p in layer.parameters(recurse=False)}
     end = max(times.values())
     rows = (

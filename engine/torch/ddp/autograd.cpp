@@ -12,6 +12,8 @@
 #include <utility>
 
 #include "torch/ddp/caller.h"
+#include "torch/ddp/hooks.h"
+#include "torch/ddp/tensors.h"
 #include "torch/gil.h"
 
 namespace brigade::ddp {
@@ -37,32 +39,8 @@ void tell(const std::weak_ptr<Listener>& listener, const Call& call) {
   if (const auto alive = listener.lock()) keeping_error_types([&] { call(*alive); });
 }
 
-struct Before final : autograd::FunctionPreHook {
-  explicit Before(std::function<void()> call) : call(std::move(call)) {}
-  variable_list operator()(const variable_list& gradients) override {
-    call();
-    return gradients;
-  }
-  std::function<void()> call;
-};
-
-struct After final : autograd::FunctionPostHook {
-  explicit After(std::function<void()> call, std::weak_ptr<Listener> listener = {})
-      : call(std::move(call)), listener(std::move(listener)) {}
-  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
-    call();
-    return outputs;
-  }
-  std::function<void()> call;
-  std::weak_ptr<Listener> listener;
-};
-
-// autograd.grad captures gradients instead of accumulating them.
-bool running_backward_accumulates() {
-  const auto* plan = autograd::get_current_graph_task_exec_info();
-  return plan == nullptr || std::none_of(plan->begin(), plan->end(), [](const auto& node) {
-           return node.second.captures_ != nullptr;
-         });
+bool reached_python(const at::Tensor& tensor) {
+  return was_seen(tensor) || (tensor.is_view() && was_seen(at::Tensor(tensor._base())));
 }
 
 // The listeners that one backward must close. An error makes the engine skip the callback that does
@@ -111,7 +89,7 @@ class Backward {
   static void end(const std::shared_ptr<Backward>& backward) {
     if (const auto outer = autograd::get_current_node()) {
       // That node started this backward. Its hooks run in the outer one.
-      outer->add_post_hook(std::make_unique<After>([backward] {
+      outer->add_post_hook(std::make_unique<After>([backward](const variable_list&) {
         for (auto& listener : backward->take()) join(std::move(listener));
       }));
     } else if (const auto error = backward->close(false)) {
@@ -165,18 +143,39 @@ AccumulatorHooks::AccumulatorHooks(AccumulatorHooks&&) noexcept = default;
 AccumulatorHooks& AccumulatorHooks::operator=(AccumulatorHooks&&) noexcept = default;
 AccumulatorHooks::~AccumulatorHooks() = default;
 
-void AccumulatorHooks::attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener,
-                              std::size_t index) {
+void AccumulatorHooks::attach(const at::Tensor& parameter,
+                              const std::weak_ptr<Listener>& listener) {
   auto node = autograd::impl::grad_accumulator(parameter);  // null while it is frozen
   if (!node || (attachment_ && attachment_->node == node)) return;
 
+  const Identity id = identity_of(parameter);
   auto before = std::make_unique<Before>(
-      [=] { tell(listener, [&](Listener& alive) { alive.before_accumulation(index); }); });
+      [=] { tell(listener, [&](Listener& alive) { alive.before_accumulation(id); }); });
   auto after = std::make_unique<After>(
-      [=] { tell(listener, [&](Listener& alive) { alive.after_accumulation(index); }); }, listener);
+      [=, owner = node.get()](const variable_list& inputs) {
+        Arrival arrival{inputs.at(0)};
+        if (arrival.gradient.defined()) {
+          arrival.reached_python = reached_python(arrival.gradient);
+          // A later hook on this node is given it too.
+          arrival.reached_script = any_foreign(owner->post_hooks()) ||
+                                   (arrival.reached_python && (!owner->tensor_pre_hooks().empty() ||
+                                                               any_foreign(owner->pre_hooks())));
+        }
+        tell(listener, [&](Listener& alive) { alive.after_accumulation(id, arrival); });
+      },
+      listener);
   attachment_.reset(new Attachment{node, before.get(), after.get()});
   node->add_pre_hook(std::move(before));
   node->add_post_hook(std::move(after));
+}
+
+bool AccumulatorHooks::is_target() const {
+  if (!attachment_) return false;
+  // Autograd makes this table only for a backward that was given inputs.
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr || plan->empty()) return true;
+  const auto found = plan->find(attachment_->node.get());
+  return found != plan->end() && found->second.needed_;
 }
 
 bool AccumulatorHooks::contested() const {
@@ -190,20 +189,22 @@ bool AccumulatorHooks::contested() const {
   });
 }
 
-void watch_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener,
-                  const std::shared_ptr<void>& token) {
+void watch_output(const at::Tensor& output, Forward forward,
+                  const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token) {
   // Changing a view in place cuts its own node out of the graph, but not its base's.
-  if (output.is_view()) watch_output(at::Tensor(output._base()), listener, token);
+  if (output.is_view()) watch_output(at::Tensor(output._base()), forward, listener, token);
   if (!output.grad_fn()) return;
-  output.grad_fn()->add_pre_hook(std::make_unique<Before>([listener, token] {
-    tell(listener, [](Listener& alive) {
-      alive.on_output(running_backward_accumulates(),
-                      autograd::get_current_graph_task_keep_graph());
-    });
+  output.grad_fn()->add_pre_hook(std::make_unique<Before>([forward, listener, token] {
+    tell(listener, [&](Listener& alive) { alive.on_output(forward); });
   }));
 }
 
-bool inside_backward() { return autograd::get_current_graph_task_id() != -1; }
+void refuse_compiled_autograd() {
+  throw UsageError(
+      "brigade does not support compiled autograd, which cannot trace the hooks that hand "
+      "gradients over. Turn torch._dynamo.config.compiled_autograd off: torch.compile works "
+      "without it.");
+}
 
 void enlist(std::shared_ptr<Listener> listener) { Backward::join(std::move(listener)); }
 

@@ -6,17 +6,35 @@
 #include <cstdint>
 #include <memory>
 
+#include "torch/ddp/tensors.h"
+
 namespace brigade::ddp {
+
+// What made an output.
+enum class Forward : std::uint8_t {
+  unsynchronized,  // under no_sync()
+  whole,           // with every parameter trainable
+  partial,         // with some frozen
+  frozen,          // with all frozen
+  borrowed,        // with other tensors in the places of some
+};
+
+// What autograd has just added to a `.grad`.
+struct Arrival {
+  const at::Tensor& gradient;  // it may be undefined
+  bool reached_python = false;
+  bool reached_script = false;  // through a hook on the parameter
+};
 
 // What autograd tells a reducer. Calls come from any of autograd's threads, without the GIL.
 class Listener {
  public:
   virtual ~Listener() = default;
 
-  virtual void before_accumulation(std::size_t parameter) = 0;
-  virtual void after_accumulation(std::size_t parameter) = 0;
-  // A backward has reached a watched output. autograd.grad does not `accumulate`.
-  virtual void on_output(bool accumulates, bool keeps_graph) = 0;
+  virtual void before_accumulation(Identity parameter) = 0;
+  virtual void after_accumulation(Identity parameter, const Arrival& arrival) = 0;
+  // A backward, or autograd.grad, has reached a watched output.
+  virtual void on_output(Forward forward) = 0;
   // Whether it may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
 
@@ -35,8 +53,9 @@ class AccumulatorHooks {
   ~AccumulatorHooks();
 
   // Cheap if they are in place. A change of type or device gives a parameter a new accumulator.
-  void attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener,
-              std::size_t index);
+  void attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener);
+  // False if the running backward is only for other tensors: autograd.grad, or backward(inputs=).
+  bool is_target() const;
   // Whether another engaged listener has hooks there too.
   bool contested() const;
 
@@ -46,10 +65,8 @@ class AccumulatorHooks {
 };
 
 // The hook holds `token` for as long as the output's graph lives.
-void watch_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener,
-                  const std::shared_ptr<void>& token);
-
-bool inside_backward();
+void watch_output(const at::Tensor& output, Forward forward,
+                  const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token);
 
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant
 // checkpointing, when the outermost one ends. A backward that raises closes it as abandoned, and

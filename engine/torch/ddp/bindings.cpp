@@ -21,6 +21,7 @@ using ddp::AutogradReducer;
 using Named = std::vector<std::pair<std::string, at::Tensor>>;
 // The name, the tensor, whether it normalises, and whether its gradient is sparse.
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
+using BufferSource = std::function<std::optional<ddp::ModuleState>()>;
 using Lookout = std::function<std::optional<std::pair<std::optional<std::uint64_t>, bool>>()>;
 
 std::vector<ddp::NamedTensor> named(const Named& pairs) {
@@ -30,17 +31,38 @@ std::vector<ddp::NamedTensor> named(const Named& pairs) {
   return tensors;
 }
 
-std::unique_ptr<ddp::Model> make_model(const Described& described, const Options& options) {
+Named pairs(const std::vector<ddp::NamedTensor>& tensors) {
+  Named result;
+  for (const auto& [name, tensor] : tensors) result.emplace_back(name, tensor);
+  return result;
+}
+
+std::unique_ptr<ddp::Model> make_model(const Described& described, const Options& options,
+                                       bool changed) {
   std::vector<ddp::ParameterInfo> parameters;
   for (const auto& [name, tensor, normalization, sparse] : described) {
     parameters.push_back({{name, tensor}, normalization, sparse});
   }
-  return std::make_unique<ddp::Model>(parameters, options);
+  return std::make_unique<ddp::Model>(parameters, options, changed);
 }
 
 // Its destructor joins threads. A forked child has none of them, and leaves it be.
-std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options) {
-  return {new AutogradReducer(make_model(parameters, options)),
+std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options,
+                                              bool changed,
+                                              const std::function<void()>& follow_model,
+                                              const BufferSource& buffers, const Lookout& lookout) {
+  ddp::Owner callbacks{follow_model,
+                       [buffers]() -> std::optional<ddp::Buffers::List> {
+                         auto state = buffers();
+                         if (!state) return std::nullopt;
+                         return std::move(state->buffers);
+                       },
+                       [lookout]() -> std::optional<Company> {
+                         const auto seen = lookout();
+                         if (!seen) return std::nullopt;
+                         return Company{seen->first, seen->second};
+                       }};
+  return {new AutogradReducer(make_model(parameters, options, changed), std::move(callbacks)),
           [owner = getpid()](AutogradReducer* reducer) {
             if (getpid() != owner) return;
             const WithoutGil unlocked;
@@ -77,20 +99,23 @@ void bind_reducer(py::module_& module) {
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
   });
+  py::class_<ddp::ModuleState>(module, "ModuleState")
+      .def(py::init(&ddp::walk))
+      .def_property_readonly("parameters",
+                             [](const ddp::ModuleState& self) { return pairs(self.parameters); })
+      .def_property_readonly("buffers",
+                             [](const ddp::ModuleState& self) { return pairs(self.buffers); });
   using Self = AutogradReducer;
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Self, std::shared_ptr<Self>>(module, "Reducer")
       .def(py::init(&make_reducer))
       .def(
           "connect",
-          [](Self& self, std::shared_ptr<Group> group, const Named& state, const Lookout& lookout) {
-            self.connect(std::move(group), named(state), [lookout]() -> std::optional<Company> {
-              const auto seen = lookout();
-              if (!seen) return std::nullopt;
-              return Company{seen->first, seen->second};
-            });
+          [](Self& self, std::shared_ptr<Group> group, const Named& state) {
+            self.connect(std::move(group), named(state));
           },
           no_gil)
+      .def("connect_buffers", &Self::connect_buffers, no_gil)
       .def(
           "broadcast",
           [](Self& self, const Named& tensors, int root) { self.broadcast(named(tensors), root); },
@@ -99,9 +124,13 @@ void bind_reducer(py::module_& module) {
       .def(
           "track",
           [](Self& self, const Described& parameters, const Options& options) {
-            self.track(make_model(parameters, options));
+            self.track(make_model(parameters, options, true));
           },
           no_gil)
+      .def("adopt_model", &Self::adopt_model, no_gil)
+      .def("take_fresh_buffers", &Self::take_fresh_buffers, no_gil)
+      .def("take_copied_buffers", &Self::take_copied_buffers, no_gil)
+      .def("take_buffers_together", &Self::take_buffers_together, no_gil)
       .def("set_comm_hook",
            [](Self& self, py::object hook) {
              ddp::CommHook wrapped(std::move(hook));
@@ -109,23 +138,25 @@ void bind_reducer(py::module_& module) {
              self.set_comm_hook(std::move(wrapped));
            })
       .def(
-          "arm",
-          [](Self& self, const std::vector<at::Tensor>& outputs, const Named& buffers) {
-            self.arm(outputs, named(buffers));
+          "add_forward",
+          [](Self& self, std::vector<at::Tensor> outputs, std::optional<std::uint64_t> first_node,
+             bool synchronizes, std::optional<std::vector<at::Tensor>> candidates) {
+            self.add_forward({std::move(outputs), first_node, synchronizes, std::move(candidates)});
           },
           no_gil)
       .def("observe", &Self::observe, no_gil)
       .def("unobserve", &Self::unobserve, no_gil)
       .def("check_replicas_every", &Self::check_replicas_every)
-      .def("disarm", &Self::disarm, no_gil)
       .def(
           "set_attendance",
           [](Self& self, int divisor, int root) {
-            self.set_attendance({divisor, root});
+            self.set_attendance({{divisor, root}});
           },
           no_gil)
       .def(
-          "serve", [](Self& self, const Named& buffers) { self.serve(named(buffers)); }, no_gil)
+          "clear_attendance", [](Self& self) { self.set_attendance({}); }, no_gil)
+      .def("has_attendance", &Self::has_attendance, no_gil)
+      .def("serve", &Self::serve, no_gil)
       .def(
           "plan",
           [](Self& self) {

@@ -1,5 +1,6 @@
 #include "torch/ddp/drift.h"
 
+#include <ATen/ops/empty.h>
 #include <brigade/error.h>
 
 #include <algorithm>
@@ -13,7 +14,9 @@ namespace {
 
 // Each step can be undone, so a change within any one word always changes the sum.
 std::uint64_t checksum_of(const at::Tensor& parameter) {
-  const at::Tensor values = parameter.detach().to_dense().cpu().contiguous();
+  const at::Tensor dense = parameter.detach().to_dense();
+  const at::Tensor values =
+      is_flat(dense) ? dense.cpu() : at::empty(dense.sizes(), dense.scalar_type()).copy_(dense);
   const auto* bytes = static_cast<const std::byte*>(values.const_data_ptr());
   const auto mix = [](std::uint64_t sum, std::uint64_t word) {
     return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
@@ -55,6 +58,7 @@ std::string describe_odd_ranks(Channel& channel, std::uint64_t mine) {
 
 void check_replicas(Channel& channel, std::vector<NamedTensor> parameters, std::uint64_t step) {
   std::ranges::sort(parameters, {}, &NamedTensor::name);
+  parameters = unwrapped(std::move(parameters));
   std::vector<std::uint64_t> words;  // a bit that differs between ranks ends up set in both
   for (const NamedTensor& parameter : parameters) {
     const std::uint64_t sum = checksum_of(parameter.tensor);

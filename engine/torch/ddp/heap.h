@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cstddef>
+
 namespace brigade::ddp {
 
 // The swap frees gradients during backward, and glibc would hand their pages to the kernel, only to
 // fault them in again for the next layer. That costs as much as averaging them. This has it keep
-// freed memory for reuse, in the whole process, unless the user has tuned malloc.
-void keep_freed_memory();
+// that many freed bytes for reuse, in the whole process, unless the user has tuned malloc.
+void keep_freed_memory(std::size_t bytes);
 
 }  // namespace brigade::ddp

@@ -5,26 +5,37 @@
 #include <utility>
 
 #include "bucket/precision.h"
+#include "bucket/refit.h"
 
 namespace brigade::ddp {
 
-Model::Model(const std::vector<ParameterInfo>& parameters, Options options)
+Model::Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed)
     : options_(std::move(options)) {
   std::vector<TensorEntry> entries;
   for (const ParameterInfo& info : parameters) {
     const Tracked& parameter = parameters_.emplace_back(info);
-    if (parameter.wants_slot()) parameter.require_number_type();
+    if (parameter.wants_slot()) parameter.require_averageable();
     entries.push_back(parameter.make_entry());
     entries.back().normalization = info.normalization;
   }
+  for (Tracked& parameter : parameters_)
+    by_identity_.emplace(identity_of(parameter.tensor()), &parameter);
+  if (changed) refit(options_, entries);
   BucketReducer::check(entries, options_);
   assign_wire_types(entries, options_);
   for (std::size_t i = 0; i < entries.size(); ++i) parameters_[i].entry = std::move(entries[i]);
 }
 
-bool Model::is(const std::vector<at::Tensor>& tensors) const {
+Tracked* Model::find(Identity tensor) {
+  const auto found = by_identity_.find(tensor);
+  return found == by_identity_.end() ? nullptr : found->second;
+}
+
+bool Model::is(const std::vector<NamedTensor>& tensors) const {
   return std::equal(parameters_.begin(), parameters_.end(), tensors.begin(), tensors.end(),
-                    [](const Tracked& known, const at::Tensor& now) { return known.is(now); });
+                    [](const Tracked& known, const NamedTensor& now) {
+                      return known.name() == now.name && known.is(now.tensor);
+                    });
 }
 
 void Model::match(const BucketReducer& engine) {
@@ -56,22 +67,39 @@ std::unique_ptr<BucketReducer> Model::plan(const std::shared_ptr<Channel>& chann
   return engine;
 }
 
-bool Buffers::changed() const {
-  return !std::equal(buffers_.begin(), buffers_.end(), verified_.begin(), verified_.end(),
-                     [](const NamedTensor& now, const Shape& then) {
-                       return now.name == then.name && now.tensor.scalar_type() == then.type &&
-                              now.tensor.sizes() == then.sizes;
-                     });
+void Model::follow(Model& earlier) {
+  using Novelty = Tracked::Novelty;
+  std::unordered_map<std::string_view, const Tracked*> by_name;
+  for (const Tracked& parameter : earlier.parameters_)
+    by_name.emplace(parameter.name(), &parameter);
+  for (Tracked& parameter : parameters_) {
+    const Tracked* same = earlier.find(identity_of(parameter.tensor()));
+    const Tracked* before = same != nullptr ? same : by_name[parameter.name()];
+    if (before == nullptr || before->sizes() != parameter.sizes()) {
+      parameter.novelty = Novelty::added;
+    } else {
+      parameter.novelty =
+          std::max(before->novelty, same != nullptr ? Novelty::none : Novelty::replaced);
+    }
+  }
 }
 
-void Buffers::verify(Channel& channel) {
-  Facts facts;
-  add_facts(facts, "buffer", buffers_);
-  verify_facts(channel, facts);
-  verified_.clear();
-  for (const auto& [name, tensor] : buffers_) {
-    verified_.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
+bool Model::has_new() const { return std::ranges::any_of(parameters_, &Tracked::is_new); }
+
+void Model::sync_new(Channel& channel, int source) {
+  std::vector<Tracked*> sorted;
+  for (Tracked& parameter : parameters_) sorted.push_back(&parameter);
+  std::ranges::sort(sorted, {}, &Tracked::name);
+  std::vector<std::uint8_t> is_new;
+  for (Tracked* parameter : sorted) is_new.push_back(parameter->is_new() ? 1 : 0);
+  channel.agree<std::uint8_t>(is_new);
+  std::vector<NamedTensor> tensors;
+  for (std::size_t i = 0; i < sorted.size(); ++i) {
+    if (is_new[i] == 0) continue;
+    sorted[i]->novelty = Tracked::Novelty::none;
+    tensors.push_back({sorted[i]->name(), sorted[i]->tensor()});
   }
+  sync_tensors(channel, std::move(tensors), source);
 }
 
 }  // namespace brigade::ddp

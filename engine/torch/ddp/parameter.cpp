@@ -11,15 +11,13 @@
 namespace brigade::ddp {
 namespace {
 
-at::ScalarType gradient_type(const at::Tensor& parameter) {
-  return parameter.grad_dtype().value_or(parameter.scalar_type());
-}
-
 // Autograd's layout contract.
 std::vector<std::int64_t> gradient_strides(const at::Tensor& parameter) {
   const auto contiguous = c10::contiguous_strides(parameter.sizes());
   std::vector<std::int64_t> strides(contiguous.begin(), contiguous.end());
-  return parameter.is_non_overlapping_and_dense() ? parameter.strides().vec() : strides;
+  return is_strided(parameter) && parameter.is_non_overlapping_and_dense()
+             ? parameter.strides().vec()
+             : strides;
 }
 
 // The storage's deleter holds the lease.
@@ -35,28 +33,35 @@ Parameter::Parameter(NamedTensor named)
     : name_(named.name),
       tensor_(named.tensor),
       type_(gradient_type(tensor_)),
-      device_(tensor_.device()) {
-  require_plain(named);
-  sizes_ = tensor_.sizes().vec();
-  strides_ = gradient_strides(tensor_);
-}
+      device_(tensor_.device()),
+      sizes_(tensor_.sizes().vec()),
+      strides_(gradient_strides(tensor_)) {}
 
 bool Parameter::is(const at::Tensor& tensor) const {
   return tensor.is_same(tensor_) && gradient_type(tensor) == type_ && tensor.device() == device_ &&
          tensor.sizes() == sizes_ &&
-         (tensor.strides() == strides_ || gradient_strides(tensor) == strides_);
+         (!is_strided(tensor) || tensor.strides() == strides_ ||
+          gradient_strides(tensor) == strides_);
 }
 
 TensorEntry Parameter::make_entry() const {
   const auto count = static_cast<std::size_t>(c10::multiply_integers(sizes_));
   TensorEntry entry{{name_, c10::isComplexType(type_) ? 2 * count : count,
-                     number_type(type_).value_or(DType::fp32), device_id(device_)}};
+                     number_type(type_).value_or(DType::fp32),
+                     device_.is_cuda() ? device_id(device_) : DeviceId{}}};
   entry.layout = cat(type_, " of shape ", c10::IntArrayRef(sizes_));
-  if (!tensor_.is_contiguous()) entry.layout += cat(" and strides ", c10::IntArrayRef(strides_));
+  if (is_strided(tensor_) && !tensor_.is_contiguous())
+    entry.layout += cat(" and strides ", c10::IntArrayRef(strides_));
   return entry;
 }
 
-void Parameter::require_number_type() const {
+void Parameter::require_averageable() const {
+  require_dense({name_, tensor_});
+  // Only a grad_dtype of None allows that.
+  if (grad().defined() && c10::promoteTypes(grad().scalar_type(), type_) != type_) {
+    throw UsageError(cat("the gradient of ", name_, " is of type ", grad().scalar_type(),
+                         ", and would be rounded to ", type_, ". Set its grad_dtype."));
+  }
   if (number_type(type_)) return;
   throw UsageError(cat("the gradient of ", name_, " is of type ", type_, ", and brigade averages ",
                        "fp32, fp64, fp16, bf16 and their complex types. Set its grad_dtype."));
@@ -87,6 +92,7 @@ Gradient Parameter::describe(const at::Tensor& source) const {
 
 Gradient Parameter::stage(bool shared) {
   const at::Tensor& gradient = grad();
+  require_averageable();
   if (!is_plain(gradient)) {
     throw UsageError(cat("the gradient of ", name_,
                          " is neither a plain dense tensor nor a sparse ",
@@ -99,12 +105,34 @@ Gradient Parameter::stage(bool shared) {
   }
   const at::Tensor source = !shared && fits_slot(gradient) ? gradient : slot_shaped_copy(gradient);
   staged_ = gradient;
+  staged_version_ = version_of(gradient);
   source_ = source.storage();
   return describe(source);
 }
 
-void Parameter::divert() {
-  if (!std::exchange(diverted_, true)) tensor_.mutable_grad().reset();
+void Parameter::before_accumulation() {
+  if (!accumulated_) unseen_ = !grad().defined();
+  if (staged() && !std::exchange(diverted_, true)) tensor_.mutable_grad().reset();
+}
+
+void Parameter::after_accumulation(const at::Tensor& part, bool part_was_seen) {
+  if (!part.defined() || !tensor_.requires_grad()) return;
+  accumulated_ = true;
+  // Where it can, autograd makes the first part the gradient.
+  if (part_was_seen && has_dense_grad() && is_plain(part) && grad().is_alias_of(part)) {
+    unseen_ = false;
+  }
+}
+
+bool Parameter::was_dropped() const {
+  return (accumulated_ || staged()) && !grad().defined() && !diverted_;
+}
+
+// Views of one tensor share a version, so there it may count another parameter's accumulation.
+bool Parameter::was_edited() const {
+  if (!staged() || diverted_) return false;
+  return !grad().is_same(staged_) ||
+         (staged_.storage().use_count() <= 2 && version_of(staged_) != staged_version_);
 }
 
 std::optional<Gradient> Parameter::late_part() {
@@ -113,9 +141,17 @@ std::optional<Gradient> Parameter::late_part() {
   return describe(late_);
 }
 
+// A script that keeps a gradient moves its bucket, and leaves a mapping behind. One that did so at
+// every step would run out of mappings, so each time it does, the swap pauses four times as long.
+bool Parameter::may_lease() {
+  if (!std::exchange(lease_, {}).expired()) pause_left_ = pause_ *= 4;
+  return pause_left_ == 0;
+}
+
 void Parameter::try_swap(Layout::Place place) {
   if (!source_ || !source_.is_alias_of(staged_.storage())) return;
   if (staged_.data_ptr() != place.address()) {
+    if (!unseen_ || was_seen(staged_) || !may_lease()) return;
     // Only the gradient and `source_` may refer to the storage, and the gradient must be all of it.
     // One that cannot be resized belongs to NumPy, a file or another process.
     if (source_.use_count() != 2 || !source_.resizable() || staged_.storage_offset() != 0 ||
@@ -123,6 +159,7 @@ void Parameter::try_swap(Layout::Place place) {
       return;
     }
     point_at_slot(source_, place);
+    lease_ = place.bucket->lease(place.slot);
   }
   source_ = {};
 }
@@ -139,7 +176,9 @@ void Parameter::deliver(Layout::Place place) {
   if (staged()) try_swap(place);
   if (!staged() || (source_ && (staged_._is_zerotensor() ||
                                 at::has_internal_overlap(staged_) == at::MemOverlap::Yes))) {
-    staged_ = view_of(place);
+    const bool leases = may_lease();
+    staged_ = leases ? view_of(place) : view_of(place).clone();
+    if (leases) lease_ = place.bucket->lease(place.slot);
   } else if (source_) {
     staged_.variable_data().copy_(view_of(place));
   }
@@ -150,7 +189,8 @@ void Parameter::forget() {
   staged_.reset();
   source_ = {};
   late_.reset();
-  diverted_ = false;
+  diverted_ = accumulated_ = unseen_ = false;
+  if (pause_left_ > 0) --pause_left_;
 }
 
 }  // namespace brigade::ddp

@@ -15,6 +15,7 @@ class Parameter {
 
   const std::string& name() const { return name_; }
   const at::Tensor& tensor() const { return tensor_; }
+  c10::IntArrayRef sizes() const { return sizes_; }
   const at::Tensor& grad() const { return tensor_.grad(); }
   bool has_dense_grad() const { return grad().defined() && !grad().is_sparse(); }
 
@@ -22,19 +23,30 @@ class Parameter {
   bool is(const at::Tensor& tensor) const;
   // Its count, type, device and layout. The caller adds the rest.
   TensorEntry make_entry() const;
-  // Throws a UsageError if no bucket can hold its gradient.
-  void require_number_type() const;
+  // Throws a UsageError if its gradient cannot be averaged.
+  void require_averageable() const;
 
   // Hands over the dense `.grad`, and keeps its memory alive. If someone else may write to that
   // meanwhile, it is `shared`, and a copy goes instead.
   Gradient stage(bool shared);
+  bool lies_at(Layout::Place place) const {
+    return is_plain(grad()) && grad().const_data_ptr() == place.address();
+  }
   bool staged() const { return staged_.defined(); }
-  // Takes the staged gradient off the parameter, so that what autograd adds next stays apart.
-  void divert();
+  // What autograd has added since. It is kept apart from the staged gradient.
   std::optional<Gradient> late_part();
 
-  // The swap: points the staged gradient's storage at its slot and frees the old memory, if nothing
-  // else can see that. The engine must have released the gradient.
+  // Around each part that autograd adds to `.grad` in a round.
+  void before_accumulation();
+  void after_accumulation(const at::Tensor& part, bool part_was_seen);
+  // Whether, in this backward, the script has removed the gradient, or changed it once it was
+  // staged.
+  bool was_dropped() const;
+  bool was_edited() const;
+
+  // The swap: points the staged gradient's storage at its slot and frees the old memory. An address
+  // that has left through data_ptr() or DLPack leaves no trace, so the gradient must be one that
+  // this backward made, and that the script has not seen. The engine must have released it.
   void try_swap(Layout::Place place);
   // Makes `.grad` the slot's result: by the swap, by a copy, or as a new tensor.
   void deliver(Layout::Place place);
@@ -46,6 +58,7 @@ class Parameter {
   at::Tensor slot_shaped_copy(const at::Tensor& gradient) const;
   Gradient describe(const at::Tensor& source) const;
   at::Tensor view_of(Layout::Place place) const;
+  bool may_lease();
 
   std::string name_;
   at::Tensor tensor_;
@@ -55,10 +68,18 @@ class Parameter {
   std::vector<std::int64_t> sizes_;
   std::vector<std::int64_t> strides_;
 
+  std::weak_ptr<void> lease_;  // of the last gradient that was put into a slot
+  std::uint64_t pause_ = 1;    // in rounds
+  std::uint64_t pause_left_ = 0;
+
+  // Of the round.
+  bool accumulated_ = false;
+  bool unseen_ = false;  // autograd made `.grad` in this backward, from memory of its own
   at::Tensor staged_;
+  std::int64_t staged_version_ = 0;
   c10::Storage source_;  // what the engine reads; null once the result is in `staged_`
   at::Tensor late_;
-  bool diverted_ = false;
+  bool diverted_ = false;  // `staged_` is off the parameter
 };
 
 }  // namespace brigade::ddp

@@ -1,57 +1,68 @@
 #include "torch/ddp/reducer.h"
 
-#include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
-#include "torch/ddp/drift.h"
 #include "torch/ddp/heap.h"
 
 namespace brigade::ddp {
 
-AutogradReducer::AutogradReducer(std::unique_ptr<Model> model)
-    : model_(std::move(model)), process_(getpid()) {}
+AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
+    : model_(std::move(model)), owner_(std::move(owner)), process_(getpid()) {}
 
-void AutogradReducer::connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state,
-                              Overlap::Lookout lookout) {
+void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state) {
   // Connecting is collective, so any two reducers connect in the same order on all their ranks.
   static std::atomic<std::uint64_t> connections{0};
   const std::lock_guard lock(mutex_);
   order_ = ++connections;
   channel_ = std::make_shared<Channel>(std::move(group));
   engine_ = model_->plan(channel_);
-  broadcast(state, 0);
-  if (!channel_->has_gpus()) keep_freed_memory();
+  broadcast(std::move(state), 0);
+  std::size_t bytes = 0;
+  for (const Bucket& bucket : engine_->layout().buckets()) bytes += bucket.plan().shape().bytes();
+  if (!channel_->has_gpus()) keep_freed_memory(bytes);
   // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
-  const auto if_at_risk = [this, lookout = std::move(lookout)] {
+  const auto if_at_risk = [this] {
     const bool at_risk = channel_->has_gpus() && channel_->members().size() > 1 && !comm_hook_;
-    return at_risk ? lookout() : std::nullopt;
+    return at_risk ? owner_.lookout() : std::nullopt;
   };
   overlap_ = Overlap(if_at_risk, channel_->members().log);
+  if (channel_->members().size() > 1) edits_ = EditCheck(channel_->members().log);
 }
 
-void AutogradReducer::broadcast(const std::vector<NamedTensor>& tensors, int root) {
+void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
   const std::lock_guard lock(mutex_);
-  Facts facts;
-  add_facts(facts, "tensor", tensors);
-  verify_facts(*channel_, facts);
-  broadcast_tensors(*channel_, tensors, root);
+  if (channel_->members().size() == 1) return;
+  const auto buckets = engine_->layout().buckets();
+  const DeviceId device = buckets.empty() ? DeviceId{} : buckets.front().plan().device;
+  const Unobserved unobserved;
+  buffers_ = std::make_unique<Buffers>(channel_, store, device, unwrapped(state.buffers));
 }
 
-// A forward inside backward recomputes a checkpoint, with the model that the round opened on.
-bool AutogradReducer::tracks(const std::vector<at::Tensor>& parameters) {
+void AutogradReducer::broadcast(std::vector<NamedTensor> tensors, int root) {
+  const std::lock_guard lock(mutex_);
+  sync_tensors(*channel_, std::move(tensors), root);
+}
+
+bool AutogradReducer::tracks(const ModuleState& state) {
   const std::lock_guard lock(mutex_);
   recover();
-  return phase_ != Phase::idle || model_->is(parameters);
+  return phase_ != Phase::idle || model_->is(state.parameters);
 }
 
 void AutogradReducer::track(std::unique_ptr<Model> model) {
   const std::lock_guard lock(mutex_);
+  model->follow(*model_);
   model_ = std::move(model);
   if (engine_) model_->match(*engine_);
+}
+
+void AutogradReducer::adopt_model() {
+  const std::lock_guard lock(mutex_);
+  if (!inside_backward() && getpid() == process_) run_empty_round(Cause::changed_model);
 }
 
 void AutogradReducer::set_comm_hook(CommHook hook) {
@@ -70,23 +81,80 @@ void AutogradReducer::unobserve(const std::shared_ptr<monitor::RoundLog>& log) {
   std::erase(logs_, log);
 }
 
-void AutogradReducer::arm(const std::vector<at::Tensor>& outputs,
-                          std::vector<NamedTensor> buffers) {
+// A forked child is no rank, and has no mailbox.
+template <class Call>
+void AutogradReducer::with_buffers(const ModuleState& state, const Call& call) {
   const std::lock_guard lock(mutex_);
-  for (const NamedTensor& buffer : buffers) require_plain(buffer);
-  buffers_.set(std::move(buffers));
-  const auto parameters = model_->parameters();
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    parameters[i].hooks.attach(parameters[i].tensor(), weak_from_this(), i);
-  }
-  for (const at::Tensor& output : outputs) watch_output(output, weak_from_this(), token_);
-  armed_ = true;
+  if (!buffers_ || getpid() != process_) return;
+  recover();
+  // A tensor that torch.func is transforming has no values of its own to send or overwrite.
+  const auto is_transformed = [](const NamedTensor& buffer) {
+    return buffer.tensor.key_set().has_any(c10::functorch_transforms_ks);
+  };
+  if (std::ranges::any_of(state.buffers, is_transformed)) return;
+  const Unobserved unobserved;
+  call(*buffers_, unwrapped(state.buffers));
 }
 
-void AutogradReducer::disarm() {
+void AutogradReducer::take_fresh_buffers(const ModuleState& state, bool wanted) {
+  with_buffers(state, [&](Buffers& all, const auto& own) { all.take_fresh(own, wanted); });
+}
+
+void AutogradReducer::take_copied_buffers(const ModuleState& state) {
+  with_buffers(state, [&](Buffers& all, const auto& own) { all.take_copy(own); });
+}
+
+// Inside backward the peers are past the point where they would answer.
+void AutogradReducer::take_buffers_together(const ModuleState& state, bool wanted) {
+  if (phase_ != Phase::open) {
+    with_buffers(state, [&](Buffers& all, const auto& own) { all.take_together(own, wanted); });
+  }
+}
+
+void AutogradReducer::add_forward(const Pass& pass) {
   const std::lock_guard lock(mutex_);
   recover();
-  armed_ = false;
+  if (pass.first_node) {
+    arming_.add_forward(*pass.first_node, pass.synchronizes);
+  } else {
+    arming_.arm_by_hand();
+  }
+  if (!arming_.armed()) return;
+
+  if (phase_ == Phase::idle) model_in_doubt_ = pass.candidates.has_value();
+  std::unordered_set<Identity> candidates;
+  for (const at::Tensor& candidate : pass.candidates.value_or(std::vector<at::Tensor>{})) {
+    candidates.insert(identity_of(candidate));
+    attach(candidate);
+  }
+  for (const Tracked& parameter : model_->parameters()) attach(parameter.tensor());
+  if (!inside_backward()) {
+    std::erase_if(hooks_, [&](const auto& entry) {
+      return model_->find(entry.first) == nullptr && !candidates.contains(entry.first);
+    });
+  }
+  const Forward kind = kind_of(pass);
+  for (const at::Tensor& output : pass.outputs) {
+    watch_output(output, kind, weak_from_this(), pass.synchronizes ? token_ : nullptr);
+  }
+}
+
+void AutogradReducer::attach(const at::Tensor& parameter) {
+  if (parameter.requires_grad()) hooks_[identity_of(parameter)].attach(parameter, weak_from_this());
+}
+
+Forward AutogradReducer::kind_of(const Pass& pass) {
+  if (!pass.synchronizes) return Forward::unsynchronized;
+  bool trainable = false;
+  bool frozen = false;
+  for (const Tracked& parameter : model_->parameters()) {
+    const at::Tensor& tensor = parameter.tensor();
+    trainable |= tensor.requires_grad();
+    frozen |= !tensor.requires_grad() && (tensor.is_floating_point() || tensor.is_complex());
+  }
+  if (pass.candidates) return Forward::borrowed;
+  if (!trainable) return Forward::frozen;
+  return frozen ? Forward::partial : Forward::whole;
 }
 
 // A round that is open outside any backward belongs to one that raised, and whose graph lingers.
@@ -96,19 +164,21 @@ void AutogradReducer::recover() {
   finish();
 }
 
-void AutogradReducer::set_attendance(Attendance attendance) {
+void AutogradReducer::set_attendance(std::optional<Attendance> attendance) {
   const std::lock_guard lock(mutex_);
+  recover();
   attendance_ = attendance;
 }
 
-void AutogradReducer::serve(std::vector<NamedTensor> buffers) {
+bool AutogradReducer::has_attendance() {
   const std::lock_guard lock(mutex_);
-  buffers_.set(std::move(buffers));
-  serving_ = true;
-  phase_ = Phase::open;
-  start_engine_round();
-  flush(false);
-  finish();
+  recover();
+  return attendance_.has_value();
+}
+
+void AutogradReducer::serve() {
+  const std::lock_guard lock(mutex_);
+  run_empty_round(Cause::join);
 }
 
 std::vector<std::vector<std::string>> AutogradReducer::buckets() {
@@ -134,232 +204,87 @@ std::string AutogradReducer::transport(const at::Tensor& parameter) {
   return channel_->transport(device_id(parameter.device())).name();
 }
 
-void AutogradReducer::open() {
-  if (phase_ != Phase::idle) return;
-  if (getpid() != process_) {
-    throw UsageError(
-        "a forked child cannot average gradients, as it is not one of the ranks. Call the "
-        "wrapper's .module there.");
+bool AutogradReducer::is_target() const {
+  return std::ranges::any_of(hooks_, [](const auto& entry) { return entry.second.is_target(); });
+}
+
+// Two reducers that share a parameter each take a copy of its whole gradient, at the close.
+bool AutogradReducer::contested(const Tracked& parameter) const {
+  const auto found = hooks_.find(identity_of(parameter.tensor()));
+  return found != hooks_.end() && found->second.contested();
+}
+
+void AutogradReducer::follow_model() {
+  if (std::exchange(model_in_doubt_, false)) owner_.follow_model();
+}
+
+// A backward that reaches no parameter can be a training step in which this rank skipped every
+// layer, or a pass through a frozen model for the sake of its inputs. Only the first can be meant
+// if nothing is frozen. Otherwise the round waits for a gradient, as stock DDP's does.
+void AutogradReducer::on_output(Forward forward) {
+  const std::lock_guard lock(mutex_);
+  if (phase_ >= Phase::open || !is_target()) return;
+  if (forward == Forward::unsynchronized) {
+    if (phase_ == Phase::idle && arming_.armed()) arming_.admits(Graph());
+    return;
   }
+  if (phase_ == Phase::idle) enter(Graph());
+  round_.partly_frozen |= forward == Forward::partial;
+  round_.may_reach_parameters |= forward != Forward::frozen;
+  if (forward == Forward::whole) open();
+}
+
+void AutogradReducer::before_accumulation(Identity parameter) {
+  const std::lock_guard lock(mutex_);
+  const int graph_id = Graph::running_id();
+  if (phase_ == Phase::idle) {
+    if (!arming_.may_average() || declined_graph_ == graph_id) return;
+    follow_model();
+    if (model_->find(parameter) == nullptr) return;
+    const Graph graph;
+    if (!arming_.admits(graph)) {
+      declined_graph_ = graph_id;
+      return;
+    }
+    enter(graph);
+  }
+  Tracked* tracked = model_->find(parameter);
+  if (tracked == nullptr || phase_ == Phase::flushed) return;
+  if (!round_.graphs.contains(graph_id)) read(Graph());
+  if (phase_ == Phase::entered) open();
+  tracked->before_accumulation();
+}
+
+void AutogradReducer::after_accumulation(Identity parameter, const Arrival& arrival) {
+  const std::lock_guard lock(mutex_);
+  Tracked* tracked = model_->find(parameter);
+  if (phase_ != Phase::open || tracked == nullptr) return;
+  // All that a compiled backward makes passes through Python, but through torch's own.
+  tracked->after_accumulation(
+      arrival.gradient, arrival.reached_script || (arrival.reached_python && !round_.compiled));
+  if (++tracked->arrivals >= tracked->expected_arrivals && tracked->has_slot &&
+      !tracked->staged() && tracked->has_dense_grad() && !contested(*tracked)) {
+    hand_over(*tracked);
+  }
+  // A script that reads `.grad` before backward ends must find its own rank's there.
+  if (!round_.runs_script) swap_released(tracked);
+}
+
+void AutogradReducer::enter(const Graph& graph) {
+  follow_model();
   enlist(shared_from_this());
-  start_engine_round();
-  engine_->open();
-  phase_ = Phase::open;
+  phase_ = Phase::entered;
+  read(graph);
 }
 
-void AutogradReducer::start_engine_round() {
-  overlap_.open(*engine_);
-  LaunchSettings& settings = engine_->settings();
-  if (model_->options().average) {
-    settings.divisor = attendance_ ? attendance_->divisor : channel_->members().size();
+void AutogradReducer::read(const Graph& graph) {
+  round_.graphs.insert(Graph::running_id());
+  arming_.spend(graph);
+  round_.compiled |= graph.is_compiled();
+  if (graph.runs_script() && !std::exchange(round_.runs_script, true)) {
+    const Unobserved unobserved;
+    edits_.begin(model_->parameters());
   }
-  settings.eps = logs_.empty() || comm_hook_ ? std::nullopt : std::optional(eps_);
-  if (!comm_hook_) return;
-  std::vector<at::Tensor> tensors(engine_->tensors().size());
-  for (const Tracked& parameter : model_->parameters()) {
-    if (parameter.has_slot) tensors[parameter.index] = parameter.tensor();
-  }
-  settings.reduce = [this, tensors = std::move(tensors)](Reduction job) {
-    const auto buckets = engine_->layout().buckets();
-    const Bucket& bucket = buckets[job.bucket];
-    std::vector<at::Tensor> parameters;
-    for (const Slot& slot : bucket.plan().slots) parameters.push_back(tensors[slot.tensor]);
-    // A bucket of a model that has changed is about to be planned anew, and no hook would know it.
-    if (!std::all_of(parameters.begin(), parameters.end(), std::mem_fn(&at::Tensor::defined))) {
-      return channel_->transport(bucket.plan().device).reduce(std::move(job));
-    }
-    return comm_hook_->reduce(job, bucket.device(), std::move(parameters), buckets.size());
-  };
-}
-
-void AutogradReducer::on_output(bool accumulates, bool keeps_graph) {
-  const std::lock_guard lock(mutex_);
-  if (accumulates) {
-    open();
-  } else if (!keeps_graph) {
-    armed_ = false;  // autograd.grad has used that forward up
-  }
-}
-
-void AutogradReducer::before_accumulation(std::size_t parameter) {
-  const std::lock_guard lock(mutex_);
-  if (armed_) open();
-  if (Tracked& tracked = model_->parameters()[parameter]; tracked.staged()) tracked.divert();
-}
-
-void AutogradReducer::after_accumulation(std::size_t parameter) {
-  const std::lock_guard lock(mutex_);
-  if (phase_ != Phase::open) return;
-  Tracked& tracked = model_->parameters()[parameter];
-  // Two reducers that share a parameter each take a copy of its whole gradient, at the close.
-  if (++tracked.arrivals >= tracked.expected_arrivals && tracked.has_slot && !tracked.staged() &&
-      tracked.has_dense_grad() && !tracked.hooks.contested()) {
-    hand_over(tracked, false);
-  }
-  swap_released(&tracked);
-}
-
-void AutogradReducer::hand_over(Tracked& parameter, bool shared) {
-  Gradient gradient = parameter.stage(shared);
-  gradient.release = [this, &parameter] { released_.push_back(&parameter); };
-  engine_->ready(parameter.index, std::move(gradient));
-}
-
-// Autograd holds a reference to the gradient whose hook is running, so that one waits its turn.
-void AutogradReducer::swap_released(const Tracked* except) {
-  std::erase_if(released_, [&](Tracked* parameter) {
-    if (parameter != except) parameter->try_swap(engine_->layout().place(parameter->index));
-    return parameter != except;
-  });
-}
-
-AutogradReducer::Selection AutogradReducer::all() {
-  Selection selection;
-  for (Tracked& parameter : model_->parameters()) selection.push_back(&parameter);
-  return selection;
-}
-
-void AutogradReducer::flush(bool abandon) {
-  const std::lock_guard lock(mutex_);
-  if (phase_ != Phase::open) return;
-  phase_ = Phase::flushed;
-  const c10::NoGradGuard no_grad;
-  if (!model_->matched()) engine_->note(0, Note::model_changed);
-  if (buffers_.changed()) engine_->note(0, Note::buffers_changed);
-  if (!abandon) overlap_.flush(*engine_);
-  submit(all(), abandon);
-  // The next reducer's communicator must not run beside this one.
-  if (overlap_.holds()) engine_->fence(current_stream);
-}
-
-// Gives the engine all that it does not have yet. If that fails, the round is abandoned.
-void AutogradReducer::submit(const Selection& parameters, bool abandon) {
-  for (Tracked* parameter : parameters) {
-    if (serving_ || parameter->index == Tracked::unknown) continue;
-    try {
-      if (parameter->staged()) {
-        if (auto late = parameter->late_part()) engine_->accumulate(parameter->index, *late);
-      } else if (parameter->grad().defined() && parameter->grad().is_sparse()) {
-        engine_->note(parameter->index, Note::sparse);
-      } else if (parameter->has_slot && parameter->has_dense_grad()) {
-        hand_over(*parameter, parameter->hooks.contested());
-      } else if (!parameter->has_slot && parameter->wants_slot()) {
-        parameter->require_number_type();
-        engine_->note(parameter->index, Note::unplanned);
-      }
-    } catch (const std::exception&) {
-      if (!refusal_) refusal_ = std::current_exception();
-    }
-  }
-  abandoned_ = abandon;
-  engine_->flush(abandon || refusal_);
-}
-
-void AutogradReducer::finish() {
-  const std::lock_guard lock(mutex_);
-  if (phase_ != Phase::flushed) return;
-  const auto reset = c10::make_scope_exit([&] {
-    for (Tracked& parameter : model_->parameters()) {
-      parameter.forget();
-      if (const int arrivals = std::exchange(parameter.arrivals, 0); arrivals > 0 && !abandoned_) {
-        parameter.expected_arrivals = arrivals;
-      }
-    }
-    released_.clear();
-    attendance_.reset();
-    refusal_ = nullptr;
-    armed_ = serving_ = false;
-    phase_ = Phase::idle;
-  });
-  const c10::NoGradGuard no_grad;
-  close();
-}
-
-void AutogradReducer::close() {
-  auto quitters = settle(all());
-  if (quitters.empty()) overlap_.learn(*engine_);
-  const bool buffers_changed = engine_->agreed_of_any(Note::buffers_changed);
-
-  // Parameters that were unfrozen, added or converted get a new plan, and a round of their own.
-  if (quitters.empty() && engine_->agreed_of_any(Note::model_changed | Note::unplanned)) {
-    Selection pending;
-    for (Tracked& parameter : model_->parameters()) {
-      const bool known = parameter.index != Tracked::unknown;
-      parameter.promised = known && engine_->agreed(parameter.index, Note::unplanned);
-      if (!known || parameter.promised) pending.push_back(&parameter);
-    }
-    auto engine = model_->plan(channel_);
-    engine->settings() = engine_->settings();
-    engine->count_steps_after(rounds_);
-    engine_ = std::move(engine);
-    start_engine_round();
-    engine_->postpone_replan();
-    submit(pending, false);
-    quitters = settle(pending);
-  }
-
-  if (refusal_) std::rethrow_exception(refusal_);
-  if (abandoned_) return;
-  if (!quitters.empty()) throw engine_->aborted_by(quitters);
-  if (buffers_changed) buffers_.verify(*channel_);
-  buffers_.broadcast(*channel_, attendance_ ? attendance_->root : 0);
-  ++rounds_;
-  if (check_every_ > 0 && rounds_ % check_every_ == 0) check_for_drift();
-}
-
-// A rank that has joined no longer trains, so its weights are meant to fall behind.
-void AutogradReducer::check_for_drift() {
-  if (attendance_) {
-    std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(serving_)};
-    channel_->agree<std::uint8_t>(joined);
-    if (joined[0] != 0) return;
-  }
-  std::vector<NamedTensor> parameters;
-  for (const Tracked& parameter : model_->parameters()) {
-    parameters.push_back({parameter.name(), parameter.tensor()});
-  }
-  check_replicas(*channel_, std::move(parameters), rounds_);
-}
-
-// Waits for the engine's round, and gives each parameter its result.
-std::vector<int> AutogradReducer::settle(const Selection& parameters) {
-  auto quitters = engine_->finish(current_stream);
-  Selection sparse;
-  for (Tracked* parameter : parameters) {
-    const std::size_t index = parameter->index;
-    if (index == Tracked::unknown || engine_->agreed(index, Note::unplanned)) continue;
-    if (engine_->agreed(index, Note::sparse)) {
-      sparse.push_back(parameter);
-    } else {
-      deliver(*parameter);
-    }
-  }
-
-  // These communicate, so all ranks take them in one order.
-  std::sort(sparse.begin(), sparse.end(), [](auto* a, auto* b) { return a->name() < b->name(); });
-  for (Tracked* parameter : sparse) {
-    const bool has = !serving_ && !parameter->staged() && !parameter->has_dense_grad();
-    const at::Tensor mean =
-        sparse_mean(*channel_, parameter->tensor(), has ? parameter->grad() : at::Tensor(),
-                    engine_->settings().divisor);
-    if (serving_) continue;
-    if (engine_->agreed(parameter->index, Note::used)) {
-      deliver(*parameter);  // some rank's gradient is dense, so the mean is
-      parameter->grad().variable_data().add_(mean);
-    } else {
-      parameter->tensor().mutable_grad() = mean;
-    }
-  }
-  if (quitters.empty()) {
-    for (const auto& log : logs_) log->add(engine_->statistics());
-  }
-  engine_->drop_results();
-  return quitters;
-}
-
-void AutogradReducer::deliver(Tracked& parameter) {
-  if (serving_ || !engine_->agreed(parameter.index, Note::used)) return;
-  parameter.deliver(engine_->results().place(parameter.index));
 }
 
 }  // namespace brigade::ddp

@@ -1,58 +1,96 @@
 // Runs the engine's rounds from autograd's hooks.
 //
-// A forward arms it. A round opens at the first armed gradient, or when a backward that accumulates
-// crosses an output of the wrapper, and it closes when that backward ends. Hooks only hand
-// gradients over early, so that buckets overlap with backward: whatever `.grad` they have not
+// A round opens at the first gradient of a backward that averages, which arming.h decides, or when
+// such a backward crosses an output of the wrapper. It closes when that backward ends. Hooks only
+// hand gradients over early, so that buckets overlap with backward: whatever `.grad` they have not
 // passed on is picked up at the close.
+//
+// reducer.cpp has the calls from Python and from autograd, and reducer_rounds.cpp the round itself.
 #pragma once
 
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <unordered_map>
 
 #include "bucket/overlap.h"
 #include "monitor/round_log.h"
+#include "torch/ddp/arming.h"
+#include "torch/ddp/autograd.h"
+#include "torch/ddp/buffers.h"
 #include "torch/ddp/comm_hook.h"
+#include "torch/ddp/edits.h"
 #include "torch/ddp/model.h"
+#include "torch/ddp/walk.h"
 
 namespace brigade::ddp {
+
+// What the reducer asks of its owner. Each takes the GIL.
+struct Owner {
+  // Calls track(), if the module's parameters are no longer the tracked ones.
+  std::function<void()> follow_model;
+  // The module's buffers, if they are to be synchronised. Otherwise nothing.
+  std::function<std::optional<Buffers::List>()> buffers;
+  Overlap::Lookout lookout;
+};
 
 // Thread-safe. Call it without the GIL.
 class AutogradReducer final : public Listener,
                               public std::enable_shared_from_this<AutogradReducer> {
  public:
-  explicit AutogradReducer(std::unique_ptr<Model> model);
+  AutogradReducer(std::unique_ptr<Model> model, Owner owner);
 
   // Collective. Opens the channel, overwrites `state` with rank 0's, and makes the plan.
-  void connect(std::shared_ptr<Group> group, const std::vector<NamedTensor>& state,
-               Overlap::Lookout lookout);
+  void connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state);
+  // Collective. From now on the buffers are synchronised.
+  void connect_buffers(const TorchStore& store, const ModuleState& state);
   // Collective, between rounds. The tensors are in the order of their names.
-  void broadcast(const std::vector<NamedTensor>& tensors, int root);
+  void broadcast(std::vector<NamedTensor> tensors, int root);
 
-  bool tracks(const std::vector<at::Tensor>& parameters);
+  // Whether the parameters are the tracked ones. In a round they count as such: a forward there
+  // recomputes a checkpoint, with the model that the round opened on.
+  bool tracks(const ModuleState& state);
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(std::unique_ptr<Model> model);
+  // Collective. Does now, before a forward, what the next close would do for a changed model.
+  void adopt_model();
   void set_comm_hook(CommHook hook);
   // Between rounds, on all ranks alike. While there is a log, rounds take statistics for it.
   void observe(const std::shared_ptr<monitor::RoundLog>& log, double eps);
   void unobserve(const std::shared_ptr<monitor::RoundLog>& log);
-
-  // `buffers` are to be broadcast at the close.
-  void arm(const std::vector<at::Tensor>& outputs, std::vector<NamedTensor> buffers);
-  void disarm();
   // Compares the ranks' parameters at the close of every so many rounds. Zero is never.
   void check_replicas_every(std::uint64_t rounds) { check_every_ = rounds; }
-  bool armed() const { return armed_; }
 
-  // Under Join: the next round's divisor, and whose buffers it broadcasts.
+  // As a forward starts: the calls of Buffers. They do nothing before connect_buffers().
+  void take_fresh_buffers(const ModuleState& state, bool wanted);
+  void take_copied_buffers(const ModuleState& state);
+  void take_buffers_together(const ModuleState& state, bool wanted);
+
+  // What a forward that recorded gradients has left.
+  struct Pass {
+    std::vector<at::Tensor> outputs;
+    // Autograd's sequence number from before it. Without one, a framework is arming by hand.
+    std::optional<std::uint64_t> first_node;
+    bool synchronizes = true;
+    // If the module did not hold the tracked parameters: the Parameters that it held. Those that
+    // are still there when a backward comes are tracked then; torch.func.functional_call's are
+    // gone.
+    std::optional<std::vector<at::Tensor>> candidates;
+  };
+  void add_forward(const Pass& pass);
+  bool armed() const { return arming_.armed(); }
+
+  // Under Join: the next round's divisor, and the rank whose values the others take.
   struct Attendance {
     int divisor = 1;
     int root = 0;
   };
-  void set_attendance(Attendance attendance);
+  void set_attendance(std::optional<Attendance> attendance);
+  bool has_attendance();
   // Takes part in one round with no gradients, for a rank that has joined.
-  void serve(std::vector<NamedTensor> buffers);
+  void serve();
 
   // The names in each bucket, in the order of launch.
   std::vector<std::vector<std::string>> buckets();
@@ -62,55 +100,91 @@ class AutogradReducer final : public Listener,
   std::string transport(const at::Tensor& parameter);
   std::uint64_t rounds() const { return rounds_; }
 
-  void before_accumulation(std::size_t parameter) override;
-  void after_accumulation(std::size_t parameter) override;
-  void on_output(bool accumulates, bool keeps_graph) override;
+  void before_accumulation(Identity parameter) override;
+  void after_accumulation(Identity parameter, const Arrival& arrival) override;
+  void on_output(Forward forward) override;
   bool engaged() const override {
-    return armed_ || phase_ != Phase::idle || token_.use_count() > 1;
+    return arming_.may_average() || phase_ != Phase::idle || token_.use_count() > 1;
   }
   void flush(bool abandon) override;
   void finish() override;
   std::uint64_t order() const override { return order_; }
 
  private:
-  enum class Phase : std::uint8_t { idle, open, flushed };
+  enum class Phase : std::uint8_t {
+    idle,
+    entered,  // backward is in a forward that may lead to no parameter; the peers know nothing yet
+    open,
+    flushed,
+  };
+  enum class Cause : std::uint8_t { backward, join, changed_model };
   using Selection = std::vector<Tracked*>;
 
-  void open();
-  void start_engine_round();
   void recover();
-  void hand_over(Tracked& parameter, bool shared);
+  void attach(const at::Tensor& parameter);
+  Forward kind_of(const Pass& pass);
+  bool is_target() const;
+  bool contested(const Tracked& parameter) const;
+  template <class Call>
+  void with_buffers(const ModuleState& state, const Call& call);
+  void follow_model();
+  void enter(const Graph& graph);
+  void read(const Graph& graph);
+
+  void open();
+  void run_empty_round(Cause cause);
+  void start_engine_round();
+  void hand_over(Tracked& parameter);
   void swap_released(const Tracked* except);
+  void note_state();
   void submit(const Selection& parameters, bool abandon);
   std::vector<int> settle(const Selection& parameters);
+  std::vector<int> replan();
   void deliver(Tracked& parameter);
   void close();
+  void reset();
   void check_for_drift();
+  int source() const { return attendance_ ? attendance_->root : 0; }
   Selection all();
 
-  std::recursive_mutex mutex_;  // a communication hook may call back
+  std::recursive_mutex mutex_;  // the owner and a communication hook may call back
   std::unique_ptr<Model> model_;
-  Buffers buffers_;
+  const Owner owner_;
+  // They outlive a change of model, which one of them may set off.
+  std::unordered_map<Identity, AccumulatorHooks> hooks_;
+  bool model_in_doubt_ = false;  // a forward has seen other parameters than the tracked ones
+  Arming arming_;
+  int declined_graph_ = -1;  // the last backward that it did not admit
   std::optional<CommHook> comm_hook_;
   std::vector<std::shared_ptr<monitor::RoundLog>> logs_;
   double eps_ = 0;
-  std::vector<Tracked*> released_;  // by the engine, and not yet swapped
   std::shared_ptr<Channel> channel_;
   std::unique_ptr<BucketReducer> engine_;
+  std::unique_ptr<Buffers> buffers_;
   Overlap overlap_;
+  EditCheck edits_;
+  bool warned_of_no_gradient_ = false;
   std::uint64_t order_ = 0;
   pid_t process_;
 
-  std::atomic<bool> armed_{false};
   std::shared_ptr<void> token_ = std::make_shared<char>();  // shared with the outputs' hooks
   std::atomic<Phase> phase_{Phase::idle};
   std::atomic<std::uint64_t> rounds_{0};
   std::uint64_t check_every_ = 0;
-  // Of the open round.
   std::optional<Attendance> attendance_;
-  bool serving_ = false;
-  bool abandoned_ = false;
-  std::exception_ptr refusal_;  // why a gradient could not be handed over
+
+  struct Round {
+    Cause cause = Cause::backward;
+    std::set<int> graphs{};  // that have been read
+    bool runs_script = false;
+    bool compiled = false;
+    bool partly_frozen = false;
+    bool may_reach_parameters = false;
+    std::vector<Tracked*> released{};  // by the engine, and not yet swapped
+    Buffers::List buffers{};           // as backward left them
+    bool abandoned = false;
+    std::exception_ptr refusal{};  // why this rank could not do its part
+  } round_;
 };
 
 }  // namespace brigade::ddp

@@ -1,11 +1,14 @@
 #include "torch/ddp/tensors.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <brigade/error.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/utils/pybind.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <utility>
@@ -15,15 +18,6 @@ namespace {
 
 // Smaller tensors travel together, in a copy of about this size.
 constexpr std::size_t batch_bytes = 4 << 20;
-
-void broadcast_in_place(Channel& channel, const at::Tensor& contiguous, int root) {
-  const DeviceId id = device_id(contiguous.device());
-  Transport& transport = channel.transport(id);
-  Stream stream = current_stream(id);
-  channel.await(transport.broadcast(contiguous.data_ptr(), contiguous.nbytes(), root,
-                                    transport.device().record(stream)),
-                stream);
-}
 
 // The tensors are contiguous, and on one device.
 void broadcast_batch(Channel& channel, const std::vector<at::Tensor>& batch, std::size_t bytes,
@@ -45,6 +39,20 @@ void broadcast_batch(Channel& channel, const std::vector<at::Tensor>& batch, std
   if (sends) broadcast_in_place(channel, flat, root);
 }
 
+bool is_subclass(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+void add_parts(std::vector<NamedTensor>& parts, const std::string& name, pybind11::handle tensor) {
+  if (!pybind11::hasattr(tensor, "__tensor_flatten__")) {
+    return parts.push_back({name, tensor.cast<at::Tensor>()});
+  }
+  const pybind11::tuple flattened = tensor.attr("__tensor_flatten__")();
+  for (const auto inner : flattened[0]) {
+    add_parts(parts, cat(name, ".", inner.cast<std::string>()), tensor.attr(inner));
+  }
+}
+
 }  // namespace
 
 std::optional<DType> number_type(at::ScalarType type) {
@@ -59,22 +67,65 @@ at::ScalarType scalar_type(DType type) {
   return types.at(static_cast<std::size_t>(type));
 }
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+at::ScalarType gradient_type(const at::Tensor& parameter) {
+  return parameter.grad_dtype().value_or(parameter.scalar_type());
 }
 
-void require_plain(const NamedTensor& named) {
+bool is_strided(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return is_strided(tensor) && !tensor.is_quantized() && !is_subclass(tensor);
+}
+
+bool is_flat(const at::Tensor& tensor) {
+  return is_plain(tensor) && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+void require_dense(const NamedTensor& named) {
   const at::Tensor& tensor = named.tensor;
   if (!tensor.is_cpu() && !tensor.is_cuda()) {
     throw UsageError(cat(named.name, " is on the device ", tensor.device(),
                          ", and brigade works on CPUs and CUDA devices. Move it to one of those."));
   }
-  if (!is_plain(tensor)) {
-    throw UsageError(cat(named.name, " is not a plain dense tensor, so brigade cannot keep it in ",
+  if (!is_strided(tensor) || tensor.is_quantized()) {
+    throw UsageError(cat(named.name, " is not a dense tensor, so brigade cannot keep it in ",
                          "step. Add it to the module's _ddp_params_and_buffers_to_ignore."));
   }
 }
+
+std::vector<NamedTensor> unwrapped(std::vector<NamedTensor> tensors) {
+  if (std::ranges::none_of(tensors, is_subclass, &NamedTensor::tensor)) return tensors;
+  const pybind11::gil_scoped_acquire gil;
+  std::vector<NamedTensor> parts;
+  for (const auto& [name, tensor] : tensors) add_parts(parts, name, pybind11::cast(tensor));
+  std::ranges::sort(parts, {}, &NamedTensor::name);
+  return parts;
+}
+
+void overwrite(const at::Tensor& target, at::Tensor values) {
+  // Below this, nothing counts versions or minds a tensor from inference mode.
+  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  at::Tensor part = target;
+  // An expanded tensor is written through one element of each repeated dimension.
+  for (std::int64_t dim = 0; dim < part.dim(); ++dim) {
+    if (part.stride(dim) != 0 || part.size(dim) == 0) continue;
+    part = part.narrow(dim, 0, 1);
+    values = values.narrow(dim, 0, 1);
+  }
+  part.copy_(values);
+}
+
+Unobserved::Unobserved()
+    : transforms_(c10::DispatchKeySet{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                      c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                      c10::DispatchKey::Tracer}),
+      modes_(c10::impl::TorchDispatchModeTLS::get_state()) {
+  c10::impl::TorchDispatchModeTLS::set_state({});
+}
+
+Unobserved::~Unobserved() { c10::impl::TorchDispatchModeTLS::set_state(std::move(modes_)); }
 
 DeviceId device_id(c10::Device device) {
   return device.is_cpu() ? DeviceId{} : DeviceId::cuda(device.index());
@@ -90,16 +141,26 @@ Stream current_stream(DeviceId device) {
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device)).native_handle();
 }
 
-void add_facts(Facts& facts, const char* kind, const std::vector<NamedTensor>& tensors) {
+void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root) {
+  const DeviceId id = device_id(flat.device());
+  Transport& transport = channel.transport(id);
+  Stream stream = current_stream(id);
+  channel.await(
+      transport.broadcast(flat.data_ptr(), flat.nbytes(), root, transport.device().record(stream)),
+      stream);
+}
+
+void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) {
+  const Unobserved unobserved;
+  tensors = unwrapped(std::move(tensors));
+  Facts facts;
   for (const NamedTensor& named : tensors) {
-    require_plain(named);
-    facts.emplace(cat(kind, " ", named.name),
+    require_dense(named);
+    facts.emplace(cat("tensor ", named.name),
                   cat(named.tensor.scalar_type(), " on ", named.tensor.device().type(), ", shape ",
                       named.tensor.sizes()));
   }
-}
-
-void broadcast_tensors(Channel& channel, const std::vector<NamedTensor>& tensors, int root) {
+  verify_facts(channel, facts);
   if (channel.members().size() == 1) return;
   std::vector<at::Tensor> batch;
   std::size_t bytes = 0;
@@ -108,26 +169,18 @@ void broadcast_tensors(Channel& channel, const std::vector<NamedTensor>& tensors
     batch.clear();
   };
   for (const auto& [name, tensor] : tensors) {
-    const bool direct = tensor.is_contiguous() && !tensor.is_conj();
+    const bool direct = is_flat(tensor);
     if (!batch.empty() &&
         (bytes + tensor.nbytes() > batch_bytes || tensor.device() != batch.front().device())) {
       send();
     }
-    batch.push_back(direct ? tensor : tensor.tensor_data().resolve_conj().contiguous());
+    batch.push_back(direct ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor));
     bytes += tensor.nbytes();
     if (direct) continue;
 
     const at::Tensor copy = batch.back();
     send();
-    // An expanded tensor is written through one element of each repeated dimension.
-    at::Tensor target = tensor.variable_data();
-    at::Tensor values = copy;
-    for (std::int64_t dim = 0; dim < target.dim(); ++dim) {
-      if (target.stride(dim) != 0 || target.size(dim) == 0) continue;
-      target = target.narrow(dim, 0, 1);
-      values = values.narrow(dim, 0, 1);
-    }
-    target.copy_(values);
+    overwrite(tensor, copy);
   }
   send();
 }
@@ -150,13 +203,14 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
   }
   const int sparse_dim = std::countr_zero(dims);
 
+  const at::ScalarType type = gradient_type(parameter);
   std::vector<at::Tensor> indices;
   std::vector<at::Tensor> values;
   for (int rank = 0; rank < members.size(); ++rank) {
     auto shape = parameter.sizes().slice(sparse_dim).vec();
     shape.insert(shape.begin(), sizes[rank]);
     indices.push_back(at::empty({sparse_dim, sizes[rank]}, parameter.options().dtype(at::kLong)));
-    values.push_back(at::empty(shape, parameter.options()));
+    values.push_back(at::empty(shape, parameter.options().dtype(type)));
     if (sizes[rank] == 0) continue;
     if (rank == members.rank) {
       indices.back().copy_(mine._indices());
@@ -167,11 +221,11 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
   }
 
   // As for dense gradients, 16-bit values are added in fp32 and rounded once.
-  const auto wide = c10::promoteTypes(parameter.scalar_type(), at::kFloat);
+  const auto wide = c10::promoteTypes(type, at::kFloat);
   const auto sum = at::_sparse_coo_tensor_unsafe(
       at::cat(indices, 1), at::cat(values).to(wide), parameter.sizes(),
       parameter.options().dtype(wide).layout(at::kSparse));
-  return sum.coalesce().div(divisor).to(parameter.scalar_type());
+  return sum.coalesce().div(divisor).to(type);
 }
 
 }  // namespace brigade::ddp

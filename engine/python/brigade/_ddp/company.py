@@ -13,21 +13,20 @@ if TYPE_CHECKING:
 Company = tuple[int | None, bool]
 
 _CUDA = torch.device("cuda")
-_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()  # those that are connected
 
 
 class Lookout:
     """Called as one reducer's round opens and closes. It does not keep that reducer alive."""
 
     def __init__(self, reducer: "Reducer") -> None:
-        _reducers.add(reducer)
         self._reducer = weakref.ref(reducer)
 
     def __call__(self) -> Company | None:
         own = self._reducer()
         if own is None or own.static_graph:
             return None
-        return _collectives(), any(other is not own and other.native.armed for other in _reducers)
+        return _collectives(), any(other is not own and other.native.armed for other in reducers)
 
 
 def _collectives() -> int | None:

@@ -1,45 +1,66 @@
 """Uneven inputs: ranks that have run out serve the rounds that the others announce."""
 
+import weakref
+
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.join import JoinHook
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from brigade._ddp.reducer import Reducer
 
 
 class ServeRounds(JoinHook):
-    """The wrapper's hook for one `Join`."""
+    """The wrapper's hook for one `Join`. As in torch, buffers come from the highest active rank."""
 
-    def __init__(self, reducer: Reducer, device: torch.device, divide_by_all: bool) -> None:
+    def __init__(self, wrapper: TorchDDP, reducer: Reducer, divide_by_all: bool) -> None:
+        self._wrapper = weakref.proxy(wrapper)
         self._reducer = reducer
-        self._device = device
         self._divide_by_all = divide_by_all
         self.over = False
+        reducer.native.clear_attendance()
 
-    def announce(self, synchronizes: bool) -> bool:
-        """Tells the joined ranks whether this forward leads to a round. True if any rank's does."""
-        ranks = self._ranks_where(synchronizes)
-        if ranks:
-            divisor = self._reducer.group.size() if self._divide_by_all else len(ranks)
-            self._reducer.native.set_attendance(divisor, ranks[0])
-        return bool(ranks)
+    def before_forward(self, wants_buffers: bool) -> None:
+        # Joined ranks answer once for each round, however many forwards lead up to it.
+        if not self._reducer.native.has_attendance():
+            Join.notify_join_context(self._wrapper)
+            synchronizes = torch.is_grad_enabled() and self._wrapper.require_backward_grad_sync
+            self._announce(synchronizes, wants_buffers)
+        elif wants_buffers:
+            self._reducer.native.take_buffers_together(self._reducer.walk(), True)
 
     def main_hook(self) -> None:
-        if self.announce(False):
+        synchronizes = self._announce(False, False)
+        self._wrapper.require_forward_param_sync = synchronizes
+        if synchronizes:
             self._reducer.serve()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         """Every rank takes the model of one that trained to the end."""
         self.over = True
         reducer = self._reducer
-        ranks = self._ranks_where(is_last_joiner)
-        if not reducer.connected:
-            reducer.connect([])
-        reducer.native.broadcast(reducer.state(reducer.sync_buffers), ranks[-1])
+        (ranks,) = self._ranks_where(is_last_joiner)
+        reducer.native.clear_attendance()
+        reducer.last_training_synchronized = True  # on every rank alike
+        reducer.connect()
+        reducer.native.broadcast(reducer.state(self._wrapper.broadcast_buffers), ranks[-1])
 
-    def _ranks_where(self, condition: bool) -> list[int]:
-        group = self._reducer.group
-        votes = torch.zeros(group.size(), dtype=torch.int32, device=self._device)
-        votes[group.rank()] = condition
+    def _announce(self, synchronizes: bool, wants_buffers: bool) -> bool:
+        """Tells the joined ranks what this forward does. True if any rank's leads to a round."""
+        reducer = self._reducer
+        ranks, takers = self._ranks_where(synchronizes, wants_buffers)
+        if ranks or takers:
+            reducer.connect()
+        if takers:
+            reducer.native.take_buffers_together(reducer.walk(), wants_buffers)
+        if ranks:
+            divisor = reducer.group.size() if self._divide_by_all else len(ranks)
+            reducer.native.set_attendance(divisor, ranks[-1])
+        return bool(ranks)
+
+    def _ranks_where(self, *conditions: bool) -> list[list[int]]:
+        group, device = self._reducer.group, self._wrapper.device
+        votes = torch.zeros(len(conditions), group.size(), dtype=torch.int32, device=device)
+        votes[:, group.rank()] = torch.tensor(conditions, device=device)
         dist.all_reduce(votes, group=group)
-        return [rank for rank, vote in enumerate(votes.tolist()) if vote]
+        return [[rank for rank, vote in enumerate(row) if vote] for row in votes.tolist()]

@@ -44,8 +44,9 @@ class Options:
             raise UsageError(f"check_replicas_every must be positive or None, but it is {every}.")
         return every
 
-    def for_engine(self, module: nn.Module, names: list[str]) -> _C.Options:
-        """`names` are those of the parameters that are not ignored."""
+    def for_engine(self, module: nn.Module, names: list[str], changed: bool) -> _C.Options:
+        """`names` are those of the parameters that are not ignored. In a model that has `changed`
+        since it was wrapped, an index or a class may refer to nothing."""
         cuts = ("bucket_cap_mb", "bucket_tensors", "bucket_splits", "plan")
         if len(given := [name for name in cuts if getattr(self, name) is not None]) > 1:
             raise UsageError(
@@ -65,15 +66,15 @@ class Options:
         if self.bucket_tensors is not None:
             options.bucket_tensors = _whole("bucket_tensors", self.bucket_tensors)
         if self.bucket_splits is not None:
-            options.bucket_splits = _splits(self.bucket_splits, module, names)
+            options.bucket_splits = _splits(self.bucket_splits, module, names, changed)
         if self.accumulate is not None:
             options.accumulate = _accumulate(self.accumulate)
         if self.wire_dtype is not None:
             options.wire_dtype = _wire_type(self.wire_dtype)
         if self.wire_allow is not None:
-            options.wire_allow = _patterns("wire_allow", self.wire_allow, module, names)
+            options.wire_allow = _patterns("wire_allow", self.wire_allow, module, names, changed)
         if self.wire_deny is not None:
-            options.wire_deny = _patterns("wire_deny", self.wire_deny, module, names)
+            options.wire_deny = _patterns("wire_deny", self.wire_deny, module, names, changed)
         return options
 
 
@@ -99,13 +100,14 @@ def _whole(option: str, value: object) -> int:
     return max(-(2**62), min(int(value), 2**62))
 
 
-def _splits(splits: list[int], module: nn.Module, names: list[str]) -> list[int]:
+def _splits(splits: list[int], module: nn.Module, names: list[str], changed: bool) -> list[int]:
     """Indices in `parameters()` order become indices among the parameters that are not ignored."""
     indices = [_whole("bucket_splits", split) for split in splits]
     every = [name for name, _ in module.named_parameters()]
     if len(every) == len(names):
         return indices
-    if indices != sorted(set(indices)) or not all(0 <= index < len(every) for index in indices):
+    within = all(0 <= index < len(every) for index in indices)
+    if not changed and (indices != sorted(set(indices)) or not within):
         raise UsageError(f"bucket_splits must increase within 0 to {len(every) - 1}: {indices}.")
     kept = set(names)
     return sorted({sum(name in kept for name in every[: i + 1]) - 1 for i in indices} - {-1})
@@ -129,7 +131,7 @@ def _wire_type(dtype: object) -> _C.DType:
 
 
 def _patterns(
-    option: str, selectors: list[Selector], module: nn.Module, names: list[str]
+    option: str, selectors: list[Selector], module: nn.Module, names: list[str], changed: bool
 ) -> list[str]:
     """Globs stay as they are. A class, or a tied parameter's other name, becomes a plain name."""
     kept = set(names)
@@ -148,7 +150,7 @@ def _patterns(
         elif isinstance(selector, type) and issubclass(selector, nn.Module):
             layers = [layer for layer in module.modules() if isinstance(layer, selector)]
             found = [name_of[p] for layer in layers for p in layer.parameters() if p in name_of]
-            if not found:
+            if not found and not changed:
                 raise UsageError(
                     f"{option}: {selector.__name__} matches nothing, as the model has no such "
                     "layer with parameters. Remove it."

@@ -1,105 +1,164 @@
-"""Keeps the C++ reducer up to date with a module."""
+"""Keeps the C++ reducer up to date with a module and its forwards."""
 
 import functools
-import re
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C import _ImperativeEngine
 from torch.autograd import Variable
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from brigade import _C
-from brigade._ddp.company import Lookout
+from brigade._ddp.company import Lookout, reducers
 from brigade._ddp.options import Options
+from brigade._ddp.outputs import find_outputs
+from brigade._ddp.parameters import Described, Named, ParameterTable
 from brigade._group import group_for
-
-Named = list[tuple[str, Tensor]]
-
-# LayerNorm, _BatchNorm, LlamaRMSNorm, FrozenBatchNorm2d, FusedLayerNormAffine and their like.
-_NORMALIZATION = re.compile(r"Norm(\dd|alization)?$|(Layer|RMS|Batch|Group|Instance)Norm")
 
 
 class Reducer:
     """The wrapper's `reducer`. It also answers the calls that frameworks make on torch's."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        group: dist.ProcessGroup,
-        options: Options,
-        ignored: Collection[str],
-    ) -> None:
-        """Checks the options, and makes no call to a peer."""
-        self.module = module
-        self.group = group
+    def __init__(self, wrapper: TorchDDP, options: Options, changed: bool) -> None:
+        """Checks the options, and makes no call to a peer.
+
+        The model may have `changed` since the options were given, unless it is being wrapped.
+        """
+        self._wrapper = weakref.ref(wrapper)
+        self.module: nn.Module = wrapper.module
+        self.group: dist.ProcessGroup = wrapper.process_group
         self.options = options
-        self.ignored = ignored
-        self.sync_buffers = True
-        self.static_graph = False
-        self.connected = False
-        self.native = _C.Reducer(*self._describe())
+        self._ignored = set(wrapper.parameters_to_ignore)
+        self._table = ParameterTable(self.walk().parameters)
+        self._connected = False
+        self._buffers_connected = False
+        self._first_node: int | None = None  # of the forward that is running
+        self.last_training_synchronized = True
+        self._grew_in_round = -1  # the last in which a forward itself made a parameter
+        self.native = _C.Reducer(
+            *self._describe(self._table, changed),
+            changed,
+            _weakly(self._follow_model),
+            _weakly(self._buffers),
+            Lookout(self),
+        )
         self.native.check_replicas_every(options.rounds_between_checks())
         _close_rounds_when_backward_raises()
 
-    def connect(self, state: Named) -> None:
-        """Collective. Overwrites the tensors of `state` with rank 0's."""
-        self.native.connect(group_for(self.group), state, Lookout(self))
-        self.connected = True
+    # The wrapper's settings are read when they matter: frameworks go around its forward.
+
+    @property
+    def static_graph(self) -> bool:
+        return (wrapper := self._wrapper()) is not None and wrapper.static_graph
+
+    @property
+    def syncs_buffers(self) -> bool:
+        """As in torch, never for a model that had none when it was wrapped."""
+        wrapper = self._wrapper()
+        return wrapper is not None and bool(wrapper.broadcast_buffers and wrapper.modules_buffers)
+
+    def walk(self) -> _C.ModuleState:
+        if (wrapper := self._wrapper()) is not None:
+            self.module = wrapper.module
+        return _C.ModuleState(self.module, self._ignored)
 
     def state(self, buffers: bool) -> Named:
         """The parameters, and the buffers if asked, in the order of their names."""
-        named = [*self.module.named_parameters(), *(self.module.named_buffers() if buffers else ())]
-        return sorted(((n, t) for n, t in named if n not in self.ignored), key=lambda n: n[0])
+        state = self.walk()
+        return sorted([*state.parameters, *(state.buffers if buffers else ())], key=lambda n: n[0])
+
+    def connect(self, state: Named | None = None) -> None:
+        """Collective, the first time. Overwrites the tensors of `state` with rank 0's."""
+        if not self._connected:
+            self.native.connect(group_for(self.group), state or [])
+            self._connected = True
+            reducers.add(self)
+        if not self._buffers_connected and self.syncs_buffers:
+            store = distributed_c10d._get_process_group_store(self.group)
+            self.native.connect_buffers(store, self.walk())
+            self._buffers_connected = True
+
+    def before_forward(self, wants_buffers: bool) -> None:
+        """Outside Join. `wants_buffers` says whether stock DDP would broadcast them now."""
+        state = self.walk() if wants_buffers or self._trains() else None
+        if state is not None:
+            grew = self._grew_in_round == self.native.rounds
+            if self._trains() and not grew and self._is_outgrown_by(state):
+                self.connect()
+                self._follow_model()
+                self.native.adopt_model()
+            self.take_buffers(state, wants_buffers)
+
+    def take_buffers(self, state: _C.ModuleState, wanted: bool) -> None:
+        # A rank that has validated alone no longer wants them, and its peers do. So which forwards
+        # have a message depends on the training forwards alone.
+        if not self._trains():
+            if wanted:
+                self.native.take_copied_buffers(state)
+        elif wanted or (self.last_training_synchronized and self.syncs_buffers):
+            self.connect()
+            self.native.take_fresh_buffers(state, wanted)
+
+    def begin_forward(self) -> None:
+        self._first_node = torch.autograd._get_sequence_nr()
+
+    def after_forward(self, output: object, synchronizes: bool) -> None:
+        """For a forward that recorded gradients."""
+        first_node, self._first_node = self._first_node, None
+        if first_node is None:  # a subclass has run the module without _pre_forward
+            first_node = torch.autograd._get_sequence_nr()
+        if self._trains():
+            self.last_training_synchronized = synchronizes
+        matters = synchronizes or self.native.armed
+        self._add_forward(
+            find_outputs(output, first_node) if matters else [], first_node, synchronizes
+        )
 
     def prepare_for_backward(self, outputs: list[Tensor]) -> None:
         """Arms the reducer: the next backward averages."""
-        buffers = self._refresh()
-        self.native.arm(outputs, buffers)
+        self._add_forward(outputs, None, True)
 
     def serve(self) -> None:
         """Takes part in the peers' next round, with no gradients."""
-        self.native.serve(self._refresh())
+        self._follow_model()
+        self.native.serve()
 
     def set_comm_hook(self, hook: Callable[[Any, dist.GradBucket], Any], state: object) -> None:
         self.native.set_comm_hook(lambda bucket: hook(state, bucket))
 
-    def _refresh(self) -> Named:
-        """Follows any change to the parameters, and returns the buffers to broadcast."""
-        parameters, buffers = self._walk()
-        # torch.func.functional_call puts other tensors in for the length of one forward.
-        if not self.native.tracks(parameters) and all(p.is_leaf for p in parameters):
-            self.native.track(*self._describe())
-        if not self.connected:
-            self.connect([])
-        return buffers if self.sync_buffers else []
+    def _trains(self) -> bool:
+        return torch.is_grad_enabled() and self.module.training
 
-    def _walk(self) -> tuple[list[Tensor], Named]:
-        """What named_parameters() and named_buffers() give, in one pass and half the time."""
-        parameters: dict[int, tuple[str, Tensor]] = {}
-        buffers: dict[int, tuple[str, Tensor]] = {}
-        for path, layer in self.module.named_modules():
-            for found, members in ((parameters, layer._parameters), (buffers, layer._buffers)):
-                for name, tensor in members.items():
-                    if tensor is not None and id(tensor) not in found:
-                        found[id(tensor)] = (f"{path}.{name}" if path else name, tensor)
-        return (
-            [tensor for name, tensor in parameters.values() if name not in self.ignored],
-            sorted((n for n in buffers.values() if n[0] not in self.ignored), key=lambda n: n[0]),
-        )
+    def _is_outgrown_by(self, state: _C.ModuleState) -> bool:
+        return not self.native.tracks(state) and self._table.is_outgrown_by(state.parameters)
 
-    def _describe(self) -> tuple[list[tuple[str, Tensor, bool, bool]], _C.Options]:
-        owners: dict[Tensor, list[nn.Module]] = {}
-        for layer in self.module.modules():
-            for parameter in layer.parameters(recurse=False):
-                owners.setdefault(parameter, []).append(layer)
-        described: list[tuple[str, Tensor, bool, bool]] = [
-            (name, p, any(map(_normalizes, owners[p])), all(map(_is_sparse, owners[p])))
-            for name, p in self.module.named_parameters()
-            if name not in self.ignored
-        ]
-        return described, self.options.for_engine(self.module, [name for name, *_ in described])
+    def _add_forward(self, outputs: list[Tensor], first_node: int | None, syncs: bool) -> None:
+        if syncs and not self._connected:
+            self.connect()
+        candidates: list[Tensor] | None = None
+        if not self.native.tracks(state := self.walk()):
+            candidates = [p for _, p in state.parameters if isinstance(p, nn.Parameter)]
+            if self._trains() and self._table.is_outgrown_by(state.parameters):
+                self._grew_in_round = self.native.rounds
+        self.native.add_forward(outputs, first_node, syncs, candidates)
+
+    def _follow_model(self) -> None:
+        if not self.native.tracks(state := self.walk()):
+            table = self._table.following(state.parameters)
+            self.native.track(*self._describe(table, changed=True))
+            self._table = table
+
+    def _buffers(self) -> _C.ModuleState | None:
+        return self.walk() if self.syncs_buffers else None
+
+    def _describe(self, table: ParameterTable, changed: bool) -> tuple[Described, _C.Options]:
+        names = [name for name, _ in table.named]
+        return table.describe(self.module), self.options.for_engine(self.module, names, changed)
 
     def _rebuild_buckets(self) -> bool:
         """Never needed: the plan is remade as the first round closes."""
@@ -112,6 +171,12 @@ class Reducer:
         raise AttributeError(f"brigade's reducer has no {name}, which is private to torch's own.")
 
 
+def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
+    """For C++ to hold, as Python cannot collect a cycle through that. Once dead, it gives None."""
+    reference = weakref.WeakMethod(method)
+    return lambda: alive() if (alive := reference()) is not None else None
+
+
 @functools.cache
 def _close_rounds_when_backward_raises() -> None:
     """Wraps autograd's engine, where torch and the frameworks that call it directly look it up."""
@@ -120,11 +185,3 @@ def _close_rounds_when_backward_raises() -> None:
         run_backward = staticmethod(_C.with_cleanup(Variable._execution_engine.run_backward))
 
     Variable._execution_engine = Engine()
-
-
-def _normalizes(layer: nn.Module) -> bool:
-    return any(_NORMALIZATION.search(kind.__name__) for kind in type(layer).__mro__)
-
-
-def _is_sparse(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse

@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
-from torch.nn.parallel.distributed import _find_tensors
 
 from brigade._C import UsageError
 from brigade._ddp.join import ServeRounds
@@ -120,12 +119,13 @@ class DistributedDataParallel(TorchDDP):
         if self._use_python_reducer:
             _refuse('optimize_ddp="python_reducer"', "it bypasses the reducer. Use the default")
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
-        self.reducer = Reducer(self.module, self.process_group, options, self.parameters_to_ignore)
-        _wrappers[id(self.module._modules.get("_orig_mod", self.module))] = self
+        is_remade = "_comm_hooks" in vars(self)  # torch's constructor sets that after this call
+        self.reducer = Reducer(self, options, changed=is_remade)
+        _wrappers[id(dict(self.module.named_children()).get("_orig_mod", self.module))] = self
         self.logger = None
         self._join_hook: ServeRounds | None = None
         self._passing_sync_batchnorm_handle(self.module)
-        for hook, state in getattr(self, "_comm_hooks", []):
+        for hook, state in self._comm_hooks if is_remade else ():
             self.reducer.set_comm_hook(hook, state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,11 +147,13 @@ class DistributedDataParallel(TorchDDP):
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not self._lazy_init_ran:
             self._lazy_init()
-        # Joined ranks answer once for each round, however many forwards lead up to it.
-        if self._joining() and not self.reducer.native.armed:
-            Join.notify_join_context(self)
+        wants_buffers = bool(self._check_sync_bufs_pre_fwd())
+        if self._joining():
             assert self._join_hook is not None
-            self._join_hook.announce(torch.is_grad_enabled() and self.require_backward_grad_sync)
+            self._join_hook.before_forward(wants_buffers)
+        else:
+            self.reducer.before_forward(wants_buffers)
+        self.reducer.begin_forward()
         if not self.device_ids:
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -160,17 +162,18 @@ class DistributedDataParallel(TorchDDP):
 
     @torch.compiler.disable
     def _post_forward(self, output: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return output
-        self.require_forward_param_sync = self.require_backward_grad_sync
+        self.require_forward_param_sync = (
+            torch.is_grad_enabled() and self.require_backward_grad_sync
+        )
         self._has_rebuilt_buckets = self.reducer.native.rounds > 0
-        if self.require_backward_grad_sync:
-            self.reducer.sync_buffers = self.broadcast_buffers
-            self.reducer.static_graph = self.static_graph
-            self.reducer.prepare_for_backward(list(_find_tensors(output)))
-        else:
-            self.reducer.native.disarm()
+        if torch.is_grad_enabled():
+            self.reducer.after_forward(output, self.require_backward_grad_sync)
         return output
+
+    @torch.compiler.disable
+    def _sync_buffers(self) -> None:
+        """For subclasses that run another method than forward."""
+        self.reducer.take_buffers(self.reducer.walk(), wanted=True)
 
     def _joining(self) -> bool:
         hook = self._join_hook
@@ -178,10 +181,8 @@ class DistributedDataParallel(TorchDDP):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """The hook that `Join` runs on ranks that have no inputs left."""
-        self.reducer.sync_buffers = self.broadcast_buffers
-        self.reducer.native.disarm()
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
-        self._join_hook = ServeRounds(self.reducer, self.device, divide_by_all)
+        self._join_hook = ServeRounds(self, self.reducer, divide_by_all)
         return self._join_hook
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -220,7 +221,8 @@ class DistributedDataParallel(TorchDDP):
     def _register_buffer_comm_hook(self, *_: Any, **__: Any) -> None:
         _refuse(
             "_register_buffer_comm_hook",
-            "a forward never communicates. Pass broadcast_buffers=False and call the hook yourself",
+            "not every rank need run a forward. Pass broadcast_buffers=False, and call the hook "
+            "yourself",
         )
 
     def _check_manual_backward_finalization_supported(self) -> None:

@@ -1,0 +1,44 @@
+// Who still uses which part of a bucket's memory, after its round.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "transport/transport.h"
+
+namespace brigade {
+
+// While one lives, its slot's memory keeps its address, and no round but the holder's own in-place
+// reduction changes its values.
+using Lease = std::shared_ptr<void>;
+
+// The leases on one block. They keep it alive, and any thread may drop one.
+class Leases : public std::enable_shared_from_this<Leases> {
+ public:
+  Leases(std::shared_ptr<std::byte> block, std::size_t bytes, DeviceId device);
+
+  // The ranges of two leases are equal, or do not overlap.
+  Lease lease(ByteRange range);
+  std::vector<ByteRange> ranges();
+  // Says that only the leases need the block. On the host, the pages that none of them covers go
+  // back to the system, now and as each ends. So a lease costs about its own size.
+  void retire();
+
+ private:
+  using Ranges = std::multiset<std::pair<std::size_t, std::size_t>>;  // offsets and sizes
+
+  void end(Ranges::const_iterator entry);
+  void free_gap_before(Ranges::const_iterator next) const;
+
+  const std::shared_ptr<std::byte> block_;
+  const std::size_t bytes_;
+  const DeviceId device_;
+  std::mutex mutex_;
+  Ranges leased_;
+  bool frees_pages_ = false;
+};
+
+}  // namespace brigade

@@ -1,0 +1,46 @@
+// Decides whether a backward that reaches a parameter is one that averages.
+//
+// Stock DDP is armed by a forward outside no_sync(), and the next such backward averages, whatever
+// it went through. That is the default here too. But the graph tells more, because autograd numbers
+// its nodes as it makes them, and so each forward has a span of numbers. A backward through the
+// span of a synchronised forward averages, armed or not. One that only crosses spans of no_sync()
+// does not.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+
+#include "torch/ddp/graph.h"
+
+namespace brigade::ddp {
+
+class Arming {
+ public:
+  // After a forward that recorded gradients, on its thread. `first_node` is autograd's sequence
+  // number from before it.
+  void add_forward(std::uint64_t first_node, bool synchronizes);
+  // For a framework that arms the reducer itself. No span overrules that.
+  void arm_by_hand() { state_ = State::by_hand; }
+  void disarm();
+
+  // Any thread may ask these two.
+  bool armed() const { return state_ != State::unarmed; }
+  bool may_average() const { return armed() || has_spans_; }
+
+  // Whether this backward averages. If no_sync() stops it, the arming is used up.
+  bool admits(const Graph& graph);
+  // Forgets the forwards that an averaging backward frees. What is left of those, such as a cached
+  // view of a weight, may turn up in any later graph.
+  void spend(const Graph& graph);
+
+ private:
+  enum class State : std::uint8_t { unarmed, by_forward, by_hand };
+
+  std::atomic<State> state_{State::unarmed};
+  std::atomic<bool> has_spans_{false};
+  std::deque<NodeSpan> synchronized_;
+  std::deque<NodeSpan> unsynchronized_;  // since it was armed
+};
+
+}  // namespace brigade::ddp

@@ -1,0 +1,84 @@
+// Gives each rank the buffers that stock DDP would: rank 0's, as a forward starts.
+//
+// Stock broadcasts them there, so every rank must run every forward. Here rank 0 sends them through
+// a mailbox, and does not wait for its peers. Each of them reads one message in each training
+// forward. When rank 0's round opens, it answers the forwards that it never ran.
+//
+// Any other forward may be a validation that one rank runs alone, so it must not wait. It takes
+// rank 0's buffers from a private copy, which the close of each round renews. That copy also keeps
+// most messages short: they only say that nothing has changed.
+#pragma once
+
+#include <memory>
+
+#include "bucket/reducer.h"
+#include "torch/ddp/mailbox.h"
+#include "torch/ddp/snapshot.h"
+
+namespace brigade::ddp {
+
+// For one thread at a time. Each call takes the module's buffers as they are then, in the order of
+// their names. None changes a buffer's version.
+class Buffers {
+ public:
+  using List = std::vector<NamedTensor>;
+
+  // Collective. The copies are kept on `device`.
+  Buffers(std::shared_ptr<Channel> channel, const TorchStore& store, DeviceId device,
+          const List& buffers);
+
+  // For a training forward. If stock would not broadcast there, the buffers are not `wanted`. They
+  // are still taken if the last take_copy() fell short on this rank or on rank 0.
+  void take_fresh(const List& buffers, bool wanted);
+  // For a forward that must not wait. It leaves alone what this rank has changed since the copy
+  // came.
+  void take_copy(const List& buffers);
+  // Collective, for Join, where the source is the highest rank that wants them. False if none does.
+  bool take_together(const List& buffers, bool wanted);
+
+  // A round's steps. `source` is the rank whose buffers the copies are to hold.
+  void open();
+  void flush(BucketReducer& engine, const List& buffers, int source);
+  // Collective. Throws a MismatchError if some rank's buffers were not like the source's in a
+  // forward.
+  void close(RoundFlags agreed, const List& buffers, int source);
+  // For a round that fails before its flush. A forward inside a peer's backward may be waiting.
+  void abandon();
+  // After every round's agreement, and before its close if it gets one.
+  void end() { advance(); }
+
+ private:
+  enum Kind : std::int64_t { ordinary, overdue };
+  // Enough to tell that a buffer was replaced or written to, even with the values that it had.
+  struct Mark {
+    Identity tensor;
+    std::int64_t version;
+    bool operator==(const Mark&) const = default;
+  };
+
+  int rank() const { return channel_->members().rank; }
+  static Mark mark_of(const at::Tensor& buffer);
+  Snapshot snapshot(const List& buffers);
+  void remember(const List& buffers, Snapshot values);
+  void send(const List& buffers);
+  void take_all(const List& buffers, int source);
+  void share(const List& buffers, int source, bool with_manifest);
+  void advance();
+
+  std::shared_ptr<Channel> channel_;
+  Device& device_;
+  Mailbox mailbox_;
+  std::int64_t period_ = 0;  // of the mailbox; a round's opening and its end each start one
+
+  std::shared_ptr<const Manifest> manifest_;  // of this rank's buffers, when they were last read
+  std::shared_ptr<const Manifest> shared_;    // the last that all ranks were given
+  Snapshot copy_;
+  bool peers_have_copy_ = false;  // on rank 0: any that reads the next message has the same `copy_`
+  // This rank's own buffers when the copy came, or was last taken.
+  Snapshot own_;
+  std::vector<Mark> marks_;
+  bool fell_short_ = false;
+  std::string mismatch_;  // why a forward could not take them all
+};
+
+}  // namespace brigade::ddp

@@ -1,0 +1,57 @@
+#include "torch/ddp/graph.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <string_view>
+#include <typeinfo>
+
+#include "torch/ddp/hooks.h"
+
+namespace brigade::ddp {
+namespace {
+
+bool has_foreign_hooks(torch::autograd::Node& node) {
+  return !node.tensor_pre_hooks().empty() || node.tensor_post_acc_grad_hooks() ||
+         any_foreign(node.pre_hooks()) || any_foreign(node.post_hooks());
+}
+
+// A torch.autograd.Function of Python's or of an extension's. torch does not export their classes.
+bool is_custom(const torch::autograd::Node& node) {
+  const std::string_view type = typeid(node).name();
+  return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
+}
+
+}  // namespace
+
+NodeSpan NodeSpan::since(std::uint64_t begin) {
+  return {at::RecordFunction::currentThreadId(), begin, at::sequence_number::peek()};
+}
+
+Graph::Graph() : retained_(torch::autograd::get_current_graph_task_keep_graph()) {
+  const auto read = [&](torch::autograd::Node& node) {
+    nodes_.emplace_back(node.thread_id(), node.sequence_nr());
+    runs_script_ |= has_foreign_hooks(node);
+    if (!is_custom(node)) return;
+    const std::string name = node.name();
+    const bool compiled = name.starts_with("CompiledFunction");
+    compiled_ |= compiled;
+    runs_script_ |= !compiled && !name.starts_with("CheckpointFunction");
+  };
+  for (auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) read(*node);
+  // That set lacks a lone root.
+  if (const auto running = torch::autograd::get_current_node()) read(*running);
+  std::ranges::sort(nodes_);
+}
+
+int Graph::running_id() { return torch::autograd::get_current_graph_task_id(); }
+
+bool Graph::crosses(const NodeSpan& span) const {
+  const auto found = std::ranges::lower_bound(nodes_, std::pair(span.thread, span.begin));
+  return found != nodes_.end() && *found < std::pair(span.thread, span.end);
+}
+
+}  // namespace brigade::ddp

@@ -1,0 +1,75 @@
+#include "torch/ddp/walk.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <string>
+
+namespace brigade::ddp {
+namespace {
+
+class Walker {
+ public:
+  explicit Walker(const pybind11::set& ignored) : ignored_(ignored) {}
+
+  ModuleState state;
+
+  void visit(pybind11::handle module) {
+    each(module, parameters_, [&](auto tensor) { add(state.parameters, tensor); });
+    each(module, buffers_, [&](auto tensor) { add(state.buffers, tensor); });
+    each(module, modules_, [&](auto child) {
+      path_ += '.';
+      visit(child);
+    });
+  }
+
+ private:
+  // One of a module's three dictionaries, and what has been met in such so far.
+  struct Kind {
+    explicit Kind(const char* name)
+        : attribute(pybind11::reinterpret_steal<pybind11::str>(PyUnicode_InternFromString(name))) {}
+    pybind11::str attribute;
+    ska::flat_hash_map<PyObject*, pybind11::object> met;
+  };
+
+  // Calls `take` for each member that is new, with its name in `path_`.
+  template <class Take>
+  void each(pybind11::handle module, Kind& kind, const Take& take) {
+    pybind11::object members = module.attr(kind.attribute);
+    // TorchScript's only look like dictionaries.
+    if (!PyDict_Check(members.ptr())) members = members.attr("items")();
+    const std::size_t prefix = path_.size();
+    for (const auto& [name, member] : pybind11::dict(members)) {
+      if (member.is_none()) continue;
+      if (!kind.met.emplace(member.ptr(), pybind11::reinterpret_borrow<pybind11::object>(member))
+               .second)
+        continue;
+      path_ += name.template cast<std::string_view>();
+      take(member);
+      path_.resize(prefix);
+    }
+  }
+
+  void add(std::vector<NamedTensor>& list, pybind11::handle tensor) const {
+    if (!THPVariable_Check(tensor.ptr()) || (!ignored_.empty() && ignored_.contains(path_))) return;
+    list.push_back({path_, THPVariable_Unpack(tensor.ptr())});
+  }
+
+  const pybind11::set& ignored_;
+  Kind parameters_{"_parameters"};
+  Kind buffers_{"_buffers"};
+  Kind modules_{"_modules"};
+  std::string path_;
+};
+
+}  // namespace
+
+ModuleState walk(pybind11::handle module, const pybind11::set& ignored) {
+  Walker walker(ignored);
+  walker.visit(module);
+  std::ranges::sort(walker.state.buffers, {}, &NamedTensor::name);
+  return std::move(walker.state);
+}
+
+}  // namespace brigade::ddp
