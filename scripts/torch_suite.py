@@ -1,4 +1,7 @@
-"""Runs the CPU tests of torch's distributed_test on each backend, and compares the outcomes."""
+"""Runs the CPU tests of torch's distributed_test on each backend, and compares the outcomes.
+
+With --wrapper it compares the wrappers instead, on the tests of DDP.
+"""
 
 import argparse
 import collections
@@ -15,16 +18,24 @@ from typing import Any
 LOCKED = "monitored_barrier|accumulate_gradients_no_sync|barrier_timeout_global"
 
 
-def load_cases(backend: str, ranks: int) -> Any:
-    """The suite's test class. Importing it fixes the backend for this process."""
+OF_THE_WRAPPER = "(?i)ddp|DistributedDataParallel|accumulate_grad|grad_div|unused_param|static_graph|sync_bn|_hook|localSGD|stateless|verify_model|error_detection|different_graph|undefined_grad|detect_ddp|invalid_static|get_data_parallel"
+
+# Tests that must fail with brigade's wrapper, each with the reason.
+DIFFERENCES: dict[str, str] = {}
+
+
+def load_cases(backend: str, wrapper: str, ranks: int) -> Any:
+    """The suite's test class. Importing it fixes the backend and the wrapper for this process."""
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
     import torch._dynamo  # noqa: F401  (once, and not in every rank that makes an optimizer)
     from torch.testing._internal import common_distributed
 
-    import brigade  # noqa: F401
+    import brigade
 
+    if wrapper == "brigade":
+        brigade.patch()
     for feature in ["plugin", "ddp", "subgroup", "gpu", "cuda"]:
         common_distributed.DistTestCases.backend_feature[feature].add("brigade")
     from torch.testing._internal.distributed import distributed_test as suite
@@ -56,9 +67,9 @@ def run_test(cases: Any, name: str, ranks: int) -> unittest.TestResult:
     return result
 
 
-def run_suite(backend: str, ranks: int, pattern: str) -> dict[str, str]:
+def run_suite(backend: str, wrapper: str, ranks: int, pattern: str) -> dict[str, str]:
     """Each test's outcome: "passed", "skipped" or "failed"."""
-    cases = load_cases(backend, ranks)
+    cases = load_cases(backend, wrapper, ranks)
     outcomes = {}
     for name in unittest.defaultTestLoader.getTestCaseNames(cases):
         if not re.search(pattern, name):
@@ -69,7 +80,7 @@ def run_suite(backend: str, ranks: int, pattern: str) -> dict[str, str]:
         troubles = [text for _, text in result.errors + result.failures]
         outcomes[name] = "failed" if troubles else "skipped" if result.skipped else "passed"
         reasons = [reason for _, reason in result.skipped]
-        print(backend, name, outcomes[name], *reasons, *troubles, flush=True)
+        print(backend, wrapper, name, outcomes[name], *reasons, *troubles, flush=True)
     return outcomes
 
 

@@ -325,7 +325,7 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
     for (int rank = 0; rank < channel_->members().size(); ++rank) {
       if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0) quitters.push_back(rank);
     }
-    learn_from_round(typical_ && quitters.empty());
+    learn_from_round(typical_ && quitters.empty() && !agreed_flags().has(RoundFlag::in_forward));
     phase_ = Phase::idle;
     shown_.close();
     return quitters;

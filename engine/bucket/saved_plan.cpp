@@ -188,7 +188,7 @@ ReducerPlan decode_plan(const std::string& text, const std::string& source) {
     Json::sax_parse(text, &check);
     const Json json = Json::parse(text);
     if (field(json, "format", &Json::is_string, "a string") != "brigade plan") {
-      throw UsageError("its \"format\" is another");
+      throw UsageError(R"("format" is not "brigade plan")");
     }
     version = whole_number(json, "version");
     if (version <= format_version) return decode_version_1(json);

@@ -217,9 +217,6 @@ def test_mixed_precision_and_channels_last_match_stock_ddp():
             scaler.step(optimizer)
             scaler.update()
         assert 2.0**10 < scaler.get_scale() < 2.0**22  # some steps overflowed, and some did not
-        if wrap is StockDDP:  # which would do this in its next forward
-            for buffer in model.buffers():
-                dist.broadcast(buffer, 0)
         return model.state_dict()
 
     def rank():

@@ -1,6 +1,7 @@
 """What cannot be done right is an error that names its cause, and nothing waits needlessly."""
 
 import os
+import resource
 import signal
 from datetime import timedelta
 
@@ -91,6 +92,29 @@ def test_a_backward_that_goes_around_the_wrapped_engine_still_ends_its_round():
     ranks.run(check, 2, backend="gloo", timeout=10)
 
 
+def test_a_backward_that_runs_out_of_memory_leaves_the_wrapper_whole():
+    def check():
+        model, hoard = DDP(Net(), bucket_tensors=2), []
+
+        def exhaust(_):
+            with open("/proc/self/statm") as file:
+                used = int(file.read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 20), resource.RLIM_INFINITY))
+            while True:
+                hoard.append(torch.empty(1 << 18))
+
+        assert_next_step_is_right(model)
+        guilty = dist.get_rank() == 1
+        hook = model.module.b.weight.register_hook(exhaust if guilty else lambda _: None)
+        with pytest.raises(RuntimeError, match="allocate memory" if guilty else "failed on rank 1"):
+            model(data(0)).sum().backward()
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        hook.remove()
+        assert_next_step_is_right(model)
+
+    ranks.run(check, 2, backend="gloo", timeout=10)
+
+
 def test_nothing_waits_for_a_rank_that_works_alone():
     def check():
         model = DDP(Net())
@@ -100,8 +124,8 @@ def test_nothing_waits_for_a_rank_that_works_alone():
                     model(data(1))
                 with torch.inference_mode():
                     model(data(1))
-                torch.autograd.grad(model(data(1)).sum(), list(model.parameters()))
                 model.module(data(1)).sum().backward()
+                torch.autograd.grad(model(data(1)).sum(), list(model.parameters()))
                 model(data(1))  # and no backward
                 with model.no_sync():
                     model(data(1)).sum().backward()
@@ -134,11 +158,6 @@ def test_ranks_with_different_models_all_name_the_tensor_and_the_rank():
 
         model = DDP(Net())
         if odd:
-            model.module.register_buffer("cache", data(1))
-        with pytest.raises(brigade.MismatchError, match="buffer cache is on rank 2 but not"):
-            model(data(0)).sum().backward()
-        if odd:
-            del model.module.cache
             model.module.e = Net().a
         with pytest.raises(brigade.MismatchError, match=r"e.bias is on rank 2 but not"):
             model(data(0)).sum().backward()

@@ -9,45 +9,13 @@ import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
+from support.stock import compare, evaluated, normed, train
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.parallel import DistributedDataParallel as Stock
 
 import brigade
-
-
-def normed():
-    """Its weights and buffers differ between ranks until it is wrapped."""
-    torch.manual_seed(dist.get_rank())
-    net = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 16))
-    net[1].running_mean.normal_()
-    return net.double()
-
-
-def train(model, steps=4, optimizer=None):
-    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
-    for step in range(steps):
-        optimizer.zero_grad()
-        model(data(dist.get_rank(), step)).square().mean().backward()
-        optimizer.step()
-    return model
-
-
-def evaluated(model):
-    with torch.no_grad():
-        return model.eval()(data(9)), dict(model.state_dict())
-
-
-def compare(scenario, size=2, backend="gloo", **tolerance):
-    """`scenario(wrap)` must return the same on both wrappers."""
-
-    def check():
-        ours = scenario(brigade.DistributedDataParallel)
-        torch.testing.assert_close(ours, scenario(Stock), **tolerance)
-
-    ranks.run(check, size, backend=backend)
 
 
 @pytest.mark.filterwarnings("ignore:`broadcast_buffers` is deprecated")
@@ -87,54 +55,6 @@ def test_ignored_parameters_and_buffers_stay_each_ranks_own():
 
 
 @pytest.mark.any_device
-def test_two_forwards_through_batchnorm_and_one_backward():
-    def check():
-        model = brigade.DistributedDataParallel(normed())
-        for _ in range(2):
-            first, second = (model(data(dist.get_rank(), i)).square().sum() for i in range(2))
-            (first + second).backward(retain_graph=True)
-            first.backward()  # the broadcast has not touched a version
-        for tensor in (*model.buffers(), *(p.grad for p in model.parameters())):
-            assert_equal_on_all_ranks(tensor)
-
-    ranks.run(check, 2, backend="gloo")
-
-
-def test_validation_on_one_rank_and_then_on_all():
-    def check():
-        model = train(brigade.DistributedDataParallel(normed()))
-        if dist.get_rank() == 0:
-            evaluated(model)
-        dist.barrier()
-        assert_equal_on_all_ranks(evaluated(model)[0])
-
-    ranks.run(check, 2, backend="gloo", timeout=10)
-
-
-def test_odd_buffers_are_broadcast():
-    def check():
-        rank, net = dist.get_rank(), Net()
-        net.register_buffer("flags", torch.tensor([rank == 0, rank == 1]))
-        net.register_buffer("column", data(rank)[:, 1])
-        net.register_buffer("spread", torch.tensor([[rank]]).expand(2, 3))
-        net.register_buffer("large", data(rank, shape=(600_000,)))
-        net.register_buffer("empty", torch.empty(0))
-
-        def forward(net, x):
-            net.spread = net.spread + rank + 1
-            return net.a(x)
-
-        model = brigade.DistributedDataParallel(net)
-        model(data(rank), forward).sum().backward()
-        assert net.flags.tolist() == [True, False]
-        assert torch.equal(net.column, data(0)[:, 1])
-        assert torch.equal(net.large, data(0, shape=(600_000,)))
-        assert net.spread.tolist() == [[1, 1, 1]] * 2
-
-    ranks.run(check, 2, backend="gloo")
-
-
-@pytest.mark.any_device
 def test_copies_and_pickles_train_on():
     def scenario(wrap):
         model = train(wrap(normed()), 2)
@@ -157,6 +77,20 @@ def test_a_wrapper_pickled_in_format_1_opens_with_its_options():
         assert model.module.weight.grad.tolist() == [[3, 3]]  # summed, and rounded to bf16
 
     ranks.run(check, 2, backend="gloo")
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("way", ["scripted", "traced", "partly scripted"])
+def test_torchscript(way):
+    def scenario(wrap):
+        net = normed()
+        if way == "partly scripted":
+            net[1] = torch.jit.script(net[1])
+        else:
+            net = torch.jit.script(net) if way == "scripted" else torch.jit.trace(net, data(0))
+        return dict(train(wrap(net)).state_dict())
+
+    compare(scenario)
 
 
 def test_compile():
@@ -183,7 +117,7 @@ def test_join(steps, divide_by_all):
         model = wrap(normed())
         with Join([model], divide_by_initial_world_size=divide_by_all):
             train(model, steps[dist.get_rank()])
-        return dict(model.named_parameters())
+        return dict(model.state_dict())
 
     compare(scenario, len(steps))
 

@@ -1,8 +1,10 @@
 """Where gradients live, and who may see them change."""
 
+import ctypes
 import os
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,6 +72,121 @@ def test_a_view_taken_during_backward_sees_the_mean():
     run(check)
 
 
+def through_dlpack(tensor):
+    return np.from_dlpack(tensor)
+
+
+def through_its_address(tensor):
+    values = (ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr())
+    return np.frombuffer(values).reshape(tensor.shape)
+
+
+@both_transports
+@pytest.mark.parametrize("leave", [through_dlpack, through_its_address])
+@pytest.mark.parametrize("when", ["under no_sync", "after step 1", "after step 2", "in a hook"])
+def test_a_pointer_that_has_left_goes_on_showing_the_gradient(when, leave, transport):
+    def check():
+        model = brigade.DistributedDataParallel(Net(), bucket_tensors=4)
+        net, views, neighbours = model.module, [], []
+        if when == "in a hook":
+            hook = net.c.weight.register_post_accumulate_grad_hook(
+                lambda p: views.append(leave(p.grad))
+            )
+            step(model)
+            hook.remove()
+        elif when == "under no_sync":
+            with model.no_sync():
+                step(model)
+        else:
+            for number in range(int(when[-1])):
+                step(model, number)
+        view = views[0] if views else leave(net.c.weight.grad)
+        for number in range(4):
+            assert (view == net.c.weight.grad.clone().numpy()).all()
+            # Keeping this one makes the bucket move.
+            neighbours.append(net.c.bias.grad)
+            net.c.bias.grad = None
+            model.zero_grad(set_to_none=False)
+            model(data(dist.get_rank(), number)).sum().backward()
+
+    run(check, transport)
+
+
+def mebibytes():
+    with open("/proc/self/status") as lines:
+        kinds = ("RssAnon", "RssShmem")
+        return sum(int(line.split()[1]) for line in lines if line.startswith(kinds)) / 1024
+
+
+@both_transports
+def test_a_kept_gradient_holds_its_own_pages_and_not_its_bucket(transport):
+    def check():
+        net = Net()
+        net.large = nn.Parameter(torch.zeros(2**21, dtype=torch.float64))  # 16 MiB
+        net.small = nn.ParameterList(torch.zeros(2, dtype=torch.float64) for _ in range(12))
+        model, kept = brigade.DistributedDataParallel(net), []
+        for number in range(-3, 12):
+            if number == 0:
+                before = mebibytes()
+            model.zero_grad()
+            model(data(0), lambda net, _: net.large.sum() + sum(net.small).sum()).backward()
+            if number >= 0:
+                kept.append(net.small[number].grad)
+        assert mebibytes() - before < 6 * 16
+        assert all(gradient.tolist() == [1, 1] for gradient in kept)
+
+    run(check, transport)
+
+
+def test_a_history_of_gradients_does_not_cost_a_mapping_for_each():
+    def mappings():
+        with open("/proc/self/maps") as lines:
+            return len(lines.readlines())
+
+    def check():
+        model = brigade.DistributedDataParallel(Net(), bucket_tensors=1)
+        history, before = [], mappings()
+        for _ in range(200):
+            step(model)
+            history.append([p.grad for p in model.parameters()])
+        assert mappings() - before < 200
+        assert all(map(torch.equal, history[0], history[-1]))
+
+    run(check)
+
+
+def test_a_small_model_does_not_make_malloc_keep_what_a_large_batch_freed():
+    def check():
+        step(brigade.DistributedDataParallel(Net()))
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        before = mebibytes()
+        blocks = [ctypes.memset(libc.malloc(8 << 20), 1, 8 << 20) for _ in range(30)]
+        assert mebibytes() - before > 200
+        for block in blocks:
+            libc.free(block)
+        assert mebibytes() - before < 70  # glibc's own bound is 64
+
+    run(check)
+
+
+def test_small_tensors_that_are_kept_do_not_pin_the_freed_gradients_between_them():
+    def check():
+        net = Net()
+        net.large = nn.Parameter(torch.zeros(2**20, dtype=torch.float64))
+        model, kept = brigade.DistributedDataParallel(net), []
+        for number in range(200):
+            if number == 10:
+                before = mebibytes()
+            model.zero_grad()
+            model(data(0), lambda net, x: net.large[:6] * net.a(x)).sum().backward()
+            kept.append(net.a.bias.grad)
+            _previous = net.large.grad
+        assert mebibytes() - before < 80
+
+    run(check)
+
+
 def test_a_forked_child_sees_the_gradients_and_cannot_change_its_parents():
     def check():
         model = brigade.DistributedDataParallel(Net())
@@ -106,6 +223,21 @@ def test_dataloader_workers_come_and_go_between_steps():
                 model(batch).sum().backward()
                 assert_equal_on_all_ranks(model.module.a.weight.grad)
             assert [worker.exitcode for worker in batches._workers] == [0, 0]
+
+    run(check)
+
+
+def test_a_dropped_wrapper_averages_its_last_forward_and_nothing_else():
+    def check():
+        net = Net()
+        loss = brigade.DistributedDataParallel(net)(data(dist.get_rank())).sum()
+        if dist.get_rank() == 0:
+            step(net)
+        net.zero_grad()
+        threads = len(os.listdir("/proc/self/task"))
+        loss.backward()
+        assert_equal_on_all_ranks(net.a.weight.grad)
+        assert len(os.listdir("/proc/self/task")) < threads  # though `loss` lives on
 
     run(check)
 

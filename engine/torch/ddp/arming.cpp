@@ -18,12 +18,11 @@ void Arming::add_forward(std::uint64_t first_node, bool synchronizes) {
   if (spans.size() > most_spans) spans.pop_front();
   if (!synchronizes) return;
   has_spans_ = true;
-  state_ = State::by_forward;
+  arm(State::by_forward);
 }
 
-void Arming::disarm() {
-  state_ = State::unarmed;
-  unsynchronized_.clear();
+void Arming::arm(State state) {
+  if (state_.exchange(state) == State::unarmed) unsynchronized_.clear();
 }
 
 bool Arming::admits(const Graph& graph) {

@@ -21,10 +21,10 @@ class Arming {
   // number from before it.
   void add_forward(std::uint64_t first_node, bool synchronizes);
   // For a framework that arms the reducer itself. No span overrules that.
-  void arm_by_hand() { state_ = State::by_hand; }
-  void disarm();
+  void arm_by_hand() { arm(State::by_hand); }
 
-  // Any thread may ask these two.
+  // Any thread may call these three.
+  void disarm() { state_ = State::unarmed; }
   bool armed() const { return state_ != State::unarmed; }
   bool may_average() const { return armed() || has_spans_; }
 
@@ -36,6 +36,8 @@ class Arming {
 
  private:
   enum class State : std::uint8_t { unarmed, by_forward, by_hand };
+
+  void arm(State state);
 
   std::atomic<State> state_{State::unarmed};
   std::atomic<bool> has_spans_{false};

@@ -189,6 +189,14 @@ bool AccumulatorHooks::contested() const {
   });
 }
 
+void renew_accumulator(const at::Tensor& parameter) {
+  const auto node = autograd::impl::try_get_grad_accumulator(parameter);
+  if (node && !node->input_metadata(0).is_same_shape(parameter)) {
+    using None = decltype(autograd::AutogradMeta::grad_accumulator_);
+    autograd::impl::set_grad_accumulator(parameter, None(decltype(node)()));
+  }
+}
+
 void watch_output(const at::Tensor& output, Forward forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token) {
   // Changing a view in place cuts its own node out of the graph, but not its base's.

@@ -64,6 +64,10 @@ class AccumulatorHooks {
   std::unique_ptr<Attachment> attachment_;
 };
 
+// An accumulator remembers its parameter's shape, and whatever keeps it alive makes the parameter
+// unusable once `.data` has resized it. If that has happened, this gives it a new one.
+void renew_accumulator(const at::Tensor& parameter);
+
 // The hook holds `token` for as long as the output's graph lives.
 void watch_output(const at::Tensor& output, Forward forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token);

@@ -144,6 +144,8 @@ void bind_reducer(py::module_& module) {
             self.add_forward({std::move(outputs), first_node, synchronizes, std::move(candidates)});
           },
           no_gil)
+      .def("disarm", &Self::disarm)
+      .def("drop_hold", &Self::drop_hold, no_gil)
       .def("observe", &Self::observe, no_gil)
       .def("unobserve", &Self::unobserve, no_gil)
       .def("check_replicas_every", &Self::check_replicas_every)

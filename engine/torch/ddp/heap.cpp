@@ -1,15 +1,34 @@
 #include "torch/ddp/heap.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
+#include <cstdint>
 #include <cstdlib>
 #include <mutex>
 
 #include "core/environment.h"
 
 namespace brigade::ddp {
+namespace {
+
+// Left alone, glibc keeps twice the largest mapped block that has been freed, up to this size.
+constexpr std::size_t largest_block = 32 << 20;
+
+struct Heap {
+  std::mutex mutex;
+  std::size_t kept = 0;    // for the largest model so far
+  std::uintptr_t end = 0;  // when it was last trimmed, or first looked at
+};
+
+Heap& heap() {
+  static Heap one;
+  return one;
+}
+
+}  // namespace
 
 void keep_freed_memory([[maybe_unused]] std::size_t bytes) {
 #ifdef __GLIBC__
@@ -21,13 +40,9 @@ void keep_freed_memory([[maybe_unused]] std::size_t bytes) {
       std::string::npos) {
     return;
   }
-  static std::mutex mutex;
-  static std::size_t kept = 0;  // for the largest model so far
-  const std::lock_guard lock(mutex);
-  if (bytes <= kept) return;
-  kept = bytes;
-  // Left alone, glibc keeps twice the largest mapped block that has been freed, up to this size.
-  constexpr std::size_t largest_block = 32 << 20;
+  const std::lock_guard lock(heap().mutex);
+  if (bytes <= heap().kept) return;
+  heap().kept = bytes;
   if (bytes < 2 * (largest_block - (1 << 20))) {
     void* volatile block = std::malloc(bytes / 2);
     std::free(block);
@@ -36,6 +51,18 @@ void keep_freed_memory([[maybe_unused]] std::size_t bytes) {
   mallopt(M_TRIM_THRESHOLD, static_cast<int>(std::min<std::size_t>(bytes, INT_MAX)));
   // That also stops this threshold from rising by itself, so it is set to where it would end.
   mallopt(M_MMAP_THRESHOLD, largest_block);
+#endif
+}
+
+void trim_grown_heap() {
+#ifdef __GLIBC__
+  auto& [mutex, kept, end] = heap();
+  const std::lock_guard lock(mutex);
+  const auto now = reinterpret_cast<std::uintptr_t>(sbrk(0));
+  if (end == 0) end = now;
+  if (kept == 0 || now < end + std::max(kept, largest_block)) return;
+  end = now;
+  malloc_trim(0);
 #endif
 }
 

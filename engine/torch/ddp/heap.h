@@ -9,4 +9,9 @@ namespace brigade::ddp {
 // that many freed bytes for reuse, in the whole process, unless the user has tuned malloc.
 void keep_freed_memory(std::size_t bytes);
 
+// Small allocations that live long cut the freed gradients' memory into pieces that glibc neither
+// reuses nor returns. Each time the heap has grown by the size that is kept, this returns its free
+// pages. In a steady job it does nothing.
+void trim_grown_heap();
+
 }  // namespace brigade::ddp

@@ -62,7 +62,9 @@ void AutogradReducer::track(std::unique_ptr<Model> model) {
 
 void AutogradReducer::adopt_model() {
   const std::lock_guard lock(mutex_);
-  if (!inside_backward() && getpid() == process_) run_empty_round(Cause::changed_model);
+  if (inside_backward() || getpid() != process_) return;
+  for (const Tracked& parameter : model_->parameters()) renew_accumulator(parameter.tensor());
+  run_empty_round(Cause::changed_model);
 }
 
 void AutogradReducer::set_comm_hook(CommHook hook) {
@@ -134,9 +136,17 @@ void AutogradReducer::add_forward(const Pass& pass) {
     });
   }
   const Forward kind = kind_of(pass);
-  for (const at::Tensor& output : pass.outputs) {
-    watch_output(output, kind, weak_from_this(), pass.synchronizes ? token_ : nullptr);
+  std::shared_ptr<Hold> hold;
+  if (pass.synchronizes) {
+    if (!(hold = hold_.lock())) hold_ = hold = std::make_shared<Hold>(Hold{token_, nullptr});
+    hold->reducer = shared_from_this();
   }
+  for (const at::Tensor& output : pass.outputs) watch_output(output, kind, weak_from_this(), hold);
+}
+
+void AutogradReducer::drop_hold() {
+  const std::lock_guard lock(mutex_);
+  if (const auto hold = std::exchange(hold_, {}).lock()) hold->reducer.reset();
 }
 
 void AutogradReducer::attach(const at::Tensor& parameter) {

@@ -81,6 +81,11 @@ class AutogradReducer final : public Listener,
   };
   void add_forward(const Pass& pass);
   bool armed() const { return arming_.armed(); }
+  // For an owner that is gone. The outputs of a synchronised forward keep the reducer alive until
+  // the next round, so that their backward still averages. No other backward does.
+  void disarm() { arming_.disarm(); }
+  // Now they do not keep it alive either.
+  void drop_hold();
 
   // Under Join: the next round's divisor, and the rank whose values the others take.
   struct Attendance {
@@ -167,7 +172,13 @@ class AutogradReducer final : public Listener,
   std::uint64_t order_ = 0;
   pid_t process_;
 
-  std::shared_ptr<void> token_ = std::make_shared<char>();  // shared with the outputs' hooks
+  // What the hooks on the outputs of synchronised forwards own.
+  struct Hold {
+    std::shared_ptr<void> token;
+    std::shared_ptr<Listener> reducer;  // until the next round has closed
+  };
+  std::shared_ptr<void> token_ = std::make_shared<char>();
+  std::weak_ptr<Hold> hold_;
   std::atomic<Phase> phase_{Phase::idle};
   std::atomic<std::uint64_t> rounds_{0};
   std::uint64_t check_every_ = 0;

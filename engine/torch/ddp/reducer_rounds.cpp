@@ -6,9 +6,16 @@
 #include <utility>
 
 #include "torch/ddp/drift.h"
+#include "torch/ddp/heap.h"
 #include "torch/ddp/reducer.h"
 
 namespace brigade::ddp {
+namespace {
+
+// In these the heap grows to its working size, and bucket sizes may be timed.
+constexpr std::uint64_t warm_up_rounds = 8;
+
+}  // namespace
 
 void AutogradReducer::open() {
   if (getpid() != process_) {
@@ -32,7 +39,6 @@ void AutogradReducer::open() {
 void AutogradReducer::run_empty_round(Cause cause) {
   round_.cause = cause;
   open();
-  if (cause == Cause::changed_model) engine_->postpone_replan();
   flush(false);
   finish();
 }
@@ -169,6 +175,7 @@ void AutogradReducer::reset() {
     }
     arming_.disarm();
     attendance_.reset();
+    drop_hold();
   }
   edits_.cancel();
   round_ = {};
@@ -197,6 +204,7 @@ void AutogradReducer::close() {
   if (agreed.has(RoundFlag::in_forward)) return;
   if (agreed.has(RoundFlag::buffers)) buffers_->close(agreed, round_.buffers, source());
   ++rounds_;
+  if (rounds_ > warm_up_rounds) trim_grown_heap();
   if (check_every_ > 0 && rounds_ % check_every_ == 0) check_for_drift();
 }
 

@@ -33,6 +33,7 @@ class Reducer:
         self.module: nn.Module = wrapper.module
         self.group: dist.ProcessGroup = wrapper.process_group
         self.options = options
+        self.averages = True
         self._ignored = set(wrapper.parameters_to_ignore)
         self._table = ParameterTable(self.walk().parameters)
         self._connected = False
@@ -48,6 +49,7 @@ class Reducer:
             Lookout(self),
         )
         self.native.check_replicas_every(options.rounds_between_checks())
+        weakref.finalize(self, self.native.disarm).atexit = False
         _close_rounds_when_backward_raises()
 
     # The wrapper's settings are read when they matter: frameworks go around its forward.
@@ -88,7 +90,7 @@ class Reducer:
         state = self.walk() if wants_buffers or self._trains() else None
         if state is not None:
             grew = self._grew_in_round == self.native.rounds
-            if self._trains() and not grew and self._is_outgrown_by(state):
+            if self.averages and self._trains() and not grew and self._is_outgrown_by(state):
                 self.connect()
                 self._follow_model()
                 self.native.adopt_model()
@@ -138,6 +140,8 @@ class Reducer:
         return not self.native.tracks(state) and self._table.is_outgrown_by(state.parameters)
 
     def _add_forward(self, outputs: list[Tensor], first_node: int | None, syncs: bool) -> None:
+        if not self.averages:
+            return
         if syncs and not self._connected:
             self.connect()
         candidates: list[Tensor] | None = None

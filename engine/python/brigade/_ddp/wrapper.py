@@ -5,17 +5,17 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
 from brigade._C import UsageError
+from brigade._ddp.inherited import REFUSED_ARGUMENTS, Inherited, refuse
 from brigade._ddp.join import ServeRounds
 from brigade._ddp.options import Options, Selector, as_list
 from brigade._ddp.plan import Plan, plan_text
@@ -24,25 +24,13 @@ from brigade._ddp.reducer import Reducer
 # Of what a pickled wrapper holds beyond torch's own state.
 _FORMAT_VERSION = 1
 
-# torch's arguments that brigade cannot honour, with the reason and the cure.
-_REFUSED = {
-    "mixed_precision": "it replaces the parameters' memory during a step. "
-    "Use torch.autocast, and wire_dtype for 16-bit traffic",
-    "delay_all_reduce_named_params": "it averages those parameters outside the reducer. "
-    "Leave it out, or give them a bucket of their own with bucket_splits",
-    "param_to_hook_all_reduce": "it belongs to delay_all_reduce_named_params. Leave it out",
-    "skip_all_reduce_unused_params": "ranks learn what was unused only after their buckets have "
-    "left. Leave it out: unused parameters are handled without it",
-    "bucket_cap_mb_list": "buckets have one size limit. Give exact cuts with bucket_splits",
-}
-
 # By the id of the wrapped module. Frameworks show their callbacks only that.
 _wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
     weakref.WeakValueDictionary()
 )
 
 
-class DistributedDataParallel(TorchDDP):
+class DistributedDataParallel(Inherited):
     """torch's DistributedDataParallel, with brigade averaging the gradients.
 
     It takes all of torch's arguments, and works on any initialised process group. Unused
@@ -62,8 +50,6 @@ class DistributedDataParallel(TorchDDP):
         check_replicas_every: Compare the ranks' weights every so many steps. If they differ,
             backward raises a MismatchError that names the parameter and the odd rank.
     """
-
-    reducer: Reducer  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -117,7 +103,7 @@ class DistributedDataParallel(TorchDDP):
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         """Makes the reducer, also for a copy. A copy meets its peers in its first forward."""
         if self._use_python_reducer:
-            _refuse('optimize_ddp="python_reducer"', "it bypasses the reducer. Use the default")
+            self._register_accum_grad_hook()  # which refuses, before anything is connected
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
         is_remade = "_comm_hooks" in vars(self)  # torch's constructor sets that after this call
         self.reducer = Reducer(self, options, changed=is_remade)
@@ -206,51 +192,6 @@ class DistributedDataParallel(TorchDDP):
         self._comm_hooks.append((hook, state))
         self.reducer.set_comm_hook(hook, state)
 
-    def _register_builtin_comm_hook(self, comm_hook_type: dist.BuiltinCommHookType) -> None:
-        plain = comm_hook_type == dist.BuiltinCommHookType.ALLREDUCE
-        hook = default_hooks.allreduce_hook if plain else default_hooks.fp16_compress_hook
-        self.register_comm_hook(self.process_group, hook)
-
-    def _setup_in_backward_optimizers(self) -> None:
-        if any(hasattr(p, "_in_backward_optimizers") for p in self._module_parameters):
-            _refuse(
-                "_apply_optimizer_in_backward",
-                "it would step before the gradients are averaged. Step after backward",
-            )
-
-    def _register_buffer_comm_hook(self, *_: Any, **__: Any) -> None:
-        _refuse(
-            "_register_buffer_comm_hook",
-            "not every rank need run a forward. Pass broadcast_buffers=False, and call the hook "
-            "yourself",
-        )
-
-    def _check_manual_backward_finalization_supported(self) -> None:
-        _refuse("manual backward finalization", "a round closes as backward ends. Leave it off")
-
-    def _set_static_graph(self) -> None:
-        self.static_graph = True
-        self._static_graph_delay_allreduce_enqueued = True
-
-    def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
-        if isinstance(new_process_group, dist.ProcessGroup):
-            self.process_group = new_process_group
-            self._ddp_init_helper()
-
-    def _remove_autograd_hooks(self) -> None:
-        self._ddp_init_helper()
-
-    def _get_ddp_logging_data(self) -> dict[str, Any]:
-        return {
-            "module_name": type(self.module).__name__,
-            "backend_name": str(dist.get_backend(self.process_group)),
-            "rank": self.process_group.rank(),
-            "world_size": self.process_group.size(),
-            "bucket_cap_bytes": self.bucket_bytes_cap,
-            "iteration": self.reducer.native.rounds,
-            "num_buckets_reduced": len(self.reducer.native.buckets()),
-        }
-
 
 DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
 
@@ -258,10 +199,6 @@ DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
 def wrapper_of(module: nn.Module) -> DistributedDataParallel | None:
     """The latest wrapper of a module, or of its compiled form."""
     return _wrappers.get(id(module))
-
-
-def _refuse(what: str, reason: str) -> NoReturn:
-    raise UsageError(f"brigade does not support {what}: {reason}.")
 
 
 def _require_init() -> None:
@@ -279,15 +216,15 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
     group = arguments.get("process_group")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise UsageError(f"rank {dist.get_rank()} is not a member of that process_group.")
-    for name, reason in _REFUSED.items():
+    for name, reason in REFUSED_ARGUMENTS.items():
         if arguments.get(name) is not None and arguments[name] is not False:
-            _refuse(name, reason)
+            refuse(name, reason)
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
     for name, parameter in parameters.items():
         # Given a device_mesh, torch would put new local parameters in their place at every forward.
         if hasattr(parameter, "device_mesh"):
-            _refuse(
+            refuse(
                 f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend"
             )
     if not any(p.requires_grad for p in parameters.values()):

@@ -78,6 +78,7 @@ def checked(value: Any, form: Any, name: str) -> Any:
     if isinstance(form, tuple):
         return None if value is None else checked(value, form[0], name)
     if isinstance(form, range):
+        value = int(value) if type(value) is float and value.is_integer() else value
         if type(value) is not int or value not in form:
             raise Damaged(f'"{name}" is not a whole number from {form.start} to {form.stop - 1}')
         return value
