@@ -1,0 +1,130 @@
+"""What scripts and frameworks do to a model, in more than a line."""
+
+import contextlib
+import ctypes
+import functools
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+ONE = torch.ones((), dtype=torch.float64)
+
+
+def loss_of(y):
+    return (y - 0.3).square().mean()
+
+
+def trainable(module):
+    return [p for p in module.parameters() if p.requires_grad]
+
+
+def dense(module):
+    """The parameters that have a dense gradient."""
+    return [p for p in module.parameters() if p.grad is not None and not p.grad.is_sparse]
+
+
+def descend(module):
+    torch.optim.SGD(module.parameters(), lr=0.25, foreach=False).step()
+
+
+@contextlib.contextmanager
+def frozen(module):
+    parameters = trainable(module)
+    for p in parameters:
+        p.requires_grad_(False)
+    yield
+    for p in parameters:
+        p.requires_grad_(True)
+
+
+def add_in_forward(net, name, layer):
+    def add(*_):
+        net.layers[name] = layer
+        handle.remove()
+
+    handle = net.register_forward_pre_hook(add)
+
+
+def share_one_tensor(parameters):
+    """Makes the float64 gradients views of one tensor."""
+    if parameters := [p for p in parameters if p.grad.dtype == torch.float64]:
+        flat = torch.cat([p.grad.flatten() for p in parameters])
+        for p, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            p.grad = part.view_as(p)
+
+
+def through_numpy(tensor):
+    bf16 = tensor.dtype == torch.bfloat16  # which NumPy lacks
+    return torch.from_numpy((tensor.view(torch.int16) if bf16 else tensor).numpy()).view(
+        tensor.dtype
+    )
+
+
+def through_storage(tensor):
+    where = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), *where)
+
+
+class Pointer:
+    """The address of a gradient, which holds for as long as the parameter has that gradient."""
+
+    def __init__(self, p):
+        self._p, self._gradient, self._address = p, weakref.ref(p.grad), p.grad.data_ptr()
+
+    def tensor(self):
+        gradient = self._gradient()
+        if gradient is None or gradient is not self._p.grad or gradient.numel() == 0:
+            return None
+        memory = (ctypes.c_char * gradient.nbytes).from_address(self._address)
+        return torch.frombuffer(memory, dtype=gradient.dtype)
+
+
+@functools.cache
+def framework(wrapper):
+    """A subclass of the wrapper that arms the reducer itself."""
+
+    class Framework(wrapper):
+        def arm(self):
+            self.reducer._rebuild_buckets()
+            self.reducer.prepare_for_backward([])
+
+        def train_step(self, *inputs, **options):
+            """Goes around the wrapper's forward, as pipelines do."""
+            self._train_on(self.module(*inputs, **options))
+
+        def manual_step(self, *inputs, **options):
+            """Runs backward inside forward, as Lightning's manual optimization does."""
+
+            def then(y):
+                self._train_on(y)
+                self.require_backward_grad_sync = False
+
+            self(*inputs, **options, then=then)
+            self.require_backward_grad_sync = True
+
+        def _train_on(self, y):
+            self.arm()
+            loss_of(y).backward()
+
+    return Framework
+
+
+def register_hook(job, model, kind):
+    """A communication hook that takes the mean."""
+    group = model.process_group
+
+    def slow(_, bucket):
+        def divide(future):
+            job.pause(1)
+            return future.value()[0] / job.size
+
+        work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
+        return work.get_future().then(divide)
+
+    if kind == "builtin":
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    else:
+        hooks = {"plain": default_hooks.allreduce_hook, "fp16": default_hooks.fp16_compress_hook}
+        model.register_comm_hook(group, hooks.get(kind, slow))

@@ -1,0 +1,92 @@
+"""Jobs on real ranks: on brigade's wrapper, and on stock DDP over Gloo."""
+
+import contextlib
+import functools
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+from generator.idioms import register_hook
+from generator.job import Job
+from torch.distributed.algorithms.join import Join, _JoinConfig
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel as StockDDP
+
+import brigade
+
+TIMEOUT = 10  # seconds
+
+
+@functools.cache
+def gloo():
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=TIMEOUT))
+
+
+class OnRanks(Job):
+    def all_reduce(self, tensor):
+        dist.all_reduce(tensor, group=self.group)
+
+    def barrier(self):
+        dist.barrier(self.group)
+
+    def join(self, model, **options):
+        return Join([model], **options)
+
+
+class OnBrigade(OnRanks):
+    wrapper, aborted = brigade.DistributedDataParallel, brigade.RoundAborted
+
+    def _wrap(self, wrapper, net, group=None, hook=None, plan=None, **options):
+        self.group = None if group is None else gloo()
+        if group == "mesh":
+            options["device_mesh"] = DeviceMesh.from_group(gloo(), "cpu")
+        elif group == "gloo":
+            options["process_group"] = gloo()
+        if plan is not None:
+            options["plan"] = self.wrapper(plan, bucket_tensors=2, **_of_wire(options)).plan()
+        model = wrapper(net, **options)
+        if hook is not None:
+            register_hook(self, model, hook)
+        return model
+
+    def pause(self, rank):
+        if rank == self.rank:
+            time.sleep(0.002)
+
+
+def _of_wire(options):
+    return {name: value for name, value in options.items() if name.startswith("wire_")}
+
+
+class OnStock(OnRanks):
+    """It gets only the options that may change a result by more than rounding."""
+
+    name, wrapper, aborted = "stock", StockDDP, None
+    find_unused_parameters = False
+
+    def _wrap(self, wrapper, net, hook=None, **options):
+        self.group = gloo()
+        shared = options.keys() & {"broadcast_buffers", "forward_sync_buffers", "init_sync"}
+        model = wrapper(
+            net,
+            process_group=self.group,
+            find_unused_parameters=self.find_unused_parameters,
+            **{name: options[name] for name in shared},
+        )
+        if hook is not None:
+            register_hook(self, model, hook)
+        return model
+
+    @contextlib.contextmanager
+    def join(self, model, **options):
+        # A rank that has joined would send a stale or uninitialised map of the used parameters.
+        def use_none():
+            self.all_reduce(model.reducer._get_local_used_map().zero_())
+
+        model._match_unused_params_allreduce = use_none
+        with super().join(model, **options):
+            yield
+        # Stock never leaves a Join, and would take the last rank's buffers for ever after.
+        model._join_config = _JoinConfig.construct_disabled_join_config()
+        ended = dist.barrier(self.group, async_op=True)
+        model.reducer._set_forward_pass_work_handle(ended, True)  # it divides by all ranks again

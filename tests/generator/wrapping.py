@@ -1,0 +1,110 @@
+"""Writes a script's first lines: the model, and the wrapper with its options."""
+
+import inspect
+
+import torch
+from generator.buffer_state import BufferState
+from generator.models import LAYERS
+from generator.script import SPARSE, WITH_BUFFERS, Stock
+from torch.nn.parallel import DistributedDataParallel as StockDDP
+
+_FIRST = ["dense", "dense", "dense", "fp32", "bf16", "fp16"]
+_OTHERS = [*LAYERS, "norm", "norm", "shift", "shift", "constant", "counter"]
+_BUFFER_OPTIONS = [{}] * 6 + [
+    {name: value}
+    for name in ("broadcast_buffers", "forward_sync_buffers")
+    for value in (False, True)
+    if name in inspect.signature(StockDDP).parameters
+]
+_HARMLESS = [
+    {},
+    {},
+    {"find_unused_parameters": True},
+    {"gradient_as_bucket_view": True},
+    {"static_graph": True},
+    {"check_replicas_every": 1},
+    {"check_replicas_every": 2, "static_graph": True, "gradient_as_bucket_view": True},
+    {"dim": 1},
+    {"group": "gloo"},
+    {"group": "mesh"},
+]
+if "batched_grad_copy" in inspect.signature(StockDDP).parameters:
+    _HARMLESS.append({"batched_grad_copy": True})
+
+
+class Code(str):
+    __repr__ = str.__str__
+
+
+def wrap(script):
+    _choose_model(script)
+    options = script.options
+    options.update(script.choose(_BUFFER_OPTIONS))
+    options.update(script.choose(_HARMLESS))
+    if script.one_in(8):
+        options["init_sync"] = False
+    if script.one_in(3):
+        options["subclass"] = True
+    seed = "rank" if options.get("init_sync", True) else "0"
+    kinds = _arguments(script.kinds)
+    net = (
+        f"torch.jit.script(Chain({seed}{kinds}))" if script.scripted else f"Net(job, {seed}{kinds})"
+    )
+    options.update(_cuts(script, net))
+    options.update(_arithmetic(script))
+    script.write(f"net = {net}", f"model = job.wrap(net{_arguments(options)})")
+
+    sends = options.get("broadcast_buffers", True) and options.get("forward_sync_buffers", True)
+    script.buffers = BufferState(script.size, bool(sends and script.layers(WITH_BUFFERS)))
+
+
+def _choose_model(script):
+    if script.one_in(25):
+        script.scripted, script.kinds = True, {"a": "dense", "b": script.choose(["dense", "shift"])}
+        return
+    script.kinds["a"] = script.choose(_FIRST)
+    for name in "bcd"[: script.choose([0, 1, 1, 1, 2, 2, 2, 3])]:
+        script.kinds[name] = script.pick(
+            [(kind, Stock.WRONG if "wide" in kind else Stock.RIGHT) for kind in _OTHERS]
+        )
+    # Stock divides dense gradients twice if a sparse one arrives first, so a dense layer goes last.
+    if script.layers(SPARSE) and not script.dare(2, Stock.WRONG):
+        script.kinds["e"] = "dense"
+    script.frozen = set(script.layers({"frozen"}))
+
+
+def _cuts(script, net):
+    return script.choose(
+        [
+            {},
+            {"bucket_tensors": 1},
+            {"bucket_tensors": 1},
+            {"bucket_tensors": 3},
+            {"bucket_cap_mb": 1e-4},
+            {"bucket_cap_mb": "auto"},
+            {"bucket_splits": [0]},
+            {"bucket_splits": [0, 2] if script.trained()[1:] else [1]},
+            {"plan": Code(net)},  # that of another wrapper of such a model
+        ]
+    )
+
+
+def _arithmetic(script):
+    glob = f"layers.{script.trained()[-1]}.*"
+    choices = [({}, Stock.RIGHT)] * 12 + [
+        ({"accumulate": "native"}, Stock.RIGHT),
+        ({"wire_dtype": torch.bfloat16}, Stock.RIGHT),
+        ({"wire_dtype": torch.float16, "accumulate": "fp32", "wire_allow": glob}, Stock.RIGHT),
+        ({"wire_dtype": torch.bfloat16, "wire_deny": glob}, Stock.RIGHT),
+        ({"wire_dtype": torch.float16, "wire_deny": Code("nn.Embedding")}, Stock.RIGHT),
+        ({"average": False}, Stock.WRONG),
+    ]
+    if script.options.get("bucket_cap_mb") != "auto":
+        hooks = ["plain", "builtin", "slow"] + ["fp16"] * (not script.layers({"odd"}))
+        stock = Stock.WRONG if script.layers(SPARSE) else Stock.RIGHT
+        choices += [({"hook": hook}, stock) for hook in hooks]
+    return script.pick(choices)
+
+
+def _arguments(options):
+    return "".join(f", {name}={value!r}" for name, value in options.items())
