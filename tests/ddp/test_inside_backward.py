@@ -6,9 +6,23 @@ import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, data
 from support.stock import compare
+from torch.utils.checkpoint import checkpoint
 
 import brigade
 from brigade import DistributedDataParallel as DDP
+
+
+class Twice(torch.nn.Module):
+    """Its gradient comes in two parts, each from a backward of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(self.weight.mul, x, use_reentrant=True)
+        return x
 
 
 def train_with(hook, steps=3):
@@ -72,12 +86,36 @@ def test_a_hook_reads_its_own_ranks_gradients_of_later_layers(set_to_none):
     compare(scenario)
 
 
+@pytest.mark.parametrize("reader", ["the parameter's hook", "another hook"])
+def test_a_gradient_that_grows_after_its_bucket_has_left_is_read_whole(reader):
+    def check():
+        model, readings = DDP(Twice(), bucket_tensors=1), []
+        weight, own = model.module.weight, dist.get_rank() + 1.0
+
+        def read(_):
+            readings.append((weight.grad.item(), weight.grad.detach()))
+
+        x = torch.tensor([own], requires_grad=True)
+        if reader == "another hook":
+            x.register_hook(read)
+        else:
+            weight.register_post_accumulate_grad_hook(read)
+        model(x).backward()
+        assert readings[-1][0] == 2 * own
+        assert [view.item() for _, view in readings] == [weight.grad.item()] * len(readings)
+        assert weight.grad.item() == 3
+
+    ranks.run(check, 2)
+
+
 def test_compiled_autograd_is_refused_by_name():
     def check():
         loss = DDP(Net())(data(0)).sum()
         compiler = torch.compile(backend="eager")
         with (
-            pytest.raises((brigade.UsageError, RuntimeError), match="not support compiled autograd"),
+            pytest.raises(
+                (brigade.UsageError, RuntimeError), match="not support compiled autograd"
+            ),
             torch._dynamo.compiled_autograd._enable(compiler),
         ):
             loss.backward()

@@ -90,7 +90,7 @@ Gradient Parameter::describe(const at::Tensor& source) const {
           current_stream(device_id(device_))};
 }
 
-Gradient Parameter::stage(bool shared) {
+Gradient Parameter::stage(bool shared, bool visible) {
   const at::Tensor& gradient = grad();
   require_averageable();
   if (!is_plain(gradient)) {
@@ -107,12 +107,20 @@ Gradient Parameter::stage(bool shared) {
   staged_ = gradient;
   staged_version_ = version_of(gradient);
   source_ = source.storage();
+  if (visible) handed_ = source;
   return describe(source);
 }
 
+// The engine may be reading a staged gradient, so what comes late must go elsewhere: into a tensor
+// of its own, or, where the script could tell, into a copy of the whole.
 void Parameter::before_accumulation() {
   if (!accumulated_) unseen_ = !grad().defined();
-  if (staged() && !std::exchange(diverted_, true)) tensor_.mutable_grad().reset();
+  if (!staged() || std::exchange(grew_, true)) return;
+  if (!handed_.defined()) {
+    tensor_.mutable_grad().reset();
+  } else if (handed_.is_same(grad())) {
+    tensor_.mutable_grad() = staged_ = handed_.clone();
+  }
 }
 
 void Parameter::after_accumulation(const at::Tensor& part, bool part_was_seen) {
@@ -125,19 +133,20 @@ void Parameter::after_accumulation(const at::Tensor& part, bool part_was_seen) {
 }
 
 bool Parameter::was_dropped() const {
-  return (accumulated_ || staged()) && !grad().defined() && !diverted_;
+  return (accumulated_ || staged()) && !grad().defined() && (!grew_ || handed_.defined());
 }
 
 // Views of one tensor share a version, so there it may count another parameter's accumulation.
 bool Parameter::was_edited() const {
-  if (!staged() || diverted_) return false;
+  if (!staged() || grew_) return false;
   return !grad().is_same(staged_) ||
          (staged_.storage().use_count() <= 2 && version_of(staged_) != staged_version_);
 }
 
 std::optional<Gradient> Parameter::late_part() {
-  if (!diverted_ || !grad().defined()) return std::nullopt;
-  late_ = fits_slot(grad()) ? grad() : slot_shaped_copy(grad());
+  if (!grew_ || !grad().defined()) return std::nullopt;
+  late_ = slot_shaped_copy(grad());
+  if (handed_.defined()) late_.sub_(handed_.detach());
   return describe(late_);
 }
 
@@ -173,6 +182,9 @@ at::Tensor Parameter::view_of(Layout::Place place) const {
 }
 
 void Parameter::deliver(Layout::Place place) {
+  // The script may have views of the gradient that a copy has replaced.
+  if (grew_ && handed_.defined()) handed_.variable_data().copy_(view_of(place));
+  handed_.reset();
   if (staged()) try_swap(place);
   if (!staged() || (source_ && (staged_._is_zerotensor() ||
                                 at::has_internal_overlap(staged_) == at::MemOverlap::Yes))) {
@@ -188,8 +200,9 @@ void Parameter::deliver(Layout::Place place) {
 void Parameter::forget() {
   staged_.reset();
   source_ = {};
+  handed_.reset();
   late_.reset();
-  diverted_ = accumulated_ = unseen_ = false;
+  grew_ = accumulated_ = unseen_ = false;
   if (pause_left_ > 0) --pause_left_;
 }
 

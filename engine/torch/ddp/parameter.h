@@ -27,13 +27,14 @@ class Parameter {
   void require_averageable() const;
 
   // Hands over the dense `.grad`, and keeps its memory alive. If someone else may write to that
-  // meanwhile, it is `shared`, and a copy goes instead.
-  Gradient stage(bool shared);
+  // meanwhile, it is `shared`, and a copy goes instead. It is `visible` if the script may read it
+  // before backward ends.
+  Gradient stage(bool shared, bool visible);
   bool lies_at(Layout::Place place) const {
     return is_plain(grad()) && grad().const_data_ptr() == place.address();
   }
   bool staged() const { return staged_.defined(); }
-  // What autograd has added since. It is kept apart from the staged gradient.
+  // What `.grad` has gained since.
   std::optional<Gradient> late_part();
 
   // Around each part that autograd adds to `.grad` in a round.
@@ -78,8 +79,9 @@ class Parameter {
   at::Tensor staged_;
   std::int64_t staged_version_ = 0;
   c10::Storage source_;  // what the engine reads; null once the result is in `staged_`
+  at::Tensor handed_;    // the values that it was given, if `.grad` is visible
+  bool grew_ = false;    // autograd has added to a staged gradient
   at::Tensor late_;
-  bool diverted_ = false;  // `staged_` is off the parameter
 };
 
 }  // namespace brigade::ddp

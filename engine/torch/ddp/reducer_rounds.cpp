@@ -69,10 +69,12 @@ void AutogradReducer::start_engine_round() {
 }
 
 // A gradient that lives in its slot would change under the eyes of a script that runs meanwhile.
+// One that the script has seen must stay the gradient, even if a late part is added to it.
 void AutogradReducer::hand_over(Tracked& parameter) {
-  const bool exposed = round_.runs_script && phase_ == Phase::open &&
-                       parameter.lies_at(engine_->layout().place(parameter.index));
-  Gradient gradient = parameter.stage(exposed || contested(parameter));
+  const bool visible = round_.runs_script && phase_ == Phase::open;
+  const bool exposed = visible && (was_seen(parameter.grad()) ||
+                                   parameter.lies_at(engine_->layout().place(parameter.index)));
+  Gradient gradient = parameter.stage(exposed || contested(parameter), visible);
   gradient.release = [this, &parameter] { round_.released.push_back(&parameter); };
   engine_->ready(parameter.index, std::move(gradient));
 }
