@@ -19,9 +19,12 @@ add_library(brigade_engine STATIC
   core/environment.cpp
   core/launcher.cpp
   core/log.cpp
+  core/membership.cpp
+  core/process.cpp
   core/rendezvous.cpp
   core/system.cpp
   core/text.cpp
+  core/token.cpp
   core/wait.cpp
   device/host.cpp
   monitor/round_log.cpp

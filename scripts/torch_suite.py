@@ -6,6 +6,7 @@ With --wrapper it compares the wrappers instead, on the tests of DDP.
 import argparse
 import collections
 import concurrent.futures
+import itertools
 import multiprocessing
 import os
 import re
@@ -17,8 +18,10 @@ from typing import Any
 # model for them, and the last is skipped for a second reason.
 LOCKED = "monitored_barrier|accumulate_gradients_no_sync|barrier_timeout_global"
 
-
-OF_THE_WRAPPER = "(?i)ddp|DistributedDataParallel|accumulate_grad|grad_div|unused_param|static_graph|sync_bn|_hook|localSGD|stateless|verify_model|error_detection|different_graph|undefined_grad|detect_ddp|invalid_static|get_data_parallel"
+OF_THE_WRAPPER = (
+    "(?i)ddp|DistributedDataParallel|accumulate_grad|grad_div|unused_param|static_graph|sync_bn"
+    "|_hook|localSGD|stateless|verify_model|different_graph|undefined_grad|get_data_parallel"
+)
 
 # Tests that must fail with brigade's wrapper, each with the reason.
 DIFFERENCES: dict[str, str] = {}
@@ -67,12 +70,12 @@ def run_test(cases: Any, name: str, ranks: int) -> unittest.TestResult:
     return result
 
 
-def run_suite(backend: str, wrapper: str, ranks: int, pattern: str) -> dict[str, str]:
+def run_suite(backend: str, wrapper: str, ranks: int, patterns: list[str]) -> dict[str, str]:
     """Each test's outcome: "passed", "skipped" or "failed"."""
     cases = load_cases(backend, wrapper, ranks)
     outcomes = {}
     for name in unittest.defaultTestLoader.getTestCaseNames(cases):
-        if not re.search(pattern, name):
+        if not all(re.search(pattern, name) for pattern in patterns):
             continue
         result = run_test(cases, name, ranks)
         if any("small world size" in reason for _, reason in result.skipped):
@@ -84,30 +87,45 @@ def run_suite(backend: str, wrapper: str, ranks: int, pattern: str) -> dict[str,
     return outcomes
 
 
+def summarise(results: dict[str, dict[str, str]]) -> None:
+    for run, outcomes in results.items():
+        counts = collections.Counter(outcomes.values())
+        print(f"{run}:", *(f"{counts[kind]} {kind}" for kind in ["passed", "skipped", "failed"]))
+    for name in next(iter(results.values())):
+        if len({outcomes[name] for outcomes in results.values()}) > 1:
+            print(f"  {name}:", ", ".join(f"{run} {each[name]}" for run, each in results.items()))
+            if name in DIFFERENCES:
+                print(f"    {DIFFERENCES[name]}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/torch-suite", description=__doc__)
     parser.add_argument("--backend", action="append", choices=["brigade", "gloo"])
+    parser.add_argument("--wrapper", action="store_true", help="compare the wrappers, on Gloo")
     parser.add_argument("--ranks", type=int, default=4, help="some tests take 8 regardless")
     parser.add_argument("-k", default="", metavar="REGEX", help="only the tests that match")
     options = parser.parse_args()
 
-    results = {}
-    for backend in options.backend or ["brigade", "gloo"]:
-        context = multiprocessing.get_context("fork")
-        with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-            job = process.submit(run_suite, backend, options.ranks, options.k)
-            results[backend] = job.result()
+    backends = options.backend or (["gloo"] if options.wrapper else ["brigade", "gloo"])
+    wrappers = ["brigade", "torch"] if options.wrapper else ["torch"]
+    patterns = [options.k, OF_THE_WRAPPER if options.wrapper else ""]
+    results, unexpected = {}, []
+    for backend, wrapper in itertools.product(backends, wrappers):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            outcomes = pool.submit(run_suite, backend, wrapper, options.ranks, patterns).result()
+        results[f"{wrapper}'s wrapper on {backend}" if options.wrapper else backend] = outcomes
+        if "brigade" in (backend, wrapper):
+            expected = DIFFERENCES if wrapper == "brigade" else {}
+            unexpected += [
+                name
+                for name, outcome in outcomes.items()
+                if outcome != "skipped" and (outcome == "failed") != (name in expected)
+            ]
 
-    for backend, outcomes in results.items():
-        counts = collections.Counter(outcomes.values())
-        print(
-            f"{backend}:", *(f"{counts[kind]} {kind}" for kind in ["passed", "skipped", "failed"])
-        )
-    for name in next(iter(results.values())):
-        if len({outcomes[name] for outcomes in results.values()}) > 1:
-            print(f"  {name}:", *(f"{backend} {each[name]}" for backend, each in results.items()))
-    ours = results.get("brigade", {})
-    return 1 if "failed" in ours.values() or not any(results.values()) else 0
+    summarise(results)
+    for name in unexpected:
+        print("unexpected:", name)
+    return 1 if unexpected or not any(results.values()) else 0
 
 
 if __name__ == "__main__":

@@ -30,8 +30,11 @@ brigade_test(engine
   bucket/tuning_test.cpp
   core/environment_test.cpp
   core/launcher_test.cpp
+  core/store_test.cpp
   support/host_platforms.cpp
-  backend/queue_test.cpp ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp  # it needs no torch
+  backend/queue_test.cpp  # the next two need no torch
+  ${PROJECT_SOURCE_DIR}/engine/torch/backend/ballot.cpp
+  ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp
   trace/trace_test.cpp
   transport/hierarchical_test.cpp
   transport/host_test.cpp

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <brigade/error.h>
+
 #include <functional>
 #include <memory>
 #include <span>
@@ -23,13 +25,28 @@ struct Membership {
   Patience patience{};
   Log log{};
   std::shared_ptr<trace::Watch> watch{};  // null until the group is watched
-  // Makes a check for one wait, which throws once a member on this host has died or exited.
-  std::function<std::function<void()>()> roll_call{};
+  // Says which member on this host has died or exited, as a sentence. Empty if none has.
+  std::function<std::string()> roll_call{};
 
+  // A check for one wait. It throws a PeerError that begins with `opening` once a member is gone.
+  std::function<void()> watch_for_deaths(std::string opening) const;
   // For a wait during set-up, which no member can finish before the others have come.
-  Patience meeting_patience() const {
-    return roll_call ? patience.checking(roll_call()) : patience;
+  Patience meeting_patience() const;
+  // For set-up that has failed in a way that a death would explain. If a member is gone, or goes
+  // within a moment, this throws the PeerError that names it.
+  void suspect_death() const;
+  // Runs a step of set-up. If that loses a connection, the error names the member that is gone.
+  template <class Step>
+  auto while_meeting(const Step& step) const {
+    try {
+      return step();
+    } catch (const PeerError&) {
+      suspect_death();
+      throw;
+    }
   }
+  // 'rank 2 is opening a channel of group "world", but ' and the trouble.
+  std::string describe_set_up(const std::string& trouble) const;
 
   int size() const { return static_cast<int>(global_ranks.size()); }
 

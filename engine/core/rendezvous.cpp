@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/token.h"
+
 namespace brigade {
 namespace {
 
@@ -11,28 +13,37 @@ class StoreRendezvous final : public Rendezvous {
       : store_(std::move(store)), members_(std::move(members)) {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
-    ++meeting_;
-    store_->set(key(members_.rank), mine);
-    if (members_.rank != 0) return split_fields(fetch(key("all")));
+    begin_meeting();
+    return members_.while_meeting([&] {
+      store_->set(key(members_.rank), mine);
+      if (members_.rank != 0) return split_fields(fetch(key("all")));
 
-    auto all = collect();
-    store_->set(key("all"), join_fields(all));
-    return all;
+      auto all = collect();
+      store_->set(key("all"), join_fields(all));
+      return all;
+    });
   }
 
   std::string consult(const std::string& mine, const Decide& decide) override {
-    ++meeting_;
-    store_->set(key(members_.rank), mine);
-    if (members_.rank != 0) return fetch(key(cat("for ", members_.rank)));
+    begin_meeting();
+    return members_.while_meeting([&] {
+      store_->set(key(members_.rank), mine);
+      if (members_.rank != 0) return fetch(key(cat("for ", members_.rank)));
 
-    const auto answers = decide(collect());
-    for (int rank = 1; rank < members_.size(); ++rank) {
-      store_->set(key(cat("for ", rank)), answers.at(rank));
-    }
-    return answers.at(0);
+      const auto answers = decide(collect());
+      for (int rank = 1; rank < members_.size(); ++rank) {
+        store_->set(key(cat("for ", rank)), answers.at(rank));
+      }
+      return answers.at(0);
+    });
   }
 
  private:
+  void begin_meeting() {
+    if (token_.empty()) token_ = agree_on_token(store_, members_);
+    ++meeting_;
+  }
+
   std::vector<std::string> collect() {
     std::vector<std::string> all(members_.size());
     for (int rank = 0; rank < members_.size(); ++rank) all[rank] = fetch(key(rank));
@@ -41,7 +52,7 @@ class StoreRendezvous final : public Rendezvous {
 
   template <class Name>
   std::string key(const Name& name) const {
-    return cat("brigade/", meeting_, "/", name);
+    return cat("brigade/", token_, "/", meeting_, "/", name);
   }
 
   std::string fetch(const std::string& key) {
@@ -63,15 +74,15 @@ class StoreRendezvous final : public Rendezvous {
   std::shared_ptr<Store> store_;
   Membership members_;
   Fault fault_;
+  std::string token_;
   std::uint64_t meeting_ = 0;
 };
 
 }  // namespace
 
 std::string describe_absence(const Membership& members, std::span<const int> missing) {
-  return cat(members.describe(members.rank), " is opening a channel of group \"", members.name,
-             "\", but ", missing.empty() ? "some rank" : members.describe(missing),
-             " did not arrive");
+  return members.describe_set_up(
+      cat(missing.empty() ? "some rank" : members.describe(missing), " did not arrive"));
 }
 
 std::unique_ptr<Rendezvous> store_rendezvous(std::shared_ptr<Store> store, Membership members) {

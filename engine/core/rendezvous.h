@@ -29,7 +29,7 @@ class Rendezvous {
 std::string describe_absence(const Membership& members, std::span<const int> missing);
 
 // Rank 0 collects the texts and publishes the result, so each rank makes a constant number of
-// requests and rank 0 a linear one.
+// requests and rank 0 a linear one. The store may hold the keys of earlier runs.
 std::unique_ptr<Rendezvous> store_rendezvous(std::shared_ptr<Store> store, Membership members);
 
 }  // namespace brigade

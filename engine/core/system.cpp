@@ -1,6 +1,7 @@
 #include "core/system.h"
 
 #include <brigade/error.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <array>
@@ -30,7 +31,17 @@ std::string random_token() {
   return cat(std::hex, random(), random());
 }
 
+std::size_t file_size_limit() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  return limit.rlim_cur;
+}
+
 void write_file(const std::string& path, const std::string& text) {
+  if (text.size() > file_size_limit()) {
+    throw UsageError(cat("cannot write ", path, ": it takes ", describe_bytes(text.size()),
+                         ", and `ulimit -f` allows ", describe_bytes(file_size_limit()), "."));
+  }
   const std::string draft = cat(path, ".", std::random_device()());
   std::ofstream file(draft);
   file << text;

@@ -1,6 +1,7 @@
 // Small services of the operating system.
 #pragma once
 
+#include <cstddef>
 #include <string>
 
 namespace brigade {
@@ -11,6 +12,10 @@ std::string boot_id();
 
 // 64 random bits, in hexadecimal.
 std::string random_token();
+
+// The largest file that this process may write (`ulimit -f`). A write beyond it raises SIGXFSZ, in
+// a file of shared memory too.
+std::size_t file_size_limit();
 
 // Replaces the file in one step, so that several ranks may write the same one and a reader never
 // finds half of it. Throws a UsageError.

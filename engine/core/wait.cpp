@@ -35,18 +35,16 @@ constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
 void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fault) {
-  Clock::time_point idle_since{};
+  WaitingTime idling(Clock::time_point{});
   Clock::time_point interrupt_checked{};
-  Clock::time_point looked{};
   for (Poll last = Poll::progressed;;) {
     const Poll state = awaited.poll();
     if (state == Poll::done) return;
     fault.check();
     if (state == Poll::idle) {
       const auto now = Clock::now();
-      if (last != Poll::idle) idle_since = interrupt_checked = looked = now;
-      idle_since += std::max(now - std::exchange(looked, now), longest_gap) - longest_gap;
-      const auto idle = now - idle_since;
+      if (last != Poll::idle) idling = WaitingTime(interrupt_checked = now);
+      const auto idle = idling.elapsed(now);
       if (idle < spin_time) {
         relax();
       } else if (idle >= patience.timeout) {

@@ -1,6 +1,7 @@
 // The one way that brigade waits for a peer: abortable, with a deadline, and asleep when idle.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <utility>
 
 namespace brigade {
 
@@ -16,6 +18,19 @@ using Clock = std::chrono::steady_clock;
 // A thread that finds that more than this has passed between two looks at the clock was suspended,
 // perhaps with its whole job. The rest of that time counts towards no deadline.
 constexpr Clock::duration longest_gap = std::chrono::seconds(1);
+
+// The time since its making, less suspensions. It must be read more often than `longest_gap`.
+class WaitingTime {
+ public:
+  explicit WaitingTime(Clock::time_point start = Clock::now()) : looked_(start) {}
+  Clock::duration elapsed(Clock::time_point now = Clock::now()) {
+    return elapsed_ += std::min(now - std::exchange(looked_, now), longest_gap);
+  }
+
+ private:
+  Clock::time_point looked_;
+  Clock::duration elapsed_{};
+};
 
 struct Patience {
   // How long a wait may go without progress.
@@ -49,6 +64,15 @@ class Fault {
 };
 
 std::string message_of(const std::exception_ptr& error);
+
+template <class Kind>
+bool is_a(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& exception) {
+    return dynamic_cast<const Kind*>(&exception) != nullptr;
+  }
+}
 
 enum class Poll : std::uint8_t { idle, progressed, done };
 

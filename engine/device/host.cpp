@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "core/thread.h"
 #include "kernels/cpu/kernels.h"
 
 namespace brigade {
@@ -123,7 +124,7 @@ class HostDevice::Mark final : public Event,
 class HostDevice::Queue {
  public:
   explicit Queue(std::shared_ptr<State> state)
-      : state_(std::move(state)), thread_([this] { serve(); }) {}
+      : state_(std::move(state)), thread_(start_thread("a stream", [this] { serve(); })) {}
 
   ~Queue() {
     push(nullptr);

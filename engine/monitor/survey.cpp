@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "core/thread.h"
 #include "kernels/cpu/kernels.h"
 
 namespace brigade::monitor {
@@ -45,7 +46,9 @@ void in_pieces(std::size_t items, int threads, Count count_of, Measure measure, 
   {
     std::vector<std::jthread> helpers;
     const std::size_t wanted = std::min<std::size_t>(threads, total / piece_elements);
-    while (helpers.size() + 1 < wanted) helpers.emplace_back(work);
+    while (helpers.size() + 1 < wanted) {
+      helpers.push_back(start_thread<std::jthread>("the monitor's statistics", work));
+    }
     work();
   }
   for (std::size_t at = 0; at < pieces.size(); ++at) merge(pieces[at].item, results[at]);

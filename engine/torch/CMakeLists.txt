@@ -44,10 +44,12 @@ endfunction()
 brigade_part(backend
   backend/arguments.cpp
   backend/backend.cpp
+  backend/ballot.cpp
   backend/bindings.cpp
   backend/calls_moving.cpp
   backend/calls_reducing.cpp
   backend/collectives.cpp
+  backend/futures.cpp
   backend/messages.cpp
   backend/nccl.cpp
   backend/queue.cpp
@@ -55,6 +57,7 @@ brigade_part(backend
   backend/work.cpp
   errors.cpp
   gloo.cpp
+  gloo_connect.cpp
   group.cpp
   launch.cpp
   module.cpp

@@ -1,30 +1,25 @@
 #include "torch/gloo.h"
 
+#include <ATen/ATen.h>
 #include <brigade/error.h>
-#include <pybind11/chrono.h>
-#include <torch/csrc/utils/pybind.h>
+#include <pthread.h>
 
 #include <condition_variable>
+#include <limits>
 #include <mutex>
+#include <thread>
 #include <tuple>
 #include <utility>
 
+#include "core/thread.h"
 #include "torch/gil.h"
 
 namespace brigade {
 
-std::exception_ptr gloo_failure(const std::string& place, const std::string& cause) {
-  if (cause.find("Timed out") == std::string::npos) {
-    return std::make_exception_ptr(PeerError(cat(place, " failed in Gloo: ", cause)));
-  }
-  return std::make_exception_ptr(
-      TimeoutError(cat(place, " waited in Gloo for a rank that did not arrive: ", cause)));
-}
-
 class Gloo::Following final : public Request {
  public:
   Following(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work)
-      : work_(std::move(work)), place_(gloo.place_), patience_(gloo.patience_) {
+      : gloo_(gloo), work_(std::move(work)) {
     ++*gloo.unfinished_;
     work_->getFuture()->addCallback(
         [end = end_, unfinished = gloo.unfinished_](c10::ivalue::Future&) {
@@ -39,9 +34,10 @@ class Gloo::Following final : public Request {
     if (!end_->reached) return false;
     const auto future = work_->getFuture();
     if (!future->hasError()) return true;
-    std::rethrow_exception(
-        gloo_failure(place_, future->tryRetrieveErrorMessage() + patience_.explanation()));
+    throw gloo_.failure(future->tryRetrieveErrorMessage());
   }
+
+  void give_up() override { gloo_.hang_up(); }
 
   bool sleep(Clock::duration limit) override {
     std::unique_lock lock(end_->mutex);
@@ -56,39 +52,134 @@ class Gloo::Following final : public Request {
     std::atomic<bool> reached{false};
   };
 
+  const Gloo& gloo_;
   c10::intrusive_ptr<c10d::Work> work_;
-  std::string place_;
-  const Patience& patience_;
   std::shared_ptr<End> end_ = std::make_shared<End>();
 };
 
-Gloo::Gloo(const TorchStore& store, const Membership& members)
-    : place_(cat(members.describe(members.rank), " of group \"", members.name, "\"")),
-      patience_(members.patience) {
-  namespace py = pybind11;
-  const auto own_store = fresh_store(store, members);
-  {
-    // torch's wheels lack Gloo's headers, so only Python can name the class.
-    const py::gil_scoped_acquire gil;
-    const auto made = py::module_::import("torch.distributed")
-                          .attr("ProcessGroupGloo")(own_store, members.rank, members.size(),
-                                                    members.patience.timeout);
-    backend_ = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>());
+// Wakes the threads that wait for messages now and then, so that they can look at their deadlines.
+// A work's abort() does just that: its wait returns false, and may be begun again.
+class Gloo::Alarm {
+ public:
+  ~Alarm() {
+    std::unique_lock lock(mutex_);
+    closing_ = true;
+    lock.unlock();
+    closed_.notify_all();
+    added_.notify_all();
+    if (thread_.joinable()) thread_.join();
   }
-  // Rank 0 may serve the store, and must not leave with it while others are connecting.
+
+  void add(c10d::Work* work) {
+    const std::lock_guard lock(mutex_);
+    if (!thread_.joinable()) thread_ = start_thread("sends and receives", [this] { ring(); });
+    works_.push_back(work);
+    added_.notify_one();
+  }
+
+  void remove(c10d::Work* work) {
+    const std::lock_guard lock(mutex_);
+    std::erase(works_, work);
+  }
+
+ private:
+  void ring() {
+    pthread_setname_np(pthread_self(), "brigade-alarm");
+    std::unique_lock lock(mutex_);
+    while (!closed_.wait_for(lock, std::chrono::milliseconds(50), [&] { return closing_; })) {
+      for (c10d::Work* work : works_) work->abort();
+      added_.wait(lock, [&] { return closing_ || !works_.empty(); });
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable added_;
+  std::condition_variable closed_;
+  std::vector<c10d::Work*> works_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+class Gloo::FollowingMessage final : public Request {
+ public:
+  FollowingMessage(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work)
+      : gloo_(gloo), work_(std::move(work)) {
+    gloo_.alarm_->add(work_.get());
+  }
+  ~FollowingMessage() override { gloo_.alarm_->remove(work_.get()); }
+
+  bool done() override {
+    try {
+      return work_->wait(gloo_timeout);
+    } catch (const std::exception& error) {
+      throw gloo_.failure(error.what());
+    }
+  }
+  bool sleep(Clock::duration /*limit*/) override { return true; }
+
+ private:
+  const Gloo& gloo_;
+  c10::intrusive_ptr<c10d::Work> work_;
+};
+
+Gloo::Gloo(const TorchStore& store, Membership members)
+    : place_(cat(members.describe(members.rank), " of group \"", members.name, "\"")),
+      alarm_(std::make_unique<Alarm>()) {
   const WithoutGil released;
-  backend_->barrier()->wait();
+  const auto own_store = fresh_store(store, members);
+  connection_ = members.while_meeting([&] { return connect_gloo(own_store, members); });
+  // Rank 0 may serve the store, and must not leave with it while others are connecting.
+  const auto lateness = [&](std::span<const int> missing) {
+    return describe_absence(members, missing);
+  };
+  members.while_meeting([&] {
+    try {
+      Fault fault;
+      wait_for(*follow((*this)->barrier()), Phase::arrival, lateness, members.meeting_patience(),
+               fault);
+    } catch (const std::exception&) {
+      leave();
+      throw;
+    }
+  });
+  patience_ = members.patience;
 }
 
-Gloo::~Gloo() {
-  // Gloo cannot cancel, and its destructor would sit out the timeout of what was abandoned.
-  if (*unfinished_ > 0) std::ignore = backend_.release();
+Gloo::~Gloo() { leave(); }
+
+void Gloo::leave() {
   const WithoutGil released;
-  backend_.reset();
+  if (*unfinished_ > 0) hang_up();
+  for (WaitingTime waited; *unfinished_ > 0 && waited.elapsed() < std::chrono::seconds(1);) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  // Gloo's destructor would wait for whatever is left.
+  if (*unfinished_ > 0) std::ignore = connection_.backend.release();
+  connection_.backend.reset();
 }
 
 std::unique_ptr<Request> Gloo::follow(c10::intrusive_ptr<c10d::Work> work) const {
   return std::make_unique<Following>(*this, std::move(work));
+}
+
+std::unique_ptr<Request> Gloo::follow_message(c10::intrusive_ptr<c10d::Work> work) const {
+  return std::make_unique<FollowingMessage>(*this, std::move(work));
+}
+
+PeerError Gloo::failure(const std::string& cause) const {
+  return PeerError(cat(place_, " failed in Gloo: ", cause, patience_.explanation()));
+}
+
+// Gloo has no call for this, but does it when a wait times out. Nobody sends with these tags.
+void Gloo::hang_up() const {
+  for (int device = 0; device < connection_.devices; ++device) {
+    try {
+      std::vector tensors{at::empty({1}, at::kByte)};
+      const int tag = std::numeric_limits<int>::max() - device;
+      (*this)->recvAnysource(tensors, tag)->wait(std::chrono::milliseconds(1));
+    } catch (const std::exception&) {  // the timeout
+    }
+  }
 }
 
 namespace {

@@ -5,37 +5,44 @@
 #include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "torch/store.h"
+#include "torch/gloo_connect.h"
 #include "transport/network.h"
 
 namespace brigade {
 
-// A ProcessGroupGloo of our own, so its order of operations is apart from the user's.
+// A ProcessGroupGloo of our own, so its order of operations is apart from the user's. It has no
+// timeout (gloo_connect.h), so wait for it only through this class.
 class Gloo {
  public:
   // Collective.
-  Gloo(const TorchStore& store, const Membership& members);
+  Gloo(const TorchStore& store, Membership members);
   ~Gloo();
 
-  c10d::Backend* operator->() const { return backend_.get(); }
-  c10d::Backend& operator*() const { return *backend_; }
-  // 'rank 3 of group "world"'.
-  const std::string& place() const { return place_; }
+  c10d::Backend* operator->() const { return connection_.backend.get(); }
+  c10d::Backend& operator*() const { return *connection_.backend; }
 
-  // Follows one of its collectives, whose failure becomes a TimeoutError or a PeerError.
+  // Follows one of its collectives, whose failure becomes a PeerError.
   std::unique_ptr<Request> follow(c10::intrusive_ptr<c10d::Work> work) const;
+  // The same for a send or a receive. Its done() may wait for a moment, since Gloo tells of the end
+  // only to a thread that waits.
+  std::unique_ptr<Request> follow_message(c10::intrusive_ptr<c10d::Work> work) const;
+  // The PeerError for what Gloo said, with the diagnosis.
+  PeerError failure(const std::string& cause) const;
+  // Closes the connections. Whatever is under way fails, here and on the peers.
+  void hang_up() const;
 
  private:
   class Following;
+  class FollowingMessage;
+  class Alarm;
+  void leave();
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
+  GlooConnection connection_;
   std::string place_;
   Patience patience_;
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
+  std::unique_ptr<Alarm> alarm_;
 };
-
-// The TimeoutError or PeerError for what Gloo said.
-std::exception_ptr gloo_failure(const std::string& place, const std::string& cause);
 
 // Collective.
 std::unique_ptr<Network> open_gloo_network(const TorchStore& store, const Membership& members);

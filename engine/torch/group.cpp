@@ -27,12 +27,11 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
     }
   };
 
-  const auto own_store = fresh_store(store, group->members);
-  group->rendezvous = store_rendezvous(adapt_store(own_store), group->members);
-  group->watch(python_surroundings(own_store));
-  group->connect_gloo = [own_store, members = group->members](std::span<const int> part) {
+  group->rendezvous = store_rendezvous(adapt_store(store), group->members);
+  group->watch(python_surroundings(store));
+  group->connect_gloo = [store, members = group->members](std::span<const int> part) {
     const auto prefix = cat("part ", part.front(), " of ", part.size());
-    return open_gloo_network(c10::make_intrusive<c10d::PrefixStore>(prefix, own_store),
+    return open_gloo_network(c10::make_intrusive<c10d::PrefixStore>(prefix, store),
                              members.part(part));
   };
   return owned_by_this_process(std::move(group));

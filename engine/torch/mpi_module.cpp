@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "core/process.h"
+#include "core/thread.h"
 #include "torch/gil.h"
 #include "transport/group.h"
 #include "transport/mpi/network.h"
@@ -33,7 +34,7 @@ struct MpiLife {
   std::promise<void> started;
   std::promise<void> ending;
   pid_t process = getpid();
-  std::thread thread{[this] {
+  std::thread thread = start_thread("MPI", [this] {
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     started.set_value();
@@ -41,7 +42,7 @@ struct MpiLife {
     int ended = 0;
     MPI_Finalized(&ended);
     if (ended == 0) MPI_Finalize();
-  }};
+  });
 
   // MPI_Finalize waits for every rank too. A rank that fails skips it, and mpirun ends the job.
   static void end(int status, void* pointer) {

@@ -12,10 +12,12 @@ namespace brigade {
 
 using TorchStore = c10::intrusive_ptr<c10d::Store>;
 
-// A part of `store` that nobody has used. Collective. A store outlives its groups, and under
-// torchrun its ranks too, so it may hold any key that an earlier group wrote.
-TorchStore fresh_store(const TorchStore& store, const Membership& members);
+// A part of `store` that nobody has used. Collective: see agree_on_token.
+TorchStore fresh_store(const TorchStore& store, Membership& members);
 
 std::shared_ptr<Store> adapt_store(TorchStore store);
+// The user's own calls may hold the store's connection for as long as they wait. This opens another
+// at its first use.
+std::shared_ptr<Store> own_connection(TorchStore store);
 
 }  // namespace brigade

@@ -57,16 +57,8 @@ void end_python(const std::string& last_words) {
 
 }  // namespace
 
-// The user's own calls may hold the store's connection for as long as they wait.
 trace::Surroundings python_surroundings(TorchStore store) {
-  const auto open_store = [store = std::move(store)] {
-    try {
-      return adapt_store(store->clone());
-    } catch (const std::exception&) {  // a store written in Python need not have clone()
-      return adapt_store(store);
-    }
-  };
-  return {open_store, python_stacks};
+  return {[store = std::move(store)] { return own_connection(store); }, python_stacks};
 }
 
 void bind_trace(pybind11::module_& module) {

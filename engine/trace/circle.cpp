@@ -1,11 +1,9 @@
 #include "trace/circle.h"
 
 #include <brigade/error.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
+#include <array>
 #include <map>
 #include <numeric>
 #include <set>
@@ -26,31 +24,6 @@ constexpr int state_place(int member) { return 2 + member; }
 
 // How long a live rank may take to answer, beyond the time between its looks.
 constexpr Clock::duration answer_time = 3s;
-
-struct ProcessStatus {
-  char state = '?';
-  std::string birth;
-};
-
-ProcessStatus status_of(int pid) {
-  errno = 0;
-  std::ifstream file(cat("/proc/", pid, "/stat"));
-  std::string line;
-  if (!std::getline(file, line, '\0')) return {errno == ENOENT || errno == ESRCH ? 'X' : '?', {}};
-  // The state follows the program's name, and the start time is the 19th field after it.
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
-  ProcessStatus status;
-  fields >> status.state;
-  for (int field = 0; field < 19; ++field) fields >> status.birth;
-  return status;
-}
-
-// Equal for processes that see each other under the same pids.
-std::string process_space() {
-  std::array<char, 64> space{};
-  std::ignore = readlink("/proc/self/ns/pid", space.data(), space.size() - 1);
-  return cat(std::hex, digest(cat(host_name(), boot_id(), space.data(), getuid())));
-}
 
 std::optional<RankState> state_in(const std::string& note) {
   try {
@@ -91,19 +64,19 @@ Circle::Circle(const Membership& members, Rendezvous& rendezvous, std::string to
     : token_(std::move(token)), ranks_(members.global_ranks), self_(members.rank) {
   std::ranges::sort(ranks_);
   // The first rank on each host brings the board. The second meeting keeps it open for the others.
-  const auto own = HostBoard::create(token_);
-  const std::string space = process_space();
+  const int places = state_place(members.size());
+  const auto own = HostBoard::create(token_, places);
+  const Process self = Process::self();
+  const std::string& space = self.space;
   std::optional<std::string> address;
-  for (const int rank : members.global_ranks) members_.push_back({rank, {}, 0, {}});
-  const auto mine = join_fields(std::array{host_name(), std::to_string(getpid()),
-                                           status_of(getpid()).birth, own ? own->address() : ""});
+  for (const int rank : members.global_ranks) members_.push_back({rank, {}});
+  const auto mine = join_fields(std::array{self.encode(), own ? own->address() : ""});
   for (const auto& [member, greeting] : meet_alike(rendezvous, space, mine)) {
     const auto fields = split_fields(greeting);
-    members_.at(member) = {members.global_ranks[member], fields.at(0), std::stoi(fields.at(1)),
-                           fields.at(2)};
-    if (!address) address = fields.at(3);
+    members_.at(member).process = Process::decode(fields.at(0));
+    if (!address) address = fields.at(1);
   }
-  host_.board = HostBoard::open(token_, address.value_or(""));
+  host_.board = HostBoard::open(token_, address.value_or(""), places);
   host_.period = 20ms;
   for (const auto& [member, has_board] : meet_alike(rendezvous, space, host_.board ? "yes" : "")) {
     if (host_.board && !has_board.empty()) host_.members.push_back(member);
@@ -140,14 +113,13 @@ void Circle::post(const RankState& state) {
 
 RankState Circle::blank(int member, Fate fate) const {
   const Member& who = members_[member];
-  return {.rank = who.rank, .host = who.host, .pid = who.pid, .fate = fate};
+  return {.rank = who.rank, .host = who.process.host, .pid = who.process.pid, .fate = fate};
 }
 
 Fate Circle::look_at(int member) const {
-  const auto [state, birth] = status_of(members_[member].pid);
-  if (state == '?') return Fate::alive;
-  if (state == 'X' || state == 'Z' || birth != members_[member].birth) return Fate::dead;
-  return state == 'T' || state == 't' ? Fate::frozen : Fate::alive;
+  const auto state = members_[member].process.look();
+  if (state == Process::State::gone) return Fate::dead;
+  return state == Process::State::stopped ? Fate::frozen : Fate::alive;
 }
 
 std::vector<Sighting> Circle::sightings() const {
@@ -155,7 +127,7 @@ std::vector<Sighting> Circle::sightings() const {
   for (const int member : host_.members) {
     const Fate fate = member == self_ ? Fate::alive : look_at(member);
     if (fate != Fate::alive)
-      sightings.push_back({members_[member].rank, members_[member].pid, fate});
+      sightings.push_back({members_[member].rank, members_[member].process.pid, fate});
   }
   return sightings;
 }

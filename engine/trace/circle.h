@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "core/process.h"
 #include "core/rendezvous.h"
 #include "trace/noticeboard.h"
 #include "trace/state.h"
@@ -54,9 +55,7 @@ class Circle {
  private:
   struct Member {
     int rank = 0;
-    std::string host;
-    int pid = 0;
-    std::string birth;  // tells the process from a later one with its pid
+    Process process;
   };
   // A board, and the members that use it.
   struct Forum {

@@ -6,6 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "core/thread.h"
+
 namespace brigade::trace {
 
 // Runs a call that may never return, such as one to a frozen store or a hung file system, on a
@@ -15,7 +17,7 @@ template <class Result>
 std::future<Result> run_errand(std::function<Result()> call, std::chrono::milliseconds limit) {
   std::packaged_task<Result()> task(std::move(call));
   auto result = task.get_future();
-  std::thread thread(std::move(task));
+  auto thread = start_thread("a call that may block", std::move(task));
   if (result.wait_for(limit) == std::future_status::ready) {
     thread.join();
   } else {

@@ -5,10 +5,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <mutex>
 #include <tuple>
 
+#include "core/system.h"
 #include "core/text.h"
 #include "trace/errand.h"
 
@@ -19,7 +21,8 @@ using namespace std::chrono_literals;
 using Notes = std::vector<std::string>;
 
 // The file is sparse, so only what is written takes memory.
-constexpr off_t place_bytes = 1 << 20;
+constexpr std::size_t most_place_bytes = 1 << 20;
+constexpr std::size_t least_place_bytes = 4 << 10;
 
 // It comes before each note, and shows whether that was read while it was being written.
 struct Seal {
@@ -74,22 +77,31 @@ class StoreBoard final : public Noticeboard {
 
 }  // namespace
 
-std::unique_ptr<HostBoard> HostBoard::create(const std::string& token) {
+std::unique_ptr<HostBoard> HostBoard::create(const std::string& token, int places) {
+  const std::size_t place_bytes = std::min(most_place_bytes, file_size_limit() / places);
+  if (place_bytes < least_place_bytes) return nullptr;
   const int descriptor = memfd_create(file_name(token).c_str(), MFD_CLOEXEC);
   if (descriptor < 0) return nullptr;
   fchmod(descriptor, S_IRUSR | S_IWUSR);
-  return std::make_unique<HostBoard>(descriptor);
+  auto board = std::make_unique<HostBoard>(descriptor, place_bytes);
+  if (ftruncate(descriptor, static_cast<off_t>(place_bytes * places)) != 0) return nullptr;
+  return board;
 }
 
 // The name is checked first, so no other file is ever opened.
-std::unique_ptr<HostBoard> HostBoard::open(const std::string& token, const std::string& address) {
+std::unique_ptr<HostBoard> HostBoard::open(const std::string& token, const std::string& address,
+                                           int places) {
   std::array<char, 256> target{};
   if (readlink(address.c_str(), target.data(), target.size() - 1) < 0 ||
       std::string_view(target.data()).find(file_name(token)) == std::string_view::npos) {
     return nullptr;
   }
   const int descriptor = ::open(address.c_str(), O_RDWR | O_CLOEXEC);
-  return descriptor < 0 ? nullptr : std::make_unique<HostBoard>(descriptor);
+  if (descriptor < 0) return nullptr;
+  const auto bytes = static_cast<std::size_t>(lseek(descriptor, 0, SEEK_END));
+  auto board = std::make_unique<HostBoard>(descriptor, bytes / places);
+  if (bytes > file_size_limit()) return nullptr;
+  return board;
 }
 
 HostBoard::~HostBoard() { close(descriptor_); }
@@ -99,8 +111,9 @@ std::string HostBoard::address() const { return cat("/proc/", getpid(), "/fd/", 
 void HostBoard::post(int place, const std::string& note) {
   const Seal seal{note.size(), digest(note)};
   const auto sealed = std::string(reinterpret_cast<const char*>(&seal), sizeof seal) + note;
-  if (sealed.size() > place_bytes) return;
-  std::ignore = pwrite(descriptor_, sealed.data(), sealed.size(), place * place_bytes);
+  const std::size_t start = place * place_bytes_;
+  if (sealed.size() > place_bytes_ || start + sealed.size() > file_size_limit()) return;
+  std::ignore = pwrite(descriptor_, sealed.data(), sealed.size(), static_cast<off_t>(start));
 }
 
 std::optional<Notes> HostBoard::read(std::span<const int> places) {
@@ -110,11 +123,11 @@ std::optional<Notes> HostBoard::read(std::span<const int> places) {
 }
 
 std::string HostBoard::note_at(int place) const {
-  const off_t start = place * place_bytes;
+  const auto start = static_cast<off_t>(place * place_bytes_);
   for (int tries = 0; tries < 3; ++tries) {
     Seal seal;
     if (pread(descriptor_, &seal, sizeof seal, start) != sizeof seal || seal.size == 0) break;
-    std::string note(std::min<std::uint64_t>(seal.size, place_bytes), '\0');
+    std::string note(std::min<std::uint64_t>(seal.size, place_bytes_), '\0');
     std::ignore = pread(descriptor_, note.data(), note.size(), start + off_t{sizeof seal});
     if (digest(note) == seal.digest) return note;
   }

@@ -25,10 +25,12 @@ class Noticeboard {
 class HostBoard final : public Noticeboard {
  public:
   // Both return null if the system refuses. open() takes the address of a board that still exists.
-  static std::unique_ptr<HostBoard> create(const std::string& token);
-  static std::unique_ptr<HostBoard> open(const std::string& token, const std::string& address);
+  static std::unique_ptr<HostBoard> create(const std::string& token, int places);
+  static std::unique_ptr<HostBoard> open(const std::string& token, const std::string& address,
+                                         int places);
 
-  explicit HostBoard(int descriptor) : descriptor_(descriptor) {}
+  HostBoard(int descriptor, std::size_t place_bytes)
+      : descriptor_(descriptor), place_bytes_(place_bytes) {}
   HostBoard(const HostBoard&) = delete;
   HostBoard& operator=(const HostBoard&) = delete;
   ~HostBoard() override;
@@ -41,6 +43,7 @@ class HostBoard final : public Noticeboard {
   std::string note_at(int place) const;
 
   int descriptor_;
+  std::size_t place_bytes_;
 };
 
 // The store must allow calls from any thread, one at a time.

@@ -138,7 +138,12 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
     const std::lock_guard lock(mutex_);
     return take_stacks_;
   }();
-  const std::string stacks = take && !occasion.empty() ? take() : "";
+  std::string stacks;
+  try {
+    if (take && !occasion.empty()) stacks = take();
+  } catch (const Error& error) {
+    stacks = cat("No stacks: ", error.what());
+  }
 
   const std::lock_guard lock(dump_mutex_);
   if (!stacks.empty()) stacks_.push_back({occasion, state.time, stacks});
@@ -153,11 +158,17 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
         10s);
     if (!is_ready(written)) throw Error("the file system does not answer");
     written.get();
+    failure_ = "";
   } catch (const std::exception& error) {
-    if (std::exchange(complained_, true)) return;
-    log_.warning("cannot write a trace under ", folder_, " (", error.what(),
-                 "). Name another folder in BRIGADE_TRACE_DIR.");
+    const auto failure = cat("cannot write a trace under ", folder_, " (", error.what(),
+                             "). Name another folder in BRIGADE_TRACE_DIR.");
+    if (std::exchange(failure_, failure).value_or("").empty()) log_.warning(failure);
   }
+}
+
+std::optional<std::string> Recorder::dump_failure() {
+  const std::lock_guard lock(dump_mutex_);
+  return failure_;
 }
 
 }  // namespace brigade::trace

@@ -7,6 +7,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,8 @@ class Recorder {
   RankState state() const;
   // Adds the stacks as they are now, if there is an `occasion`. A failure is only a warning.
   void dump(const RankState& state, const std::string& occasion);
+  // Why the latest dump failed: empty if it did not, and nothing before the first.
+  std::optional<std::string> dump_failure();
   const std::string& folder() const { return folder_; }
   bool dumps_at_exit() const { return dumps_at_exit_; }
 
@@ -84,7 +87,7 @@ class Recorder {
 
   std::mutex dump_mutex_;
   std::vector<Stacks> stacks_;  // the last few
-  bool complained_ = false;
+  std::optional<std::string> failure_;
 };
 
 }  // namespace brigade::trace

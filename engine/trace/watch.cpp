@@ -29,37 +29,23 @@ struct Party {
   std::vector<int> ranks;  // in ascending order
 };
 
-// A member may exit as soon as the meeting is over for it, so it must be found gone twice. After a
-// fault, a rank of the old job may have been replaced.
-class RollCall {
- public:
-  explicit RollCall(std::shared_ptr<const Party> party) : party_(std::move(party)) {}
-
-  void operator()() {
-    if (Clock::now() < next_) return;
-    const auto watchdog = Watchdog::find(party_->rank);
-    if (!watchdog || watchdog->has_seen_fault()) return;
-    const auto circle = watchdog->circle_around(party_->ranks);
-    if (!circle) return;
-    next_ = Clock::now() + time_between_checks(*circle);
-    auto gone = circle->neighbours(party_->ranks);
-    std::erase_if(gone, [](const RankState& state) {
-      return state.fate != Fate::dead && state.fate != Fate::exited;
-    });
-    if (gone.empty() || !std::exchange(missed_, true)) return;
-    // A rank that saw another go has probably ended because of that. This one is about to be such.
-    const auto cause = std::ranges::min_element(
-        gone, {}, [](const RankState& state) { return !state.sightings.empty(); });
-    watchdog->post_state();
-    throw PeerError(cat("rank ", party_->rank, " is opening a channel of group \"", party_->name,
-                        "\", but ", describe_rank(*cause)));
-  }
-
- private:
-  std::shared_ptr<const Party> party_;
-  Clock::time_point next_ = Clock::now() + 250ms;
-  bool missed_ = false;
-};
+// After a fault, a new world may have replaced a rank of the old one.
+std::string describe_gone(const Party& party) {
+  const auto watchdog = Watchdog::find(party.rank);
+  if (!watchdog || (party.name == "world" && watchdog->has_seen_fault())) return {};
+  const auto circle = watchdog->newest_circle_around(party.ranks);
+  if (!circle) return {};
+  auto gone = circle->neighbours(party.ranks);
+  std::erase_if(gone, [](const RankState& state) {
+    return state.fate != Fate::dead && state.fate != Fate::exited;
+  });
+  if (gone.empty()) return {};
+  // A rank that saw another go has probably ended because of that. This one is about to be such.
+  const auto cause = std::ranges::min_element(
+      gone, {}, [](const RankState& state) { return !state.sightings.empty(); });
+  watchdog->post_state();
+  return describe_rank(*cause);
+}
 
 }  // namespace
 
@@ -67,7 +53,7 @@ void assist(Membership& members) {
   const auto party = std::make_shared<Party>(
       Party{members.global_ranks[members.rank], members.name, members.global_ranks});
   std::ranges::sort(party->ranks);
-  members.roll_call = [party] { return RollCall(party); };
+  members.roll_call = [party] { return describe_gone(*party); };
   members.patience.explain = [party] {
     const auto watchdog = Watchdog::find(party->rank);
     const auto circle = watchdog ? watchdog->circle_around(party->ranks) : nullptr;

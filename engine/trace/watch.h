@@ -45,6 +45,9 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch();
 
+  // The same on all members, and on no other group.
+  const std::string& key() const { return key_; }
+
  private:
   friend class Lane;
   friend class Progress;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/process.h"
+#include "core/thread.h"
 
 namespace brigade::trace {
 namespace {
@@ -78,7 +79,9 @@ void Watchdog::note_last_words(const std::string& words) {
 }
 
 Watchdog::Watchdog(int rank, const Environment& environment, const Log& log)
-    : log_(log.named("watchdog")), recorder_(rank, environment, log_), thread_([this] { run(); }) {}
+    : log_(log.named("watchdog")),
+      recorder_(rank, environment, log_),
+      thread_(start_thread("the watchdog", [this] { run(); })) {}
 
 Watchdog::~Watchdog() { stop(Fate::left); }
 
@@ -115,6 +118,16 @@ std::shared_ptr<Circle> Watchdog::circle_around(std::vector<int> ranks) {
     if (!widest || key(circle) > key(widest)) widest = circle;
   }
   return widest;
+}
+
+std::shared_ptr<Circle> Watchdog::newest_circle_around(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Circle> newest;
+  for (auto seat = seats_.begin(); seat != seats_.end(); ++seat) {
+    const bool first = std::ranges::find(seats_, *seat) == seat;
+    if (first && std::ranges::includes((*seat)->ranks(), ranks)) newest = *seat;
+  }
+  return newest;
 }
 
 void Watchdog::join(const std::shared_ptr<Circle>& circle) {
@@ -217,8 +230,13 @@ Circle::Finding Watchdog::inquire(Circle& circle) {
                         });
 }
 
-std::string Watchdog::where_dumps_are() const {
+std::string Watchdog::where_dumps_are() {
   if (recorder_.folder().empty()) return {};
+  const std::lock_guard lock(posting_);  // a dump may be under way
+  if (!recorder_.dump_failure()) recorder_.dump(state(), "a long wait");
+  if (const auto failure = recorder_.dump_failure(); failure && !failure->empty()) {
+    return cat("\nThere are no stacks and no timeline: ", *failure);
+  }
   return cat("\nFor stacks and a timeline, run: brigade trace ", shell_word(recorder_.folder()));
 }
 

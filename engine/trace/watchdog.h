@@ -31,6 +31,8 @@ class Watchdog {
 
   // The widest circle that holds all these ranks, or null.
   std::shared_ptr<Circle> circle_around(std::vector<int> ranks);
+  // The same, but the one that was entered last. `ranks` ascend.
+  std::shared_ptr<Circle> newest_circle_around(const std::vector<int>& ranks);
   // A rank is in a circle from the first join() until as many calls of leave().
   void join(const std::shared_ptr<Circle>& circle);
   void leave(const std::shared_ptr<Circle>& circle);
@@ -50,7 +52,7 @@ class Watchdog {
   void run();
   void answer();
   Circle::Finding inquire(Circle& circle);
-  std::string where_dumps_are() const;
+  std::string where_dumps_are();
   bool sleep(Clock::duration time);
   void stop(Fate fate);
   std::vector<std::shared_ptr<Circle>> circles();

@@ -89,7 +89,12 @@ void wait_for(Request& request, Phase phase,
               const std::function<std::string(std::span<const int>)>& lateness,
               const Patience& patience, Fault& fault) {
   AwaitedRequest awaited(request, phase, lateness, patience);
-  wait(awaited, patience, fault);
+  try {
+    wait(awaited, patience, fault);
+  } catch (const TimeoutError&) {
+    request.give_up();
+    throw;
+  }
 }
 
 // Few flags go to everyone at once. Many are first combined by an owner, which costs a second trip

@@ -24,6 +24,8 @@ class Request {
   virtual bool sleep(Clock::duration /*limit*/) { return false; }
   // The ranks that have not been heard from, if the library can tell.
   virtual std::vector<int> missing() { return {}; }
+  // The wait for it has timed out, and the peers should not go on waiting for this rank.
+  virtual void give_up() {}
 };
 
 // One ordered conversation, driven by one thread at a time. No call waits, any size works, and

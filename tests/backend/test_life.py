@@ -90,6 +90,25 @@ def test_collectives_in_callbacks_keep_one_order_on_all_ranks(env):
     assert ranks.run(work, 2, env=env) == [expected] * 2
 
 
+@on_both_paths
+@pytest.mark.parametrize("pauses", [(0.8, 0), (0, 0.8), (0.6, 0.9)])
+def test_a_slow_callback_changes_no_ranks_order_alone(env, pauses):
+    def work():
+        def callback(_):
+            time.sleep(pauses[dist.get_rank()])
+            return total(10)
+
+        if dist.get_rank() == 1:
+            await_signal("attached")
+        chained = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(callback)
+        later = dist.all_reduce(tensor := torch.tensor([1000.0]), async_op=True)
+        signal_peer("attached")
+        later.wait()
+        return chained.wait(), tensor.item()
+
+    assert ranks.run(work, 2, env=env) == [(20, 2000)] * 2
+
+
 def test_callbacks_may_wait_for_later_operations():
     def work():
         if dist.get_rank() == 1:

@@ -27,7 +27,7 @@ DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 _server = multiprocessing.get_context("forkserver")
 # An optimizer imports torch._dynamo, which takes as long as torch itself.
-_server.set_forkserver_preload(["torch._dynamo", "brigade", "pytest", __name__])
+_server.set_forkserver_preload(["torch._dynamo", "brigade", "hypothesis", "pytest", __name__])
 
 
 @dataclasses.dataclass

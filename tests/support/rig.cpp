@@ -1,33 +1,12 @@
 #include "support/rig.h"
 
-#include <map>
-#include <mutex>
 #include <thread>
 
 #include "device/host.h"
+#include "support/memory_store.h"
 #include "support/thread_network.h"
 
 namespace brigade::test {
-namespace {
-
-class MemoryStore final : public Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::lock_guard lock(mutex_);
-    values_[key] = value;
-  }
-  std::optional<std::string> get(const std::string& key) override {
-    const std::lock_guard lock(mutex_);
-    const auto found = values_.find(key);
-    return found == values_.end() ? std::nullopt : std::optional(found->second);
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
-}  // namespace
 
 Platform shm_platform(int helper_threads) {
   return {helper_threads > 0 ? "shm with a helper thread" : "shm", [=](Group& group) {

@@ -151,6 +151,7 @@ JOBS = {
     "never wraps": (never_wraps, 2, {}),
     "checkpoint": (long_checkpoint, 2, {}),
     "suspended": (suspended_job, 2, {}),
+    "suspended, on gloo": (suspended_job, 2, {"BRIGADE_TRANSPORT": "gloo"}),
 }
 
 
@@ -239,7 +240,7 @@ def test_a_rank_that_never_wraps_its_model_is_named(slow):
 def test_a_healthy_job_is_left_alone(slow):
     outcomes, folder = slow["checkpoint"]
     assert (outcomes, (folder / "log").read_text()) == ([2, 2], "")
-    assert slow["suspended"][0] == ["healthy"] * 2
+    assert slow["suspended"][0] == slow["suspended, on gloo"][0] == ["healthy"] * 2
 
 
 @pytest.mark.parametrize(("victim", "transport"), [(0, "shm"), (2, "shm"), (0, "gloo")])
@@ -260,6 +261,21 @@ def test_a_death_during_set_up_is_noticed_without_a_timeout():
 
     _, error = ranks.outcomes(work, 2, timeout=LIMIT)
     assert re.search(r"rank 0 \(.*\) has died", str(error))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("moment", [0.003, 0.007, 0.012, 0.02, 0.03, 0.045])
+def test_a_death_at_any_moment_of_set_up_is_named(victim, moment):
+    def work():
+        dist.barrier()
+        if dist.get_rank() == victim:
+            signal.setitimer(signal.ITIMER_REAL, moment)
+        while True:
+            brigade.DistributedDataParallel(nn.BatchNorm1d(2), process_group=dist.new_group())
+
+    error = ranks.outcomes(work, 2, timeout=LIMIT, deadline=30)[1 - victim]
+    assert isinstance(error, brigade.PeerError), error
+    assert re.search(rf"rank {victim} \(.*\) has died", str(error))
 
 
 def test_a_rank_that_ended_because_of_a_death_during_set_up_is_not_blamed(tmp_path):

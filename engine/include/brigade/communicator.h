@@ -27,7 +27,8 @@ using Timeout = std::optional<std::chrono::milliseconds>;
 // A cheap handle: copies share one group. <brigade/mpi.h> makes one from an MPI_Comm.
 class BRIGADE_API Communicator {
  public:
-  // For ranks on one host. Give each communicator a store, or a key prefix, of its own.
+  // For ranks on one host. Give each communicator a store, or a key prefix, of its own. Keys that
+  // an earlier run has left there do no harm.
   Communicator(std::shared_ptr<Store> store, int rank, int size, Timeout timeout = {});
   explicit Communicator(std::shared_ptr<Group> group);  // for brigade's own use
 

@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,7 @@ class Backend(_distributed_c10d.Backend):
     ) -> None: ...
     def meet(self) -> None: ...
 
+def ordered_like(whole: Any, parts: list[Any], /) -> Any: ...
 def make_process_group(
     store: Store, backend: Backend, front: _distributed_c10d.Backend
 ) -> _distributed_c10d.ProcessGroup: ...

@@ -1,9 +1,11 @@
 """Registers the "brigade" backend with torch.distributed."""
 
 import atexit
+import functools
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 from torch.distributed import distributed_c10d
@@ -17,11 +19,23 @@ def register() -> None:
     atexit.register(_end_groups)
 
 
+@functools.cache
+def _order_collected_futures() -> None:
+    """Gives callbacks their places in the order when `collect_all` has joined our futures."""
+    stock = torch._C._collect_all
+
+    def collect_all(futures: list[Any]) -> Any:
+        return _C.ordered_like(stock(futures), futures)
+
+    torch._C._collect_all = collect_all
+
+
 def _create(group: Any, options: Any) -> dist.ProcessGroup:
     if options is not None and not isinstance(options, _distributed_c10d.Backend.Options):
         raise _C.UsageError(
             f"pg_options must be None or ProcessGroupNCCL.Options, not {type(options).__name__}."
         )
+    _order_collected_futures()
     ranks = group.global_ranks_in_group  # empty for the default group
     backend = _C.Backend(
         group.store,

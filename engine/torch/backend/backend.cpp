@@ -52,6 +52,16 @@ at::DeviceType check_tensors(const Operation& operation) {
   return device ? device->type() : operation.device;
 }
 
+// From here on, the members' long waits let the queue tell the ranks that are held up.
+std::shared_ptr<Queue> make_queue(const TorchStore& store, Membership& members) {
+  auto queue = std::make_shared<Queue>(
+      members, trace::store_board(own_connection(store), members.watch->key() + "/order"));
+  members.patience = members.patience.checking([weak = std::weak_ptr(queue)] {
+    if (const auto waiting = weak.lock()) waiting->still_waiting();
+  });
+  return queue;
+}
+
 }  // namespace
 
 // The ways to the peers. An operation holds them until it has ended.
@@ -61,13 +71,14 @@ struct Backend::Links {
       : members(group.members),
         node(shm::connect(group)),
         nccl(open_nccl(store, members, nccl_options)),
-        gloo(store, members) {}
+        gloo(owned_by_this_process(std::make_unique<const Gloo>(store, members))) {}
 
   void run(const Operation& operation) {
     fault.check();
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     Staging staging(operation.inputs, operation.outputs, operation.access);
-    Collectives between_hosts(gloo, members, fault, gloo_lane, operation.name(), operation.timeout);
+    Collectives between_hosts(*gloo, members, fault, gloo_lane, operation.name(),
+                              operation.timeout);
     if (node) {
       ShmCollectives on_one_host(between_hosts, *node->pipeline);
       operation.on_host(on_one_host, staging);
@@ -80,11 +91,11 @@ struct Backend::Links {
   const Membership members;
   const std::unique_ptr<shm::Node> node;         // null unless the ranks share memory
   const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
-  const Gloo gloo;
+  const std::shared_ptr<const Gloo> gloo;
   Fault fault;
   trace::Lane gloo_lane{members, "gloo"};
   trace::Lane nccl_lane{members, "torch's nccl"};
-  const std::shared_ptr<Messages> gloo_messages = std::make_shared<Messages>(members, "gloo");
+  const std::shared_ptr<Messages> gloo_messages = std::make_shared<Messages>(members, "gloo", gloo);
   const std::shared_ptr<Messages> nccl_messages =
       std::make_shared<Messages>(members, "torch's nccl");
 };
@@ -94,7 +105,7 @@ Backend::Backend(const TorchStore& store, std::string name, int rank, std::vecto
     : c10d::Backend(rank, static_cast<int>(global_ranks.size())),
       nccl_options_(nccl_part(options)),
       group_(make_group(store, std::move(name), rank, std::move(global_ranks), timeout)),
-      queue_(std::make_shared<Queue>(group_->members)),
+      queue_(make_queue(store, group_->members)),
       timeout_(group_->members.patience.timeout),
       links_(owned_by_this_process(std::make_unique<Links>(*group_, store, nccl_options_))) {
   has_nccl_ = static_cast<bool>(links_->nccl);
@@ -137,6 +148,7 @@ void Backend::abort() {
   const auto error =
       std::make_exception_ptr(Error(cat("group \"", links->members.name, "\" was aborted.")));
   links->fault.set(error);
+  queue_->abort(error);
   if (links->node) links->node->pipeline->abort(error);
   if (links->nccl) links->nccl->abort();
   queue_->close();
@@ -170,7 +182,6 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) throw UsageError("the timeout must be positive.");
   const auto open = links();
   timeout_ = timeout;
-  open->gloo->setTimeout(timeout);
   if (open->nccl) open->nccl->setTimeout(timeout);
 }
 
@@ -245,16 +256,11 @@ WorkPtr Backend::launch(Operation operation) {
 WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation) {
   links.fault.check();
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
-  std::vector<WorkPtr> parts;
   auto message = std::make_unique<Messages::Message>(links.gloo_messages, operation);
-  try {
-    parts.push_back(operation.delegated(*links.gloo, stagings[0]));
-  } catch (const std::exception& error) {
-    std::rethrow_exception(message->fail(links.gloo.place(), error.what()));
-  }
-  return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::move(parts),
+  const auto part = message->start([&] { return operation.delegated(**links.gloo, stagings[0]); });
+  return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{part},
                                             std::move(stagings), operation.outputs,
-                                            links.gloo.place(), std::move(message));
+                                            std::move(message));
 }
 
 WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operation) {

@@ -3,6 +3,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "torch/backend/futures.h"
 #include "torch/backend/process_group.h"
 
 namespace brigade {
@@ -12,6 +13,8 @@ void bind_backend(pybind11::module_& module) {
   using backend::Backend;
   using backend::BackendOptions;
   using Options = c10::intrusive_ptr<Backend::Options>;
+
+  backend::bind_futures(module);
 
   // split_group deep-copies the parent's options.
   py::class_<BackendOptions, Backend::Options, c10::intrusive_ptr<BackendOptions>>(module,

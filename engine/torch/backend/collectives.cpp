@@ -27,7 +27,7 @@ Tensors as_bytes(Tensors tensors) {
 template <class Options>
 Options Collectives::options() const {
   Options result;
-  result.timeout = timeout_;
+  result.timeout = gloo_timeout;
   return result;
 }
 
@@ -55,7 +55,10 @@ void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& 
   lane_.complete(ticket);
 }
 
+// Gloo skips an empty allreduce or allgather. But a rank that is held up learns of an operation
+// from a peer that waits for it there (ballot.h).
 void Collectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
+  if (data.numel() == 0) return barrier();
   if (gloo_adds(data.scalar_type(), reduction.op())) {
     Tensors tensors{data};
     finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data);
@@ -97,6 +100,7 @@ void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& outp
 }
 
 void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
+  if (input.numel() == 0) return barrier();
   Tensors inputs{as_bytes(input)};
   std::vector<Tensors> lists{as_bytes(outputs)};
   finish(gloo_->allgather(lists, inputs, options<c10d::AllgatherOptions>()), input);
@@ -155,7 +159,9 @@ void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> 
 }
 
 void Collectives::monitored_barrier(bool wait_for_all) {
-  gloo_->monitoredBarrier(options<c10d::BarrierOptions>(), wait_for_all);
+  c10d::BarrierOptions chosen;
+  chosen.timeout = timeout_;  // Gloo's own, which is what finds the late ranks
+  gloo_->monitoredBarrier(chosen, wait_for_all);
 }
 
 void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {

@@ -19,6 +19,8 @@ trace::Lane& Messages::lane(int sender, int receiver) {
 Messages::Message::Message(std::shared_ptr<Messages> owner, const Operation& operation)
     : owner_(std::move(owner)),
       call_(call_of(operation, detail_)),
+      timeout_(operation.timeout),
+      peer_(operation.peer),
       from_anyone_(operation.type == c10d::OpType::RECVANYSOURCE),
       lane_(operation.type == c10d::OpType::SEND
                 ? owner_->lane(owner_->members_.rank, operation.peer)
@@ -30,6 +32,39 @@ Messages::Message::Message(std::shared_ptr<Messages> owner, const Operation& ope
 
 Messages::Message::~Message() {
   if (!ended_) lane_.complete(ticket_);
+}
+
+WorkPtr Messages::Message::start(const std::function<WorkPtr()>& launch) {
+  try {
+    return launch();
+  } catch (const std::exception& cause) {
+    lane_.await(ticket_);
+    const auto error = std::make_exception_ptr(owner_->gloo_->failure(cause.what()));
+    fail(error);
+    std::rethrow_exception(error);
+  }
+}
+
+void Messages::Message::wait(const WorkPtr& work, std::chrono::milliseconds timeout) {
+  const Membership& members = owner_->members_;
+  const auto lateness = [&](std::span<const int> /*missing*/) {
+    return cat(members.describe(members.rank), " is in ", call_.operation, " of group \"",
+               members.name, "\", but ", from_anyone_ ? "the sender" : members.describe(peer_),
+               " did not arrive");
+  };
+  Patience patience = members.patience;
+  patience.timeout = timeout > kNoTimeout ? timeout : timeout_;
+  const auto request = owner_->gloo_->follow_message(work);
+  lane_.await(ticket_);
+  Fault fault;
+  try {
+    wait_for(*request, Phase::arrival, lateness, patience, fault);
+  } catch (const std::exception&) {
+    fail(fault.error());
+    if (!is_a<PeerError>(fault.error())) owner_->gloo_->hang_up();
+    throw;
+  }
+  complete(*work);
 }
 
 void Messages::Message::complete(const c10d::Work& work) {
@@ -44,12 +79,9 @@ void Messages::Message::complete(const c10d::Work& work) {
   pair.complete(ticket);
 }
 
-std::exception_ptr Messages::Message::fail(const std::string& place, const std::string& cause) {
+void Messages::Message::fail(const std::exception_ptr& error) {
   ended_ = true;
-  await();
-  auto error = gloo_failure(place, cause + owner_->members_.patience.explanation());
   lane_.fail(error);
-  return error;
 }
 
 }  // namespace brigade::backend

@@ -1,5 +1,5 @@
-// The trace of sends and receives. Each direction between two ranks has a lane, and so a sequence,
-// of its own.
+// The waits and the trace of sends and receives. Each direction between two ranks has a lane, and
+// so a sequence, of its own.
 #pragma once
 
 #include <map>
@@ -18,7 +18,7 @@ trace::Call call_of(const Operation& operation, std::string& detail);
 
 class Messages : public std::enable_shared_from_this<Messages> {
  public:
-  // One send or receive. Gloo tells of its end only to a thread that waits for it.
+  // One send or receive.
   class Message {
    public:
     Message(std::shared_ptr<Messages> owner, const Operation& operation);
@@ -26,30 +26,35 @@ class Messages : public std::enable_shared_from_this<Messages> {
     Message& operator=(const Message&) = delete;
     ~Message();
 
-    void await() { lane_.await(ticket_); }
-    // `work` knows the sender of a receive from any rank.
-    void complete(const c10d::Work& work);
-    // Returns the error with the diagnosis added.
-    std::exception_ptr fail(const std::string& place, const std::string& cause);
+    // Both are for Gloo's messages. `launch` hands it to Gloo.
+    WorkPtr start(const std::function<WorkPtr()>& launch);
+    // Without a `timeout`, the operation's counts. A timeout or Ctrl-C closes the connections.
+    void wait(const WorkPtr& work, std::chrono::milliseconds timeout);
 
    private:
+    void complete(const c10d::Work& work);
+    void fail(const std::exception_ptr& error);
+
     std::shared_ptr<Messages> owner_;
     std::string detail_;
     trace::Call call_;
+    std::chrono::milliseconds timeout_;
+    int peer_;
     bool from_anyone_;
     trace::Lane& lane_;
     trace::Ticket ticket_;
     bool ended_ = false;
   };
 
-  Messages(Membership members, std::string carrier)
-      : members_(std::move(members)), carrier_(std::move(carrier)) {}
+  Messages(Membership members, std::string carrier, std::shared_ptr<const Gloo> gloo = {})
+      : members_(std::move(members)), carrier_(std::move(carrier)), gloo_(std::move(gloo)) {}
 
  private:
   trace::Lane& lane(int sender, int receiver);
 
   const Membership members_;
   const std::string carrier_;
+  const std::shared_ptr<const Gloo> gloo_;
   std::mutex mutex_;
   std::map<std::pair<int, int>, trace::Lane> lanes_;
 };

@@ -7,7 +7,7 @@ namespace brigade::backend {
 
 // Through Python, so that one build serves a torch with CUDA and one without.
 c10::intrusive_ptr<c10d::Backend> open_nccl(
-    const TorchStore& store, const Membership& members,
+    const TorchStore& store, Membership members,
     const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   namespace py = pybind11;
   const auto own_store = fresh_store(store, members);

@@ -9,7 +9,7 @@ namespace brigade::backend {
 // torch's ProcessGroupNCCL for the members, or null if this process has no GPU or no NCCL. It
 // connects at its first operation. Collective, with or without a GPU. `options` may be null.
 c10::intrusive_ptr<c10d::Backend> open_nccl(
-    const TorchStore& store, const Membership& members,
+    const TorchStore& store, Membership members,
     const c10::intrusive_ptr<c10d::Backend::Options>& options);
 
 }  // namespace brigade::backend

@@ -4,7 +4,11 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <bit>
+#include <set>
 #include <utility>
+
+#include "core/thread.h"
 
 namespace brigade::backend {
 namespace {
@@ -12,157 +16,241 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto interrupt_period = 50ms;
-// A callback counts as asleep if it has used no CPU time at this many looks in a row.
-constexpr auto look_period = 100ms;
-constexpr int looks = 5;
+// Most callbacks return sooner than the ranks could agree to pass them.
+constexpr auto first_hold = 250ms;
+constexpr auto later_hold = 10ms;
+// An operation tells which it is after this many looks, and again whenever they have doubled.
+constexpr std::uint64_t looks_before_telling = 8;
+// Callbacks that are merely slow get two threads. More are for those that wait for each other.
+constexpr auto time_before_more_threads = 20ms;
 
-std::chrono::nanoseconds time_on(clockid_t clock) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
+thread_local Queue::Places current_places;
 
 // What the function holds is freed while unlocked too, since freeing a tensor may take the GIL.
 template <class Function>
-auto call_unlocked(std::unique_lock<std::mutex>& lock, Function& function) {
+auto call_unlocked(std::unique_lock<std::mutex>& lock, Function&& function) {
   struct Relock {
     std::unique_lock<std::mutex>& lock;
     ~Relock() { lock.lock(); }
   };
   lock.unlock();
   const Relock relock{lock};
-  return std::exchange(function, nullptr)();
+  const auto own = std::decay_t<Function>(std::forward<Function>(function));
+  return own();
 }
 
 }  // namespace
+
+// A callback issues nothing before its job has a position, and that is the same on every rank.
+Origin Queue::Entry::origin() const {
+  if (kind == Kind::job) return job->origin;
+  return 2 * job->position + (kind == Kind::place ? 1 : 2);
+}
+
+Queue::Place::Place(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint)
+    : queue_(std::move(queue)) {
+  const auto kind = joint ? Entry::Kind::joint_place : Entry::Kind::place;
+  const std::lock_guard lock(queue_->mutex_);
+  entry_ = queue_->line_.insert(queue_->insertion_point(), {std::move(job), kind});
+}
+
+// In a forked child the lock may be held by a thread that is not there.
+Queue::Place::~Place() {
+  if (getpid() != queue_->process_) return;
+  const std::lock_guard lock(queue_->mutex_);
+  queue_->line_.erase(entry_);
+  queue_->offer_work();
+}
+
+Queue::InPlaces::InPlaces(Places places) : outer_(std::exchange(current_places, places)) {}
+Queue::InPlaces::~InPlaces() { current_places = outer_; }
+
+Queue::Queue(Membership members, std::unique_ptr<trace::Noticeboard> board)
+    : members_(std::move(members)),
+      ballot_(std::make_unique<Ballot>(std::move(board), members_.rank, members_.size())) {}
 
 std::shared_ptr<Queue::Job> Queue::submit(Operation operation, bool waits) {
   auto job = std::make_shared<Job>(Job{std::move(operation)});
   Lock lock(mutex_);
   if (closed_) throw UsageError(cat("group \"", members_.name, "\" was destroyed."));
-  if (has_turn()) {
-    run_nested(lock, *job);
-  } else if (waits && waiting_.empty() && turn_is_free()) {
-    run(lock, *job, false);
-  } else {
-    waiting_.push_back(job);
-    call_worker();
-  }
+  const auto before = insertion_point();
+  const bool at_once = waits && turn_is_free() && before == line_.begin();
+  if (!at_once) call_worker();
+  if (before != line_.end()) job->origin = before->origin();
+  const auto entry = line_.insert(before, {job});
+  ++jobs_;
+  if (at_once) run(lock, entry, false);
   return job;
 }
 
-bool Queue::wait(const std::shared_ptr<Job>& job, std::optional<Clock::time_point> deadline) {
+bool Queue::wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration> timeout) {
+  WaitingTime waited;
   Lock lock(mutex_);
   // The runner gets here only from the job's own callbacks.
   while (!job->ended && job->runner != std::this_thread::get_id()) {
-    if (has_turn() && callback_clock_) pass_turn();
-    if (deadline && Clock::now() >= *deadline) return false;
-    if (!deadline && turn_is_free() && !waiting_.empty() && waiting_.front() == job) {
-      run_next(lock, false);
-    } else {
-      doze(lock, deadline.value_or(Clock::time_point::max()));
-    }
+    const auto left = timeout ? *timeout - waited.elapsed() : Clock::duration::max();
+    if (left <= 0s) return false;
+    const auto first = timeout || !turn_is_free() ? line_.end() : next();
+    first != line_.end() && first->job == job ? run(lock, first, false) : doze(lock, left);
   }
   return true;
+}
+
+void Queue::still_waiting() {
+  if (const Lock lock(mutex_); !has_turn()) return;
+  if (++looks_ >= looks_before_telling && std::has_single_bit(looks_)) {
+    ballot_->tell(started_, running_);
+  }
+}
+
+void Queue::abort(std::exception_ptr error) {
+  fault_.set(std::move(error));
+  const Lock lock(mutex_);
+  offer_work();
 }
 
 void Queue::close() {
   const auto self = std::this_thread::get_id();
   Lock lock(mutex_);
-  if (has_turn()) pass_turn();
   const auto is_other = [&](std::thread::id runner) { return runner != self; };
-  while (!waiting_.empty() || std::any_of(runners_.begin(), runners_.end(), is_other)) {
-    doze(lock, Clock::time_point::max());
-  }
+  while (jobs_ > 0 || std::ranges::any_of(runners_, is_other)) doze(lock, interrupt_period);
   closed_ = true;
   auto workers = std::exchange(workers_, {});
+  const auto ballot = std::move(ballot_);  // a work that is kept must not keep the store
   lock.unlock();
   for_workers_.notify_all();
   for (auto& worker : workers) worker.get_id() == self ? worker.detach() : worker.join();
 }
 
-void Queue::pass_turn() {
-  turn_ = {};
-  callback_clock_.reset();
-  if (!waiting_.empty()) call_worker();
+Queue::Line::iterator Queue::insertion_point() {
+  for (const auto& place : current_places) {
+    if (place->queue_.get() == this) return place->entry_;
+  }
+  return line_.end();
 }
 
-void Queue::run(Lock& lock, Job& job, bool as_worker) {
-  turn_ = job.runner = std::this_thread::get_id();
-  runners_.push_back(job.runner);
-  if (Callbacks callbacks = call_unlocked(lock, job.operation)) {
-    dependable_workers_ -= as_worker ? 1 : 0;
-    if (waits_for_callbacks_) {
-      pthread_getcpuclockid(pthread_self(), &callback_clock_.emplace());
-      if (!waiting_.empty()) call_worker();  // to watch
-    } else {
-      pass_turn();
-    }
-    call_unlocked(lock, callbacks);
-    dependable_workers_ += as_worker ? 1 : 0;
+// The job that nothing holds up, if there is one.
+Queue::Line::iterator Queue::next() {
+  if (fault_.is_set()) return std::ranges::find(line_, Entry::Kind::job, &Entry::kind);
+  return !line_.empty() && line_.front().kind == Entry::Kind::job ? line_.begin() : line_.end();
+}
+
+// The jobs that are certain to be the next of their origin.
+std::vector<Queue::Line::iterator> Queue::candidates() {
+  std::vector<Line::iterator> found;
+  std::set<Origin> seen;
+  for (auto entry = line_.begin(); entry != line_.end(); ++entry) {
+    const bool first = seen.insert(entry->origin()).second;
+    if (first && entry->kind == Entry::Kind::job) found.push_back(entry);
   }
-  if (has_turn()) pass_turn();
-  runners_.erase(std::find(runners_.begin(), runners_.end(), job.runner));
-  job.ended = true;
+  return found;
+}
+
+void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
+  for (auto ahead = line_.begin(); ahead != entry; ++ahead) ahead->passed = true;
+  const auto job = std::move(entry->job);
+  line_.erase(entry);
+  --jobs_;
+  turn_ = job->runner = std::this_thread::get_id();
+  runners_.push_back(job->runner);
+  job->position = ++started_;
+  running_ = job->origin;
+  looks_ = 0;
+
+  const InPlaces nowhere({});  // a callback may be running this while it waits
+  if (ballot_->is_in_use(started_) && !fault_.is_set()) {
+    call_unlocked(lock, [&] { ballot_->tell(started_, running_); });
+  }
+  Callbacks callbacks = call_unlocked(lock, std::exchange(job->operation, nullptr));
+  turn_ = {};
+  const bool away = as_worker && callbacks;
+  dependable_workers_ -= away ? 1 : 0;
+  offer_work();
+  if (callbacks) call_unlocked(lock, std::exchange(callbacks, nullptr));
+  dependable_workers_ += away ? 1 : 0;
+  runners_.erase(std::ranges::find(runners_, job->runner));
+  job->ended = true;
   for_waiters_.notify_all();
 }
 
-void Queue::run_next(Lock& lock, bool as_worker) {
-  const auto job = std::move(waiting_.front());
-  waiting_.pop_front();
-  run(lock, *job, as_worker);
-}
-
-// It ends before anyone can ask for its future, so it sets off no callbacks.
-void Queue::run_nested(Lock& lock, Job& job) {
-  const auto clock = std::exchange(callback_clock_, std::nullopt);
-  call_unlocked(lock, job.operation);
-  callback_clock_ = clock;
-  job.ended = true;
-}
-
-void Queue::doze(Lock& lock, Clock::time_point until) {
+void Queue::doze(Lock& lock, Clock::duration limit) {
   const auto status =
-      for_waiters_.wait_until(lock, std::min(until, Clock::now() + interrupt_period));
+      for_waiters_.wait_for(lock, std::min<Clock::duration>(limit, interrupt_period));
   if (status == std::cv_status::no_timeout || !members_.patience.interrupt) return;
-  auto interrupt = members_.patience.interrupt;
-  call_unlocked(lock, interrupt);
+  call_unlocked(lock, members_.patience.interrupt);
 }
 
 void Queue::call_worker() {
   if (dependable_workers_ > 0) return for_workers_.notify_one();
-  workers_.emplace_back([queue = shared_from_this()] { queue->work(); });
+  workers_.push_back(
+      start_thread("asynchronous collectives", [queue = shared_from_this()] { queue->work(); }));
   ++dependable_workers_;
+}
+
+// If no thread can start, the work is left to those that come back from their callbacks.
+void Queue::offer_work() noexcept {
+  if (jobs_ == 0 || !turn_is_free()) return;
+  try {
+    call_worker();
+  } catch (const Error& error) {
+    members_.log.warning(error.what());
+  }
 }
 
 void Queue::work() {
   pthread_setname_np(pthread_self(), "brigade-backend");
   Lock lock(mutex_);
   while (!closed_) {
-    if (!waiting_.empty() && turn_is_free()) {
-      run_next(lock, true);
-    } else if (waiting_.empty()) {
+    if (jobs_ == 0 || !turn_is_free()) {
       for_workers_.wait(lock);
+    } else if (next() != line_.end()) {
+      const bool crowded = workers_.size() - dependable_workers_ >= 2;
+      if (!crowded || stays_so(lock, time_before_more_threads)) run(lock, next(), true);
     } else {
-      watch_callbacks(lock);
+      const auto hold = ballot_->is_in_use(started_ + 1) ? later_hold : first_hold;
+      if (line_.front().passed || stays_so(lock, hold)) run(lock, agree_on_next(lock), true);
     }
   }
 }
 
-// Returns when the turn is free, or nothing waits for it.
-void Queue::watch_callbacks(Lock& lock) {
-  const auto moved_on = [&] { return waiting_.empty() || turn_is_free(); };
-  std::optional<std::chrono::nanoseconds> before;
-  for (int asleep = 0; asleep < looks;) {
-    if (for_workers_.wait_for(lock, look_period, moved_on)) return;
-    const auto now = callback_clock_ ? std::optional(time_on(*callback_clock_)) : std::nullopt;
-    asleep = now && now == before ? asleep + 1 : 0;
-    before = now;
+// Whether for that long no job starts, and the next one stays held up or not as it is.
+bool Queue::stays_so(Lock& lock, Clock::duration time) {
+  const auto state = [&] { return std::tuple(started_, turn_, next() == line_.end()); };
+  return !for_workers_.wait_for(lock, time, [&, before = state()] { return state() != before; });
+}
+
+// It takes the turn, so that nothing starts between this rank's offer and the choice.
+Queue::Line::iterator Queue::agree_on_next(Lock& lock) {
+  turn_ = std::this_thread::get_id();
+  const Position position = started_ + 1;
+  Line::iterator agreed;
+  const auto is_agreed = [&] {
+    Lock inner(mutex_);
+    Ballot::Offer offer{{}, next() == line_.end()};
+    for (const auto entry : candidates()) offer.origins.push_back(entry->origin());
+    const auto choice = call_unlocked(inner, [&] { return ballot_->poll(position, offer); });
+    if (!choice && ballot_->has_offered(position)) return false;
+    agreed = next();
+    for (const auto entry : candidates()) {
+      if (entry->origin() == choice) agreed = entry;
+    }
+    return agreed != line_.end();
+  };
+  const auto lateness = [&] {
+    return cat(members_.describe(members_.rank), " holds the next collective of group \"",
+               members_.name, "\" for a future's callback, but that did not return, and the other ",
+               "ranks did not come to a collective that this rank has");
+  };
+  try {
+    const auto patience = members_.patience.checking(members_.watch_for_deaths(
+        cat(members_.describe(members_.rank), " is in a collective of group \"", members_.name,
+            "\", but ")));
+    call_unlocked(lock, [&] { wait_until(is_agreed, lateness, patience, fault_); });
+    return agreed;
+  } catch (const std::exception&) {
+    fault_.set(std::current_exception());
+    return next();
   }
-  members_.log.info("a callback of a future of group \"", members_.name, "\" is waiting. From now ",
-                    "on, that group's operations start without waiting for callbacks.");
-  waits_for_callbacks_ = false;
-  pass_turn();
 }
 
 }  // namespace brigade::backend

@@ -3,30 +3,38 @@
 // They run one at a time, on whichever thread holds the turn. A caller that waits takes the turn
 // itself where it can, so a synchronous operation involves no other thread. Workers run the rest.
 //
-// The callbacks of an operation's future run before the turn passes on, and an operation that they
-// issue runs at once, ahead of the queue. So the order is the same on every rank, whether a
-// callback was attached before the end or after it. PowerSGD depends on that: without it, one
-// bucket's second allreduce would race the next bucket's first.
+// A future's callback runs at once on a rank where the operation has ended, and later, on a worker,
+// where it has not. So a callback reserves a place in the line as it is attached, and what it
+// issues goes there. The line is then the same on every rank: that of a program whose callbacks all
+// ran at once. PowerSGD depends on that, or one bucket's second allreduce would race the next one's
+// first.
 //
-// A callback may also wait for something later in the queue, which nothing can foresee. Once one is
-// seen asleep with operations held behind it, the queue stops waiting for callbacks for good.
+// What is behind a place is held up until its callback returns. But the callback may be waiting for
+// just that, and it then looks like a slow one. So a rank never passes a place on its own: it runs
+// what another rank has started, or what all ranks agree on (ballot.h).
 #pragma once
 
+#include <unistd.h>
+
 #include <condition_variable>
-#include <ctime>
-#include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
 #include "core/membership.h"
+#include "torch/backend/ballot.h"
 
 namespace brigade::backend {
 
 class Queue : public std::enable_shared_from_this<Queue> {
+  struct Entry;
+  using Line = std::list<Entry>;
+
  public:
   // Neither may throw. An operation returns the callbacks that its end sets off, if there are any.
   using Callbacks = std::function<void()>;
@@ -34,47 +42,102 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   struct Job {
     Operation operation;
+    Origin origin = 0;
+    Position position = 0;
     std::thread::id runner{};
     bool ended = false;  // its callbacks too
   };
 
-  explicit Queue(Membership members) : members_(std::move(members)) {}
+  // A place at the end of the line, or of the place that this thread is in, for a callback of that
+  // job's future. A `joint` future waits for other jobs too.
+  class Place {
+   public:
+    Place(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint);
+    Place(const Place&) = delete;
+    Place& operator=(const Place&) = delete;
+    ~Place();
+
+   private:
+    friend class Queue;
+    std::shared_ptr<Queue> queue_;
+    Line::iterator entry_;
+  };
+  using Places = std::span<const std::unique_ptr<Place>>;
+
+  // While it lives, what this thread gives to the queues of these places goes there.
+  class InPlaces {
+   public:
+    explicit InPlaces(Places places);
+    InPlaces(const InPlaces&) = delete;
+    InPlaces& operator=(const InPlaces&) = delete;
+    ~InPlaces();
+
+   private:
+    Places outer_;
+  };
+
+  // The `board` is the same for all members, and is used only if a wait is long.
+  Queue(Membership members, std::unique_ptr<trace::Noticeboard> board);
 
   // If the caller `waits` next, the operation may have run by the time this returns.
   std::shared_ptr<Job> submit(Operation operation, bool waits);
-  // False if the deadline came first. Without one, the operations' own deadlines bound the wait.
-  bool wait(const std::shared_ptr<Job>& job, std::optional<Clock::time_point> deadline = {});
+  // False if the timeout came first. Without one, the operations' own deadlines bound the wait.
+  bool wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration> timeout = {});
+  // For an operation to call every 50 ms while it waits for its peers.
+  void still_waiting();
+  // The group is broken. Nothing is held up from now on, and operations must throw the fault.
+  void abort(std::exception_ptr error);
+  const Fault& fault() const { return fault_; }
   // Waits for every job, and ends the workers. They keep the queue alive until then.
   void close();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // A job, or the end of a place for a callback of that job.
+  struct Entry {
+    enum class Kind : std::uint8_t { job, place, joint_place };
+    std::shared_ptr<Job> job;
+    Kind kind = Kind::job;
+    bool passed = false;  // a place that a job has gone past
+
+    Origin origin() const;
+  };
+
   bool has_turn() const { return turn_ == std::this_thread::get_id(); }
   bool turn_is_free() const { return turn_ == std::thread::id(); }
-  void pass_turn();
-  void run(Lock& lock, Job& job, bool as_worker);
-  void run_next(Lock& lock, bool as_worker);
-  void run_nested(Lock& lock, Job& job);
-  void doze(Lock& lock, Clock::time_point until);
+  Line::iterator insertion_point();
+  Line::iterator next();
+  std::vector<Line::iterator> candidates();
+  void run(Lock& lock, Line::iterator entry, bool as_worker);
+  void doze(Lock& lock, Clock::duration limit);
   void call_worker();
+  void offer_work() noexcept;
   void work();
-  void watch_callbacks(Lock& lock);
+  bool stays_so(Lock& lock, Clock::duration time);
+  Line::iterator agree_on_next(Lock& lock);
 
   const Membership members_;
+  const pid_t process_ = getpid();
+  Fault fault_;
   std::mutex mutex_;
   std::condition_variable for_workers_;
   std::condition_variable for_waiters_;
 
-  std::deque<std::shared_ptr<Job>> waiting_;
+  Line line_;
+  std::size_t jobs_ = 0;                  // in the line
   std::vector<std::thread::id> runners_;  // of the jobs that have begun and not ended
   std::thread::id turn_;
-  std::optional<clockid_t> callback_clock_;  // the holder's CPU time, while it is in callbacks
-  bool waits_for_callbacks_ = true;
   bool closed_ = false;
 
+  // Only the holder of the turn changes these.
+  std::unique_ptr<Ballot> ballot_;
+  Position started_ = 0;
+  Origin running_ = 0;
+  std::uint64_t looks_ = 0;  // that the running operation has taken while it waited
+
   std::vector<std::thread> workers_;
-  int dependable_workers_ = 0;  // those that are not in callbacks
+  std::size_t dependable_workers_ = 0;  // those that are not in callbacks
 };
 
 }  // namespace brigade::backend

@@ -41,7 +41,9 @@ void QueuedWork::start(std::shared_ptr<Queue> queue, std::function<void()> run, 
   auto operation = [self = c10::intrusive_ptr<QueuedWork>::reclaim_copy(this),
                     run = std::move(run)]() mutable {
     try {
-      std::exchange(run, nullptr)();
+      const auto own = std::exchange(run, nullptr);
+      self->queue_->fault().check();
+      own();
     } catch (const std::exception&) {
       return self->end(std::current_exception());
     }
@@ -51,6 +53,10 @@ void QueuedWork::start(std::shared_ptr<Queue> queue, std::function<void()> run, 
 }
 
 Queue::Callbacks QueuedWork::end(std::exception_ptr error) {
+  if (error &&
+      (is_a<PeerError>(error) || is_a<TimeoutError>(error) || is_a<MismatchError>(error))) {
+    queue_->abort(error);
+  }
   finish(std::move(error));
   const std::lock_guard lock(mutex_);
   if (!future_) return nullptr;
@@ -83,9 +89,8 @@ c10::intrusive_ptr<c10::ivalue::Future> QueuedWork::getFuture() {
 
 bool QueuedWork::wait(std::chrono::milliseconds timeout) {
   require_process(process_);
-  const auto deadline = timeout > kNoTimeout ? std::optional(Clock::now() + timeout) : std::nullopt;
   const WithoutGil released;
-  if (!queue_->wait(job_, deadline)) {
+  if (!queue_->wait(job_, timeout > kNoTimeout ? std::optional(timeout) : std::nullopt)) {
     throw TimeoutError(cat(name_, " #", sequence_, " has not finished within ",
                            describe_seconds(timeout), ". It is still under way."));
   }
@@ -95,17 +100,18 @@ bool QueuedWork::wait(std::chrono::milliseconds timeout) {
 }
 
 DelegatedWork::DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                             std::vector<Staging> stagings, Tensors outputs, std::string gloo_place,
+                             std::vector<Staging> stagings, Tensors outputs,
                              std::unique_ptr<Messages::Message> message)
     : Work(rank, type),
       parts_(without_nulls(std::move(parts))),
       outputs_(std::move(outputs)),
-      gloo_place_(std::move(gloo_place)),
+      is_message_(message != nullptr),
       stagings_(std::move(stagings)),
       message_(std::move(message)) {}
 
 bool DelegatedWork::isCompleted() {
   if (Work::isCompleted()) return true;
+  if (is_message_) return false;
   const auto completed = [](const WorkPtr& part) { return part->isCompleted(); };
   return std::all_of(parts_.begin(), parts_.end(), completed) && wait(kNoTimeout);
 }
@@ -116,22 +122,30 @@ bool DelegatedWork::wait(std::chrono::milliseconds timeout) {
   const std::lock_guard lock(waiting_);
   // A second wait on Gloo's receive would be for a second message.
   if (!Work::isCompleted()) {
-    try {
-      if (message_) message_->await();
-      for (const auto& part : parts_) {
-        if (!part->wait(timeout)) return false;
-      }
-      for (auto& staging : stagings_) staging.copy_back();
-      if (message_) message_->complete(*this);
-      finish();
-    } catch (const std::exception& error) {
-      if (!message_) throw;
-      finish(message_->fail(gloo_place_, error.what()));
+    if (is_message_) {
+      wait_for_message(timeout);
+    } else if (!std::ranges::all_of(parts_,
+                                    [&](const auto& part) { return part->wait(timeout); })) {
+      return false;
     }
-    message_.reset();
+    for (auto& staging : stagings_) staging.copy_back();
+    finish();
   }
   if (const auto error = exception()) std::rethrow_exception(error);
   return true;
+}
+
+void DelegatedWork::wait_for_message(std::chrono::milliseconds timeout) {
+  const auto message = std::move(message_);
+  try {
+    message->wait(parts_.front(), timeout);
+  } catch (const Error&) {
+    finish(std::current_exception());
+    throw;
+  } catch (const std::exception& error) {  // Ctrl-C, which Python can raise only once
+    finish(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+    throw;
+  }
 }
 
 void DelegatedWork::abort() {

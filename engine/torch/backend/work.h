@@ -14,6 +14,8 @@ namespace brigade::backend {
 // Throws in a forked child of `owner`, which has none of its threads and is no rank.
 void require_process(pid_t owner);
 
+struct Family;
+
 // A collective on host tensors.
 class QueuedWork final : public c10d::Work {
  public:
@@ -26,6 +28,10 @@ class QueuedWork final : public c10d::Work {
   Tensors result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   std::uint64_t getSequencenumber() const override { return sequence_; }
+
+  const std::shared_ptr<Queue>& queue() const { return queue_; }
+  const std::shared_ptr<Queue::Job>& job() const { return job_; }
+  std::shared_ptr<Family> family;  // of the futures that Python has asked for
 
  private:
   Queue::Callbacks end(std::exception_ptr error);
@@ -43,10 +49,9 @@ class QueuedWork final : public c10d::Work {
 // Work that Gloo or NCCL has under way, and whose results reach strided outputs in wait().
 class DelegatedWork final : public c10d::Work {
  public:
-  // With a `message`, and Gloo::place() for `gloo_place`, a failure becomes a TimeoutError or a
-  // PeerError.
+  // With a `message`, the one part is Gloo's send or receive.
   DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                std::vector<Staging> stagings, Tensors outputs, std::string gloo_place = {},
+                std::vector<Staging> stagings, Tensors outputs,
                 std::unique_ptr<Messages::Message> message = {});
 
   bool isCompleted() override;
@@ -58,9 +63,11 @@ class DelegatedWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
+  void wait_for_message(std::chrono::milliseconds timeout);
+
   const std::vector<WorkPtr> parts_;
   const Tensors outputs_;
-  const std::string gloo_place_;
+  const bool is_message_;
   const pid_t process_ = getpid();
   std::mutex waiting_;
   std::vector<Staging> stagings_;

@@ -6,13 +6,13 @@
 
 #include <utility>
 
+#include "core/thread.h"
+
 namespace brigade::ddp {
 namespace {
 
 constexpr int fan_out = 8;
 constexpr std::int64_t announcement = -1;  // as a message's kind
-// The thread may be idle for as long as the script likes. Whoever needs it has a deadline.
-constexpr std::chrono::years unlimited{10};
 
 int parent_of(int rank) { return (rank - 1) / fan_out; }
 
@@ -31,7 +31,7 @@ Mailbox::Mailbox(const TorchStore& store, const Membership& members)
     if (parent_of(rank) == members_.rank) children_.push_back(rank);
   }
   if (members_.rank != 0) lane_.emplace(members_, "buffers", 0, members_.rank);
-  thread_ = std::thread([this] { relay(); });
+  thread_ = start_thread("the buffers", [this] { relay(); });
 }
 
 Mailbox::~Mailbox() {
@@ -205,7 +205,8 @@ bool Mailbox::finish(const c10::intrusive_ptr<c10d::Work>& work) {
     if (closing_) return false;
     awaited_ = work;
   }
-  return work->wait(unlimited);
+  // The thread may be idle for as long as the script likes. Whoever needs it has a deadline.
+  return work->wait(gloo_timeout);
 }
 
 }  // namespace brigade::ddp

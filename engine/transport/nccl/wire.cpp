@@ -16,6 +16,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/thread.h"
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"
 #include "trace/errand.h"
@@ -47,7 +48,8 @@ class NcclWire final : public Wire {
     call("start", [&] {
       return nccl_.init_rank_config(&communicator_, members_.size(), id, members_.rank, &config);
     });
-    watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+    watchdog_ = start_thread<std::jthread>("watching NCCL",
+                                           [this](const std::stop_token& stop) { watch(stop); });
   }
 
   ~NcclWire() override {

@@ -32,7 +32,7 @@ struct SocketAddress {
   socklen_t size = sizeof(sockaddr_un);
 };
 
-// A datagram of one byte, with room for a descriptor and the sender's credentials.
+// A datagram of one byte, with room for a segment's descriptors and the sender's credentials.
 struct Message {
   explicit Message(SocketAddress& peer) {
     header.msg_name = peer.get();
@@ -45,7 +45,8 @@ struct Message {
 
   char byte = 0;
   iovec part{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int)) + CMSG_SPACE(sizeof(ucred))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(Segment::most_files * sizeof(int)) +
+                                        CMSG_SPACE(sizeof(ucred))> control{};
   msghdr header{};
 };
 
@@ -80,8 +81,7 @@ void Courier::meet(Membership members, std::vector<std::string> addresses) {
   }
 }
 
-std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Descriptor& mine,
-                                                          std::size_t bytes) {
+std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Segment& mine, std::size_t bytes) {
   std::vector<std::shared_ptr<std::byte>> views(members_.size());
   const auto missing = [&] {
     std::vector<int> ranks;
@@ -109,16 +109,18 @@ std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Descriptor& mine
   return views;
 }
 
-bool Courier::send(int rank, const Descriptor& segment) {
+bool Courier::send(int rank, const Segment& segment) {
   SocketAddress peer(addresses_[rank]);
   Message message(peer);
-  message.header.msg_controllen = CMSG_SPACE(sizeof(int));
+  std::vector<int> numbers;
+  for (const Descriptor& file : segment.files) numbers.push_back(file.get());
+  const std::size_t bytes = numbers.size() * sizeof(int);
+  message.header.msg_controllen = CMSG_SPACE(bytes);
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof(int));
-  const int number = segment.get();
-  std::memcpy(CMSG_DATA(rights), &number, sizeof number);
+  rights->cmsg_len = CMSG_LEN(bytes);
+  std::memcpy(CMSG_DATA(rights), numbers.data(), bytes);
 
   if (sendmsg(socket_.get(), &message.header, MSG_NOSIGNAL) >= 0) return true;
   if (errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS) return false;
@@ -132,7 +134,7 @@ bool Courier::receive(std::span<std::shared_ptr<std::byte>> views, std::size_t b
   if (recvmsg(socket_.get(), &message.header, MSG_CMSG_CLOEXEC) < 0) return false;
   sender.size = message.header.msg_namelen;
 
-  std::vector<Descriptor> segments;
+  std::vector<Descriptor> files;
   ucred credentials{0, static_cast<uid_t>(-1), 0};
   for (cmsghdr* part = CMSG_FIRSTHDR(&message.header); part != nullptr;
        part = CMSG_NXTHDR(&message.header, part)) {
@@ -141,7 +143,7 @@ bool Courier::receive(std::span<std::shared_ptr<std::byte>> views, std::size_t b
     } else if (part->cmsg_type == SCM_RIGHTS) {
       std::vector<int> numbers((part->cmsg_len - CMSG_LEN(0)) / sizeof(int));
       std::memcpy(numbers.data(), CMSG_DATA(part), numbers.size() * sizeof(int));
-      for (const int number : numbers) segments.emplace_back(number);
+      for (const int number : numbers) files.emplace_back(number);
     }
   }
 
@@ -151,11 +153,11 @@ bool Courier::receive(std::span<std::shared_ptr<std::byte>> views, std::size_t b
   if (credentials.uid != getuid()) {
     throw Error(cat(members_.describe(rank), " runs as another user, so memory is not shared"));
   }
-  if (segments.empty()) {
+  if (files.empty() || (message.header.msg_flags & MSG_CTRUNC) != 0) {
     throw Error(cat(members_.describe(members_.rank),
                     " is out of file descriptors. Raise the limit with `ulimit -n`."));
   }
-  views[rank] = map_segment(segments.front(), bytes);
+  views[rank] = map_segment(Segment(std::move(files)), bytes);
   return true;
 }
 

@@ -23,10 +23,10 @@ class Courier {
 
   // Sends `mine` to every peer, and maps the `bytes` that each of them sends. This rank's own entry
   // is null. Collective, and the ranks must meet in some other way between two exchanges.
-  std::vector<std::shared_ptr<std::byte>> exchange(const Descriptor& mine, std::size_t bytes);
+  std::vector<std::shared_ptr<std::byte>> exchange(const Segment& mine, std::size_t bytes);
 
  private:
-  bool send(int rank, const Descriptor& segment);
+  bool send(int rank, const Segment& segment);
   bool receive(std::span<std::shared_ptr<std::byte>> views, std::size_t bytes);
 
   Membership members_;

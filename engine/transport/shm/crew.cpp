@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "core/thread.h"
+
 namespace brigade::shm {
 
 Crew::~Crew() {
@@ -17,7 +19,9 @@ Crew::~Crew() {
 void Crew::for_each(std::size_t first, std::size_t end,
                     const std::function<void(std::size_t)>& work) {
   if (end - first == 1) return work(first);
-  while (threads_.size() + 1 < size_) threads_.emplace_back([this] { serve(); });
+  while (threads_.size() + 1 < size_) {
+    threads_.push_back(start_thread("reducing (BRIGADE_THREADS)", [this] { serve(); }));
+  }
   std::unique_lock lock(mutex_);
   work_ = &work;
   next_ = first;

@@ -18,6 +18,8 @@ namespace {
 
 // The pass waits for memory, whose bandwidth a few cores of each rank use up.
 constexpr int most_threads_unasked = 4;
+// With smaller files a segment would not hold a gigabyte, so a network serves better.
+constexpr std::size_t least_file_bytes = 4 << 20;
 
 cpu_set_t mask_of(const Greeting& greeting) {
   cpu_set_t result{};
@@ -85,7 +87,7 @@ std::string share_memory(Group& group, const Placement& placement, Node& node,
   const std::size_t stage_bytes =
       std::max(group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
   const std::size_t bytes = Pipeline::board_bytes(stage_bytes);
-  Descriptor segment;
+  Segment segment;
   trouble = try_together(group, trouble, [&] {
     segment = create_segment(bytes);
     node.courier->meet(members, addresses);
@@ -124,6 +126,11 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
   } catch (const Error& error) {
     trouble = error.what();
   }
+  if (choice == TransportChoice::automatic && (group.connect_gloo || group.connect_mpi) &&
+      file_size_limit() < least_file_bytes) {
+    trouble = cat("`ulimit -f` allows files of only ", describe_bytes(file_size_limit()),
+                  ", and shared memory needs ", describe_bytes(least_file_bytes));
+  }
 
   const Greeting mine = greeting(group, node->courier.get());
   const Placement placement = Placement::decode(group.rendezvous->consult(
@@ -137,8 +144,10 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
 
   node->threads = group.environment.threads.value_or(
       std::clamp(spare_cores(group, mine, placement.greetings), 0, most_threads_unasked));
+  const bool was_able = trouble.empty();
   trouble = share_memory(group, placement, *node, trouble);
   if (!trouble.empty()) {
+    if (was_able) group.members.suspect_death();
     report(group, trouble);
     return nullptr;
   }

@@ -6,6 +6,7 @@
 #include <future>
 #include <utility>
 
+#include "core/thread.h"
 #include "transport/shm/board.h"
 
 namespace brigade::shm {
@@ -98,7 +99,7 @@ Pipeline::Pipeline(Membership members, std::uint64_t channel,
       crew_(threads) {
   std::promise<void> arrival;
   auto arrived = arrival.get_future();
-  helper_ = std::thread([this, arrival = std::move(arrival)]() mutable {
+  helper_ = start_thread("shared memory", [this, arrival = std::move(arrival)]() mutable {
     pthread_setname_np(pthread_self(), "brigade-shm");
     Board& mine = board(members_.rank);
     mine.arrive();

@@ -14,6 +14,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "core/system.h"
 #include "core/text.h"
 
 namespace brigade::shm {
@@ -33,6 +34,29 @@ std::byte* map(int flags, int descriptor, ByteRange range) {
   return static_cast<std::byte*>(data);
 }
 
+std::byte* map_shared(const Segment& segment, ByteRange range) {
+  void* data = segment.map(nullptr, MAP_SHARED, range);
+  if (data == MAP_FAILED) fail("map", range.size, errno);
+  return static_cast<std::byte*>(data);
+}
+
+// `whole` is the size of its segment.
+Descriptor create_file(std::size_t bytes, std::size_t whole) {
+  Descriptor file(memfd_create("brigade", MFD_CLOEXEC));
+  if (file.get() < 0) fail("create", whole, errno);
+  fchmod(file.get(), S_IRUSR | S_IWUSR);
+  // A signal undoes the call that it interrupts, so each call is kept short.
+  constexpr std::size_t stride = 2 << 20;
+  for (std::size_t done = 0; done < bytes;) {
+    const std::size_t size = std::min(stride, bytes - done);
+    const int error =
+        posix_fallocate(file.get(), static_cast<off_t>(done), static_cast<off_t>(size));
+    if (error == 0) done += size;
+    if (error != 0 && error != EINTR) fail("reserve", whole, error);
+  }
+  return file;
+}
+
 }  // namespace
 
 Descriptor::~Descriptor() {
@@ -44,7 +68,32 @@ std::size_t round_up_to_pages(std::size_t bytes) {
   return std::max<std::size_t>((bytes + page - 1) / page, 1) * page;
 }
 
-Descriptor create_segment(std::size_t bytes) {
+Segment::Segment(std::vector<Descriptor> files) : files(std::move(files)) {
+  struct stat first {};
+  if (!this->files.empty()) fstat(this->files.front().get(), &first);
+  file_bytes = first.st_size;
+}
+
+void* Segment::map(void* address, int flags, ByteRange range) const noexcept {
+  const int fixed = address != nullptr ? MAP_FIXED : 0;
+  if (files.size() == 1) {
+    return mmap(address, range.size, read_write, flags | fixed, files.front().get(),
+                static_cast<off_t>(range.offset));
+  }
+  void* whole = mmap(address, range.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | fixed, -1, 0);
+  for (std::size_t done = 0; done < range.size && whole != MAP_FAILED;) {
+    const std::size_t at = range.offset + done;
+    const std::size_t size = std::min(range.size - done, file_bytes - at % file_bytes);
+    if (mmap(static_cast<std::byte*>(whole) + done, size, read_write, flags | MAP_FIXED,
+             files[at / file_bytes].get(), static_cast<off_t>(at % file_bytes)) == MAP_FAILED) {
+      munmap(std::exchange(whole, MAP_FAILED), range.size);
+    }
+    done += size;
+  }
+  return whole;
+}
+
+Segment create_segment(std::size_t bytes) {
   // The kernel would try, and kill some process on the way.
   struct sysinfo machine {};
   sysinfo(&machine);
@@ -52,24 +101,24 @@ Descriptor create_segment(std::size_t bytes) {
     fail("reserve", bytes, ENOMEM);
   }
 
-  Descriptor segment(memfd_create("brigade", MFD_CLOEXEC));
-  if (segment.get() < 0) fail("create", bytes, errno);
-  fchmod(segment.get(), S_IRUSR | S_IWUSR);
-  // A signal undoes the call that it interrupts, so each call is kept short.
-  constexpr std::size_t stride = 2 << 20;
-  for (std::size_t done = 0; done < bytes;) {
-    const std::size_t size = std::min(stride, bytes - done);
-    const int error =
-        posix_fallocate(segment.get(), static_cast<off_t>(done), static_cast<off_t>(size));
-    if (error == 0) done += size;
-    if (error != 0 && error != EINTR) fail("reserve", bytes, error);
+  const std::size_t page = round_up_to_pages(1);
+  const std::size_t file_bytes =
+      std::min(round_up_to_pages(bytes), file_size_limit() / page * page);
+  if (file_bytes == 0 || file_bytes * Segment::most_files < bytes) {
+    throw Error(cat("cannot reserve ", describe_bytes(bytes), " of shared memory, as `ulimit -f` ",
+                    "allows files of only ", describe_bytes(file_size_limit()), ". Raise it to ",
+                    describe_bytes(round_up_to_pages(bytes / Segment::most_files + 1)),
+                    " or more"));
   }
-  return segment;
+  std::vector<Descriptor> files;
+  for (std::size_t done = 0; files.empty() || done < bytes; done += file_bytes) {
+    files.push_back(create_file(std::min(file_bytes, bytes - done), bytes));
+  }
+  return Segment(std::move(files));
 }
 
-std::shared_ptr<std::byte> map_segment(const Descriptor& segment, std::size_t bytes) {
-  return {map(MAP_SHARED, segment.get(), {0, bytes}),
-          [bytes](std::byte* data) { munmap(data, bytes); }};
+std::shared_ptr<std::byte> map_segment(const Segment& segment, std::size_t bytes) {
+  return {map_shared(segment, {0, bytes}), [bytes](std::byte* data) { munmap(data, bytes); }};
 }
 
 // The views that are still tied to a segment. Fork handlers take no argument, so this is global.
@@ -80,25 +129,24 @@ struct UserView::Registry {
 
 UserView::Registry& UserView::registry() {
   static Registry* const instance = [] {  // never destroyed, as tensors may outlive static objects
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] {
-                     for (const UserView* view : registry().views) {
-                       if (mmap(view->data_, view->range_.size, read_write, MAP_PRIVATE | MAP_FIXED,
-                                view->segment_->get(),
-                                static_cast<off_t>(view->range_.offset)) == MAP_FAILED) {
-                         munmap(view->data_, view->range_.size);  // better a crash than corruption
-                       }
-                     }
-                     registry().views.clear();
-                     registry().mutex.unlock();
-                   });
+    pthread_atfork(
+        [] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+        [] {
+          for (const UserView* view : registry().views) {
+            if (view->segment_->map(view->data_, MAP_PRIVATE, view->range_) == MAP_FAILED) {
+              munmap(view->data_, view->range_.size);  // better a crash than corruption
+            }
+          }
+          registry().views.clear();
+          registry().mutex.unlock();
+        });
     return new Registry;
   }();
   return *instance;
 }
 
-UserView::UserView(std::shared_ptr<Descriptor> segment, ByteRange range)
-    : segment_(std::move(segment)), range_(range), data_(map(MAP_SHARED, segment_->get(), range)) {
+UserView::UserView(std::shared_ptr<Segment> segment, ByteRange range)
+    : segment_(std::move(segment)), range_(range), data_(map_shared(*segment_, range)) {
   const std::lock_guard lock(registry().mutex);
   registry().views.insert(this);
 }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "transport/transport.h"
 
@@ -28,18 +29,30 @@ class Descriptor {
 
 std::size_t round_up_to_pages(std::size_t bytes);
 
+// One file, or several of equal size in a row, since `ulimit -f` limits files in memory too.
+struct Segment {
+  static constexpr std::size_t most_files = 250;  // that one message can carry
+
+  explicit Segment(std::vector<Descriptor> files = {});
+  // Like mmap for reading and writing: at `address` unless that is null, and MAP_FAILED on failure.
+  void* map(void* address, int flags, ByteRange range) const noexcept;
+
+  std::vector<Descriptor> files;
+  std::size_t file_bytes = 0;  // the last may be shorter
+};
+
 // Zeroed memory, reserved now and by this thread: a shortage is an error here rather than a SIGBUS
 // later, and the pages are local to this rank's NUMA node.
-Descriptor create_segment(std::size_t bytes);
+Segment create_segment(std::size_t bytes);
 
 // A view for the engine's own use.
-std::shared_ptr<std::byte> map_segment(const Descriptor& segment, std::size_t bytes);
+std::shared_ptr<std::byte> map_segment(const Segment& segment, std::size_t bytes);
 
 // A view of whole pages that the user's tensors will point into. In a forked child it becomes
 // copy-on-write, so the child can read gradients and cannot spoil its parent's.
 class UserView {
  public:
-  UserView(std::shared_ptr<Descriptor> segment, ByteRange range);
+  UserView(std::shared_ptr<Segment> segment, ByteRange range);
   UserView(const UserView&) = delete;
   UserView& operator=(const UserView&) = delete;
   ~UserView();
@@ -53,7 +66,7 @@ class UserView {
   struct Registry;
   static Registry& registry();
 
-  std::shared_ptr<Descriptor> segment_;  // null once detached
+  std::shared_ptr<Segment> segment_;  // null once detached
   ByteRange range_;
   std::byte* data_;
 };

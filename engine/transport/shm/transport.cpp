@@ -13,7 +13,7 @@ namespace {
 
 // One segment for each rank holds all the buckets of a plan.
 struct Segments {
-  std::shared_ptr<Descriptor> own;
+  std::shared_ptr<Segment> own;
   std::vector<std::shared_ptr<std::byte>> peers;  // null at this rank
 };
 
@@ -89,7 +89,7 @@ class ShmTransport final : public Transport {
 
     try {
       auto segments = std::make_shared<Segments>();
-      segments->own = std::make_shared<Descriptor>(create_segment(bytes));
+      segments->own = std::make_shared<Segment>(create_segment(bytes));
       // The courier needs the ranks to meet between exchanges, and a dead or failed peer shows
       // here.
       run(barrier(), Driver::caller)->synchronize();

@@ -34,7 +34,9 @@ class Plan:
     def __repr__(self) -> str:
         lines = [f"{'bucket':>6} {'tensors':>7} {'elements':>13}  first and last"]
         for index, bucket in enumerate(json.loads(self._json)["buckets"]):
-            names = " .. ".join(dict.fromkeys(tensor["name"] for tensor in bucket[:1] + bucket[-1:]))
+            names = " .. ".join(
+                dict.fromkeys(tensor["name"] for tensor in bucket[:1] + bucket[-1:])
+            )
             elements = sum(tensor["elements"] for tensor in bucket)
             lines.append(f"{index:6} {len(bucket):7} {elements:13,}  {names}")
         if found := self.estimate:

@@ -224,9 +224,7 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
     for name, parameter in parameters.items():
         # Given a device_mesh, torch would put new local parameters in their place at every forward.
         if hasattr(parameter, "device_mesh"):
-            refuse(
-                f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend"
-            )
+            refuse(f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend")
     if not any(p.requires_grad for p in parameters.values()):
         raise UsageError(
             f"{type(module).__name__} has no trainable parameter, so there is nothing to average. "
