@@ -207,6 +207,8 @@ class Net(nn.Module):
         match word.split(":"):
             case ["checkpoint" | "reentrant" as how, name]:
                 options = {"use_reentrant": how == "reentrant", "preserve_rng_state": False}
+                # torch stops early by an exception, which TorchScript turns into an error.
+                options["early_stop"] = not isinstance(self.layers[name], torch.jit.ScriptModule)
                 return checkpoint(self.layers[name], x, blind, **options).tanh()
             case ["pause", rank]:
                 job.pause(int(rank))
