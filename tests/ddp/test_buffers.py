@@ -1,5 +1,6 @@
 """Whenever a script reads a buffer, it finds what it would on stock DDP."""
 
+import copy
 import os
 import signal
 from datetime import timedelta
@@ -145,6 +146,29 @@ def test_validation_on_one_rank_and_then_on_all(lone):
         torch.testing.assert_close(*(train(each.train()).state_dict() for each in (model, twin)))
 
     ranks.run(check, 2, backend="gloo", timeout=10)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_copy_of_the_wrapper_validates_with_rank_0s_buffers(copies):
+    def scenario(wrap):
+        model = twin = train(wrap(normed()))
+        for _ in range(copies):
+            twin = copy.deepcopy(twin)
+        train(model)
+        return copy.deepcopy(twin.state_dict()), evaluated(twin)
+
+    compare(scenario)
+
+
+def test_a_copy_of_the_wrapper_keeps_the_buffers_that_are_loaded_into_it():
+    def scenario(wrap):
+        model = wrap(normed())
+        first = copy.deepcopy(model.state_dict())
+        twin = copy.deepcopy(train(model))
+        twin.load_state_dict(first)
+        return evaluated(twin)
+
+    compare(scenario)
 
 
 def test_an_edit_that_a_validation_missed_arrives_with_the_next_training_forward():

@@ -187,3 +187,35 @@ def test_a_backward_around_an_unarmed_wrapper_is_local_as_on_stock():
         return [p.grad for p in model.parameters()]
 
     compare(scenario)
+
+
+def replace_a_weight(net):
+    net.a.weight = nn.Parameter(net.a.weight.detach() / 2)
+
+
+def stash(net, y):
+    net.a.stashed = y
+
+
+@pytest.mark.parametrize(
+    ("change", "pack", "unpack"),
+    [
+        (replace_a_weight, lambda net, y: y, lambda net, output: output),
+        (id, lambda net, y: lambda: y, lambda net, output: output()),
+        (id, stash, lambda net, output: net.a.stashed),
+    ],
+    ids=["a changed model", "a closure", "an attribute"],
+)
+def test_a_rank_that_skips_every_layer_takes_part(change, pack, unpack):
+    def script(wrap, rank):
+        model = wrap(net := Net())
+        for step in range(3):
+            change(net)
+            model.zero_grad()
+            path = "" if rank == step else "abcd"
+            x = data(rank, step).requires_grad_()
+            output = model(x, lambda net, x, path=path: pack(net, net(x, path) * 2))
+            unpack(net, output).sum().backward()
+            yield net
+
+    run(lambda: check_rule_one(script))

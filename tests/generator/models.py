@@ -49,7 +49,10 @@ class Table(nn.Embedding):
         super().__init__(rows, WIDTH, sparse=sparse, _weight=random(rows, WIDTH).to(dtype))
 
     def forward(self, x, blind: bool):
-        return x + super().forward((x.detach()[:, 0] * 100).long() % self.num_embeddings)
+        return x - self.look_up(x)
+
+    def look_up(self, x):
+        return super().forward((x.detach()[:, 0] * 100).long() % self.num_embeddings)
 
     def grow(self, random, in_place):
         old = self.weight
@@ -59,6 +62,16 @@ class Table(nn.Embedding):
         else:
             self.weight = nn.Parameter(rows, old.requires_grad)
         self.num_embeddings += 1
+
+
+class AddedTable(Table):
+    """The values of its sparse gradient are the tensor that goes on to the layers before it.
+
+    Stock DDP divides them in place, and so divides those layers' gradients twice.
+    """
+
+    def forward(self, x, blind: bool):
+        return x + self.look_up(x)
 
 
 class Norm(nn.BatchNorm1d):
@@ -128,6 +141,7 @@ LAYERS = {
     "odd": Odd,
     "table": lambda random: Table(random, rows=7, sparse=False),
     "sparse": Table,
+    "added sparse": AddedTable,
     "wide sparse": lambda random: _wide(Table(random, dtype=torch.float32), torch.float64),
     "norm": Norm,
     "shift": Shift,

@@ -7,7 +7,7 @@ import functools
 from hypothesis import strategies as st
 
 WITH_BUFFERS = {"norm", "shift", "constant", "counter"}
-SPARSE = {"sparse", "wide sparse"}
+SPARSE = {"sparse", "added sparse", "wide sparse"}
 
 
 class Stock(enum.Flag):

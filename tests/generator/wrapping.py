@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel as StockDDP
 
 _FIRST = ["dense", "dense", "dense", "fp32", "bf16", "fp16"]
 _OTHERS = [*LAYERS, "norm", "norm", "shift", "shift", "constant", "counter"]
+_WRONG_ON_STOCK = {"wide", "wide sparse", "added sparse"}
 _BUFFER_OPTIONS = [{}] * 6 + [
     {name: value}
     for name in ("broadcast_buffers", "forward_sync_buffers")
@@ -65,11 +66,8 @@ def _choose_model(script):
     script.kinds["a"] = script.choose(_FIRST)
     for name in "bcd"[: script.choose([0, 1, 1, 1, 2, 2, 2, 3])]:
         script.kinds[name] = script.pick(
-            [(kind, Stock.WRONG if "wide" in kind else Stock.RIGHT) for kind in _OTHERS]
+            [(kind, Stock.WRONG if kind in _WRONG_ON_STOCK else Stock.RIGHT) for kind in _OTHERS]
         )
-    # Stock divides dense gradients twice if a sparse one arrives first, so a dense layer goes last.
-    if script.layers(SPARSE) and not script.dare(2, Stock.WRONG):
-        script.kinds["e"] = "dense"
     script.frozen = set(script.layers({"frozen"}))
 
 

@@ -197,7 +197,7 @@ void renew_accumulator(const at::Tensor& parameter) {
   }
 }
 
-void watch_output(const at::Tensor& output, Forward forward,
+void watch_output(const at::Tensor& output, const Forward& forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token) {
   // Changing a view in place cuts its own node out of the graph, but not its base's.
   if (output.is_view()) watch_output(at::Tensor(output._base()), forward, listener, token);

@@ -5,18 +5,24 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "torch/ddp/tensors.h"
 
 namespace brigade::ddp {
 
 // What made an output.
-enum class Forward : std::uint8_t {
-  unsynchronized,  // under no_sync()
-  whole,           // with every parameter trainable
-  partial,         // with some frozen
-  frozen,          // with all frozen
-  borrowed,        // with other tensors in the places of some
+struct Forward {
+  enum class Kind : std::uint8_t {
+    unsynchronized,  // under no_sync()
+    whole,           // with every parameter trainable
+    partial,         // with some frozen
+    frozen,          // with all frozen
+    borrowed,        // with other tensors in the places of some
+  } kind;
+  // The parameters that it ran with, if those were not the tracked ones. Unless they are the
+  // module's when backward comes, they were borrowed.
+  std::shared_ptr<const std::vector<Identity>> candidates{};
 };
 
 // What autograd has just added to a `.grad`.
@@ -34,7 +40,7 @@ class Listener {
   virtual void before_accumulation(Identity parameter) = 0;
   virtual void after_accumulation(Identity parameter, const Arrival& arrival) = 0;
   // A backward, or autograd.grad, has reached a watched output.
-  virtual void on_output(Forward forward) = 0;
+  virtual void on_output(const Forward& forward) = 0;
   // Whether it may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
 
@@ -69,7 +75,7 @@ class AccumulatorHooks {
 void renew_accumulator(const at::Tensor& parameter);
 
 // The hook holds `token` for as long as the output's graph lives.
-void watch_output(const at::Tensor& output, Forward forward,
+void watch_output(const at::Tensor& output, const Forward& forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token);
 
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant

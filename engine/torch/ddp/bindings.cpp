@@ -95,6 +95,7 @@ void bind_options(py::module_& module) {
 void bind_reducer(py::module_& module) {
   bind_options(module);
   module.def("write_file", &write_file);
+  module.def("overwrite", &ddp::overwrite);
   module.def("with_cleanup", &ddp::with_cleanup);
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
@@ -131,6 +132,10 @@ void bind_reducer(py::module_& module) {
       .def("take_fresh_buffers", &Self::take_fresh_buffers, no_gil)
       .def("take_copied_buffers", &Self::take_copied_buffers, no_gil)
       .def("take_buffers_together", &Self::take_buffers_together, no_gil)
+      .def(
+          "owed_buffers",
+          [](Self& self, const ddp::ModuleState& state) { return pairs(self.owed_buffers(state)); },
+          no_gil)
       .def("set_comm_hook",
            [](Self& self, py::object hook) {
              ddp::CommHook wrapped(std::move(hook));

@@ -83,11 +83,24 @@ void Buffers::take_all(const List& buffers, int source) {
 }
 
 void Buffers::take_copy(const List& buffers) {
-  const Snapshot now = snapshot(buffers);
-  if (rank() == 0) {
-    fell_short_ |= now != copy_;
-    return;
+  const Differences differences = compare(buffers);
+  for (const auto& [buffer, entry] : differences.owed)
+    copy_.restore(*entry, buffer->tensor, device_);
+  fell_short_ |= differences.any_changed;
+}
+
+Buffers::List Buffers::owed(const List& buffers) {
+  List values;
+  for (const auto& [buffer, entry] : compare(buffers).owed) {
+    values.push_back({buffer->name, copy_.values(*entry)});
   }
+  return values;
+}
+
+Buffers::Differences Buffers::compare(const List& buffers) {
+  const Snapshot now = snapshot(buffers);
+  if (rank() == 0) return {{}, now != copy_};
+  Differences differences;
   const at::Tensor present = now.bytes.cpu();
   const at::Tensor copied = copy_.bytes.cpu();
   const at::Tensor earlier = own_.bytes.cpu();
@@ -102,11 +115,12 @@ void Buffers::take_copy(const List& buffers) {
     const auto* own = own_.manifest->find(buffers[i]);
     if (theirs != nullptr && own != nullptr && values == bytes_of(earlier, *own) &&
         marks_[own - own_.manifest->entries().data()] == mark_of(buffers[i].tensor)) {
-      copy_.restore(*theirs, buffers[i].tensor, device_);
+      differences.owed.emplace_back(&buffers[i], theirs);
     } else {
-      fell_short_ = true;
+      differences.any_changed = true;
     }
   }
+  return differences;
 }
 
 bool Buffers::take_together(const List& buffers, bool wanted) {

@@ -33,6 +33,8 @@ class Buffers {
   // For a forward that must not wait. It leaves alone what this rank has changed since the copy
   // came.
   void take_copy(const List& buffers);
+  // The values that take_copy() would write, under their buffers' names.
+  List owed(const List& buffers);
   // Collective, for Join, where the source is the highest rank that wants them. False if none does.
   bool take_together(const List& buffers, bool wanted);
 
@@ -56,10 +58,17 @@ class Buffers {
     bool operator==(const Mark&) const = default;
   };
 
+  // How a rank's buffers differ from the copy.
+  struct Differences {
+    std::vector<std::pair<const NamedTensor*, const Manifest::Entry*>> owed;
+    bool any_changed = false;  // by this rank, since the copy came
+  };
+
   int rank() const { return channel_->members().rank; }
   static Mark mark_of(const at::Tensor& buffer);
   Snapshot snapshot(const List& buffers);
   void remember(const List& buffers, Snapshot values);
+  Differences compare(const List& buffers);
   void send(const List& buffers);
   void take_all(const List& buffers, int source);
   void share(const List& buffers, int source, bool with_manifest);

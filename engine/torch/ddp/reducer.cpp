@@ -106,6 +106,12 @@ void AutogradReducer::take_copied_buffers(const ModuleState& state) {
   with_buffers(state, [&](Buffers& all, const auto& own) { all.take_copy(own); });
 }
 
+Buffers::List AutogradReducer::owed_buffers(const ModuleState& state) {
+  Buffers::List owed;
+  with_buffers(state, [&](Buffers& all, const auto& own) { owed = all.owed(own); });
+  return owed;
+}
+
 // Inside backward the peers are past the point where they would answer.
 void AutogradReducer::take_buffers_together(const ModuleState& state, bool wanted) {
   if (phase_ != Phase::open) {
@@ -135,13 +141,14 @@ void AutogradReducer::add_forward(const Pass& pass) {
       return model_->find(entry.first) == nullptr && !candidates.contains(entry.first);
     });
   }
-  const Forward kind = kind_of(pass);
+  const Forward forward = describe(pass);
   std::shared_ptr<Hold> hold;
   if (pass.synchronizes) {
     if (!(hold = hold_.lock())) hold_ = hold = std::make_shared<Hold>(Hold{token_, nullptr});
     hold->reducer = shared_from_this();
   }
-  for (const at::Tensor& output : pass.outputs) watch_output(output, kind, weak_from_this(), hold);
+  for (const at::Tensor& output : pass.outputs)
+    watch_output(output, forward, weak_from_this(), hold);
 }
 
 void AutogradReducer::drop_hold() {
@@ -153,18 +160,34 @@ void AutogradReducer::attach(const at::Tensor& parameter) {
   if (parameter.requires_grad()) hooks_[identity_of(parameter)].attach(parameter, weak_from_this());
 }
 
-Forward AutogradReducer::kind_of(const Pass& pass) {
-  if (!pass.synchronizes) return Forward::unsynchronized;
-  bool trainable = false;
-  bool frozen = false;
-  for (const Tracked& parameter : model_->parameters()) {
-    const at::Tensor& tensor = parameter.tensor();
-    trainable |= tensor.requires_grad();
-    frozen |= !tensor.requires_grad() && (tensor.is_floating_point() || tensor.is_complex());
+Forward AutogradReducer::describe(const Pass& pass) {
+  using enum Forward::Kind;
+  if (!pass.synchronizes) return {unsynchronized};
+  bool any_trains = false;
+  bool any_frozen = false;
+  const auto look_at = [&](const at::Tensor& tensor) {
+    any_trains |= tensor.requires_grad();
+    any_frozen |= !tensor.requires_grad() && (tensor.is_floating_point() || tensor.is_complex());
+  };
+  std::shared_ptr<std::vector<Identity>> candidates;
+  if (pass.candidates) {
+    candidates = std::make_shared<std::vector<Identity>>();
+    for (const at::Tensor& candidate : *pass.candidates) {
+      look_at(candidate);
+      candidates->push_back(identity_of(candidate));
+    }
+  } else {
+    for (const Tracked& parameter : model_->parameters()) look_at(parameter.tensor());
   }
-  if (pass.candidates) return Forward::borrowed;
-  if (!trainable) return Forward::frozen;
-  return frozen ? Forward::partial : Forward::whole;
+  if (!any_trains) return {frozen, candidates};
+  return {any_frozen ? partial : whole, candidates};
+}
+
+Forward::Kind AutogradReducer::kind_of(const Forward& forward) {
+  const auto identity = [](const Tracked& parameter) { return identity_of(parameter.tensor()); };
+  const bool own = !forward.candidates ||
+                   std::ranges::equal(*forward.candidates, model_->parameters(), {}, {}, identity);
+  return own ? forward.kind : Forward::Kind::borrowed;
 }
 
 // A round that is open outside any backward belongs to one that raised, and whose graph lingers.
@@ -231,17 +254,19 @@ void AutogradReducer::follow_model() {
 // A backward that reaches no parameter can be a training step in which this rank skipped every
 // layer, or a pass through a frozen model for the sake of its inputs. Only the first can be meant
 // if nothing is frozen. Otherwise the round waits for a gradient, as stock DDP's does.
-void AutogradReducer::on_output(Forward forward) {
+void AutogradReducer::on_output(const Forward& forward) {
+  using enum Forward::Kind;
   const std::lock_guard lock(mutex_);
   if (phase_ >= Phase::open || !is_target()) return;
-  if (forward == Forward::unsynchronized) {
+  if (forward.kind == unsynchronized) {
     if (phase_ == Phase::idle && arming_.armed()) arming_.admits(Graph());
     return;
   }
   if (phase_ == Phase::idle) enter(Graph());
-  round_.partly_frozen |= forward == Forward::partial;
-  round_.may_reach_parameters |= forward != Forward::frozen;
-  if (forward == Forward::whole) open();
+  const Forward::Kind kind = kind_of(forward);
+  round_.partly_frozen |= kind == partial;
+  round_.may_reach_parameters |= kind != frozen;
+  if (kind == whole) open();
 }
 
 void AutogradReducer::before_accumulation(Identity parameter) {

@@ -67,6 +67,7 @@ class AutogradReducer final : public Listener,
   void take_fresh_buffers(const ModuleState& state, bool wanted);
   void take_copied_buffers(const ModuleState& state);
   void take_buffers_together(const ModuleState& state, bool wanted);
+  Buffers::List owed_buffers(const ModuleState& state);
 
   // What a forward that recorded gradients has left.
   struct Pass {
@@ -107,7 +108,7 @@ class AutogradReducer final : public Listener,
 
   void before_accumulation(Identity parameter) override;
   void after_accumulation(Identity parameter, const Arrival& arrival) override;
-  void on_output(Forward forward) override;
+  void on_output(const Forward& forward) override;
   bool engaged() const override {
     return arming_.may_average() || phase_ != Phase::idle || token_.use_count() > 1;
   }
@@ -127,7 +128,8 @@ class AutogradReducer final : public Listener,
 
   void recover();
   void attach(const at::Tensor& parameter);
-  Forward kind_of(const Pass& pass);
+  Forward describe(const Pass& pass);
+  Forward::Kind kind_of(const Forward& forward);
   bool is_target() const;
   bool contested(const Tracked& parameter) const;
   template <class Call>

@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::size_t entry_alignment = 16;  // that of the widest type
 
-// An entry's bytes, as a tensor like its buffer.
 at::Tensor typed(const at::Tensor& bytes, const Manifest::Entry& entry) {
   const auto [offset, size] = entry.range;
   return bytes.narrow(0, static_cast<std::int64_t>(offset), static_cast<std::int64_t>(size))
@@ -93,11 +92,13 @@ Snapshot Snapshot::of(const std::vector<NamedTensor>& buffers,
   return {std::move(manifest), bytes};
 }
 
+at::Tensor Snapshot::values(const Manifest::Entry& entry) const { return typed(bytes, entry); }
+
 void Snapshot::restore(const Manifest::Entry& entry, const at::Tensor& buffer,
                        Device& device) const {
   if (entry.range.size == 0) return;
   if (!is_flat(buffer) || buffer.device() != bytes.device()) {
-    return overwrite(buffer, typed(bytes, entry));
+    return overwrite(buffer, values(entry));
   }
   device.copy(current_stream(device.id()), buffer.data_ptr(), start_of(bytes, entry),
               entry.range.size);

@@ -50,6 +50,8 @@ struct Snapshot {
   at::Tensor encode() const;
   static Snapshot decode(const at::Tensor& body, Device& device);
 
+  // An entry's part of `bytes`, as a tensor like its buffer.
+  at::Tensor values(const Manifest::Entry& entry) const;
   // Overwrites a buffer that the entry fits, and leaves its version alone.
   void restore(const Manifest::Entry& entry, const at::Tensor& buffer, Device& device) const;
   bool operator==(const Snapshot& other) const;

@@ -1,33 +1,53 @@
-"""Finds the tensors that a forward returned."""
+"""Finds the tensors that a forward has made for the script."""
 
 import gc
 import types
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import _find_tensors
 
 # Through these, everything in the process can be reached.
-_OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.FrameType)
+_OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FrameType)
 # An output may refer to a whole data set. What the search misses is found at its first gradient:
 # see engine/torch/ddp/arming.h.
 _MOST_OBJECTS = 1000
 
 
-def find_outputs(output: object, first_node: int) -> list[Tensor]:
+def find_outputs(output: object, module: nn.Module, first_node: int) -> list[Tensor]:
     """Those in torch's containers, and those in any other object that this forward computed.
 
-    `first_node` is autograd's sequence number from before the forward.
+    If it returned none, they are those that it left in attributes of the module. `first_node` is
+    autograd's sequence number from before the forward.
     """
     if isinstance(output, Tensor):
         return [output]
-    found = {id(tensor): tensor for tensor in _find_tensors(output)}
+    found = [*_find_tensors(output), *_computed(_reachable(output), first_node)]
+    if not found:
+        attributes = (each for part in module.modules() for each in vars(part).values())
+        found = list(_computed(attributes, first_node))
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+def _computed(objects: Iterable[object], first_node: int) -> Iterator[Tensor]:
+    for each in objects:
+        # isinstance() would ask a proxy for its class, and so run the script's code.
+        if issubclass(type(each), Tensor) and isinstance(each, Tensor):
+            node = each.grad_fn
+            if node is not None and node._sequence_nr() >= first_node:
+                yield each
+
+
+def _reachable(root: object) -> Iterator[object]:
     seen: set[int] = set()
-    level = [output]
+    level = [root]
     while level := [each for each in level[: _MOST_OBJECTS - len(seen)] if id(each) not in seen]:
         seen.update(map(id, level))
-        for each in level:
-            node = each.grad_fn if issubclass(type(each), Tensor) else None  # type: ignore[attr-defined]
-            if node is not None and node._sequence_nr() >= first_node:
-                found[id(each)] = each
-        level = gc.get_referents(*(each for each in level if not issubclass(type(each), _OPAQUE)))
-    return list(found.values())
+        yield from level
+        level = [part for each in level for part in _parts(each)]
+
+
+def _parts(holder: object) -> list[object]:
+    if type(holder) is types.FunctionType:  # but not its globals
+        return [holder.__closure__, holder.__defaults__]
+    return [] if issubclass(type(holder), _OPAQUE) else gc.get_referents(holder)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class Reducer:
         self._table = ParameterTable(self.walk().parameters)
         self._connected = False
         self._buffers_connected = False
+        # Of a copy that has not met its peers: a buffer's values when it was made, and rank 0's.
+        self._inherited: dict[str, tuple[Tensor, Tensor]] = {}
         self._first_node: int | None = None  # of the forward that is running
         self.last_training_synchronized = True
         self._grew_in_round = -1  # the last in which a forward itself made a parameter
@@ -83,7 +85,7 @@ class Reducer:
         if not self._buffers_connected and self.syncs_buffers:
             store = distributed_c10d._get_process_group_store(self.group)
             self.native.connect_buffers(store, self.walk())
-            self._buffers_connected = True
+            self._buffers_connected, self._inherited = True, {}
 
     def before_forward(self, wants_buffers: bool) -> None:
         """Outside Join. `wants_buffers` says whether stock DDP would broadcast them now."""
@@ -100,11 +102,23 @@ class Reducer:
         # A rank that has validated alone no longer wants them, and its peers do. So which forwards
         # have a message depends on the training forwards alone.
         if not self._trains():
-            if wanted:
+            if wanted and self._inherited:
+                for _, buffer, values in self._still_inherited(state):
+                    _C.overwrite(buffer, values)
+            elif wanted:
                 self.native.take_copied_buffers(state)
         elif wanted or (self.last_training_synchronized and self.syncs_buffers):
             self.connect()
             self.native.take_fresh_buffers(state, wanted)
+
+    def inherit_buffers(self, original: "Reducer") -> None:
+        """For a copy: it validates with the values of rank 0 that the original would take."""
+        state = original.walk()
+        owed = dict(original.native.owed_buffers(state))
+        owed.update((name, values) for name, _, values in original._still_inherited(state))
+        self._inherited = {
+            name: (buffer.clone(), owed[name]) for name, buffer in state.buffers if name in owed
+        }
 
     def begin_forward(self) -> None:
         self._first_node = torch.autograd._get_sequence_nr()
@@ -117,9 +131,8 @@ class Reducer:
         if self._trains():
             self.last_training_synchronized = synchronizes
         matters = synchronizes or self.native.armed
-        self._add_forward(
-            find_outputs(output, first_node) if matters else [], first_node, synchronizes
-        )
+        outputs = find_outputs(output, self.module, first_node) if matters else []
+        self._add_forward(outputs, first_node, synchronizes)
 
     def prepare_for_backward(self, outputs: list[Tensor]) -> None:
         """Arms the reducer: the next backward averages."""
@@ -132,6 +145,14 @@ class Reducer:
 
     def set_comm_hook(self, hook: Callable[[Any, dist.GradBucket], Any], state: object) -> None:
         self.native.set_comm_hook(lambda bucket: hook(state, bucket))
+
+    def _still_inherited(self, state: _C.ModuleState) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """The buffers that have not changed since the copy was made, with rank 0's values."""
+        for name, buffer in state.buffers:
+            if name in self._inherited:
+                own, values = self._inherited[name]
+                if buffer.equal(own.to(buffer.device)):
+                    yield name, buffer, values
 
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and self.module.training

@@ -1,5 +1,6 @@
 """brigade.DistributedDataParallel."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -128,6 +129,12 @@ class DistributedDataParallel(Inherited):
         _require_init()
         super().__setstate__({**state, "static_graph": False})  # or torch would tell its logger
         self.static_graph = state["static_graph"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.reducer.inherit_buffers(self.reducer)
+        return twin
 
     @torch.compiler.disable
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
