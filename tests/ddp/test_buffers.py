@@ -184,6 +184,22 @@ def test_an_edit_that_a_validation_missed_arrives_with_the_next_training_forward
     ranks.run(check, 2, backend="gloo", timeout=10)
 
 
+def test_a_validation_after_join_misses_nothing():
+    def scenario(wrap):
+        model = wrap(normed())
+        model.module.register_buffer("calls", torch.zeros(()))
+        model.module.register_forward_hook(
+            lambda net, *_: net.calls.add_(dist.get_rank() + 1).is_cpu and None
+        )
+        with model.join():
+            train(model, 2)
+        evaluated(model)
+        step(model.train())
+        return model.module.calls
+
+    compare(scenario)
+
+
 def test_buffers_of_any_type_and_layout_are_taken():
     def check():
         rank, net = dist.get_rank(), Net()

@@ -61,6 +61,20 @@ def test_one_that_is_replaced_or_born_in_forward_has_them_when_backward_ends():
     ranks.run(check, 2, backend="gloo")
 
 
+def test_one_that_is_resized_through_data_trains_in_eval_mode():
+    def check():
+        model = DDP(Net()).eval()
+        model(data(0)).sum().backward()
+        model.zero_grad()
+        resize_through_data(model.module, dist.get_rank())
+        model(data(dist.get_rank())).sum().backward()
+        for parameter in model.parameters():
+            assert_equal_on_all_ranks(parameter)
+            assert_equal_on_all_ranks(parameter.grad)
+
+    ranks.run(check, 2, backend="gloo", timeout=10)
+
+
 def test_old_parameters_keep_what_each_rank_gave_them():
     def check():
         rank, net = dist.get_rank(), Net()

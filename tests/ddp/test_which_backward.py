@@ -219,3 +219,24 @@ def test_a_rank_that_skips_every_layer_takes_part(change, pack, unpack):
             yield net
 
     run(lambda: check_rule_one(script))
+
+
+@pytest.mark.parametrize("average", [True, False])
+def test_a_backward_from_no_sync_after_a_later_synchronised_forward(average):
+    """What rank 0 has done alone must not change which of the two backwards average."""
+
+    def check():
+        model, rank = DDP(Net(), average=average), dist.get_rank()
+        if rank == 0:
+            model(data(9))
+        with model.no_sync():
+            first = model(data(rank, 0)).sum()
+        second = model(data(rank, 1)).sum()
+        first.backward()
+        second.backward()
+        alone = Net()
+        total = sum(alone(data(r, part)).sum() for r in range(2) for part in range(2))
+        (total / (2 if average else 1)).backward()
+        torch.testing.assert_close(model.module.a.weight.grad, alone.a.weight.grad)
+
+    run(check)

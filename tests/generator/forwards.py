@@ -98,7 +98,11 @@ def _decorate(script, forward, paths):
     words = [f"fail:{rank}" for rank in forward.guilty]
     if script.one_in(5):
         rank = script.choose(script.ranks)
-        words.append(script.choose(["peek", "peek", f"pause:{rank}", f"stall:{rank}"]))
+        # Stock closes with a nested backward that holds the last gradient, and a hook could tell.
+        nested = any(word.startswith("reentrant") for path in paths for word in path)
+        peek = ("peek", Stock.WRONG if nested else Stock.RIGHT)
+        pauses = [(f"{how}:{rank}", Stock.RIGHT) for how in ("pause", "stall")]
+        words.append(script.pick([peek, peek, *pauses]))
     for word in words:
         position = script.choose(range(len(script.kinds) + 1))
         for path in paths:

@@ -18,8 +18,8 @@ _VIEWS = [
     "p.grad[None][..., :1]",
     "through_numpy(p.grad)",
     "through_storage(p.grad)",
-    "torch.from_dlpack(p.grad)",
-    "torch.from_dlpack(p.grad)",
+    "Exported(p.grad)",
+    "Exported(p.grad)",
     "Pointer(p)",
     "Pointer(p)",
 ]

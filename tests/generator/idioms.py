@@ -67,7 +67,19 @@ def through_storage(tensor):
     return tensor.new_empty(0).set_(tensor.untyped_storage(), *where)
 
 
-class Pointer:
+class Address:
+    """A way to a tensor's memory that does not keep it alive once `.data` is assigned."""
+
+
+class Exported(Address):
+    def __init__(self, tensor):
+        self._view = torch.from_dlpack(tensor)
+
+    def tensor(self):
+        return self._view
+
+
+class Pointer(Address):
     """The address of a gradient, which holds for as long as the parameter has that gradient."""
 
     def __init__(self, p):

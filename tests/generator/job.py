@@ -12,7 +12,7 @@ import linecache
 import sys
 
 import torch
-from generator.idioms import Pointer, dense, framework
+from generator.idioms import Address, dense, framework
 from generator.models import WIDTH, Norm, random_from
 from generator.readings import agree, read
 from support.search import Failure
@@ -59,15 +59,15 @@ class Job:
             raise Failure.of_kind("WrongError", f"backward raised {raised}, and not {right}")
 
     def keep(self, view):
-        """`see` shows this tensor or `Pointer` from now on."""
+        """`see` shows this tensor or `Address` from now on."""
         if not self._muted:
             self.kept.append(view)
 
     def views(self):
-        return [view.tensor() if isinstance(view, Pointer) else view for view in self.kept]
+        return [view.tensor() if isinstance(view, Address) else view for view in self.kept]
 
     def drop_pointers(self):
-        self.kept = [view for view in self.kept if not isinstance(view, Pointer)]
+        self.kept = [view for view in self.kept if not isinstance(view, Address)]
 
     def averaged(self, net):
         """Says that the last backward was one that averages, and shows the gradients."""

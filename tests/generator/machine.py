@@ -60,7 +60,7 @@ def _trifle(script):
 
 def _may_join(script):
     right = script.stock is not Stock.WRONG and script.buffers.right_everywhere()
-    return right and not script.layers(SPARSE)
+    return right and not script.armed and not script.layers(SPARSE)
 
 
 def _may_bypass(script):

@@ -69,16 +69,15 @@ class Wrapper(nn.Module):
         ]
 
     def forward(self, *inputs, **options):
-        grown = [
-            (name, p)
-            for name, p in self.new_parameters()
-            if p.requires_grad and self._shapes.get(name) != p.shape
-        ]
+        new = self.new_parameters()
+        if not any(p.requires_grad and self._shapes.get(name) != p.shape for name, p in new):
+            new = []
         sent, place = self.job.world.sent, self.job.place("forward")
         if self.job.rank == 0:
-            sent[place] = copies([*grown, *self.module.named_buffers()])
-        if torch.is_grad_enabled() and self.module.training:
-            overwrite(grown, sent.get(place, {}))
+            sent[place] = copies([*new, *self.module.named_buffers()])
+        if new and torch.is_grad_enabled() and self.module.training:
+            overwrite(new, sent.get(place, {}))
+            self.settle(new, self._latest)
         if self._syncs_buffers and self.require_forward_param_sync and self.job.rank != 0:
             self._latest = sent.get(place, self._latest)
             overwrite(self.module.named_buffers(), self._latest)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from generator import one_process
 from generator.idioms import (
     ONE,
+    Exported,
     Pointer,
     add_in_forward,
     dense,

@@ -97,7 +97,8 @@ def _two_backwards(script):
     if script.one_in(2):
         losses.reverse()
     for name, sync in sorted(losses, key=lambda loss: loss[1]):
-        (_averaged if sync else _local)(script, f"{name}.backward()")
+        armed_later = name == "first" and script.options.get("average", True)
+        (_averaged if sync or armed_later else _local)(script, f"{name}.backward()")
 
 
 def _retained(script):
@@ -179,7 +180,7 @@ def uneven_inputs(script):
         script.block(f"for _ in range({by_rank(counts)}):"),
     ):
         script.write("model.zero_grad()")
-        script.choose([_single] if script.armed else [_single, _accumulated])(script)
+        script.choose([_single, _accumulated])(script)
         script.see()
         script.write("descend(net)")
     script.see()

@@ -94,9 +94,10 @@ def _arithmetic(script):
         ({"wire_dtype": torch.bfloat16}, Stock.RIGHT),
         ({"wire_dtype": torch.float16, "accumulate": "fp32", "wire_allow": glob}, Stock.RIGHT),
         ({"wire_dtype": torch.bfloat16, "wire_deny": glob}, Stock.RIGHT),
-        ({"wire_dtype": torch.float16, "wire_deny": Code("nn.Embedding")}, Stock.RIGHT),
         ({"average": False}, Stock.WRONG),
     ]
+    if script.layers({"table", *SPARSE}):
+        choices += [({"wire_dtype": torch.float16, "wire_deny": Code("nn.Embedding")}, Stock.RIGHT)]
     if script.options.get("bucket_cap_mb") != "auto":
         hooks = ["plain", "builtin", "slow"] + ["fp16"] * (not script.layers({"odd"}))
         stock = Stock.WRONG if script.layers(SPARSE) else Stock.RIGHT

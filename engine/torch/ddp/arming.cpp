@@ -12,7 +12,7 @@ constexpr std::size_t most_spans = 1024;
 }  // namespace
 
 void Arming::add_forward(std::uint64_t first_node, bool synchronizes) {
-  if (!synchronizes && !armed()) return;
+  if (!synchronizes && !armed() && !sums_) return;
   auto& spans = synchronizes ? synchronized_ : unsynchronized_;
   spans.push_back(NodeSpan::since(first_node));
   if (spans.size() > most_spans) spans.pop_front();
@@ -22,7 +22,8 @@ void Arming::add_forward(std::uint64_t first_node, bool synchronizes) {
 }
 
 void Arming::arm(State state) {
-  if (state_.exchange(state) == State::unarmed) unsynchronized_.clear();
+  state_ = state;
+  if (!sums_) unsynchronized_.clear();
 }
 
 bool Arming::admits(const Graph& graph) {

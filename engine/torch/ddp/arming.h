@@ -4,7 +4,7 @@
 // it went through. That is the default here too. But the graph tells more, because autograd numbers
 // its nodes as it makes them, and so each forward has a span of numbers. A backward through the
 // span of a synchronised forward averages, armed or not. One that only crosses spans of no_sync()
-// does not.
+// does not, unless the reducer was armed after them: a script for stock may count on that.
 #pragma once
 
 #include <atomic>
@@ -17,6 +17,10 @@ namespace brigade::ddp {
 
 class Arming {
  public:
+  // Stock has no reducer that `sums`, and a sum taken twice is wrong. So there no_sync() holds
+  // whatever comes after it.
+  explicit Arming(bool sums) : sums_(sums) {}
+
   // After a forward that recorded gradients, on its thread. `first_node` is autograd's sequence
   // number from before it.
   void add_forward(std::uint64_t first_node, bool synchronizes);
@@ -39,10 +43,11 @@ class Arming {
 
   void arm(State state);
 
+  const bool sums_;
   std::atomic<State> state_{State::unarmed};
   std::atomic<bool> has_spans_{false};
   std::deque<NodeSpan> synchronized_;
-  std::deque<NodeSpan> unsynchronized_;  // since it was armed
+  std::deque<NodeSpan> unsynchronized_;  // that still hold
 };
 
 }  // namespace brigade::ddp

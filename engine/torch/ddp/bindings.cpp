@@ -128,6 +128,7 @@ void bind_reducer(py::module_& module) {
             self.track(make_model(parameters, options, true));
           },
           no_gil)
+      .def("renew_accumulators", &Self::renew_accumulators, no_gil)
       .def("adopt_model", &Self::adopt_model, no_gil)
       .def("take_fresh_buffers", &Self::take_fresh_buffers, no_gil)
       .def("take_copied_buffers", &Self::take_copied_buffers, no_gil)

@@ -11,7 +11,10 @@
 namespace brigade::ddp {
 
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
-    : model_(std::move(model)), owner_(std::move(owner)), process_(getpid()) {}
+    : model_(std::move(model)),
+      owner_(std::move(owner)),
+      arming_(!model_->options().average),
+      process_(getpid()) {}
 
 void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state) {
   // Connecting is collective, so any two reducers connect in the same order on all their ranks.
@@ -60,10 +63,14 @@ void AutogradReducer::track(std::unique_ptr<Model> model) {
   if (engine_) model_->match(*engine_);
 }
 
+void AutogradReducer::renew_accumulators() {
+  const std::lock_guard lock(mutex_);
+  for (const Tracked& parameter : model_->parameters()) renew_accumulator(parameter.tensor());
+}
+
 void AutogradReducer::adopt_model() {
   const std::lock_guard lock(mutex_);
   if (inside_backward() || getpid() != process_) return;
-  for (const Tracked& parameter : model_->parameters()) renew_accumulator(parameter.tensor());
   run_empty_round(Cause::changed_model);
 }
 

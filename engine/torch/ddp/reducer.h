@@ -54,6 +54,8 @@ class AutogradReducer final : public Listener,
   bool tracks(const ModuleState& state);
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(std::unique_ptr<Model> model);
+  // Before a forward of a module that has changed: see renew_accumulator().
+  void renew_accumulators();
   // Collective. Does now, before a forward, what the next close would do for a changed model.
   void adopt_model();
   void set_comm_hook(CommHook hook);

@@ -125,7 +125,7 @@ Snapshot Snapshot::decode(const at::Tensor& body, Device& device) {
 }
 
 bool Snapshot::operator==(const Snapshot& other) const {
-  if (manifest != other.manifest) return false;
+  if (manifest != other.manifest && manifest->encode() != other.manifest->encode()) return false;
   // torch compares on the host one element at a time.
   if (!bytes.is_cpu()) return bytes.equal(other.bytes);
   return bytes.numel() == 0 ||

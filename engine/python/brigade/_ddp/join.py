@@ -44,6 +44,7 @@ class ServeRounds(JoinHook):
         reducer.last_training_synchronized = True  # on every rank alike
         reducer.connect()
         reducer.native.broadcast(reducer.state(self._wrapper.broadcast_buffers), ranks[-1])
+        reducer.native.take_buffers_together(reducer.walk(), True)  # renews the private copies
 
     def _announce(self, synchronizes: bool, wants_buffers: bool) -> bool:
         """Tells the joined ranks what this forward does. True if any rank's leads to a round."""

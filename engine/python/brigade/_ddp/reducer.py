@@ -89,14 +89,17 @@ class Reducer:
 
     def before_forward(self, wants_buffers: bool) -> None:
         """Outside Join. `wants_buffers` says whether stock DDP would broadcast them now."""
-        state = self.walk() if wants_buffers or self._trains() else None
-        if state is not None:
+        if not wants_buffers and not torch.is_grad_enabled():
+            return
+        state = self.walk()
+        if not self.native.tracks(state):
+            self.native.renew_accumulators()
             grew = self._grew_in_round == self.native.rounds
-            if self.averages and self._trains() and not grew and self._is_outgrown_by(state):
+            if self.averages and not grew and self._trains_more(state):
                 self.connect()
                 self._follow_model()
                 self.native.adopt_model()
-            self.take_buffers(state, wants_buffers)
+        self.take_buffers(state, wants_buffers)
 
     def take_buffers(self, state: _C.ModuleState, wanted: bool) -> None:
         # A rank that has validated alone no longer wants them, and its peers do. So which forwards
@@ -157,8 +160,9 @@ class Reducer:
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and self.module.training
 
-    def _is_outgrown_by(self, state: _C.ModuleState) -> bool:
-        return not self.native.tracks(state) and self._table.is_outgrown_by(state.parameters)
+    def _trains_more(self, state: _C.ModuleState) -> bool:
+        """Whether this is a training forward with a parameter that was added or resized."""
+        return self._trains() and self._table.is_outgrown_by(state.parameters)
 
     def _add_forward(self, outputs: list[Tensor], first_node: int | None, syncs: bool) -> None:
         if not self.averages:
@@ -168,7 +172,7 @@ class Reducer:
         candidates: list[Tensor] | None = None
         if not self.native.tracks(state := self.walk()):
             candidates = [p for _, p in state.parameters if isinstance(p, nn.Parameter)]
-            if self._trains() and self._table.is_outgrown_by(state.parameters):
+            if self._trains_more(state):
                 self._grew_in_round = self.native.rounds
         self.native.add_forward(outputs, first_node, syncs, candidates)
 
