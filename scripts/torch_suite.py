@@ -6,7 +6,7 @@ With --wrapper it compares the wrappers instead, on the tests of DDP.
 import argparse
 import collections
 import concurrent.futures
-import itertools
+import importlib
 import multiprocessing
 import os
 import re
@@ -23,11 +23,23 @@ OF_THE_WRAPPER = (
     "|_hook|localSGD|stateless|verify_model|different_graph|undefined_grad|get_data_parallel"
 )
 
-# Tests that must fail with brigade's wrapper, each with the reason.
-DIFFERENCES: dict[str, str] = {}
+# Why some tests must fail with brigade's wrapper, and which.
+DIFFERENCES = {
+    "It expects an error for a script that brigade trains.": (
+        "nested_unused_params|rebuild_buckets_exception|invalid_static_graph|static_graph_api"
+    ),
+    "It reads the state of torch's own reducer, logger or profiler ranges.": (
+        "control_flow|actually_static|different_graph|logging_data|hook_logging|error_logged"
+        "|profiling"
+    ),
+    "It uses what brigade refuses.": "buffer_via_hook|buffer_hook|cap_mb_list|skip_all_reduce",
+}
+
+Outcomes = dict[str, str]  # by test: "passed", "skipped" or "failed"
+Results = dict[str, Outcomes]
 
 
-def load_cases(backend: str, wrapper: str, ranks: int) -> Any:
+def load_cases(backend: str, wrapper: str | None, ranks: int) -> Any:
     """The suite's test class. Importing it fixes the backend and the wrapper for this process."""
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -39,6 +51,8 @@ def load_cases(backend: str, wrapper: str, ranks: int) -> Any:
 
     if wrapper == "brigade":
         brigade.patch()
+    if wrapper is not None:
+        importlib.import_module("cpu_for_gpu").install()
     for feature in ["plugin", "ddp", "subgroup", "gpu", "cuda"]:
         common_distributed.DistTestCases.backend_feature[feature].add("brigade")
     from torch.testing._internal.distributed import distributed_test as suite
@@ -70,12 +84,16 @@ def run_test(cases: Any, name: str, ranks: int) -> unittest.TestResult:
     return result
 
 
-def run_suite(backend: str, wrapper: str, ranks: int, patterns: list[str]) -> dict[str, str]:
-    """Each test's outcome: "passed", "skipped" or "failed"."""
+def run_suite(
+    backend: str, wrapper: str | None, ranks: int, patterns: list[str], skip: set[str]
+) -> Outcomes:
     cases = load_cases(backend, wrapper, ranks)
     outcomes = {}
     for name in unittest.defaultTestLoader.getTestCaseNames(cases):
         if not all(re.search(pattern, name) for pattern in patterns):
+            continue
+        if name in skip:
+            outcomes[name] = "skipped"
             continue
         result = run_test(cases, name, ranks)
         if any("small world size" in reason for _, reason in result.skipped):
@@ -83,19 +101,52 @@ def run_suite(backend: str, wrapper: str, ranks: int, patterns: list[str]) -> di
         troubles = [text for _, text in result.errors + result.failures]
         outcomes[name] = "failed" if troubles else "skipped" if result.skipped else "passed"
         reasons = [reason for _, reason in result.skipped]
-        print(backend, wrapper, name, outcomes[name], *reasons, *troubles, flush=True)
+        print(backend, wrapper or "", name, outcomes[name], *reasons, *troubles, flush=True)
     return outcomes
 
 
-def summarise(results: dict[str, dict[str, str]]) -> None:
+def run_apart(*arguments: Any) -> Outcomes:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(run_suite, *arguments).result()
+
+
+def reason_to_fail(name: str) -> str | None:
+    return next((why for why, names in DIFFERENCES.items() if re.search(names, name)), None)
+
+
+def compare_backends(backends: list[str], ranks: int, pattern: str) -> tuple[Results, list[str]]:
+    """The outcomes, and the tests that failed on brigade."""
+    results = {backend: run_apart(backend, None, ranks, [pattern], set()) for backend in backends}
+    return results, [name for name, end in results.get("brigade", {}).items() if end == "failed"]
+
+
+def compare_wrappers(backends: list[str], ranks: int, pattern: str) -> tuple[Results, list[str]]:
+    """The outcomes, and the tests whose outcome with brigade's wrapper is not the expected one."""
+    results, unexpected, patterns = {}, [], [pattern, OF_THE_WRAPPER]
+    for backend in backends:
+        theirs = run_apart(backend, "torch", ranks, patterns, set())
+        need_gpus = {name for name, outcome in theirs.items() if outcome == "failed"}
+        ours = run_apart(backend, "brigade", ranks, patterns, need_gpus)
+        results[f"brigade's wrapper on {backend}"] = ours
+        results[f"torch's wrapper on {backend}"] = theirs | dict.fromkeys(need_gpus, "skipped")
+        unexpected += [
+            name
+            for name, outcome in ours.items()
+            if outcome != "skipped" and (outcome == "failed") != bool(reason_to_fail(name))
+        ]
+    return results, unexpected
+
+
+def summarise(results: Results) -> None:
     for run, outcomes in results.items():
         counts = collections.Counter(outcomes.values())
         print(f"{run}:", *(f"{counts[kind]} {kind}" for kind in ["passed", "skipped", "failed"]))
     for name in next(iter(results.values())):
-        if len({outcomes[name] for outcomes in results.values()}) > 1:
-            print(f"  {name}:", ", ".join(f"{run} {each[name]}" for run, each in results.items()))
-            if name in DIFFERENCES:
-                print(f"    {DIFFERENCES[name]}")
+        ends = {run: outcomes[name] for run, outcomes in results.items()}
+        if len(set(ends.values())) > 1:
+            print(f"  {name}:", ", ".join(f"{run} {end}" for run, end in ends.items()))
+            if "failed" in ends.values() and (reason := reason_to_fail(name)):
+                print(f"    {reason}")
 
 
 def main() -> int:
@@ -107,21 +158,8 @@ def main() -> int:
     options = parser.parse_args()
 
     backends = options.backend or (["gloo"] if options.wrapper else ["brigade", "gloo"])
-    wrappers = ["brigade", "torch"] if options.wrapper else ["torch"]
-    patterns = [options.k, OF_THE_WRAPPER if options.wrapper else ""]
-    results, unexpected = {}, []
-    for backend, wrapper in itertools.product(backends, wrappers):
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            outcomes = pool.submit(run_suite, backend, wrapper, options.ranks, patterns).result()
-        results[f"{wrapper}'s wrapper on {backend}" if options.wrapper else backend] = outcomes
-        if "brigade" in (backend, wrapper):
-            expected = DIFFERENCES if wrapper == "brigade" else {}
-            unexpected += [
-                name
-                for name, outcome in outcomes.items()
-                if outcome != "skipped" and (outcome == "failed") != (name in expected)
-            ]
-
+    compare = compare_wrappers if options.wrapper else compare_backends
+    results, unexpected = compare(backends, options.ranks, options.k)
     summarise(results)
     for name in unexpected:
         print("unexpected:", name)

@@ -63,7 +63,8 @@ class StoreRendezvous final : public Rendezvous {
   }
 
   std::string lateness() {
-    std::vector<int> missing;
+    std::vector<int> missing = lacking_token(*store_, members_, token_);
+    if (!missing.empty()) return describe_absence(members_, missing);
     for (int rank = 0; rank < members_.size(); ++rank) {
       if (!store_->get(key(rank))) missing.push_back(rank);
     }

@@ -188,4 +188,12 @@ std::string agree_on_token(const std::shared_ptr<Store>& store, Membership& memb
   });
 }
 
+std::vector<int> lacking_token(Store& store, const Membership& members, const std::string& token) {
+  std::vector<int> ranks;
+  for (int rank = 1; rank < members.size(); ++rank) {
+    if (!store.get(receipt_key(token, rank))) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 }  // namespace brigade

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/membership.h"
 
@@ -16,5 +17,7 @@ namespace brigade {
 // The members also learn each other's processes, and add those to their roll call. So a death is
 // noticed from here on, before there is a watchdog.
 std::string agree_on_token(const std::shared_ptr<Store>& store, Membership& members);
+// The members that rank 0 is still waiting for there. The others have the token before it does.
+std::vector<int> lacking_token(Store& store, const Membership& members, const std::string& token);
 
 }  // namespace brigade

@@ -50,7 +50,7 @@ def _probes(script):
     probes = [_forward_only, _grad_of_input, _grad_of_parameters, _backward_to_input, _frozen]
     probes += [_other_weights] * 2 * (not script.scripted)
     return [(probe, Stock.RIGHT) for probe in probes] + [
-        (_under_no_sync, Stock.WRONG if script.armed else Stock.RIGHT)
+        (_under_no_sync, Stock.WRONG if script.armed else Stock.WITHOUT_FLAG)
     ]
 
 
