@@ -23,6 +23,8 @@ OF_THE_WRAPPER = (
     "|_hook|localSGD|stateless|verify_model|different_graph|undefined_grad|get_data_parallel"
 )
 
+HANG_ON_CPUS = {"test_ddp_uneven_inputs"}  # with either wrapper
+
 # Why some tests must fail with brigade's wrapper, and which.
 DIFFERENCES = {
     "It expects an error for a script that brigade trains.": (
@@ -124,11 +126,13 @@ def compare_wrappers(backends: list[str], ranks: int, pattern: str) -> tuple[Res
     """The outcomes, and the tests whose outcome with brigade's wrapper is not the expected one."""
     results, unexpected, patterns = {}, [], [pattern, OF_THE_WRAPPER]
     for backend in backends:
-        theirs = run_apart(backend, "torch", ranks, patterns, set())
-        need_gpus = {name for name, outcome in theirs.items() if outcome == "failed"}
+        theirs = run_apart(backend, "torch", ranks, patterns, HANG_ON_CPUS)
+        need_gpus = {name for name, outcome in theirs.items() if outcome == "failed"} | HANG_ON_CPUS
         ours = run_apart(backend, "brigade", ranks, patterns, need_gpus)
         results[f"brigade's wrapper on {backend}"] = ours
-        results[f"torch's wrapper on {backend}"] = theirs | dict.fromkeys(need_gpus, "skipped")
+        results[f"torch's wrapper on {backend}"] = {
+            name: "skipped" if name in need_gpus else end for name, end in theirs.items()
+        }
         unexpected += [
             name
             for name, outcome in ours.items()

@@ -45,6 +45,7 @@ brigade_part(backend
   backend/arguments.cpp
   backend/backend.cpp
   backend/ballot.cpp
+  backend/cascade.cpp
   backend/bindings.cpp
   backend/calls_moving.cpp
   backend/calls_reducing.cpp

@@ -109,6 +109,23 @@ def test_a_slow_callback_changes_no_ranks_order_alone(env, pauses):
     assert ranks.run(work, 2, env=env) == [(20, 2000)] * 2
 
 
+def test_callbacks_of_related_futures_run_in_the_order_of_their_attaching():
+    def work():
+        if dist.get_rank() == 1:
+            await_signal("attached")
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if dist.get_rank() == 1:
+            future.wait()
+        first = torch.futures.collect_all([future]).then(lambda _: total(1))
+        second = future.then(lambda _: total(10))
+        third = torch.futures.collect_all([future]).then(lambda _: total(100))
+        fourth = first.then(lambda _: total(1000))
+        signal_peer("attached")
+        return [each.wait() for each in (first, second, third, fourth)]
+
+    assert ranks.run(work, 2, timeout=10) == [[2, 20, 200, 2000]] * 2
+
+
 def test_callbacks_may_wait_for_later_operations():
     def work():
         if dist.get_rank() == 1:

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "torch/backend/cascade.h"
 #include "torch/gil.h"
 
 namespace brigade::backend {
@@ -62,7 +63,7 @@ Queue::Callbacks QueuedWork::end(std::exception_ptr error) {
   if (!future_) return nullptr;
   return [self = c10::intrusive_ptr<QueuedWork>::reclaim_copy(this)] {
     try {
-      self->settle(*self->future_);
+      Cascade::start([&] { self->settle(*self->future_); });
     } catch (const std::exception& error) {
       // Only a bare C++ callback gets here. The others give their error to a future.
       TORCH_WARN("a callback of brigade's ", self->name_, " threw: ", error.what());

@@ -14,8 +14,6 @@ namespace brigade::backend {
 // Throws in a forked child of `owner`, which has none of its threads and is no rank.
 void require_process(pid_t owner);
 
-struct Family;
-
 // A collective on host tensors.
 class QueuedWork final : public c10d::Work {
  public:
@@ -31,7 +29,6 @@ class QueuedWork final : public c10d::Work {
 
   const std::shared_ptr<Queue>& queue() const { return queue_; }
   const std::shared_ptr<Queue::Job>& job() const { return job_; }
-  std::shared_ptr<Family> family;  // of the futures that Python has asked for
 
  private:
   Queue::Callbacks end(std::exception_ptr error);

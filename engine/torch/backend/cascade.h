@@ -1,0 +1,38 @@
+// The callbacks that the end of one future sets off, run in the order in which they were attached.
+//
+// torch runs them depth first. One could then be held up by the place (queue.h) of an earlier one,
+// which would start only when it has returned.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+
+namespace brigade::backend {
+
+class Cascade {
+ public:
+  using Callback = std::function<void()>;
+
+  // Calls `cause`, and then all that becomes due on this thread.
+  static void start(const Callback& cause);
+  // Returns a function to call when the callback is due. It runs then, or in its turn in a cascade.
+  static Callback attach(Callback callback);
+
+  // While it lives, this thread is in no cascade. For a script's own code, which may wait.
+  class Outside {
+   public:
+    Outside();
+    Outside(const Outside&) = delete;
+    Outside& operator=(const Outside&) = delete;
+    ~Outside();
+
+   private:
+    Cascade* outer_;
+  };
+
+ private:
+  std::map<std::uint64_t, Callback> due_;  // by the order of attaching
+};
+
+}  // namespace brigade::backend
