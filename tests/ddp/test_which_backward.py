@@ -240,3 +240,13 @@ def test_a_backward_from_no_sync_after_a_later_synchronised_forward(average):
         torch.testing.assert_close(model.module.a.weight.grad, alone.a.weight.grad)
 
     run(check)
+
+
+def test_a_frozen_first_forward_arms_the_reducer_as_on_stock():
+    def scenario(wrap):
+        model = wrap(Net())
+        through_a_frozen_model(model, data(0).requires_grad_())
+        model.module(data(dist.get_rank())).sum().backward()
+        return [p.grad for p in model.parameters()]
+
+    compare(scenario)

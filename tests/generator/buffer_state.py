@@ -70,7 +70,11 @@ class BufferState:
         if not takes or state in (Buffers.OWED, Buffers.UNKNOWN):
             return state
         if self._changed & {0, rank}:
-            return Buffers.OWED if together and not self.uneven else Buffers.UNKNOWN
+            return (
+                Buffers.OWED
+                if together and all(self._takes) and not self.uneven
+                else Buffers.UNKNOWN
+            )
         if together:
             return state
         return Buffers.UNKNOWN if self._averaged else Buffers.ALONE

@@ -26,6 +26,9 @@ def dense(module):
 
 
 def descend(module):
+    for p in module.parameters():
+        if p.grad is not None and p.grad.is_sparse:  # or its parts would be rounded one by one
+            p.grad = p.grad.coalesce()
     torch.optim.SGD(module.parameters(), lr=0.25, foreach=False).step()
 
 

@@ -24,6 +24,9 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   channel_ = std::make_shared<Channel>(std::move(group));
   engine_ = model_->plan(channel_);
   broadcast(std::move(state), 0);
+  // A forward can attach hooks only to what is trainable then, and it arms the reducer all the
+  // same.
+  for (const Tracked& parameter : model_->parameters()) attach(parameter.tensor());
   std::size_t bytes = 0;
   for (const Bucket& bucket : engine_->layout().buckets()) bytes += bucket.plan().shape().bytes();
   if (!channel_->has_gpus()) keep_freed_memory(bytes);
