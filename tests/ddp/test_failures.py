@@ -94,14 +94,14 @@ def test_a_backward_that_goes_around_the_wrapped_engine_still_ends_its_round():
 
 def test_a_backward_that_runs_out_of_memory_leaves_the_wrapper_whole():
     def check():
-        model, hoard = DDP(Net(), bucket_tensors=2), []
+        model = DDP(Net(), bucket_tensors=2)
 
         def exhaust(_):
+            """It leaves too little for a thread's stack. With nothing left, glibc itself aborts."""
             with open("/proc/self/statm") as file:
                 used = int(file.read().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 20), resource.RLIM_INFINITY))
-            while True:
-                hoard.append(torch.empty(1 << 18))
+            torch.empty(1 << 28)
 
         assert_next_step_is_right(model)
         guilty = dist.get_rank() == 1
