@@ -144,7 +144,7 @@ Sheet read_sheet(std::string bytes) {
     bytes = from_utf16(bytes, bytes[0] == '\xfe');
   }
   const std::string_view sample = std::string_view(bytes).substr(0, sample_bytes);
-  const char separator = std::ranges::max({'\t', ';', '|', ','}, {}, [&](char candidate) {
+  const char separator = std::ranges::max(std::string_view("\t;|,"), {}, [&](char candidate) {
     return std::ranges::count_if(Scanner(sample, candidate).rows(),
                                  [](const Row& row) { return row.cells.size() > 1; });
   });

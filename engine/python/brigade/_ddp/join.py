@@ -1,6 +1,7 @@
 """Uneven inputs: ranks that have run out serve the rounds that the others announce."""
 
 import weakref
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ class ServeRounds(JoinHook):
     """The wrapper's hook for one `Join`. As in torch, buffers come from the highest active rank."""
 
     def __init__(self, wrapper: TorchDDP, reducer: Reducer, divide_by_all: bool) -> None:
-        self._wrapper = weakref.proxy(wrapper)
+        self._wrapper = cast(TorchDDP, weakref.proxy(wrapper))
         self._reducer = reducer
         self._divide_by_all = divide_by_all
         self.over = False
