@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, data
-from support.stock import compare
+from support.stock import compare, train
 from torch.utils.checkpoint import checkpoint
 
 import brigade
@@ -82,6 +82,35 @@ def test_a_hook_reads_its_own_ranks_gradients_of_later_layers(set_to_none):
             model.zero_grad(set_to_none)
             model(data(dist.get_rank(), step)).sum().backward()
         return seen, [p.grad for p in model.parameters()]
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize("nested", ["the hook", "the first gradient"])
+def test_so_does_one_that_a_nested_backward_hides(nested):
+    def scenario(wrap):
+        model, seen = wrap(Net(), bucket_cap_mb=1e-5), []
+        net = model.module
+
+        def look(_):
+            dist.barrier()
+            seen.append(net.d.weight.grad.clone())
+
+        def watched(x):
+            if (x := net.c(x)).requires_grad:
+                x.register_hook(look)
+            return x
+
+        train(model)  # which leaves the gradients in their buckets
+        model.zero_grad(set_to_none=False)
+        x = net(data(dist.get_rank()), "ab")
+        model(x)  # arms it, and the loss then goes around it
+        if nested == "the hook":
+            y = net.d(checkpoint(watched, x, use_reentrant=True))
+        else:
+            y = checkpoint(net.d, watched(x), use_reentrant=True)
+        y.sum().backward()
+        return seen
 
     compare(scenario)
 

@@ -26,6 +26,8 @@ class BackwardCall : public c10::SafePyObject {
     return std::static_pointer_cast<BackwardCall>(Carried::get(call_key));
   }
 
+  bool is_nested() const { return outer_ != nullptr; }
+
   bool add(const Cleanup& cleanup) {
     if (outer_ && !outer_->add(cleanup)) return false;
     const std::lock_guard lock(mutex_);
@@ -64,6 +66,11 @@ pybind11::cpp_function with_cleanup(pybind11::object run_backward) {
           throw;
         }
       }};
+}
+
+bool is_nested_backward() {
+  const auto call = BackwardCall::current();
+  return call && call->is_nested();
 }
 
 bool on_failure(const Cleanup& cleanup) {

@@ -14,6 +14,9 @@ namespace brigade::ddp {
 // Wraps the `run_backward` of autograd's engine, through which Python starts every backward.
 pybind11::cpp_function with_cleanup(pybind11::object run_backward);
 
+// From one of autograd's hooks: whether a node of another backward has started the running one.
+bool is_nested_backward();
+
 using Cleanup = std::function<void()>;
 
 // From one of autograd's hooks. If the running backward raises, or one that it is nested in, the

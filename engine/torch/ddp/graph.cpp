@@ -9,6 +9,7 @@
 #include <string_view>
 #include <typeinfo>
 
+#include "torch/ddp/caller.h"
 #include "torch/ddp/hooks.h"
 
 namespace brigade::ddp {
@@ -31,15 +32,16 @@ NodeSpan NodeSpan::since(std::uint64_t begin) {
   return {at::RecordFunction::currentThreadId(), begin, at::sequence_number::peek()};
 }
 
+// A nested backward cannot see the graph around it, which runs the script at least to start it.
 Graph::Graph() : retained_(torch::autograd::get_current_graph_task_keep_graph()) {
+  runs_script_ = is_nested_backward();
   const auto read = [&](torch::autograd::Node& node) {
     nodes_.emplace_back(node.thread_id(), node.sequence_nr());
     runs_script_ |= has_foreign_hooks(node);
     if (!is_custom(node)) return;
-    const std::string name = node.name();
-    const bool compiled = name.starts_with("CompiledFunction");
+    const bool compiled = node.name().starts_with("CompiledFunction");
     compiled_ |= compiled;
-    runs_script_ |= !compiled && !name.starts_with("CheckpointFunction");
+    runs_script_ |= !compiled;
   };
   for (auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) read(*node);
   // That set lacks a lone root.

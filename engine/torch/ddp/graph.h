@@ -27,8 +27,8 @@ class Graph {
 
   bool crosses(const NodeSpan& span) const;
   bool is_retained() const { return retained_; }
-  // Whether it has hooks or autograd functions that are neither brigade's nor torch's. Those can
-  // read and change any gradient or weight while backward runs.
+  // Whether it has hooks that are not brigade's, or autograd functions that torch.compile did not
+  // make. Those can read and change any gradient or weight while backward runs.
   bool runs_script() const { return runs_script_; }
   // Whether torch.compile made part of it.
   bool is_compiled() const { return compiled_; }
