@@ -87,7 +87,7 @@ def test_a_hook_reads_its_own_ranks_gradients_of_later_layers(set_to_none):
 
 
 @pytest.mark.parametrize("nested", ["the hook", "the first gradient"])
-def test_so_does_one_that_a_nested_backward_hides(nested):
+def test_a_hook_reads_its_own_ranks_gradients_across_a_nested_backward(nested):
     def scenario(wrap):
         model, seen = wrap(Net(), bucket_cap_mb=1e-5), []
         net = model.module
@@ -150,3 +150,15 @@ def test_compiled_autograd_is_refused_by_name():
             loss.backward()
 
     ranks.run(check, 1, backend="gloo")
+
+
+def test_a_view_that_a_tensor_hook_took_follows_a_gradient_that_grows():
+    def check():
+        model, views = DDP(Twice(), bucket_tensors=1), []
+        weight = model.module.weight
+        weight.register_hook(lambda part: views.append(part.detach()))
+        for _ in range(2):
+            model(torch.tensor([dist.get_rank() + 1.0], requires_grad=True)).backward()
+        return views[0].item(), weight.grad.item()
+
+    assert ranks.run(check, 2, backend="gloo") == [(6, 6)] * 2

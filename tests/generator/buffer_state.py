@@ -26,6 +26,7 @@ class BufferState:
         self._takes = [True] * size  # whether stock would send at the rank's next forward
         self._changed = set()  # on these ranks, since the ranks last met
         self._averaged = False  # by the script, since then
+        self._apart = False  # some ranks have run a forward without the others, since then
         self.uneven = False  # the numbers of training forwards, since the last round
 
     def right_on(self):
@@ -38,11 +39,12 @@ class BufferState:
         """Those ranks start a forward of the wrapper."""
         together = len(ranks) == len(self._ranks)
         self.uneven |= training and not together
+        self._apart |= not together
         for rank in ranks if self._synchronised else ():
             if rank != 0:
                 self._state[rank] = self._after_take(rank, training, together)
         if training and not self.uneven and all(self._takes):
-            self._changed, self._averaged = set(), False
+            self._changed, self._averaged, self._apart = set(), False, False
         for rank in ranks:
             self._takes[rank] = synchronises
 
@@ -59,11 +61,11 @@ class BufferState:
         self._changed, self._averaged = changed, True
 
     def round(self):
-        self._changed, self._averaged, self.uneven = set(), False, False
+        self._changed, self._averaged, self._apart, self.uneven = set(), False, False, False
 
     def _after_take(self, rank, training, together):
         state, takes = self._state[rank], self._takes[rank]
-        if training and self.uneven:
+        if training and (self.uneven or (self._apart and not takes)):
             return Buffers.UNKNOWN
         if training:
             return Buffers.RIGHT if takes or state is not Buffers.UNKNOWN else state

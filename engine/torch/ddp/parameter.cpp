@@ -114,7 +114,7 @@ Gradient Parameter::stage(bool shared, bool visible) {
 // The engine may be reading a staged gradient, so what comes late must go elsewhere: into a tensor
 // of its own, or, where the script could tell, into a copy of the whole.
 void Parameter::before_accumulation() {
-  if (!accumulated_) unseen_ = !grad().defined();
+  if (!accumulated_) fresh_ = !grad().defined();
   if (!staged() || std::exchange(grew_, true)) return;
   if (!handed_.defined()) {
     tensor_.mutable_grad().reset();
@@ -128,7 +128,7 @@ void Parameter::after_accumulation(const at::Tensor& part, bool part_was_seen) {
   accumulated_ = true;
   // Where it can, autograd makes the first part the gradient.
   if (part_was_seen && has_dense_grad() && is_plain(part) && grad().is_alias_of(part)) {
-    unseen_ = false;
+    shown_ = true;
   }
 }
 
@@ -160,7 +160,7 @@ bool Parameter::may_lease() {
 void Parameter::try_swap(Layout::Place place) {
   if (!source_ || !source_.is_alias_of(staged_.storage())) return;
   if (staged_.data_ptr() != place.address()) {
-    if (!unseen_ || was_seen(staged_) || !may_lease()) return;
+    if (!fresh_ || shown_ || was_seen(staged_) || !may_lease()) return;
     // Only the gradient and `source_` may refer to the storage, and the gradient must be all of it.
     // One that cannot be resized belongs to NumPy, a file or another process.
     if (source_.use_count() != 2 || !source_.resizable() || staged_.storage_offset() != 0 ||
@@ -202,7 +202,7 @@ void Parameter::forget() {
   source_ = {};
   handed_.reset();
   late_.reset();
-  grew_ = accumulated_ = unseen_ = false;
+  grew_ = accumulated_ = fresh_ = shown_ = false;
   if (pause_left_ > 0) --pause_left_;
 }
 

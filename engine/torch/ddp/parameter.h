@@ -33,6 +33,8 @@ class Parameter {
   bool lies_at(Layout::Place place) const {
     return is_plain(grad()) && grad().const_data_ptr() == place.address();
   }
+  // Whether the script may have `.grad`, or a view of it that a hook took.
+  bool grad_was_seen() const { return shown_ || was_seen(grad()); }
   bool staged() const { return staged_.defined(); }
   // What `.grad` has gained since.
   std::optional<Gradient> late_part();
@@ -75,7 +77,8 @@ class Parameter {
 
   // Of the round.
   bool accumulated_ = false;
-  bool unseen_ = false;  // autograd made `.grad` in this backward, from memory of its own
+  bool fresh_ = false;  // autograd made `.grad` in this backward
+  bool shown_ = false;  // a hook was given the tensor that became `.grad`
   at::Tensor staged_;
   std::int64_t staged_version_ = 0;
   c10::Storage source_;  // what the engine reads; null once the result is in `staged_`

@@ -72,7 +72,7 @@ void AutogradReducer::start_engine_round() {
 // One that the script has seen must stay the gradient, even if a late part is added to it.
 void AutogradReducer::hand_over(Tracked& parameter) {
   const bool visible = round_.runs_script && phase_ == Phase::open;
-  const bool exposed = visible && (was_seen(parameter.grad()) ||
+  const bool exposed = visible && (parameter.grad_was_seen() ||
                                    parameter.lies_at(engine_->layout().place(parameter.index)));
   Gradient gradient = parameter.stage(exposed || contested(parameter), visible);
   gradient.release = [this, &parameter] { round_.released.push_back(&parameter); };
