@@ -108,7 +108,7 @@ void require_memory(const Workload::Shape& shape) {
 // With a description.
 std::pair<std::unique_ptr<Device>, std::string> open_device(const std::string& kind) {
   if (kind == "cpu") {
-    return {std::make_unique<HostDevice>(Patience{}), cat(cpu::instruction_set(), " kernels")};
+    return {std::make_unique<HostDevice>(WaitPolicy{}), cat(cpu::instruction_set(), " kernels")};
   }
 #ifdef BRIGADE_HAS_CUDA
   auto gpu = open_gpu(neighbours().rank);

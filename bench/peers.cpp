@@ -31,7 +31,7 @@ extern "C" BRIGADE_API void sweep(const char* size, bool bf16, std::size_t tenso
         {*names, [call = *calls](void* data, std::size_t count, DType) { call(data, count); }});
   }
   try {
-    HostDevice device(Patience{});
+    HostDevice device(WaitPolicy{});
     const auto shape = bench::shape_for(bench::parse_size(size), options);
     for (const auto& [name, low, median, high] :
          bench::measure(mpi_communicator(MPI_COMM_WORLD), device, shape, options)) {

@@ -17,11 +17,11 @@ void record_a_task(benchmark::State& state) {
   Group group("world", 0, {0}, Timeout{});
   group.rendezvous = std::make_unique<Alone>();
   group.watch();
-  trace::Lane lane(group.members, "bench");
+  trace::OpLog op_log(group.members, "bench");
   while (state.KeepRunning()) {
-    const trace::Ticket ticket = lane.queue({"bucket allreduce", 1024, "fp32, /8", 3});
-    lane.start(ticket);
-    lane.complete(ticket);
+    const trace::Ticket ticket = op_log.queue({"bucket allreduce", 1024, "fp32, /8", 3});
+    op_log.start(ticket);
+    op_log.complete(ticket);
   }
 }
 BENCHMARK(record_a_task);

@@ -12,7 +12,7 @@ add_library(brigade_engine STATIC
   bucket/reducer.cpp
   bucket/reducer_plans.cpp
   bucket/refit.cpp
-  bucket/roster.cpp
+  bucket/tensor_index.cpp
   bucket/saved_plan.cpp
   bucket/statistics.cpp
   bucket/tuner.cpp
@@ -30,9 +30,9 @@ add_library(brigade_engine STATIC
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/survey.cpp
-  trace/circle.cpp
+  trace/diagnosis_group.cpp
   trace/diagnosis.cpp
-  trace/noticeboard.cpp
+  trace/status_store.cpp
   trace/recorder.cpp
   trace/ring.cpp
   trace/state.cpp
@@ -42,14 +42,14 @@ add_library(brigade_engine STATIC
   transport/communicator.cpp
   transport/group.cpp
   transport/header.cpp
-  transport/hierarchical/lane.cpp
+  transport/hierarchical/rail.cpp
   transport/hierarchical/pass.cpp
   transport/hierarchical/transport.cpp
   transport/network.cpp
-  transport/shm/board.cpp
+  transport/shm/control_block.cpp
   transport/shm/collectives.cpp
-  transport/shm/courier.cpp
-  transport/shm/crew.cpp
+  transport/shm/fd_exchange.cpp
+  transport/shm/thread_pool.cpp
   transport/shm/fused_pass.cpp
   transport/shm/node.cpp
   transport/shm/pipeline.cpp
@@ -66,7 +66,7 @@ target_link_libraries(brigade_engine
   PRIVATE brigade_warnings nlohmann_json::nlohmann_json spdlog::spdlog)
 # None of this runs often enough to be worth the time that optimising it takes.
 set_source_files_properties(
-  bucket/saved_plan.cpp trace/circle.cpp trace/diagnosis.cpp trace/state.cpp
+  bucket/saved_plan.cpp trace/diagnosis_group.cpp trace/diagnosis.cpp trace/state.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 if(BRIGADE_HAS_CUDA)

@@ -19,7 +19,7 @@ std::unique_ptr<Device> open_gpu(int local_rank) {
     throw Error(cat("local rank ", index, " has no GPU: this host shows ", gpus,
                     ". Start no more ranks on it than that."));
   }
-  auto gpu = std::make_unique<cuda::Gpu>(index, Patience{Environment::read().timeout});
+  auto gpu = std::make_unique<cuda::Gpu>(index, WaitPolicy{Environment::read().timeout});
   cuda::check(cudaSetDevice(index), index, "work");
   return gpu;
 }

@@ -26,7 +26,7 @@ struct Reducer::State {
     Copy& copy = copies[index];
     if (copy.destination == nullptr || std::exchange(copy.made, true)) return;
     const TensorEntry& tensor = reducer->tensors()[index];
-    const Layout::Place place = reducer->results().place(index);
+    const SlotRef place = reducer->results().place(index);
     if (copy.destination == place.address()) return;
     place.bucket->device().copy(consumers(consumer)(tensor.device), copy.destination,
                                 place.address(), tensor.count * size_of(tensor.type));
@@ -93,8 +93,8 @@ void* Reducer::wait(std::size_t index, Stream consumer) {
 }
 
 void Reducer::State::finish(Stream consumer) {
-  const auto quitters = reducer->finish(consumers(consumer));
-  sound = quitters.empty();
+  const auto failed_ranks = reducer->finish(consumers(consumer));
+  sound = failed_ranks.empty();
   statistics.reset();
   for (std::size_t index = 0; index < copies.size(); ++index) {
     if (reducer->agreed(index, Note::late)) copies[index].made = false;
@@ -106,7 +106,7 @@ void Reducer::State::finish(Stream consumer) {
                encode_profile(reducer->tensors(), reducer->stopwatch().seconds()));
   }
   if (profile) reducer->stopwatch().time_next_round();
-  if (!sound) throw reducer->aborted_by(quitters);
+  if (!sound) throw reducer->aborted_by(failed_ranks);
 }
 
 void Reducer::finish(Stream consumer) {

@@ -7,27 +7,27 @@
 
 namespace brigade {
 
+struct SlotRef {
+  Bucket* bucket = nullptr;  // null for a tensor outside the plan
+  std::size_t slot = 0;
+
+  std::byte* address() const { return bucket->address(slot); }
+};
+
 // A plan's buckets, with their memory.
 class Layout {
  public:
-  struct Place {
-    Bucket* bucket = nullptr;  // null for a tensor outside the plan
-    std::size_t slot = 0;
-
-    std::byte* address() const { return bucket->address(slot); }
-  };
-
   // Collective.
   Layout(Channel& channel, const Plan& plan, std::size_t tensors);
   ~Layout();
 
   std::span<Bucket> buckets() { return buckets_; }
-  Place place(std::size_t tensor) const { return places_[tensor]; }
+  SlotRef place(std::size_t tensor) const { return places_[tensor]; }
   Plan plan() const;
 
  private:
   std::vector<Bucket> buckets_;
-  std::vector<Place> places_;
+  std::vector<SlotRef> places_;
 };
 
 }  // namespace brigade

@@ -10,7 +10,7 @@ constexpr const char* consequence =
 }  // namespace
 
 void Overlap::open(BucketReducer& reducer) {
-  at_open_ = lookout_ ? lookout_() : std::nullopt;
+  at_open_ = probe_ ? probe_() : std::nullopt;
   holds_ = at_open_ && (backward_ != Backward::quiet || at_open_->reducers);
   reducer.hold_launches(holds_);
   if (holds_ && backward_ == Backward::quiet && !std::exchange(told_of_reducers_, true)) {
@@ -21,7 +21,7 @@ void Overlap::open(BucketReducer& reducer) {
 // A collective may involve only some of the ranks, and all must hold or none, so they agree on it.
 void Overlap::flush(BucketReducer& reducer) {
   if (!at_open_ || backward_ == Backward::communicates) return;
-  const auto now = lookout_();
+  const auto now = probe_();
   if (now && (!now->collectives || now->collectives != at_open_->collectives)) {
     reducer.note(RoundFlag::other_collectives);
   }

@@ -15,7 +15,7 @@
 namespace brigade {
 
 // What else the process has on its GPUs.
-struct Company {
+struct GpuActivity {
   std::optional<std::uint64_t> collectives{};  // started so far, if they can all be counted
   bool reducers = false;                       // whether another may take part in this backward
 };
@@ -23,10 +23,10 @@ struct Company {
 class Overlap {
  public:
   // It gives nothing if the user vouches that all ranks do the same things in the same order.
-  using Lookout = std::function<std::optional<Company>()>;
+  using ActivityProbe = std::function<std::optional<GpuActivity>()>;
 
   Overlap() = default;  // never holds
-  Overlap(Lookout lookout, Log log) : lookout_(std::move(lookout)), log_(std::move(log)) {}
+  Overlap(ActivityProbe probe, Log log) : probe_(std::move(probe)), log_(std::move(log)) {}
 
   // Before a round's first gradient, and before its flush.
   void open(BucketReducer& reducer);
@@ -39,10 +39,10 @@ class Overlap {
  private:
   enum class Backward : std::uint8_t { unknown, quiet, communicates };
 
-  Lookout lookout_;
+  ActivityProbe probe_;
   Log log_;
   Backward backward_ = Backward::unknown;  // the same on every rank
-  std::optional<Company> at_open_;
+  std::optional<GpuActivity> at_open_;
   bool holds_ = false;
   bool told_of_reducers_ = false;
 };

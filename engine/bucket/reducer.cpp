@@ -59,7 +59,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       tensors_(checked(std::move(tensors), options)),
       options_(std::move(options)),
       shown_(channel_->members(), names_of(tensors_)),
-      roster_(*channel_, tensors_, options_),
+      index_(*channel_, tensors_, options_),
       settings_{options_.average ? channel_->members().size() : 1, options_.accumulate,
                 options_.statistics_eps},
       replanned_(options_.bucket_splits.has_value()),
@@ -94,21 +94,21 @@ void BucketReducer::break_down(const std::exception_ptr& error) {
   for (const auto& [tensor, gradient] : std::exchange(late_, {})) release(gradient);
 }
 
-Layout::Place BucketReducer::checked_place(std::size_t tensor) const {
+SlotRef BucketReducer::checked_place(std::size_t tensor) const {
   if (phase_ == Phase::broken) std::rethrow_exception(error_);
   if (tensor >= tensors_.size()) {
     throw UsageError(cat("tensor ", tensor, " is not in the plan, which has the tensors 0 to ",
                          tensors_.size() - 1, "."));
   }
-  const Layout::Place place = layout_->place(tensor);
+  const SlotRef place = layout_->place(tensor);
   if (place.bucket == nullptr) {
     throw UsageError(cat("tensor ", tensors_[tensor].name, " is not in the plan."));
   }
   return place;
 }
 
-Layout::Place BucketReducer::checked_place(std::size_t tensor, const Gradient& gradient) const {
-  const Layout::Place place = checked_place(tensor);
+SlotRef BucketReducer::checked_place(std::size_t tensor, const Gradient& gradient) const {
+  const SlotRef place = checked_place(tensor);
   const TensorEntry& spec = tensors_[tensor];
   if (gradient.count != spec.count || gradient.type != spec.type) {
     throw UsageError(cat("the gradient of ", spec.name, " is ", gradient.count, " x ",
@@ -151,7 +151,7 @@ void BucketReducer::open() {
 void* BucketReducer::slot(std::size_t tensor) { return checked_place(tensor).address(); }
 
 void BucketReducer::accumulate(std::size_t tensor, Gradient gradient) {
-  const Layout::Place place = checked_place(tensor, gradient);
+  const SlotRef place = checked_place(tensor, gradient);
   open();
   if (progress_[tensor] == Progress::ready) {
     if (gradient.data == place.address() && gradient.count > 0) {
@@ -172,7 +172,7 @@ void BucketReducer::accumulate(std::size_t tensor, Gradient gradient) {
 }
 
 void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
-  const Layout::Place place = checked_place(tensor, gradient);
+  const SlotRef place = checked_place(tensor, gradient);
   open();
   if (progress_[tensor] == Progress::ready) {
     throw UsageError(cat(tensors_[tensor].name, " is already in bucket ", place.bucket->id(),
@@ -196,7 +196,7 @@ void BucketReducer::ready(std::size_t tensor, Gradient gradient) {
 }
 
 void* BucketReducer::wait(std::size_t tensor, const Consumers& consumers) {
-  const Layout::Place place = checked_place(tensor);
+  const SlotRef place = checked_place(tensor);
   if (phase_ == Phase::idle) {
     throw UsageError(cat("cannot wait for ", tensors_[tensor].name, ": no round is open."));
   }
@@ -218,7 +218,7 @@ void* BucketReducer::wait(std::size_t tensor, const Consumers& consumers) {
 
 void BucketReducer::note(std::size_t tensor, Note note) {
   open();
-  flags_[roster_.shared_index(tensor)] |= note;
+  flags_[index_.shared_index(tensor)] |= note;
 }
 
 void BucketReducer::note(RoundFlag flag) {
@@ -227,7 +227,7 @@ void BucketReducer::note(RoundFlag flag) {
 }
 
 bool BucketReducer::agreed(std::size_t tensor, Note note) const {
-  return (flags_[roster_.shared_index(tensor)] & note) != 0;
+  return (flags_[index_.shared_index(tensor)] & note) != 0;
 }
 
 // Before `stream` writes to a slot, it must follow whoever last added to it or read it.
@@ -250,7 +250,7 @@ void BucketReducer::postpone_replan() {
 }
 
 // Runs on the gradient's stream. A gradient that is the slot itself is there already.
-void BucketReducer::add_into_slot(Layout::Place place, Gradient gradient, bool first) {
+void BucketReducer::add_into_slot(SlotRef place, Gradient gradient, bool first) {
   Device& device = place.bucket->device();
   std::byte* slot = place.address();
   if (gradient.data != slot && first) {
@@ -296,7 +296,7 @@ void BucketReducer::flush(bool abandon) {
     const int rank = channel_->members().rank;
     if (abandon) flags_[tensors_.size() + rank / 8] |= 1U << (rank % 8);
     abandoning_ = abandon;
-    agreement_ = channel_->host().agree(flags_);
+    agreement_ = channel_->host().allreduce_or(flags_);
     phase_ = Phase::flushed;
   });
 }
@@ -321,14 +321,16 @@ std::vector<int> BucketReducer::finish(const Consumers& consumers) {
     }
     reduce_late(consumers);
 
-    std::vector<int> quitters;
+    std::vector<int> failed_ranks;
     for (int rank = 0; rank < channel_->members().size(); ++rank) {
-      if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0) quitters.push_back(rank);
+      if ((flags_[tensors_.size() + rank / 8] >> (rank % 8) & 1U) != 0)
+        failed_ranks.push_back(rank);
     }
-    learn_from_round(typical_ && quitters.empty() && !agreed_flags().has(RoundFlag::in_forward));
+    learn_from_round(typical_ && failed_ranks.empty() &&
+                     !agreed_flags().has(RoundFlag::in_forward));
     phase_ = Phase::idle;
     shown_.close();
-    return quitters;
+    return failed_ranks;
   });
 }
 
@@ -336,8 +338,8 @@ void BucketReducer::await_agreement() {
   if (!abandoning_) return agreement_->synchronize();
   // This starts no thread, since the round may have failed for want of memory.
   const Membership& members = channel_->members();
-  Patience patience = members.patience;
-  patience.timeout = abandon_grace;
+  WaitPolicy wait_policy = members.wait_policy;
+  wait_policy.timeout = abandon_grace;
   Fault fault;
   wait_until(
       [&] {
@@ -348,7 +350,7 @@ void BucketReducer::await_agreement() {
         return cat(members.describe(members.rank),
                    " abandoned a round, and its peers did not reach the end of it");
       },
-      patience, fault);
+      wait_policy, fault);
 }
 
 RoundAborted BucketReducer::aborted_by(std::span<const int> ranks) const {
@@ -360,7 +362,7 @@ RoundAborted BucketReducer::aborted_by(std::span<const int> ranks) const {
 // The slot holds the mean so far. As many ranks as the divisor keep that and the others start from
 // zero, so once each has added its late part, a second reduction gives the whole mean.
 void BucketReducer::reduce_late(const Consumers& consumers) {
-  std::vector<Layout::Place> places;
+  std::vector<SlotRef> places;
   for (Bucket& bucket : layout_->buckets()) {
     for (std::size_t slot = 0; slot < bucket.plan().slots.size(); ++slot) {
       const Slot& planned = bucket.plan().slots[slot];
@@ -372,7 +374,7 @@ void BucketReducer::reduce_late(const Consumers& consumers) {
     }
   }
   for (auto& [tensor, gradient] : std::exchange(late_, {})) {
-    const Layout::Place place = layout_->place(tensor);
+    const SlotRef place = layout_->place(tensor);
     Device& device = place.bucket->device();
     Stream consumer = consumers(device.id());
     device.record(consumer)->block(gradient.stream);

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "bucket/layout.h"
-#include "bucket/roster.h"
 #include "bucket/statistics.h"
 #include "bucket/stopwatch.h"
+#include "bucket/tensor_index.h"
 #include "bucket/tuner.h"
 
 namespace brigade {
@@ -108,10 +108,10 @@ class BucketReducer {
   enum class Phase : std::uint8_t { idle, open, flushed, broken };
   enum class Progress : std::uint8_t { none, accumulating, ready };
 
-  Layout::Place checked_place(std::size_t tensor) const;
-  Layout::Place checked_place(std::size_t tensor, const Gradient& gradient) const;
+  SlotRef checked_place(std::size_t tensor) const;
+  SlotRef checked_place(std::size_t tensor, const Gradient& gradient) const;
   void follow_last_use(std::size_t tensor, Stream stream);
-  void add_into_slot(Layout::Place place, Gradient gradient, bool first);
+  void add_into_slot(SlotRef place, Gradient gradient, bool first);
   void advance(bool closing = false);
   std::span<std::uint8_t, Channel::stamp_bytes> stamp();
   std::size_t round_flags_at() const { return flags_.size() - Channel::stamp_bytes - 1; }
@@ -129,8 +129,8 @@ class BucketReducer {
   std::shared_ptr<Channel> channel_;
   std::vector<TensorEntry> tensors_;
   Options options_;
-  trace::Progress shown_;
-  Roster roster_;
+  trace::RoundView shown_;
+  TensorIndex index_;
   LaunchSettings settings_;
   std::unique_ptr<Layout> layout_;
   std::unique_ptr<Layout> previous_;  // holds the last results, just after a re-plan

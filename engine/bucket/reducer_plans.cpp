@@ -17,7 +17,7 @@ void BucketReducer::plan_first() {
 // Collective. Every rank follows rank 0's order.
 void BucketReducer::plan_for(std::vector<std::size_t> order) {
   const Plan plan =
-      make_plan(tensors_, roster_.adopt_order(*channel_, std::move(order)), options_,
+      make_plan(tensors_, index_.adopt_order(*channel_, std::move(order)), options_,
                 [&](DeviceId device) { return channel_->transport(device).device().alignment(); });
   if (layout_ && plan == layout_->plan()) return;
   channel_->members().log.debug("the plan has ", plan.size(), " buckets");

@@ -22,25 +22,25 @@ std::string Membership::describe_set_up(const std::string& trouble) const {
 
 // A member may exit as soon as the meeting is over for it, so it must be found gone twice.
 std::function<void()> Membership::watch_for_deaths(std::string opening) const {
-  if (!roll_call) return nullptr;
+  if (!liveness_check) return nullptr;
   const auto period = 250ms + std::min(size(), 100) * 5ms;
-  return [roll_call = roll_call, opening = std::move(opening), period, next = Clock::now() + period,
-          missed = false]() mutable {
+  return [liveness_check = liveness_check, opening = std::move(opening), period,
+          next = Clock::now() + period, missed = false]() mutable {
     if (Clock::now() < next) return;
     next = Clock::now() + period;
-    const std::string gone = roll_call();
+    const std::string gone = liveness_check();
     if (!gone.empty() && std::exchange(missed, true)) throw PeerError(opening + gone);
   };
 }
 
-Patience Membership::meeting_patience() const {
-  return patience.checking(watch_for_deaths(describe_set_up("")));
+WaitPolicy Membership::meeting_policy() const {
+  return wait_policy.checking(watch_for_deaths(describe_set_up("")));
 }
 
 void Membership::suspect_death() const {
-  if (!roll_call) return;
+  if (!liveness_check) return;
   for (WaitingTime waited; waited.elapsed() < time_to_die; std::this_thread::sleep_for(50ms)) {
-    const std::string gone = roll_call();
+    const std::string gone = liveness_check();
     if (!gone.empty()) throw PeerError(describe_set_up(gone));
   }
 }

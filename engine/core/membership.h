@@ -22,16 +22,16 @@ struct Membership {
   std::string name = "world";
   int rank = 0;                     // within the group
   std::vector<int> global_ranks{};  // of every member, in the group's order
-  Patience patience{};
+  WaitPolicy wait_policy{};
   Log log{};
   std::shared_ptr<trace::Watch> watch{};  // null until the group is watched
   // Says which member on this host has died or exited, as a sentence. Empty if none has.
-  std::function<std::string()> roll_call{};
+  std::function<std::string()> liveness_check{};
 
   // A check for one wait. It throws a PeerError that begins with `opening` once a member is gone.
   std::function<void()> watch_for_deaths(std::string opening) const;
   // For a wait during set-up, which no member can finish before the others have come.
-  Patience meeting_patience() const;
+  WaitPolicy meeting_policy() const;
   // For set-up that has failed in a way that a death would explain. If a member is gone, or goes
   // within a moment, this throws the PeerError that names it.
   void suspect_death() const;
@@ -52,7 +52,7 @@ struct Membership {
 
   // Some of the members, this one among them, as a group of their own.
   Membership part(std::span<const int> members) const {
-    Membership result{name, 0, {}, patience, log, watch, roll_call};
+    Membership result{name, 0, {}, wait_policy, log, watch, liveness_check};
     for (const int member : members) {
       if (member == rank) result.rank = result.size();
       result.global_ranks.push_back(global_ranks.at(member));

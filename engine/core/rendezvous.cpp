@@ -57,12 +57,12 @@ class StoreRendezvous final : public Rendezvous {
 
   std::string fetch(const std::string& key) {
     std::optional<std::string> value;
-    wait_until([&] { return (value = store_->get(key)).has_value(); }, [&] { return lateness(); },
-               members_.meeting_patience(), fault_);
+    wait_until([&] { return (value = store_->get(key)).has_value(); },
+               [&] { return timeout_message(); }, members_.meeting_policy(), fault_);
     return *value;
   }
 
-  std::string lateness() {
+  std::string timeout_message() {
     std::vector<int> missing = lacking_token(*store_, members_, token_);
     if (!missing.empty()) return describe_absence(members_, missing);
     for (int rank = 0; rank < members_.size(); ++rank) {

@@ -91,7 +91,7 @@ std::string ask(Store& store, const Membership& members, Neighbours& neighbours)
   std::optional<std::string> text;
   Fault fault;
   wait_until([&] { return (text = store.get(key_under(question.token, "answer"))).has_value(); },
-             [&] { return describe_absence(members, std::array{0}); }, members.meeting_patience(),
+             [&] { return describe_absence(members, std::array{0}); }, members.meeting_policy(),
              fault);
   const Call answer = Call::decode(*text);
   neighbours.add(members.global_ranks[0], answer.process);
@@ -122,7 +122,7 @@ class Answerer {
     Fault fault;
     wait_until(
         all_confirmed, [&] { return describe_absence(members_, missing); },
-        members_.meeting_patience(), fault);
+        members_.meeting_policy(), fault);
     return answer_.token;
   }
 
@@ -178,7 +178,7 @@ class Answerer {
 std::string agree_on_token(const std::shared_ptr<Store>& store, Membership& members) {
   const auto neighbours = std::make_shared<Neighbours>(store);
   // The watchdog knows more about a death, if there is one yet.
-  members.roll_call = [first = std::move(members.roll_call), neighbours] {
+  members.liveness_check = [first = std::move(members.liveness_check), neighbours] {
     const std::string gone = first ? first() : "";
     return gone.empty() ? neighbours->describe_gone() : gone;
   };

@@ -34,7 +34,7 @@ void relax() {
 constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
-void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fault) {
+void poll_until_done(Awaited& awaited, const WaitPolicy& wait_policy, const Fault& fault) {
   WaitingTime idling(Clock::time_point{});
   Clock::time_point interrupt_checked{};
   for (Poll last = Poll::progressed;;) {
@@ -47,17 +47,17 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
       const auto idle = idling.elapsed(now);
       if (idle < spin_time) {
         relax();
-      } else if (idle >= patience.timeout) {
-        const std::string lateness = awaited.lateness();
-        throw TimeoutError(cat(lateness, " within ", describe_seconds(patience.timeout),
+      } else if (idle >= wait_policy.timeout) {
+        const std::string timeout_message = awaited.timeout_message();
+        throw TimeoutError(cat(timeout_message, " within ", describe_seconds(wait_policy.timeout),
                                ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
-                               patience.explanation()));
-      } else if (idle >= yield_time || !patience.try_yield()) {
+                               wait_policy.explanation()));
+      } else if (idle >= yield_time || !wait_policy.try_yield()) {
         awaited.sleep(idle, longest_sleep);
       }
-      if (patience.interrupt && now - interrupt_checked >= longest_sleep) {
+      if (wait_policy.interrupt && now - interrupt_checked >= longest_sleep) {
         interrupt_checked = now;
-        patience.interrupt();
+        wait_policy.interrupt();
       }
     }
     last = state;
@@ -66,7 +66,7 @@ void poll_until_done(Awaited& awaited, const Patience& patience, const Fault& fa
 
 }  // namespace
 
-bool Patience::try_yield() const {
+bool WaitPolicy::try_yield() const {
   if (!beside_compute) {
     std::this_thread::yield();
     return true;
@@ -79,8 +79,8 @@ bool Patience::try_yield() const {
   return true;
 }
 
-Patience Patience::checking(std::function<void()> check) const {
-  Patience result = *this;
+WaitPolicy WaitPolicy::checking(std::function<void()> check) const {
+  WaitPolicy result = *this;
   if (!check) return result;
   result.interrupt = [first = interrupt, second = std::move(check)] {
     if (first) first();
@@ -112,9 +112,9 @@ void Awaited::sleep(Clock::duration idle, Clock::duration limit) {
   std::this_thread::sleep_for(std::min(idle / 16, limit));
 }
 
-void wait(Awaited& awaited, const Patience& patience, Fault& fault) {
+void wait(Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
   try {
-    poll_until_done(awaited, patience, fault);
+    poll_until_done(awaited, wait_policy, fault);
   } catch (const Error&) {
     fault.set(std::current_exception());
     throw;
@@ -125,17 +125,17 @@ void wait(Awaited& awaited, const Patience& patience, Fault& fault) {
 }
 
 void wait_until(const std::function<bool()>& condition,
-                const std::function<std::string()>& lateness, const Patience& patience,
+                const std::function<std::string()>& timeout_message, const WaitPolicy& wait_policy,
                 Fault& fault) {
   struct Condition final : Awaited {
     Condition(const std::function<bool()>& holds, const std::function<std::string()>& explain)
         : holds(holds), explain(explain) {}
     Poll poll() override { return holds() ? Poll::done : Poll::idle; }
-    std::string lateness() override { return explain(); }
+    std::string timeout_message() override { return explain(); }
     const std::function<bool()>& holds;
     const std::function<std::string()>& explain;
-  } awaited(condition, lateness);
-  wait(awaited, patience, fault);
+  } awaited(condition, timeout_message);
+  wait(awaited, wait_policy, fault);
 }
 
 }  // namespace brigade

@@ -32,7 +32,7 @@ class WaitingTime {
   Clock::duration elapsed_{};
 };
 
-struct Patience {
+struct WaitPolicy {
   // How long a wait may go without progress.
   std::chrono::milliseconds timeout{};
   // Called now and then during a long wait. It throws to end the wait, as for Ctrl-C.
@@ -46,7 +46,7 @@ struct Patience {
   bool try_yield() const;
   std::string explanation() const { return explain ? explain() : std::string(); }
   // The same, but a long wait also calls `check` now and then.
-  Patience checking(std::function<void()> check) const;
+  WaitPolicy checking(std::function<void()> check) const;
 };
 
 // The first error that broke a channel. Every wait on that channel throws it from then on.
@@ -86,16 +86,16 @@ class Awaited {
   // with the time already spent `idle`.
   virtual void sleep(Clock::duration idle, Clock::duration limit);
   // What is waiting and for whom, to stand before "within 30 s".
-  virtual std::string lateness() = 0;
+  virtual std::string timeout_message() = 0;
 };
 
 // Polls until done. Throws the fault, once that is set; anything else that ends the wait early, a
 // TimeoutError included, becomes the fault.
-void wait(Awaited& awaited, const Patience& patience, Fault& fault);
+void wait(Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault);
 
 // The same as wait(), for a condition that must be asked again and again.
 void wait_until(const std::function<bool()>& condition,
-                const std::function<std::string()>& lateness, const Patience& patience,
+                const std::function<std::string()>& timeout_message, const WaitPolicy& wait_policy,
                 Fault& fault);
 
 }  // namespace brigade

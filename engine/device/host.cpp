@@ -103,7 +103,7 @@ class HostDevice::Mark final : public Event,
   void block(Stream consumer) override;
 
   void synchronize() override {
-    if (!passed_) wait(*this, state_->patience, state_->fault);
+    if (!passed_) wait(*this, state_->wait_policy, state_->fault);
   }
 
  private:
@@ -112,7 +112,7 @@ class HostDevice::Mark final : public Event,
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, limit, [&] { return passed_.load(); });
   }
-  std::string lateness() override { return "a host stream did not finish"; }
+  std::string timeout_message() override { return "a host stream did not finish"; }
 
   std::shared_ptr<State> state_;
   std::mutex mutex_;
@@ -124,7 +124,7 @@ class HostDevice::Mark final : public Event,
 class HostDevice::Queue {
  public:
   explicit Queue(std::shared_ptr<State> state)
-      : state_(std::move(state)), thread_(start_thread("a stream", [this] { serve(); })) {}
+      : state_(std::move(state)), thread_(start_thread("a stream", [this] { run_loop(); })) {}
 
   ~Queue() {
     push(nullptr);
@@ -138,7 +138,7 @@ class HostDevice::Queue {
   }
 
  private:
-  void serve() {
+  void run_loop() {
     pthread_setname_np(pthread_self(), "brigade-stream");
     while (const auto work = pop()) {
       try {
@@ -171,9 +171,9 @@ void HostDevice::Mark::block(Stream consumer) {
   static_cast<Queue*>(consumer)->push([self = shared_from_this()] { self->synchronize(); });
 }
 
-HostDevice::HostDevice(const Patience& patience) : state_(std::make_shared<State>()) {
+HostDevice::HostDevice(const WaitPolicy& wait_policy) : state_(std::make_shared<State>()) {
   // The work on a stream has deadlines of its own, whose errors can name the peer.
-  state_->patience = {std::chrono::years(100), patience.interrupt};
+  state_->wait_policy = {std::chrono::years(100), wait_policy.interrupt};
   const auto mark = std::make_shared<Mark>(state_);
   mark->pass();
   passed_ = mark;

@@ -12,7 +12,7 @@ namespace brigade {
 
 class HostDevice final : public Device {
  public:
-  explicit HostDevice(const Patience& patience);
+  explicit HostDevice(const WaitPolicy& wait_policy);
 
   // Once it is set, streams skip their work and events throw it. Work that throws sets it.
   Fault& fault() { return state_->fault; }
@@ -39,7 +39,7 @@ class HostDevice final : public Device {
 
  private:
   struct State {
-    Patience patience;
+    WaitPolicy wait_policy;
     Fault fault;
     std::shared_mutex working;  // streams share it while they work
     std::atomic<bool> keeps_memory{false};

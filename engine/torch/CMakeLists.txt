@@ -66,8 +66,8 @@ brigade_part(backend
   trace.cpp
 )
 # Its loops are worth vectorising, and it needs few of torch's headers.
-target_sources(_C PRIVATE backend/reduction.cpp)
-set_source_files_properties(backend/reduction.cpp PROPERTIES
+target_sources(_C PRIVATE backend/reduce_kernel.cpp)
+set_source_files_properties(backend/reduce_kernel.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 brigade_part(ddp

@@ -20,7 +20,7 @@ class WithoutGil {
   std::optional<pybind11::gil_scoped_release> released_;
 };
 
-// A Patience::interrupt that runs Python's signal handlers, so that Ctrl-C ends a wait. Only the
+// A WaitPolicy::interrupt that runs Python's signal handlers, so that Ctrl-C ends a wait. Only the
 // main thread handles signals, so the others leave the GIL alone.
 inline std::function<void()> python_interrupt() {
   const pybind11::gil_scoped_acquire gil;

@@ -129,20 +129,20 @@ Gloo::Gloo(const TorchStore& store, Membership members)
   const auto own_store = fresh_store(store, members);
   connection_ = members.while_meeting([&] { return connect_gloo(own_store, members); });
   // Rank 0 may serve the store, and must not leave with it while others are connecting.
-  const auto lateness = [&](std::span<const int> missing) {
+  const auto timeout_message = [&](std::span<const int> missing) {
     return describe_absence(members, missing);
   };
   members.while_meeting([&] {
     try {
       Fault fault;
-      wait_for(*follow((*this)->barrier()), Phase::arrival, lateness, members.meeting_patience(),
-               fault);
+      wait_for(*follow((*this)->barrier()), WaitKind::arrival, timeout_message,
+               members.meeting_policy(), fault);
     } catch (const std::exception&) {
       leave();
       throw;
     }
   });
-  patience_ = members.patience;
+  wait_policy_ = members.wait_policy;
 }
 
 Gloo::~Gloo() { leave(); }
@@ -167,7 +167,7 @@ std::unique_ptr<Request> Gloo::follow_message(c10::intrusive_ptr<c10d::Work> wor
 }
 
 PeerError Gloo::failure(const std::string& cause) const {
-  return PeerError(cat(place_, " failed in Gloo: ", cause, patience_.explanation()));
+  return PeerError(cat(place_, " failed in Gloo: ", cause, wait_policy_.explanation()));
 }
 
 // Gloo has no call for this, but does it when a wait times out. Nobody sends with these tags.

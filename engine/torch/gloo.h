@@ -39,7 +39,7 @@ class Gloo {
 
   GlooConnection connection_;
   std::string place_;
-  Patience patience_;
+  WaitPolicy wait_policy_;
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
   std::unique_ptr<Alarm> alarm_;
 };

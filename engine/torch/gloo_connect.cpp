@@ -10,7 +10,6 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/thread.h"
-#include "trace/errand.h"
 #include "transport/network.h"
 
 namespace brigade {
@@ -62,7 +61,7 @@ class Construction final : public Request {
  public:
   Construction(const TorchStore& store, const Membership& members)
       : store_(c10::make_intrusive<PollingStore>(store)),
-        result_(trace::run_errand<GlooConnection>(
+        result_(run_with_timeout<GlooConnection>(
             [store = TorchStore(store_), rank = members.rank, size = members.size()] {
               return construct_gloo(store, rank, size);
             },
@@ -75,7 +74,7 @@ class Construction final : public Request {
     sleep(std::chrono::milliseconds(300));
   }
 
-  bool done() override { return trace::is_ready(result_); }
+  bool done() override { return is_ready(result_); }
   bool sleep(Clock::duration limit) override {
     result_.wait_for(limit);
     return true;
@@ -101,11 +100,11 @@ class Construction final : public Request {
 
 GlooConnection connect_gloo(const TorchStore& store, const Membership& members) {
   Construction construction(store, members);
-  const auto lateness = [&](std::span<const int> /*missing*/) {
+  const auto timeout_message = [&](std::span<const int> /*missing*/) {
     return members.describe_set_up("Gloo did not connect it to every rank");
   };
   Fault fault;
-  wait_for(construction, Phase::arrival, lateness, members.meeting_patience(), fault);
+  wait_for(construction, WaitKind::arrival, timeout_message, members.meeting_policy(), fault);
   return construction.result(members);
 }
 

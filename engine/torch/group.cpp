@@ -19,7 +19,7 @@ namespace brigade {
 std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
                                   std::vector<int> global_ranks, Timeout timeout) {
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
-  group->members.patience.interrupt = python_interrupt();
+  group->members.wait_policy.interrupt = python_interrupt();
   group->compute_threads = at::get_num_threads();
   group->release_gpu_cache = [] {
     if (auto* cache = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA))) {
@@ -47,7 +47,7 @@ void bind_group(pybind11::module_& module) {
       .def_property_readonly("global_ranks",
                              [](const Group& group) { return group.members.global_ranks; })
       .def_property_readonly("timeout",
-                             [](const Group& group) { return group.members.patience.timeout; })
+                             [](const Group& group) { return group.members.wait_policy.timeout; })
       .def(
           "all_gather",
           [](Group& group, const std::string& mine) { return group.rendezvous->all_gather(mine); },

@@ -45,7 +45,7 @@ void* pointer(std::uintptr_t address) {
 std::shared_ptr<Device> open_gpu([[maybe_unused]] int index) {
 #ifdef BRIGADE_HAS_CUDA
   return std::make_shared<cuda::Gpu>(index,
-                                     Patience{Environment::read().timeout, python_interrupt()});
+                                     WaitPolicy{Environment::read().timeout, python_interrupt()});
 #else
   return nullptr;
 #endif

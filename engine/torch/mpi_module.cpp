@@ -64,13 +64,13 @@ void start_mpi(const Membership& members) {
   expose_libmpi();
   auto* life = new MpiLife;  // for as long as the process lives
   const auto ready = life->started.get_future();
-  const auto lateness = [&] {
+  const auto timeout_message = [&] {
     return cat(members.describe(members.rank), " is starting MPI, but not every rank called ",
                "brigade.init()");
   };
   Fault fault;
   wait_until([&] { return ready.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
-             lateness, members.patience, fault);
+             timeout_message, members.wait_policy, fault);
   on_exit(&MpiLife::end, life);
 }
 
@@ -80,7 +80,7 @@ class World : public std::enable_shared_from_this<World> {
   // Starts MPI, unless something else has. Collective.
   World(int rank, int size, Timeout timeout) : rank_(rank) {
     Membership members = Group("world", rank, first_ranks(size), timeout).members;
-    members.patience.interrupt = python_interrupt();
+    members.wait_policy.interrupt = python_interrupt();
     start_mpi(members);
 
     int seen = 0;

@@ -6,9 +6,9 @@
 #include <thread>
 #include <utility>
 
+#include "core/thread.h"
 #include "torch/bindings.h"
 #include "trace/diagnosis.h"
-#include "trace/errand.h"
 
 namespace brigade {
 namespace {
@@ -27,7 +27,7 @@ StackReaders& stack_readers() {
 // Reading frames without the GIL could crash a job that is only slow.
 std::string python_stacks() {
   if (stack_readers().barred || PyGILState_Check() != 0) return {};
-  auto stacks = trace::run_errand<std::string>(
+  auto stacks = run_with_timeout<std::string>(
       [] {
         std::string text;
         ++stack_readers().active;
@@ -43,12 +43,12 @@ std::string python_stacks() {
         return text;
       },
       std::chrono::seconds(1));
-  return trace::is_ready(stacks) ? stacks.get() : "No stacks: a thread held the GIL for over 1 s.";
+  return is_ready(stacks) ? stacks.get() : "No stacks: a thread held the GIL for over 1 s.";
 }
 
-void end_python(const std::string& last_words) {
+void end_python(const std::string& exit_error) {
   stack_readers().barred = true;
-  trace::note_last_words(last_words);
+  trace::note_exit_error(exit_error);
   const auto deadline = Clock::now() + std::chrono::seconds(2);
   while (stack_readers().active > 0 && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

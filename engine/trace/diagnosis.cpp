@@ -1,5 +1,5 @@
-// Each lane with an unfinished task is a wait. A wait points to the ranks that it lacks, and such a
-// rank points on to the waits that it is in itself. The ranks that point nowhere are the roots.
+// Each op log with an unfinished task is a wait. A wait points to the ranks that it lacks, and such
+// a rank points on to the waits that it is in itself. The ranks that point nowhere are the roots.
 #include "trace/diagnosis.h"
 
 #include <algorithm>
@@ -34,13 +34,13 @@ Phrase has(const std::string& rest) { return {"has " + rest, "have " + rest}; }
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
-std::string describe_task(const Task& task) {
+std::string describe_task(const OpRecord& task) {
   const auto name = cat(task.operation, " #", task.sequence);
   return task.bucket < 0 ? name : cat(name, " (bucket ", task.bucket, ", step ", task.step, ")");
 }
 
-std::string describe_place(const LaneState& lane, const Task& task) {
-  return cat(describe_task(task), " of group \"", lane.group, "\"");
+std::string describe_place(const OpLogState& op_log, const OpRecord& task) {
+  return cat(describe_task(task), " of group \"", op_log.group, "\"");
 }
 
 // An open round says the most, and of those the one that is still short of a gradient.
@@ -98,13 +98,13 @@ std::string sentence(std::span<const RankState* const> states, const Phrase& phr
   return cat(text, " ", ranks.size() == 1 ? phrase.one : phrase.many);
 }
 
-bool has_finished(const LaneState* lane, std::uint64_t sequence) {
-  return lane != nullptr && (lane->head ? lane->head->sequence : lane->queued) > sequence;
+bool has_finished(const OpLogState* op_log, std::uint64_t sequence) {
+  return op_log != nullptr && (op_log->head ? op_log->head->sequence : op_log->queued) > sequence;
 }
 
 struct Wait {
-  const LaneState* lane = nullptr;  // as seen by the rank that is furthest back in it
-  const Task* task = nullptr;
+  const OpLogState* op_log = nullptr;  // as seen by the rank that is furthest back in it
+  const OpRecord* task = nullptr;
   int rank = 0;
   double waited = 0;
   Time given_up = 0;  // by the first rank to do so
@@ -181,35 +181,36 @@ class Analysis {
   // The old state of a rank that is gone says nothing of what it waits for now.
   void find_waits() {
     for (const auto& [rank, state] : states_) {
-      for (const LaneState& lane : state.lanes) {
-        lanes_[lane.key][rank] = &lane;
-        if (!lane.head || (state.fate != Fate::alive && lane.failed == 0)) continue;
-        if (lane.failed != 0 && state.fate == Fate::alive && state.time - lane.failed > survived)
+      for (const OpLogState& op_log : state.lanes) {
+        op_logs_[op_log.key][rank] = &op_log;
+        if (!op_log.head || (state.fate != Fate::alive && op_log.failed == 0)) continue;
+        if (op_log.failed != 0 && state.fate == Fate::alive &&
+            state.time - op_log.failed > survived)
           continue;
-        Wait& wait = waits_[lane.key];
-        if (wait.task == nullptr || lane.head->sequence < wait.task->sequence) {
-          wait.lane = &lane;
-          wait.task = &*lane.head;
+        Wait& wait = waits_[op_log.key];
+        if (wait.task == nullptr || op_log.head->sequence < wait.task->sequence) {
+          wait.op_log = &op_log;
+          wait.task = &*op_log.head;
           wait.rank = rank;
         }
-        wait.waited = std::max(wait.waited, lane.waited);
-        if (lane.failed != 0 && (wait.given_up == 0 || lane.failed < wait.given_up)) {
-          wait.given_up = lane.failed;
+        wait.waited = std::max(wait.waited, op_log.waited);
+        if (op_log.failed != 0 && (wait.given_up == 0 || op_log.failed < wait.given_up)) {
+          wait.given_up = op_log.failed;
         }
-        if (lane.started > lane.head->sequence) waits_of_[rank].push_back(&wait);
+        if (op_log.started > op_log.head->sequence) waits_of_[rank].push_back(&wait);
       }
     }
   }
 
-  const LaneState* lane_of(int rank, const Wait& wait) {
-    const auto& lanes = lanes_[wait.lane->key];
+  const OpLogState* op_log_of(int rank, const Wait& wait) {
+    const auto& lanes = op_logs_[wait.op_log->key];
     const auto found = lanes.find(rank);
     return found == lanes.end() ? nullptr : found->second;
   }
 
-  static bool came_too_late(const LaneState* lane, const Wait& wait) {
-    return lane != nullptr && lane->head && wait.given_up != 0 &&
-           lane->head->queued > wait.given_up;
+  static bool came_too_late(const OpLogState* op_log, const Wait& wait) {
+    return op_log != nullptr && op_log->head && wait.given_up != 0 &&
+           op_log->head->queued > wait.given_up;
   }
 
   // The other wait that keeps a rank from this one.
@@ -221,22 +222,22 @@ class Analysis {
   }
 
   void examine(Wait& wait) {
-    const Task& task = *wait.task;
+    const OpRecord& task = *wait.task;
     std::vector<int> unknown;
-    for (const int rank : ranks_in(wait.lane->ranks)) {
-      const LaneState* lane = lane_of(rank, wait);
-      if (has_finished(lane, task.sequence)) continue;
+    for (const int rank : ranks_in(wait.op_log->ranks)) {
+      const OpLogState* op_log = op_log_of(rank, wait);
+      if (has_finished(op_log, task.sequence)) continue;
       const Fate fate = state_of(rank).fate;
       const bool arrived =
-          lane != nullptr && lane->started > task.sequence && !came_too_late(lane, wait);
-      if (!arrived || (fate != Fate::alive && lane->failed == 0)) {
+          op_log != nullptr && op_log->started > task.sequence && !came_too_late(op_log, wait);
+      if (!arrived || (fate != Fate::alive && op_log->failed == 0)) {
         (fate == Fate::unknown ? unknown : wait.absent).push_back(rank);
       }
-      if (lane == nullptr || !lane->head || lane->pair || !wait.mismatch.empty()) continue;
-      const auto call = [](const Task& t) {
+      if (op_log == nullptr || !op_log->head || op_log->pair || !wait.mismatch.empty()) continue;
+      const auto call = [](const OpRecord& t) {
         return describe_call(t.operation, t.sequence, t.count, t.detail);
       };
-      const Task& theirs = *lane->head;
+      const OpRecord& theirs = *op_log->head;
       const bool same = theirs.operation == task.operation && theirs.detail == task.detail &&
                         (theirs.count == task.count || task.detail.ends_with(uneven));
       if (theirs.sequence == task.sequence && !same) {
@@ -294,31 +295,32 @@ class Analysis {
 
   Phrase excuse(int rank, const Wait& wait) {
     const RankState& state = state_of(rank);
-    const LaneState* lane = lane_of(rank, wait);
+    const OpLogState* op_log = op_log_of(rank, wait);
     if (const Wait* other = busy_in(rank, wait)) {
-      return is(cat("busy in ", describe_place(*other->lane, *other->task), "."));
+      return is(cat("busy in ", describe_place(*other->op_log, *other->task), "."));
     }
-    if (came_too_late(lane, wait)) return has("come only after the others had given up.");
-    if (lane != nullptr && lane->failed != 0) return has("given up: " + first_line(lane->error));
-    if (state.fate != Fate::alive || lane == nullptr) return condition(state);
-    if (lane->closed) return has("closed that channel.");
-    if (lane->queued > wait.task->sequence) {
+    if (came_too_late(op_log, wait)) return has("come only after the others had given up.");
+    if (op_log != nullptr && op_log->failed != 0)
+      return has("given up: " + first_line(op_log->error));
+    if (state.fate != Fate::alive || op_log == nullptr) return condition(state);
+    if (op_log->closed) return has("closed that channel.");
+    if (op_log->queued > wait.task->sequence) {
       return has("queued it, but the work ahead of it on the stream has not finished.");
     }
     return condition(state);
   }
 
   void tell(const Wait& wait, std::vector<std::string>& lines) {
-    const auto place = cat(describe_place(*wait.lane, *wait.task), " (",
-                           describe_ranks(ranks_in(wait.lane->ranks)), ")");
+    const auto place = cat(describe_place(*wait.op_log, *wait.task), " (",
+                           describe_ranks(ranks_in(wait.op_log->ranks)), ")");
     const double seconds =
         wait.waited < 10 ? std::round(wait.waited * 10) / 10 : std::round(wait.waited);
     if (!wait.mismatch.empty()) {
       lines.push_back(
-          cat("The ranks of group \"", wait.lane->group, "\" are out of step: ", wait.mismatch));
+          cat("The ranks of group \"", wait.op_log->group, "\" are out of step: ", wait.mismatch));
       if (wait.absent.empty()) return;
     }
-    if (wait.lane->pair && ranks_in(wait.lane->ranks).size() == 1) {
+    if (wait.op_log->pair && ranks_in(wait.op_log->ranks).size() == 1) {
       lines.push_back(cat(place, " has waited ", seconds, " s for any rank to send."));
       return;
     }
@@ -326,7 +328,7 @@ class Analysis {
       lines.push_back(cat(place, " has waited ", seconds, " s, though every rank has joined it."));
       lines.push_back(wait.given_up != 0
                           ? first_to_give_up(wait)
-                          : cat("Its data is not getting through ", wait.lane->carrier,
+                          : cat("Its data is not getting through ", wait.op_log->carrier,
                                 ". Suspect the network or the device."));
       return;
     }
@@ -348,16 +350,16 @@ class Analysis {
 
   std::string first_to_give_up(const Wait& wait) {
     std::string line;
-    for (const auto& [rank, lane] : lanes_[wait.lane->key]) {
-      if (lane->failed != wait.given_up) continue;
+    for (const auto& [rank, op_log] : op_logs_[wait.op_log->key]) {
+      if (op_log->failed != wait.given_up) continue;
       const RankState* state = &state_of(rank);
-      line = sentence({&state, 1}, has("given up: " + first_line(lane->error)));
+      line = sentence({&state, 1}, has("given up: " + first_line(op_log->error)));
     }
     return line;
   }
 
   std::map<int, RankState> states_;
-  std::unordered_map<std::string, std::unordered_map<int, const LaneState*>> lanes_;
+  std::unordered_map<std::string, std::unordered_map<int, const OpLogState*>> op_logs_;
   std::map<std::string, Wait> waits_;
   std::unordered_map<int, std::vector<Wait*>> waits_of_;  // longest first
   std::set<int> told_;
@@ -373,12 +375,12 @@ std::string describe_rank(const RankState& state) {
 }
 
 bool has_deserted(const RankState& state, const std::string& key, std::uint64_t sequence) {
-  const LaneState* lane = state.lane(key);
-  if (has_finished(lane, sequence)) return false;
-  if (state.fate == Fate::dead || (lane != nullptr && lane->failed != 0)) return true;
+  const OpLogState* op_log = state.op_log(key);
+  if (has_finished(op_log, sequence)) return false;
+  if (state.fate == Fate::dead || (op_log != nullptr && op_log->failed != 0)) return true;
   // What a rank queued before it left may still be on its way.
   const bool gone = state.fate == Fate::left || state.fate == Fate::exited;
-  return gone && (lane == nullptr || lane->queued <= sequence);
+  return gone && (op_log == nullptr || op_log->queued <= sequence);
 }
 
 }  // namespace brigade::trace

@@ -13,14 +13,14 @@ struct Verdict {
   std::vector<int> culprits;  // the ranks at the roots of the waits, in order
 };
 
-// A rank that a lane names and that has no state here counts as unknown. The work is linear in the
-// size of the states and of the groups, and the text has a bounded number of lines.
+// A rank that an op log names and that has no state here counts as unknown. The work is linear in
+// the size of the states and of the groups, and the text has a bounded number of lines.
 Verdict diagnose(std::vector<RankState> states);
 
 // "rank 5 (host n2, pid 4411) has died."
 std::string describe_rank(const RankState& state);
 
 // Whether that rank is certain never to do its part in this task.
-bool has_deserted(const RankState& state, const std::string& lane, std::uint64_t sequence);
+bool has_deserted(const RankState& state, const std::string& op_log, std::uint64_t sequence);
 
 }  // namespace brigade::trace

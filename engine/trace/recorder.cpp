@@ -8,14 +8,14 @@
 #include <utility>
 
 #include "core/system.h"
-#include "trace/errand.h"
+#include "core/thread.h"
 
 namespace brigade::trace {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t closed_lanes_kept = 64;
+constexpr std::size_t closed_logs_kept = 64;
 constexpr std::size_t stacks_kept = 4;
 
 // The folder stays the same if the program changes directory.
@@ -25,22 +25,23 @@ std::string absolute(const std::string& folder) {
   return error ? folder : path.string();
 }
 
-bool is_pending(const LaneEntry& lane) {
-  if (lane.state.failed != 0 || lane.state.closed) return false;
-  return lane.state.pair ? lane.awaited.load() != 0 : lane.ended.load() < lane.queued.load();
+bool is_pending(const OpLogEntry& op_log) {
+  if (op_log.state.failed != 0 || op_log.state.closed) return false;
+  return op_log.state.pair ? op_log.awaited.load() != 0
+                           : op_log.ended.load() < op_log.queued.load();
 }
 
-LaneState snapshot(const LaneEntry& lane, std::span<const Task> pending) {
-  LaneState state = lane.state;
-  state.queued = lane.queued.load();
-  state.started = lane.started.load();
-  if (state.head || state.closed || state.queued == lane.ended.load()) return state;
-  const auto head = std::ranges::find_if(pending, [&](const Task& task) {
-    return task.lane == state.id && (!state.pair || task.sequence + 1 == lane.awaited.load());
+OpLogState snapshot(const OpLogEntry& op_log, std::span<const OpRecord> pending) {
+  OpLogState state = op_log.state;
+  state.queued = op_log.queued.load();
+  state.started = op_log.started.load();
+  if (state.head || state.closed || state.queued == op_log.ended.load()) return state;
+  const auto head = std::ranges::find_if(pending, [&](const OpRecord& task) {
+    return task.lane == state.id && (!state.pair || task.sequence + 1 == op_log.awaited.load());
   });
   if (head == pending.end()) return state;
   state.head = *head;
-  state.waited = std::chrono::duration<double>(lane.stalled.load()).count();
+  state.waited = std::chrono::duration<double>(op_log.stalled.load()).count();
   return state;
 }
 
@@ -52,37 +53,37 @@ Recorder::Recorder(int rank, const Environment& environment, Log log)
       dumps_at_exit_(environment.trace_at_exit),
       log_(std::move(log)) {}
 
-int Recorder::open(const Entry& lane) {
+int Recorder::open(const Entry& op_log) {
   const std::lock_guard lock(mutex_);
-  open_.push_back(lane);
-  return lane->state.id = next_id_++;
+  open_.push_back(op_log);
+  return op_log->state.id = next_id_++;
 }
 
-void Recorder::keep_head(LaneEntry& lane) {
-  if (lane.queued.load() == lane.ended.load()) return;
-  lane.state = snapshot(lane, ring.tasks(true));
-  ring.abort_all_of(lane.state.id);
+void Recorder::keep_head(OpLogEntry& op_log) {
+  if (op_log.queued.load() == op_log.ended.load()) return;
+  op_log.state = snapshot(op_log, ring.tasks(true));
+  ring.abort_all_of(op_log.state.id);
 }
 
-void Recorder::close(const Entry& lane) {
+void Recorder::close(const Entry& op_log) {
   const std::lock_guard lock(mutex_);
-  keep_head(*lane);
-  if (lane->state.head && lane->state.failed == 0) {
-    lane->state.error = "it closed the channel with this operation unfinished.";
-    lane->state.failed = wall_time();
+  keep_head(*op_log);
+  if (op_log->state.head && op_log->state.failed == 0) {
+    op_log->state.error = "it closed the channel with this operation unfinished.";
+    op_log->state.failed = wall_time();
   }
-  lane->state.closed = true;
-  std::erase(open_, lane);
-  closed_.push_back(lane);
-  if (closed_.size() > closed_lanes_kept) closed_.pop_front();
+  op_log->state.closed = true;
+  std::erase(open_, op_log);
+  closed_.push_back(op_log);
+  if (closed_.size() > closed_logs_kept) closed_.pop_front();
 }
 
-void Recorder::fail(const Entry& lane, const std::string& error) {
+void Recorder::fail(const Entry& op_log, const std::string& error) {
   const std::lock_guard lock(mutex_);
-  keep_head(*lane);
-  if (lane->state.failed != 0) return;
-  lane->state.error = error;
-  lane->state.failed = wall_time();
+  keep_head(*op_log);
+  if (op_log->state.failed != 0) return;
+  op_log->state.error = error;
+  op_log->state.failed = wall_time();
 }
 
 std::list<Recorder::RoundProbe>::iterator Recorder::add_reducer(RoundProbe probe) {
@@ -102,32 +103,33 @@ void Recorder::take_stacks_with(std::function<std::string()> take) {
 
 std::optional<std::string> Recorder::tick(Clock::duration elapsed) {
   const std::lock_guard lock(mutex_);
-  std::optional<std::string> circle;
-  for (const Entry& lane : open_) {
-    const std::uint64_t ended = lane->ended.load();
-    const bool pending = is_pending(*lane);
-    const bool stuck = pending && lane->was_pending && ended == lane->ended_before;
-    lane->was_pending = pending;
-    lane->ended_before = ended;
+  std::optional<std::string> group;
+  for (const Entry& op_log : open_) {
+    const std::uint64_t ended = op_log->ended.load();
+    const bool pending = is_pending(*op_log);
+    const bool stuck = pending && op_log->was_pending && ended == op_log->ended_before;
+    op_log->was_pending = pending;
+    op_log->ended_before = ended;
     // A task that is seen for the first time came at some moment since the last tick.
-    lane->stalled = stuck ? lane->stalled.load() + elapsed : pending ? elapsed / 2 : 0s;
-    lane->warned &= stuck;
-    if (stuck && !lane->warned && lane->stalled.load() >= lane->warn_after) circle = lane->circle;
+    op_log->stalled = stuck ? op_log->stalled.load() + elapsed : pending ? elapsed / 2 : 0s;
+    op_log->warned &= stuck;
+    if (stuck && !op_log->warned && op_log->stalled.load() >= op_log->warn_after)
+      group = op_log->group;
   }
-  return circle;
+  return group;
 }
 
 void Recorder::mark_warned() {
   const std::lock_guard lock(mutex_);
-  for (const Entry& lane : open_) lane->warned = lane->was_pending;
+  for (const Entry& op_log : open_) op_log->warned = op_log->was_pending;
 }
 
 RankState Recorder::state() const {
   RankState state{.rank = rank_, .host = host_name(), .pid = getpid(), .time = wall_time()};
   const std::lock_guard lock(mutex_);
   const auto pending = ring.tasks(true);
-  for (const Entry& lane : closed_) state.lanes.push_back(snapshot(*lane, {}));
-  for (const Entry& lane : open_) state.lanes.push_back(snapshot(*lane, pending));
+  for (const Entry& op_log : closed_) state.lanes.push_back(snapshot(*op_log, {}));
+  for (const Entry& op_log : open_) state.lanes.push_back(snapshot(*op_log, pending));
   for (const RoundProbe& probe : reducers_) state.rounds.push_back(probe());
   return state;
 }
@@ -149,7 +151,7 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
   if (!stacks.empty()) stacks_.push_back({occasion, state.time, stacks});
   if (stacks_.size() > stacks_kept) stacks_.erase(stacks_.begin());
   try {
-    auto written = run_errand<void>(
+    auto written = run_with_timeout<void>(
         [folder = folder_, name = cat("rank-", rank_, ".jsonl"),
          text = encode_dump(state, stacks_, ring.tasks(false))] {
           std::filesystem::create_directories(folder);

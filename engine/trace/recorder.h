@@ -1,4 +1,4 @@
-// All that one rank remembers: its tasks, its lanes and its reducers. Thread-safe.
+// All that one rank remembers: its tasks, its op logs and its reducers. Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -17,20 +17,20 @@
 
 namespace brigade::trace {
 
-struct LaneEntry {
-  // Counts of tasks, which the lane moves without a lock.
+struct OpLogEntry {
+  // Counts of tasks, which the op log moves without a lock.
   std::atomic<std::uint64_t> queued{0};
   std::atomic<std::uint64_t> started{0};
   std::atomic<std::uint64_t> ended{0};
-  // On a pair's lane only a wait shows that a task has ended, so just that task counts as pending.
-  // This is one more than its sequence number, or zero.
+  // On a pair's op log only a wait shows that a task has ended, so just that task counts as
+  // pending. This is one more than its sequence number, or zero.
   std::atomic<std::uint64_t> awaited{0};
   // For how long tasks have been pending and none has ended.
   std::atomic<Clock::duration> stalled{};
 
   // Under the recorder's lock.
-  LaneState state;
-  std::string circle;
+  OpLogState state;
+  std::string group;
   Clock::duration warn_after{};
   std::uint64_t ended_before = 0;  // at the last tick
   bool was_pending = false;
@@ -39,7 +39,7 @@ struct LaneEntry {
 
 class Recorder {
  public:
-  using Entry = std::shared_ptr<LaneEntry>;
+  using Entry = std::shared_ptr<OpLogEntry>;
   using RoundProbe = std::function<RoundState()>;
 
   Recorder(int rank, const Environment& environment, Log log);
@@ -47,19 +47,19 @@ class Recorder {
   Ring ring;
   std::atomic<std::int64_t> step{0};
 
-  // Returns the lane's id.
-  int open(const Entry& lane);
-  void close(const Entry& lane);
-  // Aborts the lane's pending tasks. The first error is the one that is kept.
-  void fail(const Entry& lane, const std::string& error);
+  // Returns the op log's id.
+  int open(const Entry& op_log);
+  void close(const Entry& op_log);
+  // Aborts the op log's pending tasks. The first error is the one that is kept.
+  void fail(const Entry& op_log, const std::string& error);
   std::list<RoundProbe>::iterator add_reducer(RoundProbe probe);
   void remove_reducer(std::list<RoundProbe>::iterator probe);
   void take_stacks_with(std::function<std::string()> take);
 
-  // Counts `elapsed` against the lanes that are stuck. If it is time to warn of one, returns its
-  // circle.
+  // Counts `elapsed` against the op logs that are stuck. If it is time to warn of one, returns its
+  // diagnosis group.
   std::optional<std::string> tick(Clock::duration elapsed);
-  // No lane that is stuck now will be warned of again.
+  // No op log that is stuck now will be warned of again.
   void mark_warned();
 
   RankState state() const;
@@ -71,7 +71,7 @@ class Recorder {
   bool dumps_at_exit() const { return dumps_at_exit_; }
 
  private:
-  void keep_head(LaneEntry& lane);
+  void keep_head(OpLogEntry& op_log);
 
   const int rank_;
   const std::string folder_;

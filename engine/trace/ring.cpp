@@ -21,7 +21,7 @@ using Words = std::array<std::uint64_t, 4>;
 
 }  // namespace
 
-std::uint64_t Ring::add(int lane, std::uint64_t sequence, std::int64_t step, const Call& call) {
+std::uint64_t Ring::add(int op_log, std::uint64_t sequence, std::int64_t step, const Call& call) {
   for (int tries = 0; tries < most_tries; ++tries) {
     const std::uint64_t number = next_.fetch_add(1, relaxed);
     Slot& slot = slots_[number % capacity];
@@ -30,7 +30,7 @@ std::uint64_t Ring::add(int lane, std::uint64_t sequence, std::int64_t step, con
     Words detail{};
     call.detail.copy(reinterpret_cast<char*>(detail.data()), sizeof detail);
     slot.tag.store(tag_of(number, writing), relaxed);
-    slot.lane.store(lane, release);
+    slot.op_log.store(op_log, release);
     slot.sequence.store(sequence, release);
     slot.operation.store(call.operation, release);
     slot.count.store(call.count, release);
@@ -70,17 +70,17 @@ void Ring::end(std::uint64_t number, Outcome outcome, Clock::time_point when) {
   }
 }
 
-void Ring::abort_all_of(int lane) {
+void Ring::abort_all_of(int op_log) {
   const auto now = Clock::now();
   for (const Slot& slot : slots_) {
     const std::uint64_t tag = slot.tag.load(acquire);
-    if (status_of(tag) == pending && slot.lane.load(acquire) == lane) {
+    if (status_of(tag) == pending && slot.op_log.load(acquire) == op_log) {
       end(tag / 4, Outcome::aborted, now);
     }
   }
 }
 
-std::vector<Task> Ring::tasks(bool pending_only) const {
+std::vector<OpRecord> Ring::tasks(bool pending_only) const {
   const Time epoch =
       wall_time() - std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   const auto time = [&](const std::atomic<Clock::rep>& field) -> Time {
@@ -89,7 +89,7 @@ std::vector<Task> Ring::tasks(bool pending_only) const {
   };
   constexpr std::array outcomes{Outcome::completed, Outcome::aborted, Outcome::pending};
 
-  std::vector<Task> tasks;
+  std::vector<OpRecord> tasks;
   for (const Slot& slot : slots_) {
     const std::uint64_t tag = slot.tag.load(acquire);
     const Status status = status_of(tag);
@@ -97,21 +97,21 @@ std::vector<Task> Ring::tasks(bool pending_only) const {
     Words words{};
     for (std::size_t i = 0; i < words.size(); ++i) words[i] = slot.detail[i].load(acquire);
     const auto* detail = reinterpret_cast<const char*>(words.data());
-    Task task{slot.lane.load(acquire),
-              slot.sequence.load(acquire),
-              slot.operation.load(acquire),
-              slot.count.load(acquire),
-              {detail, strnlen(detail, sizeof words)},
-              slot.bucket.load(acquire),
-              slot.step.load(acquire),
-              time(slot.queued),
-              time(slot.started),
-              time(slot.ended),
-              outcomes.at(status)};
+    OpRecord task{slot.op_log.load(acquire),
+                  slot.sequence.load(acquire),
+                  slot.operation.load(acquire),
+                  slot.count.load(acquire),
+                  {detail, strnlen(detail, sizeof words)},
+                  slot.bucket.load(acquire),
+                  slot.step.load(acquire),
+                  time(slot.queued),
+                  time(slot.started),
+                  time(slot.ended),
+                  outcomes.at(status)};
     if (slot.tag.load(relaxed) / 4 == tag / 4) tasks.push_back(std::move(task));
   }
   std::ranges::sort(tasks, {},
-                    [](const Task& task) { return std::pair(task.queued, task.sequence); });
+                    [](const OpRecord& task) { return std::pair(task.queued, task.sequence); });
   return tasks;
 }
 

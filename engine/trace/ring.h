@@ -33,18 +33,18 @@ class Ring {
 
   // Returns the record's number. A pending task is never overwritten, so with a ring full of those
   // a new one goes unrecorded, and its number means nothing to the calls below.
-  std::uint64_t add(int lane, std::uint64_t sequence, std::int64_t step, const Call& call);
+  std::uint64_t add(int op_log, std::uint64_t sequence, std::int64_t step, const Call& call);
   void start(std::uint64_t number, Clock::time_point when);
   void end(std::uint64_t number, Outcome outcome, Clock::time_point when);
-  void abort_all_of(int lane);
+  void abort_all_of(int op_log);
 
   // Oldest first.
-  std::vector<Task> tasks(bool pending_only) const;
+  std::vector<OpRecord> tasks(bool pending_only) const;
 
  private:
   struct alignas(64) Slot {
     std::atomic<std::uint64_t> tag;  // the record's number and its status; zero while unused
-    std::atomic<int> lane;
+    std::atomic<int> op_log;
     std::atomic<std::uint64_t> sequence;
     std::atomic<const char*> operation;
     std::atomic<std::uint64_t> count;

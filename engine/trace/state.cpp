@@ -11,9 +11,9 @@
 namespace nlohmann {
 
 template <>
-struct adl_serializer<std::optional<brigade::trace::Task>> {
-  static void to_json(json& value, const std::optional<brigade::trace::Task>& task);
-  static void from_json(const json& value, std::optional<brigade::trace::Task>& task);
+struct adl_serializer<std::optional<brigade::trace::OpRecord>> {
+  static void to_json(json& value, const std::optional<brigade::trace::OpRecord>& task);
+  static void from_json(const json& value, std::optional<brigade::trace::OpRecord>& task);
 };
 
 }  // namespace nlohmann
@@ -65,9 +65,9 @@ void from_json(const Json& value, Outcome& result) {
 }
 void from_json(const Json& value, Fate& result) { result = named<Fate>(fate_names, value); }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Task, lane, sequence, operation, count, detail, bucket, step,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpRecord, lane, sequence, operation, count, detail, bucket, step,
                                    queued, started, ended, outcome)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneState, id, key, group, carrier, ranks, pair, closed, queued,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpLogState, id, key, group, carrier, ranks, pair, closed, queued,
                                    started, head, waited, error, failed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RoundState, step, open, bucket, lacking, lacking_count)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sighting, rank, pid, fate)
@@ -110,8 +110,8 @@ std::string describe_call(std::string_view operation, std::uint64_t sequence, st
   return cat(text, " (", count, detail.empty() ? " bytes" : " x ", detail, ")");
 }
 
-const LaneState* RankState::lane(const std::string& key) const {
-  const auto found = std::ranges::find(lanes, key, &LaneState::key);
+const OpLogState* RankState::op_log(const std::string& key) const {
+  const auto found = std::ranges::find(lanes, key, &OpLogState::key);
   return found == lanes.end() ? nullptr : &*found;
 }
 
@@ -122,7 +122,7 @@ RankState decode(std::string_view line) {
     auto state = Json::parse(line).get<RankState>();
     check({{state.rank, 1, 1}});
     check(state.peers);
-    for (const LaneState& lane : state.lanes) check(lane.ranks);
+    for (const OpLogState& op_log : state.lanes) check(op_log.ranks);
     return state;
   } catch (const Json::exception& error) {
     throw UsageError(error.what());
@@ -131,7 +131,7 @@ RankState decode(std::string_view line) {
 
 // What matters most comes first, in case the file is cut short.
 std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
-                        std::span<const Task> tasks) {
+                        std::span<const OpRecord> tasks) {
   std::string text;
   const auto add = [&](const Json& value) { (text += line_of(value)) += '\n'; };
   add({{"format", "brigade-trace"}, {"version", dump_version}, {"rank", state.rank}});
@@ -139,7 +139,7 @@ std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
   for (const auto& [occasion, time, frames] : stacks) {
     add({{"stacks", frames}, {"occasion", occasion}, {"time", time}});
   }
-  for (const Task& task : tasks) add(task);
+  for (const OpRecord& task : tasks) add(task);
   add({{"end", true}});
   return text;
 }
@@ -148,14 +148,14 @@ std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
 
 namespace nlohmann {
 
-using OptionalTask = std::optional<brigade::trace::Task>;
+using OptionalRecord = std::optional<brigade::trace::OpRecord>;
 
-void adl_serializer<OptionalTask>::to_json(json& value, const OptionalTask& task) {
+void adl_serializer<OptionalRecord>::to_json(json& value, const OptionalRecord& task) {
   if (task) value = *task;
 }
 
-void adl_serializer<OptionalTask>::from_json(const json& value, OptionalTask& task) {
-  if (!value.is_null()) task = value.get<brigade::trace::Task>();
+void adl_serializer<OptionalRecord>::from_json(const json& value, OptionalRecord& task) {
+  if (!value.is_null()) task = value.get<brigade::trace::OpRecord>();
 }
 
 }  // namespace nlohmann

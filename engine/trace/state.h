@@ -22,7 +22,7 @@ std::vector<int> ranks_in(const Runs& runs);
 
 enum class Outcome : std::uint8_t { pending, completed, aborted };
 
-struct Task {
+struct OpRecord {
   int lane = 0;
   std::uint64_t sequence = 0;
   std::string operation{};
@@ -44,7 +44,7 @@ std::string describe_call(std::string_view operation, std::uint64_t sequence, st
                           std::string_view detail);
 
 // One ordered conversation. Its members know it by the same key, and number its tasks alike.
-struct LaneState {
+struct OpLogState {
   int id = 0;  // within this rank
   std::string key{};
   std::string group{};
@@ -54,9 +54,9 @@ struct LaneState {
   bool closed = false;
   std::uint64_t queued = 0;  // counts of tasks
   std::uint64_t started = 0;
-  std::optional<Task> head{};  // the oldest task that has not completed
-  double waited = 0;           // seconds for which that has been the head
-  std::string error{};         // why the lane broke
+  std::optional<OpRecord> head{};  // the oldest task that has not completed
+  double waited = 0;               // seconds for which that has been the head
+  std::string error{};             // why the op log broke
   Time failed = 0;
 };
 
@@ -95,12 +95,12 @@ struct RankState {
   std::string last_words{};            // the exception that ended the program
   std::string inquiry{};               // the one that this state answers
   std::vector<std::string> circles{};  // ranks that share one of these are in the same job
-  Runs peers{};                        // the widest circle's ranks
-  std::vector<LaneState> lanes{};
+  Runs peers{};                        // the widest diagnosis group's ranks
+  std::vector<OpLogState> lanes{};
   std::vector<RoundState> rounds{};
   std::vector<Sighting> sightings{};
 
-  const LaneState* lane(const std::string& key) const;
+  const OpLogState* op_log(const std::string& key) const;
 };
 
 // The Python stacks of all threads at one moment.
@@ -116,6 +116,6 @@ std::string encode(const RankState& state);
 RankState decode(std::string_view line);
 // A dump, as docs/hangs.md describes it.
 std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
-                        std::span<const Task> tasks);
+                        std::span<const OpRecord> tasks);
 
 }  // namespace brigade::trace

@@ -18,8 +18,8 @@ using namespace std::chrono_literals;
 constexpr Clock::duration longest_silence = 60s;  // before a warning
 constexpr std::size_t names_shown = 3;
 
-Clock::duration time_between_checks(const Circle& circle) {
-  return 250ms + static_cast<int>(circle.neighbour_count()) * 5ms;
+Clock::duration time_between_checks(const DiagnosisGroup& group) {
+  return 250ms + static_cast<int>(group.neighbour_count()) * 5ms;
 }
 
 // Who is meeting.
@@ -33,9 +33,9 @@ struct Party {
 std::string describe_gone(const Party& party) {
   const auto watchdog = Watchdog::find(party.rank);
   if (!watchdog || (party.name == "world" && watchdog->has_seen_fault())) return {};
-  const auto circle = watchdog->newest_circle_around(party.ranks);
-  if (!circle) return {};
-  auto gone = circle->neighbours(party.ranks);
+  const auto group = watchdog->newest_group_around(party.ranks);
+  if (!group) return {};
+  auto gone = group->neighbours(party.ranks);
   std::erase_if(gone, [](const RankState& state) {
     return state.fate != Fate::dead && state.fate != Fate::exited;
   });
@@ -53,28 +53,29 @@ void assist(Membership& members) {
   const auto party = std::make_shared<Party>(
       Party{members.global_ranks[members.rank], members.name, members.global_ranks});
   std::ranges::sort(party->ranks);
-  members.roll_call = [party] { return describe_gone(*party); };
-  members.patience.explain = [party] {
+  members.liveness_check = [party] { return describe_gone(*party); };
+  members.wait_policy.explain = [party] {
     const auto watchdog = Watchdog::find(party->rank);
-    const auto circle = watchdog ? watchdog->circle_around(party->ranks) : nullptr;
-    return circle ? watchdog->explain(*circle) : "";
+    const auto group = watchdog ? watchdog->group_around(party->ranks) : nullptr;
+    return group ? watchdog->explain(*group) : "";
   };
 }
 
-void note_last_words(const std::string& words) { Watchdog::note_last_words(words); }
+void note_exit_error(const std::string& words) { Watchdog::note_exit_error(words); }
 
-// A group whose members are all in one circle already uses that, so a job mostly has just one, and
-// a diagnosis sees across its groups.
+// A group whose members are all in one diagnosis group already uses that, so a job mostly has just
+// one, and a diagnosis sees across its groups.
 Watch::Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
              const Surroundings& surroundings)
     : watchdog_(Watchdog::of(members.global_ranks[members.rank], environment, members.log)),
-      circle_(watchdog_->circle_around(members.global_ranks)),
+      group_(watchdog_->group_around(members.global_ranks)),
       process_(getpid()) {
   if (surroundings.take_stacks) watchdog_->recorder().take_stacks_with(surroundings.take_stacks);
-  // The seat is taken before the meeting, so that the circle cannot be left in the meantime.
-  if (circle_) watchdog_->join(circle_);
+  // The membership is taken before the meeting, so that the diagnosis group cannot be left in the
+  // meantime.
+  if (group_) watchdog_->join(group_);
   try {
-    const std::string offer = circle_ ? circle_->token() : "";
+    const std::string offer = group_ ? group_->token() : "";
     const auto decide = [](std::span<const std::string> all) {
       const auto first = split_fields(all.front());
       const auto agrees = [&](const auto& other) { return split_fields(other).at(0) == first[0]; };
@@ -84,27 +85,29 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
     const auto answer = split_fields(rendezvous.consult(
         join_fields(std::array{offer, members.rank == 0 ? random_token() : ""}), decide));
     key_ = answer.at(0);
-    if (circle_ && answer.at(1) == "1") return;
+    if (group_ && answer.at(1) == "1") return;
 
-    auto fresh = std::make_shared<Circle>(members, rendezvous, key_, surroundings.open_store);
+    auto fresh =
+        std::make_shared<DiagnosisGroup>(members, rendezvous, key_, surroundings.open_store);
     watchdog_->join(fresh);
-    if (const auto old = std::exchange(circle_, fresh)) watchdog_->leave(old);
+    if (const auto old = std::exchange(group_, fresh)) watchdog_->leave(old);
   } catch (const std::exception&) {
-    if (circle_) watchdog_->leave(circle_);
+    if (group_) watchdog_->leave(group_);
     throw;
   }
 }
 
-Watch::~Watch() { watchdog_->leave(circle_); }
+Watch::~Watch() { watchdog_->leave(group_); }
 
-Lane::Lane(const Membership& members, const std::string& carrier)
-    : Lane(members, carrier, members.global_ranks, false) {}
+OpLog::OpLog(const Membership& members, const std::string& carrier)
+    : OpLog(members, carrier, members.global_ranks, false) {}
 
-Lane::Lane(const Membership& members, const std::string& carrier, int sender, int receiver)
-    : Lane(members, carrier, {members.global_ranks.at(sender), members.global_ranks.at(receiver)},
-           true) {}
+OpLog::OpLog(const Membership& members, const std::string& carrier, int sender, int receiver)
+    : OpLog(members, carrier, {members.global_ranks.at(sender), members.global_ranks.at(receiver)},
+            true) {}
 
-Lane::Lane(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair)
+OpLog::OpLog(const Membership& members, const std::string& carrier, std::vector<int> ranks,
+             bool pair)
     : watch_(members.watch), ranks_(std::move(ranks)) {
   if (!watch_) return;
   const auto kind =
@@ -115,91 +118,91 @@ Lane::Lane(const Membership& members, const std::string& carrier, std::vector<in
   }
   std::ranges::sort(ranks_);
   ranks_.erase(std::unique(ranks_.begin(), ranks_.end()), ranks_.end());
-  entry_ = std::make_shared<LaneEntry>();
+  entry_ = std::make_shared<OpLogEntry>();
   entry_->state = {.key = key_,
                    .group = members.name,
                    .carrier = carrier,
                    .ranks = runs_of(ranks_),
                    .pair = pair};
-  entry_->circle = watch_->circle_->token();
-  entry_->warn_after = std::min<Clock::duration>(longest_silence, members.patience.timeout / 2);
+  entry_->group = watch_->group_->token();
+  entry_->warn_after = std::min<Clock::duration>(longest_silence, members.wait_policy.timeout / 2);
   recorder_ = &watch_->watchdog_->recorder();
   id_ = recorder_->open(entry_);
 }
 
 // In a forked child the recorder's lock may be held by a thread that is not there.
-Lane::~Lane() {
+OpLog::~OpLog() {
   if (recorder_ != nullptr && getpid() == watch_->process_) recorder_->close(entry_);
 }
 
-Ticket Lane::queue(const Call& call) {
+Ticket OpLog::queue(const Call& call) {
   if (recorder_ == nullptr) return {};
   const std::uint64_t sequence = entry_->queued.fetch_add(1, std::memory_order_relaxed);
   const std::int64_t step = recorder_->step.load(std::memory_order_relaxed);
   return {recorder_->ring.add(id_, sequence, step, call), sequence};
 }
 
-void Lane::start(Ticket ticket, Clock::time_point when) {
+void OpLog::start(Ticket ticket, Clock::time_point when) {
   if (recorder_ == nullptr) return;
   recorder_->ring.start(ticket.record, when);
   entry_->started.store(ticket.sequence + 1, std::memory_order_relaxed);
 }
 
-void Lane::complete(Ticket ticket, Clock::time_point when) {
+void OpLog::complete(Ticket ticket, Clock::time_point when) {
   if (recorder_ == nullptr) return;
   recorder_->ring.end(ticket.record, Outcome::completed, when);
   entry_->ended.fetch_add(1, std::memory_order_relaxed);
 }
 
-void Lane::await(Ticket ticket) {
+void OpLog::await(Ticket ticket) {
   if (recorder_ != nullptr) entry_->awaited.store(ticket.sequence + 1, std::memory_order_relaxed);
 }
 
-void Lane::stop_waiting() {
+void OpLog::stop_waiting() {
   if (recorder_ != nullptr) entry_->awaited.store(0, std::memory_order_relaxed);
 }
 
 // A second caller waits for the first, so the dump exists before anyone can raise the error.
-void Lane::fail(const std::exception_ptr& error) {
+void OpLog::fail(const std::exception_ptr& error) {
   if (recorder_ == nullptr) return;
   recorder_->fail(entry_, message_of(error));
   const std::lock_guard lock(reporting_);
   if (!std::exchange(reported_, true)) watch_->watchdog_->report_fault();
 }
 
-void Lane::check_neighbours() {
+void OpLog::check_neighbours() {
   if (recorder_ == nullptr || entry_->stalled.load() < 500ms) return;
-  Circle& circle = *watch_->circle_;
+  DiagnosisGroup& group = *watch_->group_;
   const auto now = Clock::now();
-  if (now - checked_.load() < time_between_checks(circle)) return;
+  if (now - checked_.load() < time_between_checks(group)) return;
   checked_ = now;
 
   const std::uint64_t sequence = entry_->ended.load();
   if (sequence == entry_->queued.load()) return;
   // A rank that vanished is the likely cause of the others' failures, so it is named first.
   std::string cause;
-  for (const RankState& state : circle.neighbours(ranks_)) {
+  for (const RankState& state : group.neighbours(ranks_)) {
     if (!has_deserted(state, key_, sequence)) continue;
-    const LaneState* lane = state.lane(key_);
-    if (lane == nullptr || lane->failed == 0) {
+    const OpLogState* op_log = state.op_log(key_);
+    if (op_log == nullptr || op_log->failed == 0) {
       cause = describe_rank(state);
       break;
     }
-    if (cause.empty()) cause = cat("rank ", state.rank, " gave up: ", lane->error);
+    if (cause.empty()) cause = cat("rank ", state.rank, " gave up: ", op_log->error);
   }
   if (cause.empty()) return;
   const RankState own = recorder_->state();
-  const LaneState* lane = own.lane(key_);
-  if (lane == nullptr || !lane->head || lane->head->sequence != sequence) return;
-  const Task& task = *lane->head;
+  const OpLogState* op_log = own.op_log(key_);
+  if (op_log == nullptr || !op_log->head || op_log->head->sequence != sequence) return;
+  const OpRecord& task = *op_log->head;
   throw PeerError(cat("rank ", own.rank, " is in ",
                       describe_call(task.operation, task.sequence, task.count, task.detail),
-                      " of group \"", lane->group, "\", but ", cause));
+                      " of group \"", op_log->group, "\", but ", cause));
 }
 
-std::string Lane::obituary(int global_rank, bool dead) const {
+std::string OpLog::exit_report(int global_rank, bool dead) const {
   if (recorder_ == nullptr) return {};
-  auto states = watch_->circle_->neighbours({&global_rank, 1});
+  auto states = watch_->group_->neighbours({&global_rank, 1});
   if (states.empty()) return {};
   if (!states.front().last_words.empty()) states.front().fate = Fate::exited;
   if (states.front().fate == Fate::alive && !dead) return {};
@@ -207,7 +210,7 @@ std::string Lane::obituary(int global_rank, bool dead) const {
   return cat("\n", describe_rank(states.front()));
 }
 
-Progress::Progress(const Membership& members, std::vector<std::string> tensor_names)
+RoundView::RoundView(const Membership& members, std::vector<std::string> tensor_names)
     : watch_(members.watch), names_(std::move(tensor_names)), ready_in_(names_.size()) {
   if (!watch_) return;
   Recorder& recorder = watch_->watchdog_->recorder();
@@ -216,28 +219,28 @@ Progress::Progress(const Membership& members, std::vector<std::string> tensor_na
   };
 }
 
-Progress::~Progress() {
+RoundView::~RoundView() {
   if (withdraw_) withdraw_();
 }
 
-void Progress::plan(std::vector<std::vector<std::size_t>> buckets) {
+void RoundView::plan(std::vector<std::vector<std::size_t>> buckets) {
   const std::lock_guard lock(mutex_);
   buckets_ = std::move(buckets);
 }
 
-void Progress::open() {
+void RoundView::open() {
   launched_.store(0, relaxed);
   step_.store(step_.load(relaxed) + 1, relaxed);
   open_.store(true, relaxed);
   if (watch_) watch_->watchdog_->recorder().step.store(step_.load(relaxed), relaxed);
 }
 
-void Progress::launch(std::size_t bucket) {
+void RoundView::launch(std::size_t bucket) {
   launched_.store(bucket + 1, relaxed);
   if (watch_) watch_->watchdog_->recorder().step.store(step_.load(relaxed), relaxed);
 }
 
-RoundState Progress::state() const {
+RoundState RoundView::state() const {
   RoundState state{step_.load(relaxed), open_.load(relaxed)};
   const std::size_t next = launched_.load(relaxed);
   const std::lock_guard lock(mutex_);

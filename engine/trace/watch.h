@@ -1,5 +1,5 @@
-// How the rest of the engine is traced. A group has a Watch, each of its conversations a Lane, and
-// each of its reducers a Progress. Without a Watch the other two do nothing.
+// How the rest of the engine is traced. A group has a Watch, each of its conversations an OpLog,
+// and each of its reducers a RoundView. Without a Watch the other two do nothing.
 #pragma once
 
 #include <atomic>
@@ -16,10 +16,10 @@
 
 namespace brigade::trace {
 
-class Circle;
+class DiagnosisGroup;
 class Recorder;
 class Watchdog;
-struct LaneEntry;
+struct OpLogEntry;
 
 // What only the layer that made the group can supply. Either may be empty.
 struct Surroundings {
@@ -29,12 +29,12 @@ struct Surroundings {
   std::function<std::string()> take_stacks{};
 };
 
-// Gives the members' waits a diagnosis and a roll call. Those use whatever watch holds all the
+// Gives the members' waits a diagnosis and a liveness check. Those use whatever watch holds all the
 // members at the time, so they also serve a new group that has none of its own yet.
 void assist(Membership& members);
 
 // The program is ending with this exception, which the peers will be told.
-void note_last_words(const std::string& words);
+void note_exit_error(const std::string& words);
 
 class Watch {
  public:
@@ -49,15 +49,15 @@ class Watch {
   const std::string& key() const { return key_; }
 
  private:
-  friend class Lane;
-  friend class Progress;
+  friend class OpLog;
+  friend class RoundView;
 
   std::shared_ptr<Watchdog> watchdog_;
-  std::shared_ptr<Circle> circle_;
+  std::shared_ptr<DiagnosisGroup> group_;
   int process_;
   std::string key_;
   std::mutex mutex_;
-  std::map<std::string, int> opened_;  // how many lanes of each kind
+  std::map<std::string, int> opened_;  // how many op logs of each kind
 };
 
 struct Ticket {
@@ -65,18 +65,18 @@ struct Ticket {
   std::uint64_t sequence = 0;
 };
 
-// One ordered conversation. Every member must open the lanes of one `carrier` in the same order,
+// One ordered conversation. Every member must open the op logs of one `carrier` in the same order,
 // and queue the same tasks in each. Thread-safe; the calls for a task cost tens of nanoseconds.
-class Lane {
+class OpLog {
  public:
   // `members` may be part of the group whose watch it has.
-  Lane(const Membership& members, const std::string& carrier);
+  OpLog(const Membership& members, const std::string& carrier);
   // For the messages from one member to another.
-  Lane(const Membership& members, const std::string& carrier, int sender, int receiver);
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
+  OpLog(const Membership& members, const std::string& carrier, int sender, int receiver);
+  OpLog(const OpLog&) = delete;
+  OpLog& operator=(const OpLog&) = delete;
   // Pending tasks count as aborted, but that is no fault.
-  ~Lane();
+  ~OpLog();
 
   Ticket queue(const Call& call);
   // This rank has begun its part. Without a time: as soon as it was queued.
@@ -93,14 +93,14 @@ class Lane {
   void check_neighbours();
   // What is known of a member that is gone, to follow an error's message. It asks nobody. A
   // caller may know that it is `dead` before the last of its threads has ended.
-  std::string obituary(int global_rank, bool dead) const;
+  std::string exit_report(int global_rank, bool dead) const;
 
  private:
-  Lane(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair);
+  OpLog(const Membership& members, const std::string& carrier, std::vector<int> ranks, bool pair);
 
   std::shared_ptr<Watch> watch_;
   Recorder* recorder_ = nullptr;
-  std::shared_ptr<LaneEntry> entry_;
+  std::shared_ptr<OpLogEntry> entry_;
   int id_ = 0;
   std::string key_;
   std::vector<int> ranks_;  // global, in ascending order
@@ -110,12 +110,12 @@ class Lane {
 };
 
 // Shows the watchdog how far a reducer is. For the reducer's thread.
-class Progress {
+class RoundView {
  public:
-  Progress(const Membership& members, std::vector<std::string> tensor_names);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress();
+  RoundView(const Membership& members, std::vector<std::string> tensor_names);
+  RoundView(const RoundView&) = delete;
+  RoundView& operator=(const RoundView&) = delete;
+  ~RoundView();
 
   // The tensors of each bucket.
   void plan(std::vector<std::vector<std::size_t>> buckets);

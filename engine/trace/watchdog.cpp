@@ -17,7 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Clock::duration tick = 100ms;
-constexpr std::size_t circles_remembered = 16;
+constexpr std::size_t groups_remembered = 16;
 
 }  // namespace
 
@@ -66,12 +66,12 @@ std::shared_ptr<Watchdog> Watchdog::find(int rank) {
   return registry().by_rank[rank].lock();
 }
 
-void Watchdog::note_last_words(const std::string& words) {
+void Watchdog::note_exit_error(const std::string& words) {
   if (words.empty()) return;
   for (const auto& watchdog : registry().all()) {
     {
       const std::lock_guard lock(watchdog->mutex_);
-      watchdog->last_words_ = words;
+      watchdog->exit_error_ = words;
     }
     // The peers notice when its channels close, which is before the process ends.
     watchdog->post_state();
@@ -94,60 +94,60 @@ void Watchdog::stop(Fate fate) {
   thread_.join();
   const std::lock_guard lock(posting_);
   const RankState last = state(fate);
-  for (const auto& circle : circles()) circle->post(last);
+  for (const auto& group : groups()) group->post(last);
   const bool crashed = !last.last_words.empty() && ranks_in(last.peers).size() > 1;
   if (recorder_.dumps_at_exit() || crashed) recorder_.dump(last, "");
 }
 
-std::vector<std::shared_ptr<Circle>> Watchdog::circles() {
+std::vector<std::shared_ptr<DiagnosisGroup>> Watchdog::groups() {
   const std::lock_guard lock(mutex_);
-  auto circles = seats_;
-  std::ranges::sort(circles);
-  circles.erase(std::unique(circles.begin(), circles.end()), circles.end());
-  return circles;
+  auto groups = memberships_;
+  std::ranges::sort(groups);
+  groups.erase(std::unique(groups.begin(), groups.end()), groups.end());
+  return groups;
 }
 
-std::shared_ptr<Circle> Watchdog::circle_around(std::vector<int> ranks) {
+std::shared_ptr<DiagnosisGroup> Watchdog::group_around(std::vector<int> ranks) {
   std::ranges::sort(ranks);
-  const auto key = [](const auto& circle) {
-    return std::pair(circle->ranks().size(), circle->token());
+  const auto key = [](const auto& group) {
+    return std::pair(group->ranks().size(), group->token());
   };
-  std::shared_ptr<Circle> widest;
-  for (const auto& circle : circles()) {
-    if (!std::ranges::includes(circle->ranks(), ranks)) continue;
-    if (!widest || key(circle) > key(widest)) widest = circle;
+  std::shared_ptr<DiagnosisGroup> widest;
+  for (const auto& group : groups()) {
+    if (!std::ranges::includes(group->ranks(), ranks)) continue;
+    if (!widest || key(group) > key(widest)) widest = group;
   }
   return widest;
 }
 
-std::shared_ptr<Circle> Watchdog::newest_circle_around(const std::vector<int>& ranks) {
+std::shared_ptr<DiagnosisGroup> Watchdog::newest_group_around(const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
-  std::shared_ptr<Circle> newest;
-  for (auto seat = seats_.begin(); seat != seats_.end(); ++seat) {
-    const bool first = std::ranges::find(seats_, *seat) == seat;
-    if (first && std::ranges::includes((*seat)->ranks(), ranks)) newest = *seat;
+  std::shared_ptr<DiagnosisGroup> newest;
+  for (auto membership = memberships_.begin(); membership != memberships_.end(); ++membership) {
+    const bool first = std::ranges::find(memberships_, *membership) == membership;
+    if (first && std::ranges::includes((*membership)->ranks(), ranks)) newest = *membership;
   }
   return newest;
 }
 
-void Watchdog::join(const std::shared_ptr<Circle>& circle) {
+void Watchdog::join(const std::shared_ptr<DiagnosisGroup>& group) {
   const std::lock_guard lock(mutex_);
-  const bool known = std::ranges::count(seats_, circle) > 0;
-  seats_.push_back(circle);
+  const bool known = std::ranges::count(memberships_, group) > 0;
+  memberships_.push_back(group);
   if (known) return;
-  job_.circles.push_back(circle->token());
-  if (job_.circles.size() > circles_remembered) job_.circles.erase(job_.circles.begin() + 1);
-  if (circle->ranks().size() > ranks_in(job_.peers).size()) job_.peers = runs_of(circle->ranks());
+  job_.circles.push_back(group->token());
+  if (job_.circles.size() > groups_remembered) job_.circles.erase(job_.circles.begin() + 1);
+  if (group->ranks().size() > ranks_in(job_.peers).size()) job_.peers = runs_of(group->ranks());
 }
 
-void Watchdog::leave(const std::shared_ptr<Circle>& circle) {
+void Watchdog::leave(const std::shared_ptr<DiagnosisGroup>& group) {
   {
     const std::lock_guard lock(mutex_);
-    seats_.erase(std::ranges::find(seats_, circle));
-    if (stopped_ || std::ranges::count(seats_, circle) > 0) return;
+    memberships_.erase(std::ranges::find(memberships_, group));
+    if (stopped_ || std::ranges::count(memberships_, group) > 0) return;
   }
   const std::lock_guard lock(posting_);
-  circle->post(state(Fate::left));
+  group->post(state(Fate::left));
 }
 
 // A last state repeats the earlier sightings. By then peers have ended because of the fault, and
@@ -155,16 +155,16 @@ void Watchdog::leave(const std::shared_ptr<Circle>& circle) {
 RankState Watchdog::state(Fate fate) {
   RankState state = recorder_.state();
   if (fate == Fate::alive) {
-    for (const auto& circle : circles()) {
-      std::ranges::copy(circle->sightings(), std::back_inserter(state.sightings));
+    for (const auto& group : groups()) {
+      std::ranges::copy(group->sightings(), std::back_inserter(state.sightings));
     }
   }
   const std::lock_guard lock(mutex_);
   if (fate == Fate::alive) sightings_ = state.sightings;
   state.sightings = sightings_;
-  state.fate = fate == Fate::left && !last_words_.empty() ? Fate::exited : fate;
-  state.last_words = last_words_;
-  state.inquiry = inquiry_;
+  state.fate = fate == Fate::left && !exit_error_.empty() ? Fate::exited : fate;
+  state.last_words = exit_error_;
+  state.inquiry = request_;
   state.circles = job_.circles;
   state.peers = job_.peers;
   return state;
@@ -188,10 +188,10 @@ void Watchdog::run() {
     try {
       answer();  // first, since a wait that a peer has asked about needs no second warning
       if (const auto stuck = count_time(longest_gap)) {
-        for (const auto& circle : circles()) {
-          if (circle->token() != *stuck) continue;
+        for (const auto& group : groups()) {
+          if (group->token() != *stuck) continue;
           recorder_.mark_warned();
-          const auto [text, led] = inquire(*circle);
+          const auto [text, led] = ask_why(*group);
           if (led && !text.empty()) log_.warning(text, where_dumps_are());
         }
       }
@@ -203,17 +203,17 @@ void Watchdog::run() {
 }
 
 void Watchdog::answer() {
-  for (const auto& circle : circles()) {
-    auto inquiry = circle->new_inquiry();
-    if (!inquiry) continue;
+  for (const auto& group : groups()) {
+    auto request = group->new_request();
+    if (!request) continue;
     {
       const std::lock_guard lock(mutex_);
-      inquiry_ = std::move(*inquiry);
+      request_ = std::move(*request);
     }
     recorder_.mark_warned();
     const std::lock_guard lock(posting_);
     const RankState now = state();
-    circle->post(now);
+    group->post(now);
     // Ranks that ask at the same moment may each be heard once.
     if (Clock::now() - dumped_ < 3 * tick) continue;
     recorder_.dump(now, "a long wait");
@@ -221,13 +221,13 @@ void Watchdog::answer() {
   }
 }
 
-Circle::Finding Watchdog::inquire(Circle& circle) {
+DiagnosisGroup::Finding Watchdog::ask_why(DiagnosisGroup& group) {
   const bool own_thread = std::this_thread::get_id() == thread_id_.load();
-  return circle.inquire([&] { return state(); },
-                        [&](Clock::duration time) {
-                          if (own_thread) answer();
-                          return sleep(time);
-                        });
+  return group.ask_why([&] { return state(); },
+                       [&](Clock::duration time) {
+                         if (own_thread) answer();
+                         return sleep(time);
+                       });
 }
 
 std::string Watchdog::where_dumps_are() {
@@ -240,9 +240,9 @@ std::string Watchdog::where_dumps_are() {
   return cat("\nFor stacks and a timeline, run: brigade trace ", shell_word(recorder_.folder()));
 }
 
-std::string Watchdog::explain(Circle& circle) {
+std::string Watchdog::explain(DiagnosisGroup& group) {
   try {
-    const std::string text = inquire(circle).text;
+    const std::string text = ask_why(group).text;
     return text.empty() ? text : cat("\n", text, where_dumps_are());
   } catch (const std::exception& error) {
     return cat("\nThe ranks could not be asked why: ", error.what());
@@ -252,7 +252,7 @@ std::string Watchdog::explain(Circle& circle) {
 void Watchdog::post_state() {
   const std::lock_guard lock(posting_);
   const RankState now = state();
-  for (const auto& circle : circles()) circle->post(now);
+  for (const auto& group : groups()) group->post(now);
 }
 
 void Watchdog::report_fault() {
@@ -260,7 +260,7 @@ void Watchdog::report_fault() {
   const std::lock_guard lock(posting_);
   const RankState now = state();
   recorder_.dump(now, "a fault");
-  for (const auto& circle : circles()) circle->post(now);
+  for (const auto& group : groups()) group->post(now);
 }
 
 }  // namespace brigade::trace

@@ -37,7 +37,7 @@ std::unique_ptr<Transport> open_host_transport(Group& group) {
   auto node = shm::connect(group, shm::Reach::many_hosts);
   if (!node) return make_network_transport(group, open_network(group, first_ranks(members.size())));
   if (node->hosts > 1) {
-    auto network = open_network(group, node->lane.empty() ? std::vector{members.rank} : node->lane);
+    auto network = open_network(group, node->rail.empty() ? std::vector{members.rank} : node->rail);
     return hierarchical::make_transport(group, std::move(node), std::move(network));
   }
   if (group.environment.transport == TransportChoice::hierarchical) {
@@ -94,7 +94,7 @@ std::string Channel::broadcast(std::string text, int root) {
 // A bit that differs between ranks ends up set in both words.
 bool Channel::all_equal(const std::string& text) {
   std::array words{digest(text), ~digest(text)};
-  agree<std::uint64_t>(words);
+  allreduce_or<std::uint64_t>(words);
   return (words[0] & words[1]) == 0;
 }
 

@@ -32,8 +32,9 @@ class Channel {
   bool all_equal(const std::string& text);
   // Waits for the bitwise OR of all ranks' values.
   template <class Value>
-  void agree(std::span<Value> values) {
-    await(host_->agree({reinterpret_cast<std::uint8_t*>(values.data()), values.size_bytes()}));
+  void allreduce_or(std::span<Value> values) {
+    await(
+        host_->allreduce_or({reinterpret_cast<std::uint8_t*>(values.data()), values.size_bytes()}));
   }
 
   // Has `consumer` wait for an operation's event. If that fails, the operation is over too.

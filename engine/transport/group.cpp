@@ -14,7 +14,7 @@ namespace {
 class TracedRendezvous final : public Rendezvous {
  public:
   TracedRendezvous(std::unique_ptr<Rendezvous> inner, const Membership& members)
-      : inner_(std::move(inner)), lane_(members, "set-up") {}
+      : inner_(std::move(inner)), op_log_(members, "set-up") {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
     return traced([&] { return inner_->all_gather(mine); });
@@ -27,20 +27,20 @@ class TracedRendezvous final : public Rendezvous {
  private:
   template <class Meet>
   std::invoke_result_t<Meet> traced(const Meet& meet) {
-    const trace::Ticket ticket = lane_.queue({"set-up meeting"});
-    lane_.start(ticket);
+    const trace::Ticket ticket = op_log_.queue({"set-up meeting"});
+    op_log_.start(ticket);
     try {
       auto result = meet();
-      lane_.complete(ticket);
+      op_log_.complete(ticket);
       return result;
     } catch (const std::exception&) {
-      lane_.fail(std::current_exception());
+      op_log_.fail(std::current_exception());
       throw;
     }
   }
 
   std::unique_ptr<Rendezvous> inner_;
-  trace::Lane lane_;
+  trace::OpLog op_log_;
 };
 
 }  // namespace
@@ -50,10 +50,10 @@ Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout 
   if (rank < 0 || rank >= members.size()) {
     throw UsageError(cat("rank ", rank, " is not in a group of ", members.size(), " ranks."));
   }
-  members.patience.timeout = timeout.value_or(environment.timeout);
-  if (members.patience.timeout.count() <= 0) {
-    throw UsageError(
-        cat("the timeout must be positive, but it is ", members.patience.timeout.count(), " ms."));
+  members.wait_policy.timeout = timeout.value_or(environment.timeout);
+  if (members.wait_policy.timeout.count() <= 0) {
+    throw UsageError(cat("the timeout must be positive, but it is ",
+                         members.wait_policy.timeout.count(), " ms."));
   }
   members.log = Log(environment, members.global_ranks[rank]);
   trace::assist(members);

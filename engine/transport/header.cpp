@@ -6,7 +6,7 @@
 
 namespace brigade {
 
-Header::Header(Operation operation, std::uint64_t count, std::string_view detail)
+Header::Header(OpKind operation, std::uint64_t count, std::string_view detail)
     : count(count), operation(operation) {
   detail.copy(this->detail.data(), this->detail.size());
 }
@@ -38,8 +38,8 @@ void check_headers(const Membership& members, const Header& mine, int peer, cons
       ". Every rank must make the same calls in the same order."));
 }
 
-std::string describe_lateness(const Membership& members, const Header& header,
-                              std::span<const int> missing) {
+std::string describe_timeout(const Membership& members, const Header& header,
+                             std::span<const int> missing) {
   return cat(members.describe(members.rank), " is in ", describe(header), " of group \"",
              members.name, "\", but ",
              missing.empty() ? "not every rank did its part"

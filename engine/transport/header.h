@@ -11,9 +11,9 @@
 
 namespace brigade {
 
-enum class Operation : std::uint8_t {
+enum class OpKind : std::uint8_t {
   bucket,
-  agreement,
+  allreduce_or,
   allreduce,
   broadcast,
   allgather,
@@ -28,14 +28,14 @@ enum class Operation : std::uint8_t {
 struct Header {
   Header() = default;
   // `detail` holds whatever else must match, in words: "fp32, sum". Its first 31 bytes are kept.
-  Header(Operation operation, std::uint64_t count, std::string_view detail = {});
+  Header(OpKind operation, std::uint64_t count, std::string_view detail = {});
 
   std::uint64_t channel = 0;
   std::uint64_t sequence = 0;
   std::uint64_t count = 0;  // of elements; of bytes if the operation has no type
   std::int64_t bucket = -1;
   std::array<char, 31> detail{};
-  Operation operation{};
+  OpKind operation{};
 
   bool operator==(const Header&) const = default;
 };
@@ -50,7 +50,7 @@ std::string describe(const Header& header);
 void check_headers(const Membership& members, const Header& mine, int peer, const Header& theirs);
 
 // The start of a TimeoutError. `missing` may be empty, if that is not known.
-std::string describe_lateness(const Membership& members, const Header& header,
-                              std::span<const int> missing);
+std::string describe_timeout(const Membership& members, const Header& header,
+                             std::span<const int> missing);
 
 }  // namespace brigade

@@ -10,10 +10,13 @@ using namespace std::chrono_literals;
 
 class AwaitedRequest final : public Awaited {
  public:
-  AwaitedRequest(Request& request, Phase phase,
-                 const std::function<std::string(std::span<const int>)>& lateness,
-                 const Patience& patience)
-      : request_(request), phase_(phase), lateness_(lateness), patience_(patience) {}
+  AwaitedRequest(Request& request, WaitKind kind,
+                 const std::function<std::string(std::span<const int>)>& timeout_message,
+                 const WaitPolicy& wait_policy)
+      : request_(request),
+        kind_(kind),
+        timeout_message_(timeout_message),
+        wait_policy_(wait_policy) {}
 
   Poll poll() override {
     const auto start = Clock::now();
@@ -26,19 +29,19 @@ class AwaitedRequest final : public Awaited {
 
   void sleep(Clock::duration idle, Clock::duration limit) override {
     if (request_.sleep(limit)) return;
-    if (phase_ == Phase::arrival)
+    if (kind_ == WaitKind::arrival)
       return Awaited::sleep(idle, std::min<Clock::duration>(limit, 5ms));
-    if (Clock::now() - moved_ < 200us && idle < 10s && patience_.try_yield()) return;
+    if (Clock::now() - moved_ < 200us && idle < 10s && wait_policy_.try_yield()) return;
     Awaited::sleep(idle / 8, std::min<Clock::duration>(limit, 2ms));
   }
 
-  std::string lateness() override { return lateness_(request_.missing()); }
+  std::string timeout_message() override { return timeout_message_(request_.missing()); }
 
  private:
   Request& request_;
-  Phase phase_;
-  const std::function<std::string(std::span<const int>)>& lateness_;
-  const Patience& patience_;
+  WaitKind kind_;
+  const std::function<std::string(std::span<const int>)>& timeout_message_;
+  const WaitPolicy& wait_policy_;
   Clock::time_point moved_ = Clock::now();
 };
 
@@ -70,10 +73,10 @@ class NetworkRendezvous final : public Rendezvous {
 
  private:
   void finish(Request& request) {
-    const auto lateness = [&](std::span<const int> missing) {
+    const auto timeout_message = [&](std::span<const int> missing) {
       return describe_absence(members_, missing);
     };
-    wait_for(request, Phase::arrival, lateness, members_.meeting_patience(), fault_);
+    wait_for(request, WaitKind::arrival, timeout_message, members_.meeting_policy(), fault_);
   }
 
   std::unique_ptr<Network> network_;
@@ -85,12 +88,12 @@ class NetworkRendezvous final : public Rendezvous {
 
 }  // namespace
 
-void wait_for(Request& request, Phase phase,
-              const std::function<std::string(std::span<const int>)>& lateness,
-              const Patience& patience, Fault& fault) {
-  AwaitedRequest awaited(request, phase, lateness, patience);
+void wait_for(Request& request, WaitKind kind,
+              const std::function<std::string(std::span<const int>)>& timeout_message,
+              const WaitPolicy& wait_policy, Fault& fault) {
+  AwaitedRequest awaited(request, kind, timeout_message, wait_policy);
   try {
-    wait(awaited, patience, fault);
+    wait(awaited, wait_policy, fault);
   } catch (const TimeoutError&) {
     request.give_up();
     throw;

@@ -47,12 +47,12 @@ class Network {
 
 // What a request waits on. A peer may be minutes late for the first, and that wait must cost no
 // CPU. The second starts when all have arrived, and may move only as fast as it is polled.
-enum class Phase : std::uint8_t { arrival, transfer };
+enum class WaitKind : std::uint8_t { arrival, transfer };
 
-// The abortable wait, for a request. `lateness` words the timeout, given the missing ranks.
-void wait_for(Request& request, Phase phase,
-              const std::function<std::string(std::span<const int>)>& lateness,
-              const Patience& patience, Fault& fault);
+// The abortable wait, for a request. `timeout_message` words the timeout, given the missing ranks.
+void wait_for(Request& request, WaitKind kind,
+              const std::function<std::string(std::span<const int>)>& timeout_message,
+              const WaitPolicy& wait_policy, Fault& fault);
 
 // The OR of every rank's flags, in place. `stage` gives that many bytes for the network to use, and
 // `finish` waits for a request. No rank receives more than `most_gathered` or twice its flags.

@@ -8,7 +8,7 @@ Header Reduction::header() const {
   if (wire != type) (detail += " as ") += name_of(wire);
   (detail += ", /") += std::to_string(divisor);
   if (reduced.table) detail += ", measured";
-  Header result(Operation::bucket, count(), detail);
+  Header result(OpKind::bucket, count(), detail);
   result.bucket = static_cast<std::int64_t>(bucket);
   return result;
 }

@@ -73,7 +73,7 @@ class Transport {
   virtual void progress() {}
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
-  virtual EventPtr agree(std::span<std::uint8_t> flags) = 0;
+  virtual EventPtr allreduce_or(std::span<std::uint8_t> flags) = 0;
   // The headers since the last call that no peer has seen. On a GPU that is all of them, since to
   // compare them there the host would have to wait.
   virtual std::vector<Header> take_unchecked() { return {}; }

@@ -21,10 +21,10 @@ struct Logged {
   explicit Logged(int rank = 0, std::vector<int> ranks = {0},
                   std::shared_ptr<Store> store = std::make_shared<test::MemoryStore>())
       : queue(std::make_shared<Queue>(
-            Membership{.rank = rank, .global_ranks = std::move(ranks), .patience = {60s}},
-            trace::store_board(std::move(store), "order"))) {}
+            Membership{.rank = rank, .global_ranks = std::move(ranks), .wait_policy = {60s}},
+            trace::job_status_store(std::move(store), "order"))) {}
 
-  Queue::Operation writes(char letter, const Queue::Callbacks& callbacks = nullptr) {
+  Queue::Body writes(char letter, const Queue::Callbacks& callbacks = nullptr) {
     return [this, letter, callbacks] {
       log += letter;
       return callbacks;
@@ -36,14 +36,14 @@ struct Logged {
   }
   // Submits an operation, and attaches a callback as a future does. The queue must be held up.
   JobPtr submit_then(char letter, const std::function<void()>& callback) {
-    const auto places = std::make_shared<std::vector<std::unique_ptr<Queue::Place>>>();
-    const auto in_place = [places, callback] {
-      const auto own = std::move(*places);
-      const Queue::InPlaces inside(own);
+    const auto reservations = std::make_shared<std::vector<std::unique_ptr<Queue::Reservation>>>();
+    const auto with_reservations = [reservations, callback] {
+      const auto own = std::move(*reservations);
+      const Queue::InReservations inside(own);
       callback();
     };
-    auto job = queue->submit(writes(letter, in_place), false);
-    places->push_back(std::make_unique<Queue::Place>(queue, job, false));
+    auto job = queue->submit(writes(letter, with_reservations), false);
+    reservations->push_back(std::make_unique<Queue::Reservation>(queue, job, false));
     return job;
   }
 
@@ -107,7 +107,7 @@ TEST_CASE("ranks keep one order, however long their callbacks take") {
   for (int rank = 0; rank < 2; ++rank) {
     Logged& own = ranks[rank];
     // Like a collective, it waits until the peer has started as many.
-    const auto collective = [&, rank](char letter) -> Queue::Operation {
+    const auto collective = [&, rank](char letter) -> Queue::Body {
       return [&, rank, letter] {
         ranks[rank].log += letter;
         for (++started[rank]; started[1 - rank] < started[rank]; std::this_thread::sleep_for(1ms)) {

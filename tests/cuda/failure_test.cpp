@@ -158,7 +158,7 @@ TEST_CASE("held launches wait for the close, whether or not the peers hold their
 TEST_CASE("buckets leave during backward only where no other collective can come between") {
   run_everywhere(2, [](Rank& rank) {
     auto reducer = make_reducer(rank, {4});
-    std::optional<Company> company = Company{0};
+    std::optional<GpuActivity> company = GpuActivity{0};
     Overlap overlap([&] { return company; }, {});
     const auto overlaps = [&](bool with_collective = false) {
       const Gradient gradient = rank.gradient(Values(4, rank.id()));

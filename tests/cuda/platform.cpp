@@ -17,7 +17,7 @@ std::vector<Platform> platforms() {
   return {{cat(gpus, " GPUs"),
            [](Group& group) {
              group.environment.threads = 0;
-             return std::make_shared<cuda::Gpu>(group.members.rank, group.members.patience);
+             return std::make_shared<cuda::Gpu>(group.members.rank, group.members.wait_policy);
            },
            gpus}};
 }

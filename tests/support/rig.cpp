@@ -12,7 +12,7 @@ Platform shm_platform(int helper_threads) {
   return {helper_threads > 0 ? "shm with a helper thread" : "shm", [=](Group& group) {
             group.environment.transport = TransportChoice::shm;
             group.environment.threads = helper_threads;
-            return std::make_shared<HostDevice>(group.members.patience);
+            return std::make_shared<HostDevice>(group.members.wait_policy);
           }};
 }
 
@@ -25,7 +25,7 @@ Platform staged_platform(const std::shared_ptr<PostOffice>& post) {
               return std::make_unique<ThreadNetwork>(post, (channel += all.size()) + part.front(),
                                                      members.rank, members.size());
             };
-            return std::make_shared<HostDevice>(group.members.patience);
+            return std::make_shared<HostDevice>(group.members.wait_policy);
           }};
 }
 

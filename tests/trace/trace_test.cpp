@@ -18,15 +18,16 @@ struct Job {
   }
 
   // `rank` has waited 60 s in allreduce #7 of a group.
-  LaneState& waits(int rank, const std::string& group, const std::vector<int>& members) {
-    return states[rank].lanes.emplace_back(LaneState{.key = group,
-                                                     .group = group,
-                                                     .carrier = "mpi",
-                                                     .ranks = runs_of(members),
-                                                     .queued = 8,
-                                                     .started = 8,
-                                                     .head = Task{0, 7, "allreduce", 4, "fp32"},
-                                                     .waited = 60});
+  OpLogState& waits(int rank, const std::string& group, const std::vector<int>& members) {
+    return states[rank].lanes.emplace_back(
+        OpLogState{.key = group,
+                   .group = group,
+                   .carrier = "mpi",
+                   .ranks = runs_of(members),
+                   .queued = 8,
+                   .started = 8,
+                   .head = OpRecord{0, 7, "allreduce", 4, "fp32"},
+                   .waited = 60});
   }
 
   std::string text() const { return diagnose(states).text; }
@@ -92,7 +93,7 @@ TEST_CASE("ranks that wait for each other are a deadlock") {
 TEST_CASE("when all have come, the calls or the network are at fault") {
   Job job(2);
   job.waits(0, "world", {0, 1});
-  LaneState& other = job.waits(1, "world", {0, 1});
+  OpLogState& other = job.waits(1, "world", {0, 1});
   CHECK(contains(job.text(), "not getting through mpi"));
   other.head->count = 5;
   CHECK(contains(job.text(), "(4 x fp32), but rank 1 is in allreduce #7 (5 x fp32)"));
@@ -134,7 +135,7 @@ TEST_CASE("the ring keeps the latest tasks, and every pending one") {
   const auto tasks = ring.tasks(false);
   REQUIRE(tasks.size() == Ring::capacity);
   CHECK((tasks.front().operation == "recv" && tasks.front().outcome == Outcome::pending));
-  const Task& last = tasks.back();
+  const OpRecord& last = tasks.back();
   CHECK(describe_call(last.operation, last.sequence, last.count, last.detail) ==
         cat("allreduce #", 3 * Ring::capacity - 1, " (9 x fp32)"));
   CHECK((last.bucket == 3 && last.step == 5 && last.ended >= last.queued));
@@ -144,16 +145,16 @@ TEST_CASE("the ring keeps the latest tasks, and every pending one") {
 
 TEST_CASE("a record is never read half written") {
   Ring ring;
-  const auto write = [&](const std::stop_token& stop, int lane) {
+  const auto write = [&](const std::stop_token& stop, int op_log) {
     for (std::uint64_t i = 0; !stop.stop_requested(); ++i) {
-      ring.end(ring.add(lane, i, 0, {"x", i + lane}), Outcome::completed, Clock::now());
+      ring.end(ring.add(op_log, i, 0, {"x", i + op_log}), Outcome::completed, Clock::now());
     }
   };
   const std::jthread first(write, 1);
   const std::jthread second(write, 2);
   int torn = 0;
   for (std::size_t seen = 0; seen < 10 * Ring::capacity;) {
-    for (const Task& task : ring.tasks(false)) {
+    for (const OpRecord& task : ring.tasks(false)) {
       torn += task.count != task.sequence + task.lane ? 1 : 0;
       ++seen;
     }
@@ -170,7 +171,7 @@ TEST_CASE("a task that nobody waits for has a deadline too") {
         Channel channel(rank.group);
         if (rank.id() == 1) return over.wait();
         std::array<std::uint8_t, 1> flags{};
-        const EventPtr event = channel.host().agree(flags);
+        const EventPtr event = channel.host().allreduce_or(flags);
         rank.expect_error<TimeoutError>(
             [&] {
               for (int i = 0; i < 3000 && !event->done(); ++i) std::this_thread::sleep_for(10ms);

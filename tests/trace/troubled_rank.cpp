@@ -71,7 +71,7 @@ std::shared_ptr<Group> join(Script& script) {
 #endif
   auto group = std::make_shared<Group>("world", script.rank, first_ranks(ranks), Timeout{});
   Membership patient = group->members;
-  patient.patience.timeout = 60s;
+  patient.wait_policy.timeout = 60s;
   group->rendezvous = store_rendezvous(std::make_shared<FileStore>(script.folder), patient);
 #ifdef BRIGADE_HAS_MPI
   if (script.carrier == "mpi") {

@@ -42,7 +42,7 @@ TEST_CASE("any rank can broadcast across hosts, and many flags are agreed on") {
       expected[i] = i % 32;
       flags[i] = expected[i] & (1 << rank.id());
     }
-    channel.agree<std::uint8_t>(flags);
+    channel.allreduce_or<std::uint8_t>(flags);
     rank.expect(flags == expected, "the OR of the flags");
   });
 }
@@ -107,22 +107,22 @@ TEST_CASE("a fault within one host reaches the other without a timeout") {
   run_on("abb", [](Rank& rank) {
     Channel channel(rank.group);
     std::vector<std::uint8_t> flags(rank.id() == 2 ? 5 : 4);
-    rank.expect_error<MismatchError>([&] { channel.agree<std::uint8_t>(flags); },
+    rank.expect_error<MismatchError>([&] { channel.allreduce_or<std::uint8_t>(flags); },
                                      {"rank 2 is in agreement #0 (5"});
   });
   run_on("aabb", [](Rank& rank) {
     Channel channel(rank.group);
     if (rank.id() == 3) return;
-    // Rank 1 hears nothing from its lane, and learns of it through rank 0.
+    // Rank 1 hears nothing from its rail, and learns of it through rank 0.
     rank.expect_error<PeerError>([&] { channel.all_equal(""); }, {"rank 3 has closed it"});
   });
 }
 
-std::vector<std::string> greetings(int ranks, const std::function<int(int)>& host_of) {
+std::vector<std::string> peers(int ranks, const std::function<int(int)>& host_of) {
   std::vector<std::string> texts(ranks);
   for (int r = 0; r < ranks; ++r) {
     texts[r] =
-        shm::Greeting{"auto", cat(1000 + host_of(r)), "boot", "0 1", "address", "7", "m"}.encode();
+        shm::PeerInfo{"auto", cat(1000 + host_of(r)), "boot", "0 1", "address", "7", "m"}.encode();
   }
   return texts;
 }
@@ -131,23 +131,23 @@ TEST_CASE("what a rank is told at the start does not grow with the job") {
   const bool in_turn = GENERATE(false, true);
   const auto answer = [&](int ranks) {
     const auto host_of = [&](int r) { return in_turn ? r % (ranks / 8) : r / 8; };
-    return shm::place({.global_ranks = first_ranks(ranks)}, greetings(ranks, host_of)).back();
+    return shm::place_ranks({.global_ranks = first_ranks(ranks)}, peers(ranks, host_of)).back();
   };
   REQUIRE(answer(4096).size() < answer(16).size() + 32);
   const auto placement = shm::Placement::decode(answer(4096));
-  REQUIRE(placement.lanes == 8);
-  REQUIRE(placement.lane.size() == 512);
-  REQUIRE(placement.lane.front() == (in_turn ? 3584 : 7));
-  REQUIRE(placement.lane.back() == 4095);
+  REQUIRE(placement.rails == 8);
+  REQUIRE(placement.rail.size() == 512);
+  REQUIRE(placement.rail.front() == (in_turn ? 3584 : 7));
+  REQUIRE(placement.rail.back() == 4095);
 }
 
 TEST_CASE("ranks with one host name that cannot hand over memory are different hosts") {
-  auto texts = greetings(3, [](int) { return 0; });
-  auto odd = shm::Greeting::decode(texts[1]);
+  auto texts = peers(3, [](int) { return 0; });
+  auto odd = shm::PeerInfo::decode(texts[1]);
   odd.enclosure = "0 2";
   texts[1] = odd.encode();
   const auto placement =
-      shm::Placement::decode(shm::place({.global_ranks = first_ranks(3)}, texts)[0]);
+      shm::Placement::decode(shm::place_ranks({.global_ranks = first_ranks(3)}, texts)[0]);
   REQUIRE(placement.neighbours == std::vector{0, 2});
   REQUIRE(placement.division.starts_with("rank 0 and rank 1 differ"));
 }

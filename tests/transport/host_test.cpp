@@ -30,14 +30,15 @@ Numbers ramp(std::size_t count, int start, int slope = 1) {
   return numbers;
 }
 
-// Here all ranks see the boards at the same addresses, so ThreadSanitizer can follow the protocol.
-void run_on_common_boards(int ranks, const std::function<void(Rank&, shm::Pipeline&)>& body) {
+// Here all ranks see the control blocks at the same addresses, so ThreadSanitizer can follow the
+// protocol.
+void run_on_common_memory(int ranks, const std::function<void(Rank&, shm::Pipeline&)>& body) {
   constexpr std::size_t stage_bytes = 512;
-  std::vector<std::shared_ptr<std::byte>> boards(ranks);
-  const std::size_t bytes = shm::Pipeline::board_bytes(stage_bytes);
-  for (auto& board : boards) board = shm::map_segment(shm::create_segment(bytes), bytes);
+  std::vector<std::shared_ptr<std::byte>> controls(ranks);
+  const std::size_t bytes = shm::Pipeline::control_bytes(stage_bytes);
+  for (auto& control : controls) control = shm::map_segment(shm::create_segment(bytes), bytes);
   run(shm_platform(), ranks, [&](Rank& rank) {
-    shm::Pipeline pipeline(rank.group->members, 1, boards, stage_bytes);
+    shm::Pipeline pipeline(rank.group->members, 1, controls, stage_bytes);
     body(rank, pipeline);
   });
 }
@@ -45,7 +46,7 @@ void run_on_common_boards(int ranks, const std::function<void(Rank&, shm::Pipeli
 TEST_CASE("the shm collectives are right when many are in flight") {
   const int n = GENERATE(1, 2, 3, 4, 8);
   const std::size_t count = GENERATE(0, 1, 129, 3001);
-  run_on_common_boards(n, [&](Rank& rank, shm::Pipeline& pipeline) {
+  run_on_common_memory(n, [&](Rank& rank, shm::Pipeline& pipeline) {
     const int me = rank.id();
     Numbers summed = ramp(count, me);
     Numbers sent = ramp(count, me * 7);
@@ -80,7 +81,7 @@ TEST_CASE("the shm collectives are right when many are in flight") {
 
 TEST_CASE("more tasks than the header ring holds wait their turn") {
   std::latch queued(1);
-  run_on_common_boards(2, [&](Rank& rank, shm::Pipeline& pipeline) {
+  run_on_common_memory(2, [&](Rank& rank, shm::Pipeline& pipeline) {
     if (rank.id() == 1) queued.wait();
     std::shared_ptr<shm::Task> last;
     for (int i = 0; i < 1000; ++i) pipeline.submit(last = shm::barrier(), shm::Driver::caller);
@@ -111,7 +112,7 @@ TEST_CASE("ranks in different operations are told both sides at once") {
   run_everywhere(3, [](Rank& rank) {
     Channel channel(rank.group);
     std::vector<std::uint8_t> flags(rank.id() == 2 ? 5 : 4);
-    rank.expect_error<MismatchError>([&] { channel.agree<std::uint8_t>(flags); },
+    rank.expect_error<MismatchError>([&] { channel.allreduce_or<std::uint8_t>(flags); },
                                      {"agreement #0 (4 bytes)", "rank 2 is in agreement #0 (5"});
   });
 }

@@ -16,7 +16,7 @@ namespace brigade::cuda {
 
 // Making or freeing an event is slow, and pinned memory stalls the GPU, so both are used again.
 struct Gpu::State {
-  State(int gpu, Patience patience) : gpu(gpu), patience(std::move(patience)) {}
+  State(int gpu, WaitPolicy wait_policy) : gpu(gpu), wait_policy(std::move(wait_policy)) {}
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
@@ -26,7 +26,7 @@ struct Gpu::State {
   }
 
   const int gpu;
-  const Patience patience;
+  const WaitPolicy wait_policy;
   Fault fault;
   std::mutex mutex;
   std::map<unsigned, std::vector<cudaEvent_t>> spare_events;               // by flags
@@ -88,7 +88,7 @@ class Gpu::Mark final : public Event, public Pooled {
   void synchronize() override {
     wait_until([&] { return done(); },
                [&] { return cat("the work on cuda:", state_->gpu, " did not finish"); },
-               state_->patience, state_->fault);
+               state_->wait_policy, state_->fault);
   }
 
  private:
@@ -113,11 +113,12 @@ class Gpu::TimedMark final : public Timer, public Pooled {
   }
 };
 
-Gpu::Gpu(int index, const Patience& patience, std::function<void()> release_cache)
+Gpu::Gpu(int index, const WaitPolicy& wait_policy, std::function<void()> release_cache)
     : index_(index), release_cache_(std::move(release_cache)) {
   require_gpu(index);
   // A wire's own deadline should come first, because its error can name the operation.
-  state_ = std::make_shared<State>(index, Patience{2 * patience.timeout, patience.interrupt});
+  state_ =
+      std::make_shared<State>(index, WaitPolicy{2 * wait_policy.timeout, wait_policy.interrupt});
   zeroing_stream_ = make_stream();
 }
 

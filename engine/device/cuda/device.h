@@ -25,7 +25,7 @@ class Timer {
 class Gpu final : public Device {
  public:
   // `release_cache` is called when memory runs out, to get back what a framework holds unused.
-  Gpu(int index, const Patience& patience, std::function<void()> release_cache = {});
+  Gpu(int index, const WaitPolicy& wait_policy, std::function<void()> release_cache = {});
 
   // Once it is set, events throw it: what the streams do from then on cannot be trusted.
   Fault& fault();

@@ -2,9 +2,9 @@
 
 import importlib as _importlib
 
-from brigade import _fit
+from brigade import _version_check
 
-__version__ = _fit.require()  # it imports torch, which loads the libraries that _C links
+__version__ = _version_check.require()  # it imports torch, which loads the libraries that _C links
 
 from brigade import _backend, _hangs, monitor
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError

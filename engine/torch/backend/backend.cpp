@@ -55,8 +55,8 @@ at::DeviceType check_tensors(const Operation& operation) {
 // From here on, the members' long waits let the queue tell the ranks that are held up.
 std::shared_ptr<Queue> make_queue(const TorchStore& store, Membership& members) {
   auto queue = std::make_shared<Queue>(
-      members, trace::store_board(own_connection(store), members.watch->key() + "/order"));
-  members.patience = members.patience.checking([weak = std::weak_ptr(queue)] {
+      members, trace::job_status_store(own_connection(store), members.watch->key() + "/order"));
+  members.wait_policy = members.wait_policy.checking([weak = std::weak_ptr(queue)] {
     if (const auto waiting = weak.lock()) waiting->still_waiting();
   });
   return queue;
@@ -77,8 +77,7 @@ struct Backend::Links {
     fault.check();
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     Staging staging(operation.inputs, operation.outputs, operation.access);
-    Collectives between_hosts(*gloo, members, fault, gloo_lane, operation.name(),
-                              operation.timeout);
+    Collectives between_hosts(*gloo, members, fault, gloo_log, operation.name(), operation.timeout);
     if (node) {
       ShmCollectives on_one_host(between_hosts, *node->pipeline);
       operation.on_host(on_one_host, staging);
@@ -93,8 +92,8 @@ struct Backend::Links {
   const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
   const std::shared_ptr<const Gloo> gloo;
   Fault fault;
-  trace::Lane gloo_lane{members, "gloo"};
-  trace::Lane nccl_lane{members, "torch's nccl"};
+  trace::OpLog gloo_log{members, "gloo"};
+  trace::OpLog nccl_log{members, "torch's nccl"};
   const std::shared_ptr<Messages> gloo_messages = std::make_shared<Messages>(members, "gloo", gloo);
   const std::shared_ptr<Messages> nccl_messages =
       std::make_shared<Messages>(members, "torch's nccl");
@@ -106,7 +105,7 @@ Backend::Backend(const TorchStore& store, std::string name, int rank, std::vecto
       nccl_options_(nccl_part(options)),
       group_(make_group(store, std::move(name), rank, std::move(global_ranks), timeout)),
       queue_(make_queue(store, group_->members)),
-      timeout_(group_->members.patience.timeout),
+      timeout_(group_->members.wait_policy.timeout),
       links_(owned_by_this_process(std::make_unique<Links>(*group_, store, nccl_options_))) {
   has_nccl_ = static_cast<bool>(links_->nccl);
   group_->members.log.info("group \"", group_->members.name, "\" moves host tensors through ",
@@ -281,9 +280,9 @@ WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation) {
     const Messages::Message message(links.nccl_messages, operation);
   } else {
     std::string detail;
-    const trace::Ticket ticket = links.nccl_lane.queue(call_of(operation, detail));
-    links.nccl_lane.start(ticket);
-    links.nccl_lane.complete(ticket);
+    const trace::Ticket ticket = links.nccl_log.queue(call_of(operation, detail));
+    links.nccl_log.start(ticket);
+    links.nccl_log.complete(ticket);
   }
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   std::unique_lock lock(mutex_);

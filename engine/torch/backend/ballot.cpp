@@ -12,7 +12,7 @@
 namespace brigade::backend {
 namespace {
 
-constexpr int asked_place = 0;
+constexpr int asked_cell = 0;
 // No rank gets this far ahead of one that has yet to start an operation.
 constexpr Position choices_kept = 1024;
 constexpr Position positions_in_use = 64;
@@ -26,9 +26,9 @@ std::optional<std::vector<Origin>> numbers_in(const std::string& note, Position 
 
 }  // namespace
 
-int Ballot::offer_place(int rank) const { return 1 + rank; }
+int Ballot::offer_cell(int rank) const { return 1 + rank; }
 
-int Ballot::choice_place(Position position) const {
+int Ballot::choice_cell(Position position) const {
   return 1 + size_ + static_cast<int>(position % choices_kept);
 }
 
@@ -37,17 +37,18 @@ bool Ballot::is_in_use(Position position) const {
 }
 
 void Ballot::tell(Position position, Origin origin) {
-  board_->post(choice_place(position), cat(position, " ", origin));
-  if (const auto notes = board_->read(std::array{asked_place}); notes && !notes->front().empty()) {
+  statuses_->post(choice_cell(position), cat(position, " ", origin));
+  if (const auto notes = statuses_->read(std::array{asked_cell});
+      notes && !notes->front().empty()) {
     asked_ = std::max<Position>(asked_, std::stoull(notes->front()));
   }
 }
 
 std::optional<Origin> Ballot::poll(Position position, const Offer& offer) {
   if (chosen_ == position) return choice_;
-  const auto notes = board_->read(std::array{choice_place(position), offer_place(rank_)});
+  const auto notes = statuses_->read(std::array{choice_cell(position), offer_cell(rank_)});
   if (!notes) return std::nullopt;
-  if (asked_ < position) board_->post(asked_place, cat(asked_ = position));
+  if (asked_ < position) statuses_->post(asked_cell, cat(asked_ = position));
 
   std::optional<Origin> choice;
   if (const auto told = numbers_in(notes->front(), position)) {
@@ -56,7 +57,7 @@ std::optional<Origin> Ballot::poll(Position position, const Offer& offer) {
     std::string note = cat(position, " ", offer.held);
     for (const Origin origin : offer.origins) note += cat(" ", origin);
     offered_ = position;
-    if (note != notes->back()) board_->post(offer_place(rank_), note);
+    if (note != notes->back()) statuses_->post(offer_cell(rank_), note);
     if (rank_ == 0) choice = choose(position, offer);
     if (choice) tell(position, *choice);
   }
@@ -68,11 +69,11 @@ std::optional<Origin> Ballot::poll(Position position, const Offer& offer) {
 }
 
 std::optional<Origin> Ballot::choose(Position position, const Offer& own) {
-  const auto last_absent = board_->read(std::array{offer_place(absent_)});
+  const auto last_absent = statuses_->read(std::array{offer_cell(absent_)});
   if (!last_absent || !numbers_in(last_absent->front(), position)) return std::nullopt;
-  std::vector<int> places(size_);
-  std::iota(places.begin(), places.end(), offer_place(0));
-  const auto notes = board_->read(places);
+  std::vector<int> cells(size_);
+  std::iota(cells.begin(), cells.end(), offer_cell(0));
+  const auto notes = statuses_->read(cells);
   if (!notes) return std::nullopt;
 
   std::vector<Origin> common = own.origins;

@@ -14,7 +14,7 @@
 #include <string>
 #include <vector>
 
-#include "trace/noticeboard.h"
+#include "trace/status_store.h"
 
 namespace brigade::backend {
 
@@ -32,8 +32,8 @@ class Ballot {
     bool held = true;             // false if nothing holds up the first of them any more
   };
 
-  Ballot(std::unique_ptr<trace::Noticeboard> board, int rank, int size)
-      : board_(std::move(board)), rank_(rank), size_(size) {}
+  Ballot(std::unique_ptr<trace::StatusStore> statuses, int rank, int size)
+      : statuses_(std::move(statuses)), rank_(rank), size_(size) {}
 
   // Whether a rank was held up shortly before this position, so that others may be again.
   bool is_in_use(Position position) const;
@@ -44,11 +44,11 @@ class Ballot {
   bool has_offered(Position position) const { return offered_ == position; }
 
  private:
-  int offer_place(int rank) const;
-  int choice_place(Position position) const;
+  int offer_cell(int rank) const;
+  int choice_cell(Position position) const;
   std::optional<Origin> choose(Position position, const Offer& own);
 
-  const std::unique_ptr<trace::Noticeboard> board_;
+  const std::unique_ptr<trace::StatusStore> statuses_;
   const int rank_;
   const int size_;
   Position asked_ = 0;  // the latest at which a rank is known to have been held up

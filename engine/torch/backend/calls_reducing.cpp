@@ -20,14 +20,14 @@ class HostOperator {
     constexpr std::array operators{Operator::sum, Operator::avg,  Operator::product,
                                    Operator::min, Operator::max,  Operator::band,
                                    Operator::bor, Operator::bxor, Operator::sum};
-    if (op.op_ >= operators.size()) throw UsageError("that is not a reduction operator.");
+    if (op.op_ >= operators.size()) throw UsageError("that is not a kernel operator.");
     operator_ = operators.at(op.op_);
     if (op.op_ == ReduceOp::PREMUL_SUM) {
       premul_ = c10::dynamic_intrusive_pointer_cast<c10d::NCCLPreMulSumSupplement>(op.supplement_);
       if (!premul_) throw UsageError("PREMUL_SUM was given no factor.");
     }
     for (const auto& tensor : tensors) {
-      if (tensor.is_cpu()) reduction(tensor);
+      if (tensor.is_cpu()) kernel(tensor);
       if (premul_ && !tensor.is_floating_point() && !tensor.is_complex()) {
         throw UsageError(cat("PREMUL_SUM is not defined for ", name_of(tensor.scalar_type()),
                              " tensors. Convert them, or use another operator."));
@@ -35,7 +35,7 @@ class HostOperator {
     }
   }
 
-  Reduction reduction(const at::Tensor& tensor) const { return {tensor.scalar_type(), operator_}; }
+  ReduceKernel kernel(const at::Tensor& tensor) const { return {tensor.scalar_type(), operator_}; }
 
   // What this rank contributes. With PREMUL_SUM each rank has a factor of its own.
   at::Tensor scaled(const at::Tensor& tensor) const {
@@ -61,7 +61,7 @@ Operation allreduce_each(OpType type, const Tensors& tensors,
                                                                      Staging& staged) {
     for (const auto& tensor : staged.outputs) {
       op.scale(tensor);
-      host.allreduce(tensor, op.reduction(tensor));
+      host.allreduce(tensor, op.kernel(tensor));
     }
   };
   return operation;
@@ -79,7 +79,7 @@ Operation reduce_scatter_each(OpType type, const Tensors& outputs, const Tensors
                                                                           Staging& staged) {
     for (std::size_t i = 0; i < staged.inputs.size(); ++i) {
       host.reduce_scatter(rows_of(op.scaled(staged.inputs[i]), size), staged.outputs[i],
-                          op.reduction(staged.outputs[i]));
+                          op.kernel(staged.outputs[i]));
     }
   };
   return operation;
@@ -138,7 +138,7 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
                           Collectives& host, Staging& staged) {
     const auto& tensor = staged.outputs[0];
     if (rank == root) op.scale(tensor);
-    host.reduce(rank == root ? tensor : op.scaled(tensor), op.reduction(tensor), root);
+    host.reduce(rank == root ? tensor : op.scaled(tensor), op.kernel(tensor), root);
   };
   operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.reduce(staged.outputs, options);
@@ -161,11 +161,11 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
     const auto& output = staged.outputs[0];
     for (auto& input : staged.inputs) input = op.scaled(input);
     if (equal_sizes(staged.inputs)) {
-      return host.reduce_scatter(staged.inputs, output, op.reduction(output));
+      return host.reduce_scatter(staged.inputs, output, op.kernel(output));
     }
     staged.inputs[rank] = staged.inputs[rank].clone();
     for (int root = 0; root < std::ssize(staged.inputs); ++root) {
-      host.reduce(staged.inputs[root], op.reduction(output), root);
+      host.reduce(staged.inputs[root], op.kernel(output), root);
     }
     as_bytes(output).copy_(as_bytes(staged.inputs[rank]));
   };

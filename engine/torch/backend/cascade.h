@@ -1,7 +1,7 @@
 // The callbacks that the end of one future sets off, run in the order in which they were attached.
 //
-// torch runs them depth first. One could then be held up by the place (queue.h) of an earlier one,
-// which would start only when it has returned.
+// torch runs them depth first. One could then be held up by the reservation (queue.h) of an earlier
+// one, which would start only when it has returned.
 #pragma once
 
 #include <cstdint>

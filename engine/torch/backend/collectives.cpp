@@ -38,31 +38,31 @@ std::string Collectives::rooted(int root) const {
 void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
                          std::string_view note) {
   const std::string detail = model.defined() ? name_of(model.scalar_type()).append(note) : "";
-  const trace::Ticket ticket =
-      lane_.queue({name_, model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0, detail});
-  lane_.start(ticket);
-  const auto lateness = [&](std::span<const int>) {
+  const trace::Ticket ticket = op_log_.queue(
+      {name_, model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0, detail});
+  op_log_.start(ticket);
+  const auto timeout_message = [&](std::span<const int>) {
     return cat(members_.describe(members_.rank), " is in ", name_, " of group \"", members_.name,
                "\", but not every rank did its part");
   };
   try {
-    wait_for(*gloo_.follow(std::move(work)), Phase::arrival, lateness,
-             {timeout_, members_.patience.interrupt, members_.patience.explain}, fault_);
+    wait_for(*gloo_.follow(std::move(work)), WaitKind::arrival, timeout_message,
+             {timeout_, members_.wait_policy.interrupt, members_.wait_policy.explain}, fault_);
   } catch (const std::exception&) {
-    lane_.fail(std::current_exception());
+    op_log_.fail(std::current_exception());
     throw;
   }
-  lane_.complete(ticket);
+  op_log_.complete(ticket);
 }
 
 // Gloo skips an empty allreduce or allgather. But a rank that is held up learns of an operation
 // from a peer that waits for it there (ballot.h).
-void Collectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
+void Collectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel) {
   if (data.numel() == 0) return barrier();
-  if (gloo_adds(data.scalar_type(), reduction.op())) {
+  if (gloo_adds(data.scalar_type(), kernel.op())) {
     Tensors tensors{data};
     finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data);
-    if (reduction.op() == Operator::avg) data.div_(members_.size());
+    if (kernel.op() == Operator::avg) data.div_(members_.size());
     return;
   }
   // Each rank combines one block and shares it, which moves as many bytes as a ring does.
@@ -72,19 +72,19 @@ void Collectives::allreduce(const at::Tensor& data, const Reduction& reduction) 
   as_bytes(blocks).slice(0, 0, size).copy_(as_bytes(data));
   as_bytes(blocks).slice(0, size).zero_();
   const auto mine = blocks[members_.rank];
-  reduce_blocks(blocks, mine, reduction);
+  reduce_blocks(blocks, mine, kernel);
   allgather(mine, blocks.unbind());
   as_bytes(data).copy_(as_bytes(blocks).slice(0, 0, size));
 }
 
 void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                 const Reduction& reduction) {
-  reduce_blocks(at::cat(as_bytes(inputs)), output, reduction);
+                                 const ReduceKernel& kernel) {
+  reduce_blocks(at::cat(as_bytes(inputs)), output, kernel);
 }
 
 // Rank r's output combines block r of every rank.
 void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
-                                const Reduction& reduction) {
+                                const ReduceKernel& kernel) {
   auto sent = as_bytes(blocks);
   auto received = at::empty_like(sent);
   std::vector<std::int64_t> even;
@@ -96,7 +96,7 @@ void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& outp
     parts[rank] = received.const_data_ptr<std::uint8_t>() + rank * output.nbytes();
   }
   void* const result = output.data_ptr();
-  reduction(parts, {&result, 1}, output.numel());
+  kernel(parts, {&result, 1}, output.numel());
 }
 
 void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
@@ -115,19 +115,19 @@ void Collectives::broadcast(const at::Tensor& data, int root) {
 
 void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>()), {}); }
 
-void Collectives::reduce(const at::Tensor& data, const Reduction& reduction, int root) {
-  allreduce_for(root, members_.rank == root ? data : data.clone(), reduction);
+void Collectives::reduce(const at::Tensor& data, const ReduceKernel& kernel, int root) {
+  allreduce_for(root, members_.rank == root ? data : data.clone(), kernel);
 }
 
 void Collectives::sparse_sum(const at::Tensor& data) {
-  announce({brigade::Operation::allreduce, static_cast<std::uint64_t>(data.numel()),
+  announce({OpKind::allreduce, static_cast<std::uint64_t>(data.numel()),
             name_of(data.scalar_type()) + ", sparse"});
   Tensors tensors{data};
   finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data, ", sparse");
 }
 
 void Collectives::gather(const at::Tensor& input, const Tensors& outputs, int root) {
-  announce({brigade::Operation::gather, static_cast<std::uint64_t>(input.numel()),
+  announce({OpKind::gather, static_cast<std::uint64_t>(input.numel()),
             name_of(input.scalar_type()) + rooted(root)});
   Tensors inputs{as_bytes(input)};
   std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(outputs));
@@ -137,7 +137,7 @@ void Collectives::gather(const at::Tensor& input, const Tensors& outputs, int ro
 }
 
 void Collectives::scatter(const Tensors& inputs, const at::Tensor& output, int root) {
-  announce({brigade::Operation::scatter, static_cast<std::uint64_t>(output.numel()),
+  announce({OpKind::scatter, static_cast<std::uint64_t>(output.numel()),
             name_of(output.scalar_type()) + rooted(root)});
   Tensors outputs{as_bytes(output)};
   std::vector<Tensors> lists(members_.rank == root ? 1 : 0, as_bytes(inputs));
@@ -148,7 +148,7 @@ void Collectives::scatter(const Tensors& inputs, const at::Tensor& output, int r
 
 void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
                              const at::Tensor& output, std::vector<std::int64_t> output_counts) {
-  announce({brigade::Operation::all_to_all, 0});
+  announce({OpKind::all_to_all, 0});
   for (auto& count : input_counts) count *= input.element_size();
   for (auto& count : output_counts) count *= output.element_size();
   auto sent = as_bytes(input);
@@ -172,25 +172,25 @@ void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
 // Gloo checks nothing, so the ranks first compare their calls in shared memory.
 void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }
 
-void ShmCollectives::allreduce(const at::Tensor& data, const Reduction& reduction) {
-  allreduce_as(reduction.name(), data, reduction);
+void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel) {
+  allreduce_as(kernel.name(), data, kernel);
 }
 
-void ShmCollectives::allreduce_for(int root, const at::Tensor& data, const Reduction& reduction) {
-  allreduce_as(cat(reduction.name(), ", to ", members_.global_ranks[root]), data, reduction);
+void ShmCollectives::allreduce_for(int root, const at::Tensor& data, const ReduceKernel& kernel) {
+  allreduce_as(cat(kernel.name(), ", to ", members_.global_ranks[root]), data, kernel);
 }
 
 void ShmCollectives::allreduce_as(const std::string& name, const at::Tensor& data,
-                                  const Reduction& reduction) {
-  run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), reduction}));
+                                  const ReduceKernel& kernel) {
+  run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), kernel}));
 }
 
 void ShmCollectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                    const Reduction& reduction) {
+                                    const ReduceKernel& kernel) {
   std::vector<const void*> addresses(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) addresses[i] = inputs[i].const_data_ptr();
   run(shm::reduce_scatter(pipeline_, std::move(addresses), output.data_ptr(), output.numel(),
-                          {reduction.name(), output.itemsize(), reduction}));
+                          {kernel.name(), output.itemsize(), kernel}));
 }
 
 void ShmCollectives::allgather(const at::Tensor& input, const Tensors& outputs) {

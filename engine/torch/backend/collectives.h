@@ -4,7 +4,7 @@
 #include <chrono>
 #include <vector>
 
-#include "torch/backend/reduction.h"
+#include "torch/backend/reduce_kernel.h"
 #include "torch/gloo.h"
 #include "transport/shm/pipeline.h"
 
@@ -20,25 +20,25 @@ Tensors as_bytes(Tensors tensors);
 class Collectives {
  public:
   // For one operation, whose `name` appears in errors.
-  Collectives(const Gloo& gloo, const Membership& members, Fault& fault, trace::Lane& lane,
+  Collectives(const Gloo& gloo, const Membership& members, Fault& fault, trace::OpLog& op_log,
               const char* name, std::chrono::milliseconds timeout)
       : members_(members),
         timeout_(timeout),
         gloo_(gloo),
         fault_(fault),
-        lane_(lane),
+        op_log_(op_log),
         name_(name) {}
   virtual ~Collectives() = default;
 
-  virtual void allreduce(const at::Tensor& data, const Reduction& reduction);
+  virtual void allreduce(const at::Tensor& data, const ReduceKernel& kernel);
   virtual void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                              const Reduction& reduction);
+                              const ReduceKernel& kernel);
   virtual void allgather(const at::Tensor& input, const Tensors& outputs);
   virtual void broadcast(const at::Tensor& data, int root);
   virtual void barrier();
 
   // Only the root's `data` changes.
-  void reduce(const at::Tensor& data, const Reduction& reduction, int root);
+  void reduce(const at::Tensor& data, const ReduceKernel& kernel, int root);
   void sparse_sum(const at::Tensor& data);
   void gather(const at::Tensor& input, const Tensors& outputs, int root);
   void scatter(const Tensors& inputs, const at::Tensor& output, int root);
@@ -49,8 +49,8 @@ class Collectives {
 
  protected:
   // Like allreduce, but the ranks also check that they mean the same `root`, if they can.
-  virtual void allreduce_for(int /*root*/, const at::Tensor& data, const Reduction& reduction) {
-    allreduce(data, reduction);
+  virtual void allreduce_for(int /*root*/, const at::Tensor& data, const ReduceKernel& kernel) {
+    allreduce(data, kernel);
   }
   // Comes before an operation that only Gloo can carry.
   virtual void announce(const Header& /*header*/) {}
@@ -66,11 +66,11 @@ class Collectives {
               std::string_view note = {});
   std::string rooted(int root) const;
   void reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
-                     const Reduction& reduction);
+                     const ReduceKernel& kernel);
 
   const Gloo& gloo_;
   Fault& fault_;
-  trace::Lane& lane_;
+  trace::OpLog& op_log_;
   const char* name_;
 };
 
@@ -80,17 +80,17 @@ class ShmCollectives final : public Collectives {
   ShmCollectives(const Collectives& others, shm::Pipeline& pipeline)
       : Collectives(others), pipeline_(pipeline) {}
 
-  void allreduce(const at::Tensor& data, const Reduction& reduction) override;
+  void allreduce(const at::Tensor& data, const ReduceKernel& kernel) override;
   void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                      const Reduction& reduction) override;
+                      const ReduceKernel& kernel) override;
   void allgather(const at::Tensor& input, const Tensors& outputs) override;
   void broadcast(const at::Tensor& data, int root) override;
   void barrier() override;
 
  private:
-  void allreduce_for(int root, const at::Tensor& data, const Reduction& reduction) override;
+  void allreduce_for(int root, const at::Tensor& data, const ReduceKernel& kernel) override;
   void announce(const Header& header) override;
-  void allreduce_as(const std::string& name, const at::Tensor& data, const Reduction& reduction);
+  void allreduce_as(const std::string& name, const at::Tensor& data, const ReduceKernel& kernel);
   void run(const std::shared_ptr<shm::Task>& task);
 
   shm::Pipeline& pipeline_;

@@ -1,6 +1,6 @@
-// The futures that Python gets. They are torch's, but a callback reserves its place in the group's
-// order as it is attached (queue.h). Nothing below Python could tell a callback that runs at once
-// from the code around it.
+// The futures that Python gets. They are torch's, but a callback reserves its reservation in the
+// group's order as it is attached (queue.h). Nothing below Python could tell a callback that runs
+// at once from the code around it.
 #include "torch/backend/futures.h"
 
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -42,14 +42,14 @@ class OrderedFuture : public TorchFuture, public std::enable_shared_from_this<Or
 
   std::shared_ptr<OrderedFuture> then(py::function callback) {
     const auto trigger = make_trigger();
-    auto child = make(trigger->then(in_place(std::move(callback)))->fut, family);
+    auto child = make(trigger->then(with_reservations(std::move(callback)))->fut, family);
     fire_when_done(trigger->fut);
     return child;
   }
 
   void add_done_callback(py::function callback) {
     const auto trigger = make_trigger();
-    trigger->add_done_callback(in_place(std::move(callback)));
+    trigger->add_done_callback(with_reservations(std::move(callback)));
     fire_when_done(trigger->fut);
   }
 
@@ -72,18 +72,18 @@ class OrderedFuture : public TorchFuture, public std::enable_shared_from_this<Or
                          c10::ivalue::Future&) { due(); });
   }
 
-  py::function in_place(py::function callback) {
-    using Places = std::vector<std::unique_ptr<Queue::Place>>;
-    auto places = std::make_shared<Places>();
+  py::function with_reservations(py::function callback) {
+    using Reservations = std::vector<std::unique_ptr<Queue::Reservation>>;
+    auto reservations = std::make_shared<Reservations>();
     for (const auto& [queue, job] : family.sources) {
       if (getpid() != family.process) break;
-      places->push_back(std::make_unique<Queue::Place>(queue, job, family.joint));
+      reservations->push_back(std::make_unique<Queue::Reservation>(queue, job, family.joint));
     }
-    return py::cpp_function([places, callback = std::move(callback),
+    return py::cpp_function([reservations, callback = std::move(callback),
                              self = py::cast(std::static_pointer_cast<OrderedFuture>(
                                  TorchFuture::shared_from_this()))](py::handle /*trigger*/) {
-      const Places own = std::move(*places);
-      const Queue::InPlaces inside(own);
+      const Reservations own = std::move(*reservations);
+      const Queue::InReservations inside(own);
       const Cascade::Outside in_script;
       return callback(self);
     });

@@ -1,5 +1,5 @@
-// The waits and the trace of sends and receives. Each direction between two ranks has a lane, and
-// so a sequence, of its own.
+// The waits and the trace of sends and receives. Each direction between two ranks has an op log,
+// and so a sequence, of its own.
 #pragma once
 
 #include <map>
@@ -41,7 +41,7 @@ class Messages : public std::enable_shared_from_this<Messages> {
     std::chrono::milliseconds timeout_;
     int peer_;
     bool from_anyone_;
-    trace::Lane& lane_;
+    trace::OpLog& op_log_;
     trace::Ticket ticket_;
     bool ended_ = false;
   };
@@ -50,13 +50,13 @@ class Messages : public std::enable_shared_from_this<Messages> {
       : members_(std::move(members)), carrier_(std::move(carrier)), gloo_(std::move(gloo)) {}
 
  private:
-  trace::Lane& lane(int sender, int receiver);
+  trace::OpLog& op_log(int sender, int receiver);
 
   const Membership members_;
   const std::string carrier_;
   const std::shared_ptr<const Gloo> gloo_;
   std::mutex mutex_;
-  std::map<std::pair<int, int>, trace::Lane> lanes_;
+  std::map<std::pair<int, int>, trace::OpLog> op_logs_;
 };
 
 }  // namespace brigade::backend

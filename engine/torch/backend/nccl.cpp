@@ -20,7 +20,7 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
   const auto type = distributed.attr("ProcessGroupNCCL");
   const auto chosen =
       options ? py::module_::import("copy").attr("copy")(options) : type.attr("Options")();
-  chosen.attr("_timeout") = members.patience.timeout;
+  chosen.attr("_timeout") = members.wait_policy.timeout;
   chosen.attr("global_ranks_in_group") = members.global_ranks;
   chosen.attr("group_name") = members.name;
   const auto made = type(own_store, members.rank, members.size(), chosen);

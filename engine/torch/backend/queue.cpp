@@ -24,7 +24,7 @@ constexpr std::uint64_t looks_before_telling = 8;
 // Callbacks that are merely slow get two threads. More are for those that wait for each other.
 constexpr auto time_before_more_threads = 20ms;
 
-thread_local Queue::Places current_places;
+thread_local Queue::Reservations current_reservations;
 
 // What the function holds is freed while unlocked too, since freeing a tensor may take the GIL.
 template <class Function>
@@ -44,32 +44,33 @@ auto call_unlocked(std::unique_lock<std::mutex>& lock, Function&& function) {
 // A callback issues nothing before its job has a position, and that is the same on every rank.
 Origin Queue::Entry::origin() const {
   if (kind == Kind::job) return job->origin;
-  return 2 * job->position + (kind == Kind::place ? 1 : 2);
+  return 2 * job->position + (kind == Kind::reservation ? 1 : 2);
 }
 
-Queue::Place::Place(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint)
+Queue::Reservation::Reservation(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint)
     : queue_(std::move(queue)) {
-  const auto kind = joint ? Entry::Kind::joint_place : Entry::Kind::place;
+  const auto kind = joint ? Entry::Kind::joint_reservation : Entry::Kind::reservation;
   const std::lock_guard lock(queue_->mutex_);
   entry_ = queue_->line_.insert(queue_->insertion_point(), {std::move(job), kind});
 }
 
 // In a forked child the lock may be held by a thread that is not there.
-Queue::Place::~Place() {
+Queue::Reservation::~Reservation() {
   if (getpid() != queue_->process_) return;
   const std::lock_guard lock(queue_->mutex_);
   queue_->line_.erase(entry_);
   queue_->offer_work();
 }
 
-Queue::InPlaces::InPlaces(Places places) : outer_(std::exchange(current_places, places)) {}
-Queue::InPlaces::~InPlaces() { current_places = outer_; }
+Queue::InReservations::InReservations(Reservations reservations)
+    : outer_(std::exchange(current_reservations, reservations)) {}
+Queue::InReservations::~InReservations() { current_reservations = outer_; }
 
-Queue::Queue(Membership members, std::unique_ptr<trace::Noticeboard> board)
+Queue::Queue(Membership members, std::unique_ptr<trace::StatusStore> statuses)
     : members_(std::move(members)),
-      ballot_(std::make_unique<Ballot>(std::move(board), members_.rank, members_.size())) {}
+      ballot_(std::make_unique<Ballot>(std::move(statuses), members_.rank, members_.size())) {}
 
-std::shared_ptr<Queue::Job> Queue::submit(Operation operation, bool waits) {
+std::shared_ptr<Queue::Job> Queue::submit(Body operation, bool waits) {
   auto job = std::make_shared<Job>(Job{std::move(operation)});
   Lock lock(mutex_);
   if (closed_) throw UsageError(cat("group \"", members_.name, "\" was destroyed."));
@@ -123,8 +124,8 @@ void Queue::close() {
 }
 
 Queue::Line::iterator Queue::insertion_point() {
-  for (const auto& place : current_places) {
-    if (place->queue_.get() == this) return place->entry_;
+  for (const auto& reservation : current_reservations) {
+    if (reservation->queue_.get() == this) return reservation->entry_;
   }
   return line_.end();
 }
@@ -157,7 +158,7 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
   running_ = job->origin;
   looks_ = 0;
 
-  const InPlaces nowhere({});  // a callback may be running this while it waits
+  const InReservations nowhere({});  // a callback may be running this while it waits
   if (ballot_->is_in_use(started_) && !fault_.is_set()) {
     call_unlocked(lock, [&] { ballot_->tell(started_, running_); });
   }
@@ -176,8 +177,8 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
 void Queue::doze(Lock& lock, Clock::duration limit) {
   const auto status =
       for_waiters_.wait_for(lock, std::min<Clock::duration>(limit, interrupt_period));
-  if (status == std::cv_status::no_timeout || !members_.patience.interrupt) return;
-  call_unlocked(lock, members_.patience.interrupt);
+  if (status == std::cv_status::no_timeout || !members_.wait_policy.interrupt) return;
+  call_unlocked(lock, members_.wait_policy.interrupt);
 }
 
 void Queue::call_worker() {
@@ -236,16 +237,16 @@ Queue::Line::iterator Queue::agree_on_next(Lock& lock) {
     }
     return agreed != line_.end();
   };
-  const auto lateness = [&] {
+  const auto timeout_message = [&] {
     return cat(members_.describe(members_.rank), " holds the next collective of group \"",
                members_.name, "\" for a future's callback, but that did not return, and the other ",
                "ranks did not come to a collective that this rank has");
   };
   try {
-    const auto patience = members_.patience.checking(members_.watch_for_deaths(
+    const auto wait_policy = members_.wait_policy.checking(members_.watch_for_deaths(
         cat(members_.describe(members_.rank), " is in a collective of group \"", members_.name,
             "\", but ")));
-    call_unlocked(lock, [&] { wait_until(is_agreed, lateness, patience, fault_); });
+    call_unlocked(lock, [&] { wait_until(is_agreed, timeout_message, wait_policy, fault_); });
     return agreed;
   } catch (const std::exception&) {
     fault_.set(std::current_exception());

@@ -4,14 +4,14 @@
 // itself where it can, so a synchronous operation involves no other thread. Workers run the rest.
 //
 // A future's callback runs at once on a rank where the operation has ended, and later, on a worker,
-// where it has not. So a callback reserves a place in the line as it is attached, and what it
+// where it has not. So a callback reserves a reservation in the line as it is attached, and what it
 // issues goes there. The line is then the same on every rank: that of a program whose callbacks all
 // ran at once. PowerSGD depends on that, or one bucket's second allreduce would race the next one's
 // first.
 //
-// What is behind a place is held up until its callback returns. But the callback may be waiting for
-// just that, and it then looks like a slow one. So a rank never passes a place on its own: it runs
-// what another rank has started, or what all ranks agree on (ballot.h).
+// What is behind a reservation is held up until its callback returns. But the callback may be
+// waiting for just that, and it then looks like a slow one. So a rank never passes a reservation on
+// its own: it runs what another rank has started, or what all ranks agree on (ballot.h).
 #pragma once
 
 #include <unistd.h>
@@ -38,49 +38,49 @@ class Queue : public std::enable_shared_from_this<Queue> {
  public:
   // Neither may throw. An operation returns the callbacks that its end sets off, if there are any.
   using Callbacks = std::function<void()>;
-  using Operation = std::function<Callbacks()>;
+  using Body = std::function<Callbacks()>;
 
   struct Job {
-    Operation operation;
+    Body operation;
     Origin origin = 0;
     Position position = 0;
     std::thread::id runner{};
     bool ended = false;  // its callbacks too
   };
 
-  // A place at the end of the line, or of the place that this thread is in, for a callback of that
-  // job's future. A `joint` future waits for other jobs too.
-  class Place {
+  // A reservation at the end of the line, or of the reservation that this thread is in, for a
+  // callback of that job's future. A `joint` future waits for other jobs too.
+  class Reservation {
    public:
-    Place(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint);
-    Place(const Place&) = delete;
-    Place& operator=(const Place&) = delete;
-    ~Place();
+    Reservation(std::shared_ptr<Queue> queue, std::shared_ptr<Job> job, bool joint);
+    Reservation(const Reservation&) = delete;
+    Reservation& operator=(const Reservation&) = delete;
+    ~Reservation();
 
    private:
     friend class Queue;
     std::shared_ptr<Queue> queue_;
     Line::iterator entry_;
   };
-  using Places = std::span<const std::unique_ptr<Place>>;
+  using Reservations = std::span<const std::unique_ptr<Reservation>>;
 
-  // While it lives, what this thread gives to the queues of these places goes there.
-  class InPlaces {
+  // While it lives, what this thread gives to the queues of these reservations goes there.
+  class InReservations {
    public:
-    explicit InPlaces(Places places);
-    InPlaces(const InPlaces&) = delete;
-    InPlaces& operator=(const InPlaces&) = delete;
-    ~InPlaces();
+    explicit InReservations(Reservations reservations);
+    InReservations(const InReservations&) = delete;
+    InReservations& operator=(const InReservations&) = delete;
+    ~InReservations();
 
    private:
-    Places outer_;
+    Reservations outer_;
   };
 
-  // The `board` is the same for all members, and is used only if a wait is long.
-  Queue(Membership members, std::unique_ptr<trace::Noticeboard> board);
+  // The `status store` is the same for all members, and is used only if a wait is long.
+  Queue(Membership members, std::unique_ptr<trace::StatusStore> statuses);
 
   // If the caller `waits` next, the operation may have run by the time this returns.
-  std::shared_ptr<Job> submit(Operation operation, bool waits);
+  std::shared_ptr<Job> submit(Body operation, bool waits);
   // False if the timeout came first. Without one, the operations' own deadlines bound the wait.
   bool wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration> timeout = {});
   // For an operation to call every 50 ms while it waits for its peers.
@@ -94,12 +94,12 @@ class Queue : public std::enable_shared_from_this<Queue> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // A job, or the end of a place for a callback of that job.
+  // A job, or the end of a reservation for a callback of that job.
   struct Entry {
-    enum class Kind : std::uint8_t { job, place, joint_place };
+    enum class Kind : std::uint8_t { job, reservation, joint_reservation };
     std::shared_ptr<Job> job;
     Kind kind = Kind::job;
-    bool passed = false;  // a place that a job has gone past
+    bool passed = false;  // a reservation that a job has gone past
 
     Origin origin() const;
   };

@@ -22,7 +22,7 @@ using Named = std::vector<std::pair<std::string, at::Tensor>>;
 // The name, the tensor, whether it normalises, and whether its gradient is sparse.
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
 using BufferSource = std::function<std::optional<ddp::ModuleState>()>;
-using Lookout = std::function<std::optional<std::pair<std::optional<std::uint64_t>, bool>>()>;
+using ActivityProbe = std::function<std::optional<std::pair<std::optional<std::uint64_t>, bool>>()>;
 
 std::vector<ddp::NamedTensor> named(const Named& pairs) {
   std::vector<ddp::NamedTensor> tensors;
@@ -50,17 +50,18 @@ std::unique_ptr<ddp::Model> make_model(const Described& described, const Options
 std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options,
                                               bool changed,
                                               const std::function<void()>& follow_model,
-                                              const BufferSource& buffers, const Lookout& lookout) {
+                                              const BufferSource& buffers,
+                                              const ActivityProbe& probe) {
   ddp::Owner callbacks{follow_model,
                        [buffers]() -> std::optional<ddp::Buffers::List> {
                          auto state = buffers();
                          if (!state) return std::nullopt;
                          return std::move(state->buffers);
                        },
-                       [lookout]() -> std::optional<Company> {
-                         const auto seen = lookout();
+                       [probe]() -> std::optional<GpuActivity> {
+                         const auto seen = probe();
                          if (!seen) return std::nullopt;
-                         return Company{seen->first, seen->second};
+                         return GpuActivity{seen->first, seen->second};
                        }};
   return {new AutogradReducer(make_model(parameters, options, changed), std::move(callbacks)),
           [owner = getpid()](AutogradReducer* reducer) {

@@ -126,7 +126,7 @@ Buffers::Differences Buffers::compare(const List& buffers) {
 bool Buffers::take_together(const List& buffers, bool wanted) {
   std::vector<std::uint8_t> wants(channel_->members().size());
   wants[rank()] = wanted ? 1 : 0;
-  channel_->agree<std::uint8_t>(wants);
+  channel_->allreduce_or<std::uint8_t>(wants);
   const auto source =
       static_cast<int>(wants.rend() - std::find(wants.rbegin(), wants.rend(), 1)) - 1;
   if (source < 0) return false;

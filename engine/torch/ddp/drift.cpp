@@ -42,7 +42,7 @@ std::string describe_odd_ranks(Channel& channel, std::uint64_t mine) {
   const Membership& members = channel.members();
   std::vector<std::uint64_t> all(members.size());
   all[members.rank] = mine;
-  channel.agree<std::uint64_t>(all);
+  channel.allreduce_or<std::uint64_t>(all);
   std::map<std::uint64_t, int> votes;
   for (const std::uint64_t sum : all) ++votes[sum];
   const auto usual = *std::ranges::max_element(all, {}, [&](auto sum) { return votes[sum]; });
@@ -64,7 +64,7 @@ void check_replicas(Channel& channel, std::vector<NamedTensor> parameters, std::
     const std::uint64_t sum = checksum_of(parameter.tensor);
     words.insert(words.end(), {sum, ~sum});
   }
-  channel.agree<std::uint64_t>(words);
+  channel.allreduce_or<std::uint64_t>(words);
 
   std::vector<const NamedTensor*> drifted;
   for (std::size_t i = 0; i < parameters.size(); ++i) {

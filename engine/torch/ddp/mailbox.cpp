@@ -30,7 +30,7 @@ Mailbox::Mailbox(const TorchStore& store, const Membership& members)
   for (int rank = 1; rank < members_.size(); ++rank) {
     if (parent_of(rank) == members_.rank) children_.push_back(rank);
   }
-  if (members_.rank != 0) lane_.emplace(members_, "buffers", 0, members_.rank);
+  if (members_.rank != 0) op_log_.emplace(members_, "buffers", 0, members_.rank);
   thread_ = start_thread("the buffers", [this] { relay(); });
 }
 
@@ -55,20 +55,20 @@ void Mailbox::announce(std::int64_t period) { push({period, announcement}); }
 
 std::optional<Message> Mailbox::receive(std::int64_t period) {
   discard_before(period);
-  const trace::Ticket ticket = lane_->queue({"receive of rank 0's buffers"});
-  lane_->start(ticket);
-  lane_->await(ticket);
+  const trace::Ticket ticket = op_log_->queue({"receive of rank 0's buffers"});
+  op_log_->start(ticket);
+  op_log_->await(ticket);
   try {
     wait_for([&] { return !queue_.empty(); },
              cat(members_.describe(members_.rank), " is in a training forward, which takes the ",
                  "buffers of group \"", members_.name, "\", but ", members_.describe(0),
                  " did not arrive"));
   } catch (const std::exception&) {
-    lane_->fail(std::current_exception());
+    op_log_->fail(std::current_exception());
     throw;
   }
-  lane_->stop_waiting();
-  lane_->complete(ticket);
+  op_log_->stop_waiting();
+  op_log_->complete(ticket);
   const Lock lock(mutex_);
   return queue_.front().period == period ? std::optional(pop()) : std::nullopt;
 }
@@ -106,7 +106,7 @@ void Mailbox::drop_stale() {
   while (!queue_.empty() && is_stale(queue_.front())) pop();
 }
 
-void Mailbox::wait_for(const std::function<bool()>& condition, const std::string& lateness) {
+void Mailbox::wait_for(const std::function<bool()>& condition, const std::string& timeout_message) {
   struct Waiter final : Awaited {
     Waiter(Mailbox& box, const std::function<bool()>& holds, const std::string& words)
         : box(box), holds(holds), words(words) {}
@@ -115,19 +115,19 @@ void Mailbox::wait_for(const std::function<bool()>& condition, const std::string
       if (holds()) return Poll::done;
       if (!box.loss_) return Poll::idle;
       lock.unlock();
-      throw PeerError(cat(words, ": ", *box.loss_, box.members_.patience.explanation()));
+      throw PeerError(cat(words, ": ", *box.loss_, box.members_.wait_policy.explanation()));
     }
     void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
       Lock lock(box.mutex_);
       box.changed_.wait_for(lock, limit, [&] { return holds() || box.loss_; });
     }
-    std::string lateness() override { return words; }
+    std::string timeout_message() override { return words; }
     Mailbox& box;
     const std::function<bool()>& holds;
     const std::string& words;
-  } waiter(*this, condition, lateness);
+  } waiter(*this, condition, timeout_message);
   fault_.check();
-  wait(waiter, members_.patience, fault_);
+  wait(waiter, members_.wait_policy, fault_);
 }
 
 void Mailbox::relay() {

@@ -49,7 +49,7 @@ class Mailbox {
   void push(Message message);
   Message pop();
   void drop_stale();
-  void wait_for(const std::function<bool()>& condition, const std::string& lateness);
+  void wait_for(const std::function<bool()>& condition, const std::string& timeout_message);
   // The thread's own.
   void relay();
   bool fetch(Message& message);
@@ -59,7 +59,7 @@ class Mailbox {
   const Membership members_;
   const Gloo gloo_;
   std::vector<int> children_;
-  std::optional<trace::Lane> lane_;  // shows a rank's wait to the watchdog
+  std::optional<trace::OpLog> op_log_;  // shows a rank's wait to the watchdog
   Fault fault_;
 
   std::mutex mutex_;

@@ -92,7 +92,7 @@ void Model::sync_new(Channel& channel, int source) {
   std::ranges::sort(sorted, {}, &Tracked::name);
   std::vector<std::uint8_t> is_new;
   for (Tracked* parameter : sorted) is_new.push_back(parameter->is_new() ? 1 : 0);
-  channel.agree<std::uint8_t>(is_new);
+  channel.allreduce_or<std::uint8_t>(is_new);
   std::vector<NamedTensor> tensors;
   for (std::size_t i = 0; i < sorted.size(); ++i) {
     if (is_new[i] == 0) continue;

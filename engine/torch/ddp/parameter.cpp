@@ -21,7 +21,7 @@ std::vector<std::int64_t> gradient_strides(const at::Tensor& parameter) {
 }
 
 // The storage's deleter holds the lease.
-void point_at_slot(const c10::Storage& storage, Layout::Place place) {
+void point_at_slot(const c10::Storage& storage, SlotRef place) {
   storage.set_data_ptr_noswap({place.address(), new Lease(place.bucket->lease(place.slot)),
                                [](void* lease) { delete static_cast<Lease*>(lease); },
                                storage.device()});
@@ -157,7 +157,7 @@ bool Parameter::may_lease() {
   return pause_left_ == 0;
 }
 
-void Parameter::try_swap(Layout::Place place) {
+void Parameter::try_swap(SlotRef place) {
   if (!source_ || !source_.is_alias_of(staged_.storage())) return;
   if (staged_.data_ptr() != place.address()) {
     if (!fresh_ || shown_ || was_seen(staged_) || !may_lease()) return;
@@ -173,7 +173,7 @@ void Parameter::try_swap(Layout::Place place) {
   source_ = {};
 }
 
-at::Tensor Parameter::view_of(Layout::Place place) const {
+at::Tensor Parameter::view_of(SlotRef place) const {
   at::Tensor view = at::empty({0}, at::dtype(type_).device(device_));
   point_at_slot(view.storage(), place);
   view.storage().set_nbytes(c10::multiply_integers(sizes_) * c10::elementSize(type_));
@@ -181,7 +181,7 @@ at::Tensor Parameter::view_of(Layout::Place place) const {
   return view;
 }
 
-void Parameter::deliver(Layout::Place place) {
+void Parameter::deliver(SlotRef place) {
   // The script may have views of the gradient that a copy has replaced.
   if (grew_ && handed_.defined()) handed_.variable_data().copy_(view_of(place));
   handed_.reset();

@@ -30,7 +30,7 @@ class Parameter {
   // meanwhile, it is `shared`, and a copy goes instead. It is `visible` if the script may read it
   // before backward ends.
   Gradient stage(bool shared, bool visible);
-  bool lies_at(Layout::Place place) const {
+  bool lies_at(SlotRef place) const {
     return is_plain(grad()) && grad().const_data_ptr() == place.address();
   }
   // Whether the script may have `.grad`, or a view of it that a hook took.
@@ -50,9 +50,9 @@ class Parameter {
   // The swap: points the staged gradient's storage at its slot and frees the old memory. An address
   // that has left through data_ptr() or DLPack leaves no trace, so the gradient must be one that
   // this backward made, and that the script has not seen. The engine must have released it.
-  void try_swap(Layout::Place place);
+  void try_swap(SlotRef place);
   // Makes `.grad` the slot's result: by the swap, by a copy, or as a new tensor.
-  void deliver(Layout::Place place);
+  void deliver(SlotRef place);
   // Ends the round, with or without a result.
   void forget();
 
@@ -60,7 +60,7 @@ class Parameter {
   bool fits_slot(const at::Tensor& gradient) const;
   at::Tensor slot_shaped_copy(const at::Tensor& gradient) const;
   Gradient describe(const at::Tensor& source) const;
-  at::Tensor view_of(Layout::Place place) const;
+  at::Tensor view_of(SlotRef place) const;
   bool may_lease();
 
   std::string name_;

@@ -33,7 +33,7 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
   const auto if_at_risk = [this] {
     const bool at_risk = channel_->has_gpus() && channel_->members().size() > 1 && !comm_hook_;
-    return at_risk ? owner_.lookout() : std::nullopt;
+    return at_risk ? owner_.probe() : std::nullopt;
   };
   overlap_ = Overlap(if_at_risk, channel_->members().log);
   if (channel_->members().size() > 1) edits_ = EditCheck(channel_->members().log);
@@ -207,16 +207,16 @@ void AutogradReducer::recover() {
   finish();
 }
 
-void AutogradReducer::set_attendance(std::optional<Attendance> attendance) {
+void AutogradReducer::set_attendance(std::optional<JoinState> join) {
   const std::lock_guard lock(mutex_);
   recover();
-  attendance_ = attendance;
+  join_ = join;
 }
 
 bool AutogradReducer::has_attendance() {
   const std::lock_guard lock(mutex_);
   recover();
-  return attendance_.has_value();
+  return join_.has_value();
 }
 
 void AutogradReducer::serve() {

@@ -33,7 +33,7 @@ struct Owner {
   std::function<void()> follow_model;
   // The module's buffers, if they are to be synchronised. Otherwise nothing.
   std::function<std::optional<Buffers::List>()> buffers;
-  Overlap::Lookout lookout;
+  Overlap::ActivityProbe probe;
 };
 
 // Thread-safe. Call it without the GIL.
@@ -91,11 +91,11 @@ class AutogradReducer final : public Listener,
   void drop_hold();
 
   // Under Join: the next round's divisor, and the rank whose values the others take.
-  struct Attendance {
+  struct JoinState {
     int divisor = 1;
     int root = 0;
   };
-  void set_attendance(std::optional<Attendance> attendance);
+  void set_attendance(std::optional<JoinState> join);
   bool has_attendance();
   // Takes part in one round with no gradients, for a rank that has joined.
   void serve();
@@ -153,7 +153,7 @@ class AutogradReducer final : public Listener,
   void close();
   void reset();
   void check_for_drift();
-  int source() const { return attendance_ ? attendance_->root : 0; }
+  int source() const { return join_ ? join_->root : 0; }
   Selection all();
 
   std::recursive_mutex mutex_;  // the owner and a communication hook may call back
@@ -186,7 +186,7 @@ class AutogradReducer final : public Listener,
   std::atomic<Phase> phase_{Phase::idle};
   std::atomic<std::uint64_t> rounds_{0};
   std::uint64_t check_every_ = 0;
-  std::optional<Attendance> attendance_;
+  std::optional<JoinState> join_;
 
   struct Round {
     Cause cause = Cause::backward;

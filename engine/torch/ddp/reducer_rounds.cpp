@@ -25,7 +25,7 @@ void AutogradReducer::open() {
         "wrapper's .module there.");
   }
   // Under Join, a peer may yet have forwards to run.
-  if (const auto own = buffers_ && attendance_ ? owner_.buffers() : std::nullopt) {
+  if (const auto own = buffers_ && join_ ? owner_.buffers() : std::nullopt) {
     const Unobserved unobserved;
     while (buffers_->take_together(unwrapped(*own), false)) {
     }
@@ -47,7 +47,7 @@ void AutogradReducer::start_engine_round() {
   overlap_.open(*engine_);
   LaunchSettings& settings = engine_->settings();
   if (model_->options().average) {
-    settings.divisor = attendance_ ? attendance_->divisor : channel_->members().size();
+    settings.divisor = join_ ? join_->divisor : channel_->members().size();
   }
   settings.eps = logs_.empty() || comm_hook_ ? std::nullopt : std::optional(eps_);
   if (!comm_hook_) return;
@@ -176,7 +176,7 @@ void AutogradReducer::reset() {
       if (arrivals > 0 && !round_.abandoned) parameter.expected_arrivals = arrivals;
     }
     arming_.disarm();
-    attendance_.reset();
+    join_.reset();
     drop_hold();
   }
   edits_.cancel();
@@ -185,18 +185,18 @@ void AutogradReducer::reset() {
 }
 
 void AutogradReducer::close() {
-  auto quitters = settle(all());
+  auto failed_ranks = settle(all());
   if (buffers_) buffers_->end();
   const RoundFlags agreed = engine_->agreed_flags();
-  if (quitters.empty() && agreed.has(RoundFlag::in_backward)) overlap_.learn(*engine_);
-  if (quitters.empty() &&
+  if (failed_ranks.empty() && agreed.has(RoundFlag::in_backward)) overlap_.learn(*engine_);
+  if (failed_ranks.empty() &&
       (agreed.has(RoundFlag::model_changed) || engine_->agreed_of_any(Note::unplanned))) {
-    quitters = replan();
+    failed_ranks = replan();
   }
 
   if (round_.refusal) std::rethrow_exception(round_.refusal);
   if (round_.abandoned) return;
-  if (!quitters.empty()) throw engine_->aborted_by(quitters);
+  if (!failed_ranks.empty()) throw engine_->aborted_by(failed_ranks);
   if (agreed.has(RoundFlag::in_forward) && agreed.has(RoundFlag::in_backward)) {
     throw MismatchError(
         "some ranks began a training forward with new parameters while others ended a backward. "
@@ -232,9 +232,9 @@ std::vector<int> AutogradReducer::replan() {
 
 // A rank that has joined no longer trains, so its weights are meant to fall behind.
 void AutogradReducer::check_for_drift() {
-  if (attendance_) {
+  if (join_) {
     std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(round_.cause == Cause::join)};
-    channel_->agree<std::uint8_t>(joined);
+    channel_->allreduce_or<std::uint8_t>(joined);
     if (joined[0] != 0) return;
   }
   std::vector<NamedTensor> parameters;
@@ -246,7 +246,7 @@ void AutogradReducer::check_for_drift() {
 
 // Waits for the engine's round, and gives each parameter its result.
 std::vector<int> AutogradReducer::settle(const Selection& parameters) {
-  auto quitters = engine_->finish(current_stream);
+  auto failed_ranks = engine_->finish(current_stream);
   const bool takes_part = round_.cause == Cause::backward;
   Selection sparse;
   for (Tracked* parameter : parameters) {
@@ -274,11 +274,11 @@ std::vector<int> AutogradReducer::settle(const Selection& parameters) {
       parameter->tensor().mutable_grad() = mean;
     }
   }
-  if (quitters.empty() && round_.cause != Cause::changed_model) {
+  if (failed_ranks.empty() && round_.cause != Cause::changed_model) {
     for (const auto& log : logs_) log->add(engine_->statistics());
   }
   engine_->drop_results();
-  return quitters;
+  return failed_ranks;
 }
 
 void AutogradReducer::deliver(Tracked& parameter) {

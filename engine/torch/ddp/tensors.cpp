@@ -195,7 +195,7 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
     sizes[members.rank] = mine._nnz();
     sizes.back() = std::int64_t{1} << mine.sparse_dim();
   }
-  channel.agree<std::int64_t>(sizes);
+  channel.allreduce_or<std::int64_t>(sizes);
   const auto dims = static_cast<std::uint64_t>(sizes.back());
   if (!std::has_single_bit(dims)) {
     throw MismatchError(cat("the ranks' sparse gradients of shape ", parameter.sizes(),

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "bucket/roster.h"
+#include "bucket/tensor_index.h"
 
 namespace brigade::ddp {
 

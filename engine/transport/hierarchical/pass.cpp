@@ -7,13 +7,11 @@
 
 #include "kernels/cpu/kernels.h"
 #include "transport/shm/collectives.h"
-#include "transport/shm/slicing.h"
 #include "transport/shm/transport.h"
+#include "transport/slicing.h"
 
 namespace brigade::hierarchical {
 namespace {
-
-using shm::Slice;
 
 // How many chunks a stage that waits for the network runs behind the one before it.
 constexpr std::size_t lag = 2;
@@ -53,22 +51,22 @@ void add(std::span<const void* const> inputs, std::span<const double> weights, D
 
 class Pass {
  public:
-  Pass(const Station& station, const Reduction& job)
-      : station_(station),
-        lane_(station.lane),
+  Pass(const Topology& topology, const Reduction& job)
+      : topology_(topology),
+        rail_(topology.rail),
         job_(job),
         views_(shm::views_of(*job.memory)),
-        rank_(station.host.members().rank),
+        rank_(topology.host.members().rank),
         partial_(partial_type(job)),
-        slicing_(job.count(), size_of(partial_), station.lanes * station.hosts,
-                 station.block_bytes * station.lanes * station.hosts),
+        slicing_(job.count(), size_of(partial_), topology.rails * topology.hosts,
+                 topology.block_bytes * topology.rails * topology.hosts),
         block_(slicing_.slice(0, 0).size()),
-        piece_bytes_(block_ * station.hosts * size_of(partial_)) {
-    if (lane_ == nullptr) return;
-    buffers_ = lane_->stage(2 * piece_bytes_ * std::min(ring, slicing_.steps()));
+        piece_bytes_(block_ * topology.hosts * size_of(partial_)) {
+    if (rail_ == nullptr) return;
+    buffers_ = rail_->stage(2 * piece_bytes_ * std::min(ring, slicing_.steps()));
     // A host's sum could overflow fp16. A power of two scales it down without rounding.
-    for (int host = 0; partial_ == DType::fp16 && host < station.hosts; ++host) {
-      scales_.push_back(std::bit_ceil(static_cast<unsigned>(lane_->ranks_on(host))));
+    for (int host = 0; partial_ == DType::fp16 && host < topology.hosts; ++host) {
+      scales_.push_back(std::bit_ceil(static_cast<unsigned>(rail_->ranks_on(host))));
     }
   }
 
@@ -82,16 +80,16 @@ class Pass {
     pack(0);
     for (std::size_t step = 0; step < steps + 2 * lag; ++step) {
       if (step + 1 < steps) pack(step + 1);
-      if (lane_ == nullptr) continue;
+      if (rail_ == nullptr) continue;
       if (step < steps) scatter(step);
       if (step >= lag && step - lag < steps) gather(step - lag);
       if (step >= 2 * lag) share(step - 2 * lag);
     }
-    meet()->synchronize(station_.relayed_timeout);
+    meet()->synchronize(topology_.relayed_timeout);
 
-    for (int lane = 0; job_.reduced.table && lane < station_.lanes; ++lane) {
+    for (int rail = 0; job_.reduced.table && rail < topology_.rails; ++rail) {
       for (std::size_t index = 0; index < job_.spans.size(); ++index) {
-        job_.reduced.table.get()[index].merge(partials(lane)[index]);
+        job_.reduced.table.get()[index].merge(partials(rail)[index]);
       }
     }
   }
@@ -114,7 +112,7 @@ class Pass {
 
   // The padding between slots is zero on every rank, so it is summed along with the rest.
   void scatter(std::size_t step) {
-    packed_[step]->synchronize(station_.relayed_timeout);
+    packed_[step]->synchronize(topology_.relayed_timeout);
     const Slice piece = piece_of(step);
     if (piece.size() == 0) return;
     inputs_.clear();
@@ -122,30 +120,30 @@ class Pass {
       inputs_.push_back(slot_at(rank, piece.begin));
     }
     add(inputs_, {}, job_.type, outgoing(step), partial_, piece.size(),
-        scales_.empty() ? 1 : scales_[lane_->host()]);
+        scales_.empty() ? 1 : scales_[rail_->host()]);
     const std::size_t filled = piece.size() * size_of(partial_);
     std::memset(outgoing(step) + filled, 0, piece_bytes_ - filled);
     requests_[step % ring] =
-        lane_->network().all_to_all(outgoing(step), incoming(step), block_ * size_of(partial_));
+        rail_->network().all_to_all(outgoing(step), incoming(step), block_ * size_of(partial_));
   }
 
   void gather(std::size_t step) {
     if (piece_of(step).size() == 0) return;
-    lane_->finish(*requests_[step % ring]);
+    rail_->finish(*requests_[step % ring]);
     inputs_.clear();
-    for (int host = 0; host < station_.hosts; ++host) {
+    for (int host = 0; host < topology_.hosts; ++host) {
       inputs_.push_back(incoming(step) + host * block_ * size_of(partial_));
     }
     const std::size_t bytes = block_ * size_of(job_.wire);
-    add(inputs_, scales_, partial_, outgoing(step) + lane_->host() * bytes, job_.wire, block_,
+    add(inputs_, scales_, partial_, outgoing(step) + rail_->host() * bytes, job_.wire, block_,
         job_.divisor);
-    requests_[step % ring] = lane_->network().all_gather(outgoing(step), bytes);
+    requests_[step % ring] = rail_->network().all_gather(outgoing(step), bytes);
   }
 
   void share(std::size_t step) {
     const Slice piece = piece_of(step);
     if (piece.size() == 0) return;
-    lane_->finish(*requests_[step % ring]);
+    rail_->finish(*requests_[step % ring]);
     for_each_span(piece, [&](std::size_t index, std::size_t at, std::size_t count) {
       Statistics* figures = job_.reduced.table ? partials(rank_) + index : nullptr;
       cpu::pack({.source = outgoing(step) + (at - piece.begin) * size_of(job_.wire),
@@ -164,21 +162,22 @@ class Pass {
 
   std::shared_ptr<shm::Task> meet() {
     auto meeting = shm::barrier(header_);
-    station_.host.submit(meeting, shm::Driver::caller);
+    topology_.host.submit(meeting, shm::Driver::caller);
     return meeting;
   }
 
   // Visits the parts of the spans that lie in `slice`. Places count from the reduction's start.
   template <class Visit>
   void for_each_span(Slice slice, const Visit& visit) const {
-    shm::for_each_span(job_, slice, [&](std::size_t index, std::size_t begin, std::size_t count) {
-      visit(index, begin - job_.begin(), count);
-    });
+    brigade::for_each_span(job_, slice,
+                           [&](std::size_t index, std::size_t begin, std::size_t count) {
+                             visit(index, begin - job_.begin(), count);
+                           });
   }
 
   Slice piece_of(std::size_t step) const {
-    return {slicing_.slice(step, rank_ * station_.hosts).begin,
-            slicing_.slice(step, (rank_ + 1) * station_.hosts - 1).end};
+    return {slicing_.slice(step, rank_ * topology_.hosts).begin,
+            slicing_.slice(step, (rank_ + 1) * topology_.hosts - 1).end};
   }
   std::byte* slot_at(int rank, std::size_t at) const {
     return views_[rank].data + (job_.begin() + at) * size_of(job_.type);
@@ -187,14 +186,14 @@ class Pass {
   std::byte* outgoing(std::size_t step) const { return buffers_ + step % ring * 2 * piece_bytes_; }
   std::byte* incoming(std::size_t step) const { return outgoing(step) + piece_bytes_; }
 
-  const Station& station_;
-  Lane* lane_;
+  const Topology& topology_;
+  Rail* rail_;
   const Reduction& job_;
   Header header_ = job_.header();
   std::span<const shm::BucketView> views_;
-  int rank_;  // within the host, which is also the number of its lane
+  int rank_;  // within the host, which is also the number of its rail
   DType partial_;
-  shm::Slicing slicing_;
+  Slicing slicing_;
   std::size_t block_;  // in elements
   std::size_t piece_bytes_;
   std::byte* buffers_ = nullptr;
@@ -206,6 +205,6 @@ class Pass {
 
 }  // namespace
 
-void reduce(const Station& station, const Reduction& job) { Pass(station, job).run(); }
+void reduce(const Topology& topology, const Reduction& job) { Pass(topology, job).run(); }
 
 }  // namespace brigade::hierarchical

@@ -1,9 +1,9 @@
 // One bucket's way across the hosts.
 //
-// A bucket goes in chunks. Each lane owns one piece of a chunk, and each host one block of a piece:
+// A bucket goes in chunks. Each rail owns one piece of a chunk, and each host one block of a piece:
 //
 //   pack     every rank copies the chunk into its bucket, which its whole host has mapped
-//   scatter  a lane's rank sums its piece over its host, and sends block h to host h
+//   scatter  a rail's rank sums its piece over its host, and sends block h to host h
 //   gather   it sums the blocks that it received, divides, and sends that block to every host
 //   share    it writes the piece into every bucket of its host
 //
@@ -17,17 +17,17 @@
 
 #include <chrono>
 
-#include "transport/hierarchical/lane.h"
+#include "transport/hierarchical/rail.h"
 #include "transport/shm/pipeline.h"
 #include "transport/transport.h"
 
 namespace brigade::hierarchical {
 
 // Where a rank stands in the group.
-struct Station {
+struct Topology {
   shm::Pipeline& host;
-  Lane* lane;  // null on ranks beyond the size of the smallest host
-  int lanes;
+  Rail* rail;  // null on ranks beyond the size of the smallest host
+  int rails;
   int hosts;
   std::size_t block_bytes;  // the largest message
   // For a wait on this host's ranks, which may themselves be waiting for another host.
@@ -35,6 +35,6 @@ struct Station {
 };
 
 // Waits until the bucket holds the result. The operation has been announced.
-void reduce(const Station& station, const Reduction& job);
+void reduce(const Topology& topology, const Reduction& job);
 
 }  // namespace brigade::hierarchical

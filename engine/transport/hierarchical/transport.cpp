@@ -14,7 +14,7 @@
 namespace brigade::hierarchical {
 namespace {
 
-// Longer than a lane waits, so that the rank that knows the cause of a delay reports it first.
+// Longer than a rail waits, so that the rank that knows the cause of a delay reports it first.
 constexpr std::chrono::seconds relay_grace{3};
 
 // Every operation runs on one stream, so the caller never waits and backward goes on.
@@ -24,17 +24,17 @@ class HierarchicalTransport final : public Transport {
                         std::unique_ptr<Network> network)
       : members_(group.members),
         name_(cat("shm within ", node->hosts, " hosts and ", network->name(), " between them")),
-        device_(members_.patience),
-        lane_(node->lane.empty()
+        device_(members_.wait_policy),
+        rail_(node->rail.empty()
                   ? nullptr
-                  : std::make_unique<Lane>(members_.part(node->lane), *node->pipeline,
+                  : std::make_unique<Rail>(members_.part(node->rail), *node->pipeline,
                                            group.chunk_bytes, device_, std::move(network))),
-        station_{*node->pipeline,
-                 lane_.get(),
-                 node->lanes,
-                 node->hosts,
-                 std::min(2 * group.chunk_bytes, group.scratch_bytes / 4 / node->hosts),
-                 members_.patience.timeout + relay_grace},
+        topology_{*node->pipeline,
+                  rail_.get(),
+                  node->rails,
+                  node->hosts,
+                  std::min(2 * group.chunk_bytes, group.scratch_bytes / 4 / node->hosts),
+                  members_.wait_policy.timeout + relay_grace},
         shared_(shm::make_transport(std::move(node))),
         stream_(device_.make_stream()) {}
 
@@ -53,7 +53,7 @@ class HierarchicalTransport final : public Transport {
       std::span<const BucketShape> shapes) override {
     try {
       // Unlike the waits within a host, this one can be interrupted.
-      run({Operation::barrier, 0}, false, [this](int) { locally(shm::barrier()); })->synchronize();
+      run({OpKind::barrier, 0}, false, [this](int) { locally(shm::barrier()); })->synchronize();
       return shared_->allocate(shapes);
     } catch (const std::exception&) {
       abort(std::current_exception());
@@ -65,31 +65,31 @@ class HierarchicalTransport final : public Transport {
     for (const EventPtr& event : job.pre) event->block(stream_.get());
     const Header header = job.header();
     return run(header, false,
-               [this, job = std::move(job)](int) { hierarchical::reduce(station_, job); });
+               [this, job = std::move(job)](int) { hierarchical::reduce(topology_, job); });
   }
 
-  // To the first rank of the root's host, along the first lane, and on to the other hosts' ranks.
+  // To the first rank of the root's host, along the first rail, and on to the other hosts' ranks.
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->block(stream_.get());
     const int global_root = members_.global_ranks.at(root);
-    const auto& neighbours = station_.host.members().global_ranks;
+    const auto& neighbours = topology_.host.members().global_ranks;
     const auto place =
         static_cast<int>(std::ranges::find(neighbours, global_root) - neighbours.begin());
     const bool here = place < std::ssize(neighbours);
     return run(
-        {Operation::broadcast, bytes, cat("bytes from ", global_root)}, here,
+        {OpKind::broadcast, bytes, cat("bytes from ", global_root)}, here,
         [=, this](int root_host) {
-          if (here) locally(shm::broadcast(station_.host, data, bytes, place, "state"));
-          if (leads()) lane_->broadcast(data, bytes, root_host);
-          locally(here ? shm::barrier() : shm::broadcast(station_.host, data, bytes, 0, "state"));
+          if (here) locally(shm::broadcast(topology_.host, data, bytes, place, "state"));
+          if (leads()) rail_->broadcast(data, bytes, root_host);
+          locally(here ? shm::barrier() : shm::broadcast(topology_.host, data, bytes, 0, "state"));
         });
   }
 
-  EventPtr agree(std::span<std::uint8_t> flags) override {
-    return run({Operation::agreement, flags.size()}, false, [=, this](int) {
-      locally(shm::agreement(station_.host, flags));
-      if (leads()) lane_->agree(flags);
-      locally(shm::broadcast(station_.host, flags.data(), flags.size(), 0, "flags"));
+  EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
+    return run({OpKind::allreduce_or, flags.size()}, false, [=, this](int) {
+      locally(shm::allreduce_or(topology_.host, flags));
+      if (leads()) rail_->allreduce_or(flags);
+      locally(shm::broadcast(topology_.host, flags.data(), flags.size(), 0, "flags"));
     });
   }
 
@@ -101,24 +101,24 @@ class HierarchicalTransport final : public Transport {
   }
 
  private:
-  bool leads() const { return station_.host.members().rank == 0; }
+  bool leads() const { return topology_.host.members().rank == 0; }
 
   void locally(const std::shared_ptr<shm::Task>& task) {
-    station_.host.submit(task, shm::Driver::caller);
-    task->synchronize(station_.relayed_timeout);
+    topology_.host.submit(task, shm::Driver::caller);
+    task->synchronize(topology_.relayed_timeout);
   }
 
-  // The ranks meet within each host, and then along each lane. Returns the host with the root.
+  // The ranks meet within each host, and then along each rail. Returns the host with the root.
   int open(const Header& header, bool has_root) {
     try {
       const auto meeting = shm::barrier(header);
-      station_.host.submit(meeting, shm::Driver::caller);
+      topology_.host.submit(meeting, shm::Driver::caller);
       meeting->synchronize();
     } catch (const std::exception&) {
-      if (lane_ && !device_.fault().is_set()) lane_->withdraw(std::current_exception());
+      if (rail_ && !device_.fault().is_set()) rail_->withdraw(std::current_exception());
       throw;
     }
-    return lane_ ? lane_->announce(header, has_root) : -1;
+    return rail_ ? rail_->announce(header, has_root) : -1;
   }
 
   EventPtr run(const Header& header, bool has_root, std::function<void(int root_host)> work) {
@@ -143,10 +143,10 @@ class HierarchicalTransport final : public Transport {
   Membership members_;
   std::string name_;
   HostDevice device_;
-  std::unique_ptr<Lane> lane_;
-  Station station_;
+  std::unique_ptr<Rail> rail_;
+  Topology topology_;
   std::unique_ptr<Transport> shared_;  // owns the host's pipeline, and makes the buckets
-  trace::Lane traced_{members_, "hierarchical"};
+  trace::OpLog traced_{members_, "hierarchical"};
   std::atomic<int> pending_{0};
   std::atomic<bool> closing_{false};
   std::shared_ptr<void> stream_;  // last, so that it drains before the rest is destroyed

@@ -8,7 +8,7 @@
 namespace brigade::hierarchical {
 
 // Shared memory within each host, and a network between them. `network` joins the ranks of
-// node->lane, and is not used if that is empty.
+// node->rail, and is not used if that is empty.
 std::unique_ptr<Transport> make_transport(const Group& group, std::unique_ptr<shm::Node> node,
                                           std::unique_ptr<Network> network);
 

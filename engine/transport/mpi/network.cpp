@@ -109,8 +109,10 @@ class MpiNetwork final : public Network {
       return MPI_Comm_idup(parent, duplicate, handle);
     });
     Fault fault;
-    const auto lateness = [&](std::span<const int>) { return describe_absence(members, {}); };
-    wait_for(request, Phase::transfer, lateness, members.patience, fault);
+    const auto timeout_message = [&](std::span<const int>) {
+      return describe_absence(members, {});
+    };
+    wait_for(request, WaitKind::transfer, timeout_message, members.wait_policy, fault);
     comm_ = *std::unique_ptr<MPI_Comm>(duplicate);
 
     const auto lock = enter_mpi();

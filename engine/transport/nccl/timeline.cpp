@@ -24,7 +24,7 @@ class Timeline::Post final : public Event {
 };
 
 void Timeline::begin(Stream stream, const trace::Call& call) {
-  begun_ = {lane_.queue(call), Clock::now(), gpu_.time(stream)};
+  begun_ = {op_log_.queue(call), Clock::now(), gpu_.time(stream)};
 }
 
 EventPtr Timeline::end(Stream stream) {
@@ -49,10 +49,10 @@ void Timeline::collect() {
     anchor_time_ =
         anchor_ ? std::clamp(anchor_time_ + entry.end->since(*anchor_), earliest, now) : now;
     anchor_ = entry.end;
-    lane_.start(entry.ticket, anchor_time_ - took);
-    lane_.complete(entry.ticket, anchor_time_);
+    op_log_.start(entry.ticket, anchor_time_ - took);
+    op_log_.complete(entry.ticket, anchor_time_);
   }
-  if (!entries_.empty() && entries_.front().start->passed()) lane_.start(entries_.front().ticket);
+  if (!entries_.empty() && entries_.front().start->passed()) op_log_.start(entries_.front().ticket);
 }
 
 bool Timeline::owes_results() {

@@ -14,7 +14,7 @@ namespace brigade::nccl {
 // One thread queues, and any may ask.
 class Timeline {
  public:
-  Timeline(cuda::Gpu& gpu, trace::Lane& lane) : gpu_(gpu), lane_(lane) {}
+  Timeline(cuda::Gpu& gpu, trace::OpLog& lane) : gpu_(gpu), op_log_(lane) {}
 
   void begin(Stream stream, const trace::Call& call);
   // Returns the operation's post event.
@@ -36,7 +36,7 @@ class Timeline {
   };
 
   cuda::Gpu& gpu_;
-  trace::Lane& lane_;
+  trace::OpLog& op_log_;
   Entry begun_{};
 
   std::mutex mutex_;

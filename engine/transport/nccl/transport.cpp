@@ -64,7 +64,7 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
   Library library{};
   ncclUniqueId id{};
   const auto all = together(members, all_gather, [&] {
-    gpu = std::make_shared<cuda::Gpu>(device.index, members.patience, group.release_gpu_cache);
+    gpu = std::make_shared<cuda::Gpu>(device.index, members.wait_policy, group.release_gpu_cache);
     library = Library::load();
     const cuda::Current current(device.index);
     const ncclResult_t result = members.rank == 0 ? library.get_unique_id(&id) : ncclSuccess;

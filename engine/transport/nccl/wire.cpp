@@ -19,7 +19,6 @@
 #include "core/thread.h"
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"
-#include "trace/errand.h"
 #include "transport/nccl/timeline.h"
 
 namespace brigade::nccl {
@@ -84,7 +83,7 @@ class NcclWire final : public Wire {
   // whole timeout for that, before the watchdog's runs out.
   std::vector<Header> take_unchecked() override {
     const std::lock_guard lock(pending_mutex_);
-    progress_ = Clock::now() + members_.patience.timeout / 4;
+    progress_ = Clock::now() + members_.wait_policy.timeout / 4;
     return std::exchange(unchecked_, {});
   }
 
@@ -131,7 +130,7 @@ class NcclWire final : public Wire {
     while (timeline_.owes_results() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
     timeline_.collect();
     const bool broken = timeline_.owes_results();
-    lane_.fail(gpu_->fault().error());
+    op_log_.fail(gpu_->fault().error());
     if (broken) {
       members_.log.error(message_of(gpu_->fault().error()), "\nWork on ", name_of(gpu_->id()),
                          " is queued to read gradients that will never be complete. The process ",
@@ -161,7 +160,7 @@ class NcclWire final : public Wire {
     };
     try {
       if (settled(what, start)) return;
-      wait_until([&] { return settled(what, [&] { return state(); }); }, late, members_.patience,
+      wait_until([&] { return settled(what, [&] { return state(); }); }, late, members_.wait_policy,
                  gpu_->fault());
     } catch (const std::exception&) {
       abort(std::current_exception());
@@ -189,7 +188,7 @@ class NcclWire final : public Wire {
   // theirs.
   void leave() {
     call("finish", [&] { return nccl_.finalize(communicator_); });
-    trace::run_errand<void>(
+    run_with_timeout<void>(
         [destroy = nccl_.destroy, communicator = std::exchange(communicator_, nullptr),
          gpu = gpu_->id().index] {
           cudaSetDevice(gpu);
@@ -262,7 +261,7 @@ class NcclWire final : public Wire {
       settled("collective", [&] { return state(); });
     } catch (const PeerError& error) {
       if (gpu_->fault().is_set()) throw;
-      throw PeerError(error.what() + members_.patience.explanation());
+      throw PeerError(error.what() + members_.wait_policy.explanation());
     }
     std::unique_lock lock(pending_mutex_);
     for (; !pending_.empty() && pending_.front().end->done(); pending_.pop_front()) {
@@ -271,16 +270,16 @@ class NcclWire final : public Wire {
     const auto now = Clock::now();
     const auto gap = now - std::max(std::exchange(inspected_, now), progress_);
     progress_ += std::max(gap, longest_gap) - longest_gap;
-    const bool late = !pending_.empty() && now - progress_ >= members_.patience.timeout;
+    const bool late = !pending_.empty() && now - progress_ >= members_.wait_policy.timeout;
     const Header header = late ? pending_.front().header : Header{};
     lock.unlock();
     timeline_.collect();
-    lane_.check_neighbours();
+    op_log_.check_neighbours();
     if (!late) return;
-    throw TimeoutError(cat(describe_lateness(members_, header, {}), " on its GPU within ",
-                           describe_seconds(members_.patience.timeout),
+    throw TimeoutError(cat(describe_timeout(members_, header, {}), " on its GPU within ",
+                           describe_seconds(members_.wait_policy.timeout),
                            ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
-                           members_.patience.explanation()));
+                           members_.wait_policy.explanation()));
   }
 
   const Membership members_;
@@ -288,8 +287,8 @@ class NcclWire final : public Wire {
   const std::shared_ptr<cuda::Gpu> gpu_;
   const Library nccl_;
   const std::shared_ptr<std::uint32_t> aborted_;  // kernels read it
-  trace::Lane lane_{members_, "nccl"};
-  Timeline timeline_{*gpu_, lane_};
+  trace::OpLog op_log_{members_, "nccl"};
+  Timeline timeline_{*gpu_, op_log_};
   std::mutex abort_mutex_;
 
   // The caller's.

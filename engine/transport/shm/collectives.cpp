@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "transport/shm/slicing.h"
+#include "transport/slicing.h"
 
 namespace brigade::shm {
 namespace {
@@ -81,7 +81,7 @@ class ReduceScatter final : public Task {
  public:
   ReduceScatter(Slicing slicing, std::size_t share, std::vector<const void*> inputs, void* output,
                 std::size_t count, Arithmetic arithmetic)
-      : Task({Operation::reduce_scatter, count, arithmetic.name}, slicing.steps(), Kind::staged),
+      : Task({OpKind::reduce_scatter, count, arithmetic.name}, slicing.steps(), Kind::staged),
         slicing_(slicing),
         share_(share),
         inputs_(std::move(inputs)),
@@ -168,7 +168,7 @@ void bitwise_or(std::span<const void* const> inputs, std::span<void* const> outp
 
 std::shared_ptr<Task> allreduce(Pipeline& pipeline, void* data, std::size_t count,
                                 Arithmetic arithmetic) {
-  const Header header(Operation::allreduce, count, arithmetic.name);
+  const Header header(OpKind::allreduce, count, arithmetic.name);
   const auto slicing =
       slicing_for(pipeline, count, arithmetic.element_bytes, pipeline.members().size());
   return std::make_shared<Allreduce>(header, slicing, data, std::move(arithmetic));
@@ -184,7 +184,7 @@ std::shared_ptr<Task> reduce_scatter(Pipeline& pipeline, std::vector<const void*
 
 std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vector<void*> outputs,
                                 std::size_t bytes, std::string_view type) {
-  return std::make_shared<Spread>(Header(Operation::allgather, bytes, cat("bytes of ", type)),
+  return std::make_shared<Spread>(Header(OpKind::allgather, bytes, cat("bytes of ", type)),
                                   slicing_for(pipeline, bytes, 1, 1), input, std::move(outputs));
 }
 
@@ -193,7 +193,7 @@ std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t byte
   const Membership& members = pipeline.members();
   std::vector<void*> outputs(members.size());
   outputs.at(root) = data;
-  const Header header(Operation::broadcast, bytes,
+  const Header header(OpKind::broadcast, bytes,
                       cat("bytes from ", members.global_ranks[root], ", ", type));
   return std::make_shared<Spread>(header, slicing_for(pipeline, bytes, 1, 1),
                                   members.rank == root ? data : nullptr, std::move(outputs));
@@ -201,9 +201,9 @@ std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t byte
 
 std::shared_ptr<Task> barrier(const Header& header) { return std::make_shared<Barrier>(header); }
 
-std::shared_ptr<Task> agreement(Pipeline& pipeline, std::span<std::uint8_t> flags) {
+std::shared_ptr<Task> allreduce_or(Pipeline& pipeline, std::span<std::uint8_t> flags) {
   return std::make_shared<Allreduce>(
-      Header(Operation::agreement, flags.size()),
+      Header(OpKind::allreduce_or, flags.size()),
       slicing_for(pipeline, flags.size(), 1, pipeline.members().size()), flags.data(),
       Arithmetic{{}, 1, bitwise_or});
 }

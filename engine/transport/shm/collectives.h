@@ -35,8 +35,8 @@ std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vect
 std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t bytes, int root,
                                 std::string_view type);
 // A barrier may stand for an operation that goes another way, so that its header is checked.
-std::shared_ptr<Task> barrier(const Header& header = {Operation::barrier, 0});
+std::shared_ptr<Task> barrier(const Header& header = {OpKind::barrier, 0});
 // The bitwise OR of every rank's flags, in place.
-std::shared_ptr<Task> agreement(Pipeline& pipeline, std::span<std::uint8_t> flags);
+std::shared_ptr<Task> allreduce_or(Pipeline& pipeline, std::span<std::uint8_t> flags);
 
 }  // namespace brigade::shm

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/cpu/kernels.h"
-#include "transport/shm/slicing.h"
+#include "transport/slicing.h"
 
 namespace brigade::shm {
 namespace {

@@ -21,13 +21,13 @@ constexpr int most_threads_unasked = 4;
 // With smaller files a segment would not hold a gigabyte, so a network serves better.
 constexpr std::size_t least_file_bytes = 4 << 20;
 
-cpu_set_t mask_of(const Greeting& greeting) {
+cpu_set_t mask_of(const PeerInfo& info) {
   cpu_set_t result{};
-  std::memcpy(&result, greeting.cores.data(), std::min(greeting.cores.size(), sizeof result));
+  std::memcpy(&result, info.cores.data(), std::min(info.cores.size(), sizeof result));
   return result;
 }
 
-Greeting greeting(const Group& group, const Courier* courier) {
+PeerInfo own_info(const Group& group, const FdExchange* fd_exchange) {
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
   cpu_set_t mask{};
@@ -38,15 +38,15 @@ Greeting greeting(const Group& group, const Courier* courier) {
           group.host.empty() ? host_name() : group.host,
           boot_id(),
           cat(getuid(), " ", network.st_ino),
-          courier != nullptr ? courier->address() : "",
+          fd_exchange != nullptr ? fd_exchange->address() : "",
           std::to_string(std::random_device()()),
           cores};
 }
 
 // Ranks whose affinity masks overlap are taken to divide those cores evenly.
-int spare_cores(const Group& group, const Greeting& own, const std::vector<Greeting>& greetings) {
+int spare_cores(const Group& group, const PeerInfo& own, const std::vector<PeerInfo>& peers) {
   const cpu_set_t mine = mask_of(own);
-  const auto rivals = std::count_if(greetings.begin(), greetings.end(), [&](const Greeting& other) {
+  const auto rivals = std::count_if(peers.begin(), peers.end(), [&](const PeerInfo& other) {
     cpu_set_t common = mask_of(other);
     CPU_AND(&common, &common, &mine);
     return CPU_COUNT(&common) > 0;
@@ -71,34 +71,34 @@ std::string try_together(Group& group, std::string trouble, const Step& step) {
   });
 }
 
-// Gives the node its courier and pipeline, or returns why some host cannot. Collective.
+// Gives the node its FdExchange and pipeline, or returns why some host cannot. Collective.
 std::string share_memory(Group& group, const Placement& placement, Node& node,
                          std::string trouble) {
   Membership members = group.members.part(placement.neighbours);
   // Across hosts it is a stream's thread that waits here, on parts of a task that it traces itself.
   if (placement.hosts > 1) {
-    members.patience.interrupt = nullptr;
+    members.wait_policy.interrupt = nullptr;
     members.watch = nullptr;
   }
   std::vector<std::string> addresses;
-  for (const Greeting& one : placement.greetings) addresses.push_back(one.address);
+  for (const PeerInfo& one : placement.peers) addresses.push_back(one.address);
 
   // Every rank must have a cache line in each stage.
   const std::size_t stage_bytes =
       std::max(group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
-  const std::size_t bytes = Pipeline::board_bytes(stage_bytes);
+  const std::size_t bytes = Pipeline::control_bytes(stage_bytes);
   Segment segment;
   trouble = try_together(group, trouble, [&] {
     segment = create_segment(bytes);
-    node.courier->meet(members, addresses);
+    node.fd_exchange->meet(members, addresses);
   });
   if (!trouble.empty()) return trouble;
   return try_together(group, {}, [&] {
-    auto boards = node.courier->exchange(segment, bytes);
-    boards[members.rank] = map_segment(segment, bytes);
+    auto controls = node.fd_exchange->exchange(segment, bytes);
+    controls[members.rank] = map_segment(segment, bytes);
     node.pipeline =
-        std::make_unique<Pipeline>(members, std::stoull(placement.greetings.front().channel),
-                                   std::move(boards), stage_bytes, std::max(node.threads, 1));
+        std::make_unique<Pipeline>(members, std::stoull(placement.peers.front().channel),
+                                   std::move(controls), stage_bytes, std::max(node.threads, 1));
   });
 }
 
@@ -122,7 +122,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
   auto node = std::make_unique<Node>();
   std::string trouble;
   try {
-    node->courier = std::make_unique<Courier>();
+    node->fd_exchange = std::make_unique<FdExchange>();
   } catch (const Error& error) {
     trouble = error.what();
   }
@@ -132,9 +132,10 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
                   ", and shared memory needs ", describe_bytes(least_file_bytes));
   }
 
-  const Greeting mine = greeting(group, node->courier.get());
+  const PeerInfo mine = own_info(group, node->fd_exchange.get());
   const Placement placement = Placement::decode(group.rendezvous->consult(
-      mine.encode(), [&](std::span<const std::string> all) { return place(group.members, all); }));
+      mine.encode(),
+      [&](std::span<const std::string> all) { return place_ranks(group.members, all); }));
   if (choice == TransportChoice::mpi || choice == TransportChoice::gloo) return nullptr;
   const bool demanded = choice == TransportChoice::hierarchical;
   if (!placement.division.empty() && !demanded) report(group, placement.division);
@@ -143,7 +144,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
   }
 
   node->threads = group.environment.threads.value_or(
-      std::clamp(spare_cores(group, mine, placement.greetings), 0, most_threads_unasked));
+      std::clamp(spare_cores(group, mine, placement.peers), 0, most_threads_unasked));
   const bool was_able = trouble.empty();
   trouble = share_memory(group, placement, *node, trouble);
   if (!trouble.empty()) {
@@ -152,8 +153,8 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
     return nullptr;
   }
   node->hosts = placement.hosts;
-  node->lanes = placement.lanes;
-  node->lane = placement.lane;
+  node->rails = placement.rails;
+  node->rail = placement.rail;
   return node;
 }
 

@@ -3,14 +3,14 @@
 #include <memory>
 
 #include "transport/group.h"
-#include "transport/shm/courier.h"
+#include "transport/shm/fd_exchange.h"
 #include "transport/shm/pipeline.h"
 
 namespace brigade::shm {
 
 // The ranks of a group that have proved that they share memory with this one.
 struct Node {
-  std::unique_ptr<Courier> courier;
+  std::unique_ptr<FdExchange> fd_exchange;
   std::unique_ptr<Pipeline> pipeline;
   // How many reduce beside the caller: this rank's spare cores, or what BRIGADE_THREADS says.
   int threads = 0;
@@ -18,8 +18,8 @@ struct Node {
 
   // The rest of the group, as Placement describes it.
   int hosts = 1;
-  int lanes = 1;
-  std::vector<int> lane;
+  int rails = 1;
+  std::vector<int> rail;
 };
 
 // The groups that the caller has a use for a node in.

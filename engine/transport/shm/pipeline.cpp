@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/thread.h"
-#include "transport/shm/board.h"
+#include "transport/shm/control_block.h"
 
 namespace brigade::shm {
 namespace {
@@ -15,13 +15,13 @@ namespace {
 constexpr auto relaxed = std::memory_order_relaxed;
 constexpr std::size_t steps_for_each_thread = 16;
 
-Standing standing_after(const std::exception_ptr& error) {
+PeerStatus status_after(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const MismatchError&) {
-    return Standing::mismatched;
+    return PeerStatus::mismatched;
   } catch (const std::exception&) {
-    return Standing::failed;
+    return PeerStatus::failed;
   }
 }
 
@@ -37,12 +37,12 @@ bool Task::done() {
 }
 
 void Task::synchronize() {
-  if (!done()) pipeline_->wait_for(*this, pipeline_->members_.patience);
+  if (!done()) pipeline_->wait_for(*this, pipeline_->members_.wait_policy);
 }
 
 void Task::synchronize(std::chrono::milliseconds timeout) {
   if (done()) return;
-  const Patience& usual = pipeline_->members_.patience;
+  const WaitPolicy& usual = pipeline_->members_.wait_policy;
   if (timeout == usual.timeout) return pipeline_->wait_for(*this, usual);
   pipeline_->wait_for(*this, {timeout, usual.interrupt, usual.explain});
 }
@@ -51,8 +51,8 @@ int Task::rank() const { return pipeline_->members_.rank; }
 int Task::ranks() const { return pipeline_->members_.size(); }
 
 std::byte* Task::stage(int rank, std::size_t step) const {
-  return pipeline_->boards_[rank].get() + sizeof(Board) +
-         (first_ + step) % Board::stage_ring * pipeline_->stage_bytes_;
+  return pipeline_->controls_[rank].get() + sizeof(ControlBlock) +
+         (first_ + step) % ControlBlock::stage_ring * pipeline_->stage_bytes_;
 }
 
 // Drives the pipeline until `task` ends. Without a task it is the helper, which drives until the
@@ -71,37 +71,37 @@ class Pipeline::Waiter final : public Awaited {
   void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
     pipeline_.check_peers();
     for (int rank = 0; rank < pipeline_.members_.size(); ++rank) {
-      if (rank != pipeline_.members_.rank) pipeline_.board(rank).call_helper();
+      if (rank != pipeline_.members_.rank) pipeline_.control(rank).call_helper();
     }
-    Bell& bell = pipeline_.board(pipeline_.members_.rank).progress;
-    bell.listen();
-    if (poll() == Poll::idle && !pipeline_.fault_.is_set()) bell.sleep(limit);
+    Futex& futex = pipeline_.control(pipeline_.members_.rank).progress;
+    futex.prepare();
+    if (poll() == Poll::idle && !pipeline_.fault_.is_set()) futex.sleep(limit);
   }
 
-  std::string lateness() override { return pipeline_.lateness(); }
+  std::string timeout_message() override { return pipeline_.timeout_message(); }
 
  private:
   Pipeline& pipeline_;
   Task* task_;
 };
 
-std::size_t Pipeline::board_bytes(std::size_t stage_bytes) {
-  return sizeof(Board) + Board::stage_ring * stage_bytes;
+std::size_t Pipeline::control_bytes(std::size_t stage_bytes) {
+  return sizeof(ControlBlock) + ControlBlock::stage_ring * stage_bytes;
 }
 
 Pipeline::Pipeline(Membership members, std::uint64_t channel,
-                   std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes,
+                   std::vector<std::shared_ptr<std::byte>> controls, std::size_t stage_bytes,
                    std::size_t threads)
     : members_(std::move(members)),
       channel_(channel),
-      boards_(std::move(boards)),
+      controls_(std::move(controls)),
       stage_bytes_(stage_bytes),
-      crew_(threads) {
+      pool_(threads) {
   std::promise<void> arrival;
   auto arrived = arrival.get_future();
   helper_ = start_thread("shared memory", [this, arrival = std::move(arrival)]() mutable {
     pthread_setname_np(pthread_self(), "brigade-shm");
-    Board& mine = board(members_.rank);
+    ControlBlock& mine = control(members_.rank);
     mine.arrive();
     arrival.set_value();
     help();
@@ -114,12 +114,14 @@ Pipeline::~Pipeline() {
   closing_.store(true);
   abort(std::make_exception_ptr(
       Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
-  board(members_.rank).call_helper();
+  control(members_.rank).call_helper();
   helper_.join();
-  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
 }
 
-Board& Pipeline::board(int rank) const { return *reinterpret_cast<Board*>(boards_[rank].get()); }
+ControlBlock& Pipeline::control(int rank) const {
+  return *reinterpret_cast<ControlBlock*>(controls_[rank].get());
+}
 
 void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
   {
@@ -128,15 +130,15 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
     task->header_.channel = channel_;
     task->header_.sequence = next_sequence_++;
     task->first_ = std::exchange(next_step_, next_step_ + task->steps_);
-    task->ticket_ = lane_.queue(call_of(task->header_));
-    lane_.start(task->ticket_);
+    task->ticket_ = op_log_.queue(call_of(task->header_));
+    op_log_.start(task->ticket_);
     tasks_.push_back(task);
   }
   if (fault_.is_set()) {
     abort(fault_.error());
   } else if (driver == Driver::helper) {
-    board(members_.rank).call_helper();
-    board(members_.rank).progress.ring();
+    control(members_.rank).call_helper();
+    control(members_.rank).progress.wake();
   } else {
     catch_up();
   }
@@ -146,13 +148,13 @@ void Pipeline::abort(std::exception_ptr error) {
   fault_.set(std::move(error));
   std::unique_lock lock(mutex_);
   if (!closing_.load()) {
-    board(members_.rank).fail(standing_after(fault_.error()), message_of(fault_.error()));
+    control(members_.rank).fail(status_after(fault_.error()), message_of(fault_.error()));
   }
   while (!tasks_.empty()) end_front(fault_.error());
   publishing_ = combining_ = 0;
-  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
   lock.unlock();
-  if (!closing_.load()) lane_.fail(fault_.error());
+  if (!closing_.load()) op_log_.fail(fault_.error());
 }
 
 void Pipeline::catch_up() {
@@ -171,25 +173,25 @@ bool Pipeline::advance() {
 }
 
 bool Pipeline::publish_step() {
-  if (publishing_ >= std::min(tasks_.size(), Board::header_ring)) return false;
+  if (publishing_ >= std::min(tasks_.size(), ControlBlock::header_ring)) return false;
   Task& task = *tasks_[publishing_];
-  Board& mine = board(members_.rank);
+  ControlBlock& mine = control(members_.rank);
   const auto step = mine.published.load(relaxed);
-  if (task.kind_ == Task::Kind::staged && step >= Board::stage_ring &&
-      !all_passed(&Board::collected, least_collected_, step - Board::stage_ring)) {
+  if (task.kind_ == Task::Kind::staged && step >= ControlBlock::stage_ring &&
+      !all_passed(&ControlBlock::collected, least_collected_, step - ControlBlock::stage_ring)) {
     return false;
   }
   // The header that this replaces is that of a task that has ended here, so all have read it.
   if (step == task.first_) mine.header(task.header_.sequence) = task.header_;
   const auto end = take_steps(task, &Task::publish, step, task.end());
   if (end == task.end()) ++publishing_;
-  move(&Board::published, end);
+  move(&ControlBlock::published, end);
   return true;
 }
 
 bool Pipeline::combine_step() {
-  const auto step = board(members_.rank).combined.load(relaxed);
-  if (!all_passed(&Board::published, least_published_, step)) return false;
+  const auto step = control(members_.rank).combined.load(relaxed);
+  if (!all_passed(&ControlBlock::published, least_published_, step)) return false;
   Task& task = *tasks_[combining_];
   if (step == task.first_) check_headers_of(task);
   const auto end = take_steps(task, &Task::combine, step, std::min(least_published_, task.end()));
@@ -197,52 +199,52 @@ bool Pipeline::combine_step() {
     task.conclude();
     ++combining_;
   }
-  move(&Board::combined, end);
+  move(&ControlBlock::combined, end);
   return true;
 }
 
 bool Pipeline::collect_step() {
-  const auto step = board(members_.rank).collected.load(relaxed);
-  if (!all_passed(&Board::combined, least_combined_, step)) return false;
+  const auto step = control(members_.rank).collected.load(relaxed);
+  if (!all_passed(&ControlBlock::combined, least_combined_, step)) return false;
   Task& task = *tasks_.front();
   task.collect(step - task.first_);
   if (step + 1 == task.end()) {
     --publishing_;
     --combining_;
-    lane_.complete(task.ticket_);
+    op_log_.complete(task.ticket_);
     end_front(nullptr);
   }
-  move(&Board::collected, step + 1);
+  move(&ControlBlock::collected, step + 1);
   return true;
 }
 
-// Takes one step, or with a crew as many of those before `due` as repay its waking. Returns the
-// next.
+// Takes one step, or with a thread pool as many of those before `due` as repay its waking. Returns
+// the next.
 std::uint64_t Pipeline::take_steps(Task& task, void (Task::*phase)(std::size_t), std::uint64_t step,
                                    std::uint64_t due) {
-  if (task.kind_ != Task::Kind::parallel || crew_.size() == 1) {
+  if (task.kind_ != Task::Kind::parallel || pool_.size() == 1) {
     (task.*phase)(step - task.first_);
     return step + 1;
   }
-  const auto end = std::min<std::uint64_t>(due, step + steps_for_each_thread * crew_.size());
-  crew_.for_each(step - task.first_, end - task.first_, [&](auto one) { (task.*phase)(one); });
+  const auto end = std::min<std::uint64_t>(due, step + steps_for_each_thread * pool_.size());
+  pool_.for_each(step - task.first_, end - task.first_, [&](auto one) { (task.*phase)(one); });
   return end;
 }
 
 // This rank's own counter comes first, since that costs no cache miss.
 bool Pipeline::all_passed(Counter counter, std::uint64_t& least, std::uint64_t step) const {
   if (least > step) return true;
-  std::uint64_t slowest = (board(members_.rank).*counter).load(relaxed);
+  std::uint64_t slowest = (control(members_.rank).*counter).load(relaxed);
   for (int rank = 0; rank < members_.size() && slowest > step; ++rank) {
-    slowest = std::min(slowest, (board(rank).*counter).load());
+    slowest = std::min(slowest, (control(rank).*counter).load());
   }
   if (slowest > step) least = slowest;
   return slowest > step;
 }
 
 void Pipeline::move(Counter counter, std::uint64_t steps) {
-  (board(members_.rank).*counter).store(steps);
-  for (int rank = 0; rank < members_.size(); ++rank) board(rank).progress.ring();
+  (control(members_.rank).*counter).store(steps);
+  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
 }
 
 void Pipeline::end_front(const std::exception_ptr& error) {
@@ -257,8 +259,8 @@ void Pipeline::end_front(const std::exception_ptr& error) {
 // Only for a task that this rank has not begun to combine, so that no peer can have ended it.
 void Pipeline::check_headers_of(const Task& task) const {
   for (int rank = 0; rank < members_.size(); ++rank) {
-    if (least_published_ > task.first_ || board(rank).published.load() > task.first_) {
-      check_headers(members_, task.header_, rank, board(rank).header(task.header_.sequence));
+    if (least_published_ > task.first_ || control(rank).published.load() > task.first_) {
+      check_headers(members_, task.header_, rank, control(rank).header(task.header_.sequence));
     }
   }
 }
@@ -268,59 +270,60 @@ void Pipeline::check_peers() {
   const std::lock_guard lock(mutex_);
   if (tasks_.empty() || fault_.is_set()) return;
   const Task& task = *tasks_.front();
-  if (board(members_.rank).combined.load(relaxed) == task.first_) check_headers_of(task);
-  check_standing(task.header_, task.end());
+  if (control(members_.rank).combined.load(relaxed) == task.first_) check_headers_of(task);
+  check_alive(task.header_, task.end());
 }
 
-void Pipeline::check_standing(const Header& header) const { check_standing(header, UINT64_MAX); }
+void Pipeline::check_alive(const Header& header) const { check_alive(header, UINT64_MAX); }
 
 // A peer that has combined the steps before `end` is no longer needed.
-void Pipeline::check_standing(const Header& header, std::uint64_t end) const {
+void Pipeline::check_alive(const Header& header, std::uint64_t end) const {
   // A rank that vanished is the likely cause of the others' failures, so it is named first.
   int culprit = -1;
-  Standing worst = Standing::present;
+  PeerStatus worst = PeerStatus::present;
   for (int rank = 0; rank < members_.size(); ++rank) {
-    const Standing standing = board(rank).standing();
-    if (standing > worst && board(rank).combined.load() < end) {
-      worst = standing;
+    const PeerStatus status = control(rank).status();
+    if (status > worst && control(rank).combined.load() < end) {
+      worst = status;
       culprit = rank;
     }
   }
   if (culprit < 0) return;
-  if (worst == Standing::mismatched) throw MismatchError(board(culprit).reason());
-  const auto obituary = lane_.obituary(members_.global_ranks[culprit], worst == Standing::dead);
-  const auto fate = worst == Standing::dead   ? " has died or exited." + obituary
-                    : worst == Standing::left ? " has closed it." + obituary
-                                              : " gave up: " + board(culprit).reason();
+  if (worst == PeerStatus::mismatched) throw MismatchError(control(culprit).reason());
+  const auto exit_report =
+      op_log_.exit_report(members_.global_ranks[culprit], worst == PeerStatus::dead);
+  const auto fate = worst == PeerStatus::dead   ? " has died or exited." + exit_report
+                    : worst == PeerStatus::left ? " has closed it." + exit_report
+                                                : " gave up: " + control(culprit).reason();
   throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(header), " of group \"",
                       members_.name, "\", but ", members_.describe(culprit), fate));
 }
 
 // Names the ranks that hold up the earliest phase: the others may only be waiting for those.
-std::string Pipeline::lateness() {
+std::string Pipeline::timeout_message() {
   const std::lock_guard lock(mutex_);
-  const Board& mine = board(members_.rank);
+  const ControlBlock& mine = control(members_.rank);
   const auto behind = [&](Counter counter, std::uint64_t steps) {
     std::vector<int> ranks;
     for (int rank = 0; rank < members_.size(); ++rank) {
-      if ((board(rank).*counter).load() < steps) ranks.push_back(rank);
+      if ((control(rank).*counter).load() < steps) ranks.push_back(rank);
     }
     return ranks;
   };
   const auto step = mine.collected.load();
-  auto missing = behind(&Board::collected, step);
+  auto missing = behind(&ControlBlock::collected, step);
   if (mine.published.load() > step) {
-    missing = mine.combined.load() > step ? behind(&Board::combined, step + 1)
-                                          : behind(&Board::published, step + 1);
+    missing = mine.combined.load() > step ? behind(&ControlBlock::combined, step + 1)
+                                          : behind(&ControlBlock::published, step + 1);
   }
-  return describe_lateness(members_, tasks_.empty() ? Header{} : tasks_.front()->header_, missing);
+  return describe_timeout(members_, tasks_.empty() ? Header{} : tasks_.front()->header_, missing);
 }
 
-void Pipeline::wait_for(Task& task, const Patience& patience) {
+void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
   ++waiters_;
   try {
     Waiter waiter(*this, &task);
-    wait(waiter, patience, fault_);
+    wait(waiter, wait_policy, fault_);
   } catch (const std::exception&) {
     --waiters_;
     abort(std::current_exception());
@@ -328,7 +331,7 @@ void Pipeline::wait_for(Task& task, const Patience& patience) {
   }
   --waiters_;
   const std::lock_guard lock(mutex_);
-  if (!tasks_.empty()) board(members_.rank).call_helper();
+  if (!tasks_.empty()) control(members_.rank).call_helper();
 }
 
 // Whether the front task is the same as at the last call, with no thread waiting for it.
@@ -339,18 +342,18 @@ bool Pipeline::is_neglected(std::uint64_t& front) {
 }
 
 void Pipeline::help() {
-  Board& mine = board(members_.rank);
-  const Patience patience{members_.patience.timeout, nullptr, members_.patience.explain};
+  ControlBlock& mine = control(members_.rank);
+  const WaitPolicy wait_policy{members_.wait_policy.timeout, nullptr, members_.wait_policy.explain};
   std::uint64_t front = 0;
   while (!closing_.load()) {
     if (!mine.helper_wanted.exchange(false) && !is_neglected(front)) {
-      mine.helper.listen();
+      mine.helper.prepare();
       if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::milliseconds(500));
       continue;
     }
     try {
       Waiter waiter(*this, nullptr);
-      wait(waiter, patience, fault_);
+      wait(waiter, wait_policy, fault_);
     } catch (const std::exception&) {
       abort(std::current_exception());
     }

@@ -12,7 +12,7 @@
 // overwrite what it read. Nothing else orders the data, and no phase ever waits: one that is not
 // due is left for a later poll. So publishing runs ahead of a late peer, across tasks too.
 //
-// A rank about to sleep listens on its bell and then reads the counters again; a rank that has
+// A rank about to sleep listens on its futex and then reads the counters again; a rank that has
 // moved a counter then looks at the bells. All four accesses are sequentially consistent, so at
 // least one of the two sees the other.
 //
@@ -35,12 +35,12 @@
 #include "device/device.h"
 #include "trace/watch.h"
 #include "transport/header.h"
-#include "transport/shm/crew.h"
+#include "transport/shm/thread_pool.h"
 
 namespace brigade::shm {
 
 class Pipeline;
-struct Board;
+struct ControlBlock;
 
 class Task : public Event {
  public:
@@ -98,11 +98,11 @@ enum class Driver : std::uint8_t {
 class Pipeline {
  public:
   // How much zeroed shared memory each rank brings.
-  static std::size_t board_bytes(std::size_t stage_bytes);
+  static std::size_t control_bytes(std::size_t stage_bytes);
 
-  // `boards` holds that memory, for every rank. Up to `threads` work on a parallel task.
+  // `control blocks` holds that memory, for every rank. Up to `threads` work on a parallel task.
   Pipeline(Membership members, std::uint64_t channel,
-           std::vector<std::shared_ptr<std::byte>> boards, std::size_t stage_bytes,
+           std::vector<std::shared_ptr<std::byte>> controls, std::size_t stage_bytes,
            std::size_t threads = 1);
   // Pending tasks fail. No thread may be waiting for one.
   ~Pipeline();
@@ -115,7 +115,7 @@ class Pipeline {
 
   // For a rank that waits elsewhere, in an operation that its peers have yet to end with it. Throws
   // if one of them is gone.
-  void check_standing(const Header& header) const;
+  void check_alive(const Header& header) const;
 
   const Membership& members() const { return members_; }
   std::size_t stage_bytes() const { return stage_bytes_; }
@@ -123,9 +123,9 @@ class Pipeline {
  private:
   friend class Task;
   class Waiter;
-  using Counter = std::atomic<std::uint64_t> Board::*;
+  using Counter = std::atomic<std::uint64_t> ControlBlock::*;
 
-  Board& board(int rank) const;
+  ControlBlock& control(int rank) const;
   bool advance();
   bool publish_step();
   bool combine_step();
@@ -137,18 +137,18 @@ class Pipeline {
   void end_front(const std::exception_ptr& error);
   void check_headers_of(const Task& task) const;
   void check_peers();
-  void check_standing(const Header& header, std::uint64_t end) const;
-  std::string lateness();
-  void wait_for(Task& task, const Patience& patience);
+  void check_alive(const Header& header, std::uint64_t end) const;
+  std::string timeout_message();
+  void wait_for(Task& task, const WaitPolicy& wait_policy);
   bool is_neglected(std::uint64_t& front);
   void help();
 
   const Membership members_;
   const std::uint64_t channel_;
-  const std::vector<std::shared_ptr<std::byte>> boards_;
+  const std::vector<std::shared_ptr<std::byte>> controls_;
   const std::size_t stage_bytes_;
   Fault fault_;
-  trace::Lane lane_{members_, "shm"};
+  trace::OpLog op_log_{members_, "shm"};
 
   std::mutex mutex_;
   std::deque<std::shared_ptr<Task>> tasks_;  // the front one is the next to collect
@@ -160,7 +160,7 @@ class Pipeline {
   std::uint64_t least_published_ = 0;
   std::uint64_t least_combined_ = 0;
   std::uint64_t least_collected_ = 0;
-  Crew crew_;
+  ThreadPool pool_;
 
   std::atomic<int> waiters_{0};  // while there are any, the helper stands back
   std::atomic<bool> closing_{false};

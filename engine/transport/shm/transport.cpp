@@ -18,25 +18,25 @@ struct Segments {
 };
 
 // A bucket's pages: its elements, and then its partial statistics.
-struct Place {
+struct Extent {
   ByteRange pages;
   std::size_t partials = 0;  // the offset of those within the pages
 };
 
 class SharedBucket final : public BucketMemory {
  public:
-  SharedBucket(std::shared_ptr<const Segments> segments, Place place, int rank)
-      : segments_(std::move(segments)), place_(place), rank_(rank) {
+  SharedBucket(std::shared_ptr<const Segments> segments, Extent extent, int rank)
+      : segments_(std::move(segments)), extent_(extent), rank_(rank) {
     for (const auto& peer : segments_->peers) {
-      views_.push_back(peer ? view_at(peer.get() + place.pages.offset) : BucketView{});
+      views_.push_back(peer ? view_at(peer.get() + extent.pages.offset) : BucketView{});
     }
-    adopt(std::make_shared<UserView>(segments_->own, place_.pages));
+    adopt(std::make_shared<UserView>(segments_->own, extent_.pages));
   }
 
   const std::shared_ptr<std::byte>& block() const override { return block_; }
 
   void retire(std::span<const ByteRange> kept) override {
-    auto fresh = std::make_shared<UserView>(segments_->own, place_.pages);
+    auto fresh = std::make_shared<UserView>(segments_->own, extent_.pages);
     own_->detach(kept);
     adopt(fresh);
   }
@@ -45,7 +45,7 @@ class SharedBucket final : public BucketMemory {
 
  private:
   BucketView view_at(std::byte* pages) const {
-    return {pages, reinterpret_cast<Statistics*>(pages + place_.partials)};
+    return {pages, reinterpret_cast<Statistics*>(pages + extent_.partials)};
   }
 
   void adopt(const std::shared_ptr<UserView>& view) {
@@ -55,7 +55,7 @@ class SharedBucket final : public BucketMemory {
   }
 
   std::shared_ptr<const Segments> segments_;
-  Place place_;
+  Extent extent_;
   int rank_;
   std::vector<BucketView> views_;
   std::shared_ptr<std::byte> block_;
@@ -67,7 +67,7 @@ class ShmTransport final : public Transport {
   explicit ShmTransport(std::unique_ptr<Node> node)
       : node_(std::move(node)),
         pipeline_(*node_->pipeline),
-        device_(pipeline_.members().patience) {}
+        device_(pipeline_.members().wait_policy) {}
 
   std::string name() const override {
     if (node_->threads == 0) return "shm, reducing inline";
@@ -79,26 +79,26 @@ class ShmTransport final : public Transport {
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
-    std::vector<Place> places;
+    std::vector<Extent> extents;
     std::size_t bytes = 0;
     for (const BucketShape& shape : shapes) {
       const std::size_t partials = (shape.bytes() + 63) / 64 * 64;
       const std::size_t size = round_up_to_pages(partials + shape.slots * sizeof(Statistics));
-      places.push_back({{std::exchange(bytes, bytes + size), size}, partials});
+      extents.push_back({{std::exchange(bytes, bytes + size), size}, partials});
     }
 
     try {
       auto segments = std::make_shared<Segments>();
       segments->own = std::make_shared<Segment>(create_segment(bytes));
-      // The courier needs the ranks to meet between exchanges, and a dead or failed peer shows
+      // The FdExchange needs the ranks to meet between exchanges, and a dead or failed peer shows
       // here.
       run(barrier(), Driver::caller)->synchronize();
-      segments->peers = node_->courier->exchange(*segments->own, bytes);
+      segments->peers = node_->fd_exchange->exchange(*segments->own, bytes);
       std::vector<std::unique_ptr<BucketMemory>> buckets;
-      buckets.reserve(places.size());
-      for (const Place& place : places) {
+      buckets.reserve(extents.size());
+      for (const Extent& extent : extents) {
         buckets.push_back(
-            std::make_unique<SharedBucket>(segments, place, pipeline_.members().rank));
+            std::make_unique<SharedBucket>(segments, extent, pipeline_.members().rank));
       }
       return buckets;
     } catch (const std::exception&) {
@@ -125,8 +125,8 @@ class ShmTransport final : public Transport {
     return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);
   }
 
-  EventPtr agree(std::span<std::uint8_t> flags) override {
-    return run(agreement(pipeline_, flags), Driver::caller);
+  EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
+    return run(shm::allreduce_or(pipeline_, flags), Driver::caller);
   }
 
   void abort(std::exception_ptr error) override { pipeline_.abort(std::move(error)); }

@@ -19,19 +19,19 @@ class HostWire final : public Wire {
         device_(std::move(device)),
         network_(std::move(network)) {
     // Ctrl-C is for the thread that waits for the stream.
-    members_.patience.interrupt = [this] { lane_.check_neighbours(); };
+    members_.wait_policy.interrupt = [this] { op_log_.check_neighbours(); };
   }
 
   std::string name() const override { return network_->name(); }
 
   // The network itself keeps channels apart.
   void announce(Stream stream, const Header& header) override {
-    ticket_ = lane_.queue(call_of(header));
+    ticket_ = op_log_.queue(call_of(header));
     device_->enqueue(stream, [this, header, ticket = ticket_] {
-      lane_.start(ticket, Clock::now());
+      op_log_.start(ticket, Clock::now());
       header_ = header;
       header_.sequence = next_sequence_++;
-      const std::byte* all = gather(&header_, sizeof header_, Phase::arrival);
+      const std::byte* all = gather(&header_, sizeof header_, WaitKind::arrival);
       for (int rank = 0; rank < members_.size(); ++rank) {
         Header theirs;
         std::memcpy(&theirs, all + rank * sizeof theirs, sizeof theirs);
@@ -41,7 +41,7 @@ class HostWire final : public Wire {
   }
 
   EventPtr conclude(Stream stream) override {
-    device_->enqueue(stream, [this, ticket = ticket_] { lane_.complete(ticket); });
+    device_->enqueue(stream, [this, ticket = ticket_] { op_log_.complete(ticket); });
     return device_->record(stream);
   }
 
@@ -84,7 +84,7 @@ class HostWire final : public Wire {
 
   void abort(std::exception_ptr error) override {
     device_->halt(std::move(error));
-    lane_.fail(device_->fault().error());
+    op_log_.fail(device_->fault().error());
   }
 
   void close(std::exception_ptr error) override {
@@ -101,23 +101,23 @@ class HostWire final : public Wire {
     return stage_.get();
   }
 
-  const std::byte* gather(const void* mine, std::size_t bytes, Phase phase) {
+  const std::byte* gather(const void* mine, std::size_t bytes, WaitKind kind) {
     std::byte* all = stage(bytes * members_.size());
     if (bytes > 0) std::memcpy(all + bytes * members_.rank, mine, bytes);
-    finish(*network_->all_gather(all, bytes), phase);
+    finish(*network_->all_gather(all, bytes), kind);
     return all;
   }
 
-  void finish(Request& request, Phase phase = Phase::transfer) {
-    const auto lateness = [&](std::span<const int> missing) {
-      return describe_lateness(members_, header_, missing);
+  void finish(Request& request, WaitKind kind = WaitKind::transfer) {
+    const auto timeout_message = [&](std::span<const int> missing) {
+      return describe_timeout(members_, header_, missing);
     };
     try {
-      wait_for(request, phase, lateness, members_.patience, device_->fault());
+      wait_for(request, kind, timeout_message, members_.wait_policy, device_->fault());
     } catch (const std::exception&) {
       device_->keep_memory();
       // A wait that timed out or lost a peer must be told of, even if nobody asks for its result.
-      if (!closing_) lane_.fail(std::current_exception());
+      if (!closing_) op_log_.fail(std::current_exception());
       throw;
     }
   }
@@ -126,7 +126,7 @@ class HostWire final : public Wire {
   std::size_t most_gathered_;
   std::shared_ptr<HostDevice> device_;
   std::unique_ptr<Network> network_;
-  trace::Lane lane_{members_, network_->name()};
+  trace::OpLog op_log_{members_, network_->name()};
   trace::Ticket ticket_;  // the caller's latest
   std::atomic<bool> closing_{false};
   // The rest belongs to the stream's thread.
@@ -140,7 +140,7 @@ class HostWire final : public Wire {
 
 std::unique_ptr<Transport> make_network_transport(const Group& group,
                                                   std::unique_ptr<Network> network) {
-  auto device = std::make_shared<HostDevice>(group.members.patience);
+  auto device = std::make_shared<HostDevice>(group.members.wait_policy);
   auto wire = std::make_unique<HostWire>(group, device, std::move(network));
   return make_staged_transport(group, std::move(device), std::move(wire));
 }

@@ -93,14 +93,14 @@ class StagedTransport final : public Transport {
 
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->block(stream());
-    wire_->announce(stream(), {Operation::broadcast, bytes,
-                               cat("bytes from ", members_.global_ranks.at(root))});
+    wire_->announce(stream(),
+                    {OpKind::broadcast, bytes, cat("bytes from ", members_.global_ranks.at(root))});
     wire_->broadcast(stream(), data, bytes, root);
     return wire_->conclude(stream());
   }
 
-  EventPtr agree(std::span<std::uint8_t> flags) override {
-    wire_->announce(stream(), {Operation::agreement, flags.size()});
+  EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
+    wire_->announce(stream(), {OpKind::allreduce_or, flags.size()});
     wire_->bitwise_or(stream(), flags);
     return wire_->conclude(stream());
   }

@@ -14,9 +14,9 @@ from torch.utils import _pytree
 from brigade._monitor.meter import Meter
 from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.omissions import Omissions
+from brigade._monitor.parameter_table import ParameterTable, can_be_hooked
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import ACTIVATION_KINDS, Block
-from brigade._monitor.roster import Roster, can_be_hooked
 from brigade._monitor.tensors import is_readable
 
 _SCRIPTED = "TorchScript modules, such as %s, take no hooks, so they have no activations."
@@ -42,14 +42,14 @@ class Activations:
         self,
         kinds: Sequence[str],
         model: nn.Module,
-        roster: Roster,
+        parameters: ParameterTable,
         peers: Peers,
         omissions: Omissions,
         eps: float,
         wanted: Callable[[], bool],
         loss_scale: Callable[[], float],
     ) -> None:
-        self._roster = roster
+        self._parameters = parameters
         self._peers = peers
         self._omissions = omissions
         self._wanted = wanted
@@ -97,7 +97,7 @@ class Activations:
     def _look(self) -> None:
         """Hooks the modules that the model has now."""
         self._looked = True
-        modules = self._roster.modules()
+        modules = self._parameters.modules()
         for name in [name for name, layer in modules.items() if not can_be_hooked(layer)]:
             self._omissions.say(_SCRIPTED, name)
             del modules[name]

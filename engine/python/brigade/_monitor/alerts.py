@@ -6,14 +6,14 @@ import numpy as np
 
 from brigade import _C
 from brigade._monitor.gradients import Reading
+from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import INFS, NANS, SQUARES, WHOLE_MODEL, Alert
-from brigade._monitor.roster import Roster
 
 _MOST_NAMED = 16
 
 
-def nonfinite(step: int, reading: Reading, roster: Roster, peers: Peers) -> Alert:
+def nonfinite(step: int, reading: Reading, parameters: ParameterTable, peers: Peers) -> Alert:
     """Collective."""
     told = peers.gather((reading.produced, reading.seen))
     firsts = {rank: produced for rank, (produced, _) in told.items() if produced}
@@ -23,7 +23,7 @@ def nonfinite(step: int, reading: Reading, roster: Roster, peers: Peers) -> Aler
             firsts = {}
     seen_anywhere = (seen for _, seen in told.values() if seen)
     _, row = min(firsts.values() or seen_anywhere, default=(0, np.flatnonzero(reading.bad)[-1]))
-    name = roster.names[row]
+    name = parameters.names[row]
     what = _describe(*reading.table[row, [NANS, INFS]])
     if firsts:
         message = f"{_list(list(firsts))} produced {what}, first in the gradient of {name}."
@@ -40,24 +40,29 @@ def nonfinite(step: int, reading: Reading, roster: Roster, peers: Peers) -> Aler
 class Spikes:
     """Watches the gradient norms of the whole model and of each wanted parameter."""
 
-    def __init__(self, roster: Roster, factor: float) -> None:
-        self._roster = roster
-        self._followed: list[str] | None = None  # the roster's names, which are replaced whole
+    def __init__(self, parameters: ParameterTable, factor: float) -> None:
+        self._parameters = parameters
+        self._followed: list[str] | None = (
+            None  # the parameter table's names, which are replaced whole
+        )
         self._series: dict[tuple[str, tuple[int, ...]], int] = {}
         self._detector = _C.SpikeDetector(0, factor)
 
-    def _follow_roster(self) -> None:
+    def _follow_table(self) -> None:
         """A parameter keeps its running mean for as long as it keeps its name and shape."""
-        roster = self._roster
-        self._followed, self._rows = roster.names, np.flatnonzero(roster.wanted)
-        keys = [*((roster.names[row], roster.shapes[row]) for row in self._rows), (WHOLE_MODEL, ())]
+        parameters = self._parameters
+        self._followed, self._rows = parameters.names, np.flatnonzero(parameters.wanted)
+        keys = [
+            *((parameters.names[row], parameters.shapes[row]) for row in self._rows),
+            (WHOLE_MODEL, ()),
+        ]
         self._detector.renumber([self._series.get(key) for key in keys])
         self._series = {key: series for series, key in enumerate(keys)}
         self._names = [name for name, _ in keys]
 
     def check(self, step: int, reading: Reading) -> Alert | None:
-        if self._followed is not self._roster.names:
-            self._follow_roster()
+        if self._followed is not self._parameters.names:
+            self._follow_table()
         squares = reading.table[:, SQUARES]
         spikes = self._detector.observe(np.sqrt(np.append(squares[self._rows], squares.sum())))
         if not spikes:

@@ -12,13 +12,13 @@ from brigade._monitor import records
 from brigade._monitor.hooks import hook_parameter
 from brigade._monitor.meter import Meter
 from brigade._monitor.module_hooks import ModuleHook
+from brigade._monitor.parameter_table import Held
 from brigade._monitor.records import Array
-from brigade._monitor.roster import Held
 from brigade._monitor.tensors import is_readable
 
 
 class Arrivals:
-    """It knows a parameter by identity, so it can watch one that has no row in the roster yet."""
+    """It knows a parameter by identity, so it can watch one that has no row yet."""
 
     def __init__(
         self, measures: bool, follows_grad: bool, eps: float, on_arrival: Callable[..., None]
@@ -58,7 +58,7 @@ class Arrivals:
             self._handles.pop().remove()
 
     def take(self, parameters: Sequence[Held], rows: int) -> tuple[Array, list[int]]:
-        """A table of the roster's `rows`, and the rows in the order of arrival. Starts afresh."""
+        """A table of so many `rows`, and the rows in the order of arrival. Starts afresh."""
         row_of = {self._slots[id(held.parameter)][0]: held.row for held in parameters}
         table = records.empty_table(rows)
         table[np.fromiter(row_of.values(), int)] = self._meter.take()[0][np.fromiter(row_of, int)]

@@ -21,9 +21,9 @@ from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.hooks import EndOfBackward, Newcomers
 from brigade._monitor.meter import Meter
+from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
-from brigade._monitor.roster import Held, Roster
 from brigade._monitor.scaling import Scaling
 
 
@@ -47,7 +47,7 @@ class Gradients:
         self,
         module: nn.Module,
         wrapper: Any,
-        roster: Roster,
+        parameters: ParameterTable,
         adapter: Adapter,
         peers: Peers,
         scaling: Scaling,
@@ -56,7 +56,7 @@ class Gradients:
     ) -> None:
         """`wrapper` is brigade's, or None. `on_backward` is called as each backward ends."""
         self._module = module
-        self._roster = roster
+        self._parameters = parameters
         self._adapter = adapter
         self._peers = peers
         self._scaling = scaling
@@ -107,9 +107,9 @@ class Gradients:
         taken = self._log.take(self._scaling.of_backward()) if self._log is not None else None
         if taken is None:
             self._follow_wrapper()
-            if len(self._hooked) < len(self._roster.held):
+            if len(self._hooked) < len(self._parameters.held):
                 self._drop_early()
-            return self._measure(self._roster.held)
+            return self._measure(self._parameters.held)
 
         assert self._log is not None
         table, local, absent, late = taken
@@ -129,7 +129,7 @@ class Gradients:
             self._hook()
             self._name_rows()
             self._drop_early()
-        if self._hooked or len(self._roster.held) < len(table):  # or another rank has some
+        if self._hooked or len(self._parameters.held) < len(table):  # or another rank has some
             rest = self._measure(self._hooked)
             rows = rest.types != UNSEEN
             table[rows], types[rows] = rest.table[rows], rest.types[rows]
@@ -146,18 +146,18 @@ class Gradients:
             self._log.take(1)
 
     def _follow_model(self) -> list[Held]:
-        """Brings the roster up to date, and returns the parameters that are new in this step."""
+        """Updates the parameter table, and returns the parameters that are new in this step."""
         self._look()
-        outdated = np.array([self._roster.outdated])
+        outdated = np.array([self._parameters.outdated])
         # brigade's wrapper has compared the ranks' models, but for the parameters that it ignores.
         if self._wrapper is None or self._wrapper.parameters_to_ignore:
             self._peers.reduce([outdated], dist.ReduceOp.MAX)
         if outdated[0]:
-            self._roster.agree()
+            self._parameters.agree()
         if outdated[0] or self._rehooked:
             self._name_rows()
         new, self._new = self._new, set()
-        return [held for held in self._roster.held if held in new] if new else []
+        return [held for held in self._parameters.held if held in new] if new else []
 
     def _follow_wrapper(self) -> None:
         """The script may have wrapped the model again."""
@@ -170,9 +170,9 @@ class Gradients:
             self.expect_backward()
 
     def _look(self) -> None:
-        before = self._roster.held
-        if self._roster.look() or self._welcomed:
-            self._new |= set(self._roster.held).difference(before)
+        before = self._parameters.held
+        if self._parameters.look() or self._welcomed:
+            self._new |= set(self._parameters.held).difference(before)
             self._hook()
 
     def _welcome(self, parameter: Tensor) -> None:
@@ -180,7 +180,7 @@ class Gradients:
         self._arrivals.add(parameter)
 
     def _hook(self) -> None:
-        module, held = self._module, self._roster.held
+        module, held = self._module, self._parameters.held
         self._hooked = [each for each in held if self._bypasses_buckets(each)]
         self._arrivals.watch(module, [each.parameter for each in self._hooked])
         self._triggers.watch(module, [each.parameter for each in held if self._needs_trigger(each)])
@@ -198,16 +198,18 @@ class Gradients:
         return held.path in wrapper.parameters_to_ignore or getattr(owner, "sparse", None) is True
 
     def _name_rows(self) -> None:
-        """Tells the fused pass the roster's rows."""
+        """Tells the fused pass the parameter table's rows."""
         self._rehooked = False
         if self._log is None:
             return
-        paths = [f".{row}" for row in range(len(self._roster.names))]  # as no parameter is named
+        paths = [
+            f".{row}" for row in range(len(self._parameters.names))
+        ]  # as no parameter is named
         self._types = np.full(len(paths), UNSEEN)
-        for held in self._roster.held:
+        for held in self._parameters.held:
             paths[held.row], self._types[held.row] = held.path, TYPE_CODES[held.dtype]
         self._log.set_rows(paths)
-        self._unhooked = {held.row: held for held in set(self._roster.held) - set(self._hooked)}
+        self._unhooked = {held.row: held for held in set(self._parameters.held) - set(self._hooked)}
 
     def _after_backward(self) -> None:
         if self._reads_early and self._hooked:
@@ -224,18 +226,18 @@ class Gradients:
             self._early_meter.take()
 
     def _add(self, meter: Meter, parameters: list[Held], scale: float) -> None:
-        """They fill the meter's rows in order, since they may have no row in the roster yet."""
+        """They fill the meter's rows in order, since the parameter table may lack them."""
         meter.grow(len(parameters))
         # All ranks ask for all gradients, because an adapter may have to communicate for one.
         gradients = ((held, self._adapter.gradient(held.parameter)) for held in parameters)
         meter.add(((at, g) for at, (held, g) in enumerate(gradients) if held.has_shard), scale)
 
     def _take(self, meter: Meter, added: Iterable[Held]) -> tuple[Array, Array]:
-        """In the roster's rows, and without the parameters that have left it."""
-        current = set(self._roster.held)
+        """In the parameter table's rows, and without the parameters that have left it."""
+        current = set(self._parameters.held)
         places = np.array([(at, h.row) for at, h in enumerate(added) if h in current], int)
         at, rows = places.reshape(-1, 2).T
-        table = records.empty_table(len(self._roster.names))
+        table = records.empty_table(len(self._parameters.names))
         types = np.full(len(table), UNSEEN)
         table[rows], types[rows] = (taken[at] for taken in meter.take())
         return table, types

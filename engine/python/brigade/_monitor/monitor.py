@@ -21,6 +21,7 @@ from brigade._monitor.gradients import Gradients, Reading
 from brigade._monitor.omissions import Omissions
 from brigade._monitor.options import Options, check_others
 from brigade._monitor.output import Output
+from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import (
     ACTIVATION_KINDS,
@@ -29,7 +30,6 @@ from brigade._monitor.records import (
     NonFiniteError,
     Record,
 )
-from brigade._monitor.roster import Roster
 from brigade._monitor.scaling import Scaling
 from brigade._monitor.state import State
 from brigade._monitor.wrappers import find_wrappers
@@ -94,10 +94,10 @@ class Monitor:
             process_group or getattr(wrapper, "process_group", None), wrapper
         )
         _require_equal(peers, options)
-        self._roster = roster = Roster(
+        self._parameters = parameters = ParameterTable(
             module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
-        _require_tensors(roster, options)
+        _require_tensors(parameters, options)
         self._output, self._last_run = self._open(out, tensorboard)
         if peers.leads and optimizer is not None:
             log.info("%s is read by %s", type(optimizer).__name__, type(adapter).__name__)
@@ -106,21 +106,21 @@ class Monitor:
         self._first = 1  # of this run's steps
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._latest: list[Block] = []
-        self._omissions = Omissions(roster, peers.leads)
+        self._omissions = Omissions(parameters, peers.leads)
         self._repeats = alerts.Repeats()
-        self._spikes = alerts.Spikes(roster, spike) if spike is not None else None
+        self._spikes = alerts.Spikes(parameters, spike) if spike is not None else None
         self._scaling = scaling = Scaling(
             adapter, unwrapped(optimizer), lambda: self._gradients.expect_backward(), self._skipped
         )
         on_backward = self._step_without_optimizer if optimizer is None else None
         self._gradients = Gradients(
-            module, fused, roster, adapter, peers, scaling, eps, on_backward
+            module, fused, parameters, adapter, peers, scaling, eps, on_backward
         )
-        self._state = State(options.watch, roster, adapter, peers, eps)
+        self._state = State(options.watch, parameters, adapter, peers, eps)
         self._activations = Activations(
             options.watch,
             module,
-            roster,
+            parameters,
             peers,
             self._omissions,
             eps,
@@ -231,9 +231,19 @@ class Monitor:
         if "local_grad" in self._options.watch:
             everyone = self._peers.gather((reading.local, reading.local_types))
             tables += [("local_grad", rank, theirs) for rank, theirs in everyone.items()]
-        roster = self._roster
+        parameters = self._parameters
         return [
-            Block(step, kind, rank, roster.names, roster.shapes, table, types, roster.wanted, True)
+            Block(
+                step,
+                kind,
+                rank,
+                parameters.names,
+                parameters.shapes,
+                table,
+                types,
+                parameters.wanted,
+                True,
+            )
             for kind, rank, (table, types) in tables
         ]
 
@@ -241,7 +251,7 @@ class Monitor:
         if not reading.bad.any():
             self._alert(self._spikes.check(step, reading) if self._spikes else None)
         elif not self._scaling.handles_overflow():
-            alert = alerts.nonfinite(step, reading, self._roster, self._peers)
+            alert = alerts.nonfinite(step, reading, self._parameters, self._peers)
             self._publish(self._due or [])  # there may be no update
             self._due = []
             self._alert(alert)
@@ -287,10 +297,10 @@ def _require_equal(peers: Peers, options: Options) -> None:
             )
 
 
-def _require_tensors(roster: Roster, options: Options) -> None:
-    if not roster.names:
+def _require_tensors(parameters: ParameterTable, options: Options) -> None:
+    if not parameters.names:
         raise UsageError("the model has no parameters, so there is nothing to monitor.")
     for kind in options.watch:
-        if not (roster.any_modules if kind in ACTIVATION_KINDS else roster.wanted.any()):
+        if not (parameters.any_modules if kind in ACTIVATION_KINDS else parameters.wanted.any()):
             what = "module outside TorchScript" if kind in ACTIVATION_KINDS else "parameter"
             raise UsageError(f"{kind} is watched, but the targets match no {what}.")

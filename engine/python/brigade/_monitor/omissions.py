@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from brigade._monitor.options import Options
+from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.records import ACTIVATION_KINDS, MISSING, UNREADABLE, Block
-from brigade._monitor.roster import Roster
 
 log = logging.getLogger("brigade.monitor")
 
@@ -18,8 +18,8 @@ _PROBLEMS = {
 
 
 class Omissions:
-    def __init__(self, roster: Roster, speaks: bool) -> None:
-        self._roster = roster
+    def __init__(self, parameters: ParameterTable, speaks: bool) -> None:
+        self._parameters = parameters
         self._speaks = speaks
         self._said: set[object] = set()
 
@@ -30,10 +30,10 @@ class Omissions:
             log.warning(f"{message} This is said once.", *values)
 
     def check(self, blocks: list[Block]) -> None:
-        """They are of one step, and have the roster's rows."""
+        """They are of one step, and have the parameter table's rows."""
         if not self._speaks:
             return
-        for target in self._roster.unmatched:
+        for target in self._parameters.unmatched:
             self.say('the target "%s" no longer matches anything.', target, cause=target)
         lacking: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(dict)
         for block in (block for block in blocks if block.kind not in ACTIVATION_KINDS):
@@ -42,7 +42,7 @@ class Omissions:
                 if cause in self._said or not (rows := (block.types == code) & block.wanted).any():
                     continue
                 if code == MISSING:
-                    rows &= self._roster.trainable()
+                    rows &= self._parameters.trainable()
                 if rows.any():
                     lacking[cause][block.kind] = np.flatnonzero(rows).tolist()
         for (source, code), kinds in lacking.items():
@@ -50,7 +50,7 @@ class Omissions:
             if list(kinds) == ["direction"] and (Options.source_of("grad"), code) in self._said:
                 continue
             first, *others = sorted(set().union(*kinds.values()))
-            names = self._roster.names[first] + f" and {len(others)} more" * bool(others)
+            names = self._parameters.names[first] + f" and {len(others)} more" * bool(others)
             *most, last = kinds
             self.say(
                 "step %d: %s %s for %s, so there is no record of %s.",

@@ -25,7 +25,7 @@ _PATIENCE = 120
 class Output:
     def __init__(self, folder: Any, tensorboard: bool) -> None:
         self._folder = Path(os.path.expanduser(path_of("out", folder, "a folder"))).absolute()
-        self._board = _board() if tensorboard else None
+        self._tensorboard = _tensorboard() if tensorboard else None
         self._lock = threading.Lock()
         self._waiting: list[Block | Alert] = []
         self._rows = 0
@@ -108,7 +108,9 @@ class Output:
             lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
             lambda: self._add(files.STATS, "".join(map(self._stats_lines, blocks))),
             lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
-            lambda: self._board.write(self._folder, blocks, alerts) if self._board else None,
+            lambda: (
+                self._tensorboard.write(self._folder, blocks, alerts) if self._tensorboard else None
+            ),
             lambda: files.write_run(self._folder, self._written_step),
         ]
         for job in jobs:
@@ -154,9 +156,9 @@ def _alert_line(alert: Alert) -> str:
     return f"{alert.step},{','.join(map(files.cell, texts))}\n"
 
 
-def _board() -> Any:
+def _tensorboard() -> Any:
     try:
-        from brigade._monitor.board import Board
+        from brigade._monitor.tensorboard_writer import TensorBoardWriter
     except ImportError as error:
         raise UsageError(f"tensorboard=True needs `pip install tensorboard`: {error}.") from None
-    return Board()
+    return TensorBoardWriter()

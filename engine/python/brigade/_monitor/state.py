@@ -13,6 +13,7 @@ from brigade._C import UsageError
 from brigade._monitor import records
 from brigade._monitor.adapters.base import Adapter, Moments, local
 from brigade._monitor.meter import Meter
+from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import (
     HISTOGRAM_KINDS,
@@ -22,7 +23,6 @@ from brigade._monitor.records import (
     Array,
     Block,
 )
-from brigade._monitor.roster import Held, Roster
 from brigade._monitor.tensors import is_readable, moment_of, values_of
 
 _SOURCES = ("grad", "param", "exp_avg", "exp_avg_sq")
@@ -59,9 +59,14 @@ def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "gra
 
 class State:
     def __init__(
-        self, kinds: Sequence[str], roster: Roster, adapter: Adapter, peers: Peers, eps: float
+        self,
+        kinds: Sequence[str],
+        parameters: ParameterTable,
+        adapter: Adapter,
+        peers: Peers,
+        eps: float,
     ) -> None:
-        self._roster = roster
+        self._parameters = parameters
         self._adapter = adapter
         self._peers = peers
         self._fused = [kind for kind in kinds if kind in MOMENT_KINDS]
@@ -81,17 +86,17 @@ class State:
         """The gradients are `scale` times too large."""
         if not self._fused and not self._plain:
             return
-        if self._rows != (rows := len(self._roster.names)):
+        if self._rows != (rows := len(self._parameters.names)):
             self._meter, self._rows = Meter(rows, self._eps), rows
         if self._groups != (groups := self._count_groups()) and not self._peers.apart:
             self._groups = groups
-            self._roster.assign()
+            self._parameters.assign()
         of_gradients = {kind: m for kind, m in self._plain.items() if m.of == "grad"}
         if not of_gradients and "direction" not in self._fused:
             return
-        wanted = (held for held in self._roster.held if self._roster.wanted[held.row])
+        wanted = (held for held in self._parameters.held if self._parameters.wanted[held.row])
         every = [(held, self._adapter.gradient(held.parameter)) for held in wanted]
-        mine = [(held, gradient) for held, gradient in every if self._roster.counted(held)]
+        mine = [(held, gradient) for held, gradient in every if self._parameters.counted(held)]
         for kind, metric in of_gradients.items():
             self._measure(kind, metric, iter(mine), scale)
         if "direction" in self._fused:
@@ -108,8 +113,12 @@ class State:
         """Collective."""
         if not self._fused and not self._plain:
             return []
-        roster = self._roster
-        mine = [held for held in roster.held if roster.wanted[held.row] and roster.counted(held)]
+        parameters = self._parameters
+        mine = [
+            held
+            for held in parameters.held
+            if parameters.wanted[held.row] and parameters.counted(held)
+        ]
         for kind, metric in self._plain.items():
             if metric.of != "grad":
                 self._measure(kind, metric, ((h, self._source(h, metric.of)) for h in mine))
@@ -119,8 +128,8 @@ class State:
         tables, types = (np.stack(arrays) for arrays in zip(*self._tables.values(), strict=True))
         self.forget()
         self._peers.merge(tables, largest=(types,), sums=tuple(histograms.values()))
-        labels = (roster.names, roster.shapes)
-        chosen = (roster.wanted, bool(roster.wanted.all()))
+        labels = (parameters.names, parameters.shapes)
+        chosen = (parameters.wanted, bool(parameters.wanted.all()))
         return [
             Block(step, kind, None, *labels, table, codes, *chosen, histograms.get(kind))
             for kind, table, codes in zip(kinds, tables, types, strict=True)
@@ -160,7 +169,7 @@ class State:
             if held.split and result.numel() != copy.numel():
                 raise UsageError(
                     f'the metric "{kind}" must give a value for each element, because '
-                    f"{self._roster.names[held.row]} is sharded and no rank has all of it."
+                    f"{self._parameters.names[held.row]} is sharded and no rank has all of it."
                 )
             return result
 

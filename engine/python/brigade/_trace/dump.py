@@ -25,7 +25,7 @@ _MOST_NAMED = 200  # characters
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Task:
+class OpRecord:
     """Times are nanoseconds by the rank's own clock, and zero means never."""
 
     lane: int
@@ -53,7 +53,7 @@ class Dump:
     path: Path
     state: dict[str, Any]  # as engine/trace/state.h has it
     stacks: list[Stacks] = dataclasses.field(default_factory=list)
-    tasks: list[Task] = dataclasses.field(default_factory=list)
+    tasks: list[OpRecord] = dataclasses.field(default_factory=list)
     whole: bool = False
     damage: str = ""  # of the first entry that could not be used
 
@@ -185,7 +185,7 @@ def _read(path: Path) -> Dump:
             if "stacks" in entry:
                 dump.stacks.append(Stacks(**schema.checked(entry, schema.STACKS, "stacks")))
             elif "state" not in entry and "end" not in entry:
-                task = Task(**schema.checked(entry, schema.TASK, "task"))
+                task = OpRecord(**schema.checked(entry, schema.TASK, "task"))
                 if task.lane in lanes:  # a rank remembers only its last few closed lanes
                     dump.tasks.append(task)
         except schema.Damaged as error:

@@ -9,7 +9,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
-from brigade._trace.dump import Dump, Task
+from brigade._trace.dump import Dump, OpRecord
 
 
 @dataclasses.dataclass(slots=True)
@@ -17,7 +17,7 @@ class Stay:
     """One rank's time in one task, from when its lane was free for it. In nanoseconds."""
 
     rank: int
-    task: Task
+    task: OpRecord
     begin: int
     end: int
     moving: int = 0  # the last part of that

@@ -1,4 +1,4 @@
-#include "bucket/roster.h"
+#include "bucket/tensor_index.h"
 
 #include <brigade/error.h>
 
@@ -71,14 +71,15 @@ void throw_first_difference(Channel& channel, const std::string& mine) {
   const Membership& members = channel.members();
   std::vector<std::uint8_t> differs(members.size());
   differs[members.rank] = mine.empty() ? 0 : 1;
-  channel.agree<std::uint8_t>(differs);
+  channel.allreduce_or<std::uint8_t>(differs);
   const auto odd = static_cast<int>(std::find(differs.begin(), differs.end(), 1) - differs.begin());
   throw MismatchError(cat("the ranks of group \"", members.name,
                           "\" do not agree: ", channel.broadcast(mine, odd),
                           ". Give every rank the same model and options."));
 }
 
-Roster::Roster(Channel& channel, std::span<const TensorEntry> tensors, const Options& options)
+TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
+                         const Options& options)
     : sorted_(tensors.size()), shared_index_(tensors.size()) {
   std::iota(sorted_.begin(), sorted_.end(), 0);
   std::sort(sorted_.begin(), sorted_.end(),
@@ -109,10 +110,10 @@ Roster::Roster(Channel& channel, std::span<const TensorEntry> tensors, const Opt
   verify_facts(channel, facts);
 }
 
-std::vector<std::size_t> Roster::adopt_order(Channel& channel,
-                                             std::vector<std::size_t> order) const {
+std::vector<std::size_t> TensorIndex::adopt_order(Channel& channel,
+                                                  std::vector<std::size_t> order) const {
   for (std::size_t& index : order) index = channel.members().rank == 0 ? shared_index_[index] : 0;
-  channel.agree<std::size_t>(order);
+  channel.allreduce_or<std::size_t>(order);
   for (std::size_t& index : order) index = sorted_.at(index);
   return order;
 }

@@ -1,4 +1,4 @@
-#include "transport/hierarchical/lane.h"
+#include "transport/hierarchical/rail.h"
 
 #include <brigade/error.h>
 
@@ -26,7 +26,7 @@ bool is_mismatch(const std::exception_ptr& error) {
 
 }  // namespace
 
-struct Lane::Notice {
+struct Rail::Notice {
   enum class State : std::uint8_t { ready, ready_with_root, mismatched, failed };
 
   Header header{};
@@ -35,7 +35,7 @@ struct Lane::Notice {
   std::array<char, 443> reason{};
 };
 
-Lane::Lane(Membership members, shm::Pipeline& neighbours, std::size_t most_gathered,
+Rail::Rail(Membership members, shm::Pipeline& neighbours, std::size_t most_gathered,
            HostDevice& device, std::unique_ptr<Network> network)
     : members_(std::move(members)),
       neighbours_(neighbours),
@@ -45,18 +45,18 @@ Lane::Lane(Membership members, shm::Pipeline& neighbours, std::size_t most_gathe
       sizes_(members_.size(), neighbours.members().size()) {}
 
 // A long wait on the network also ends if this rank is aborted, or one of its host's fails.
-Patience Lane::watchful() {
-  return {.timeout = members_.patience.timeout + grace,
+WaitPolicy Rail::watchful() {
+  return {.timeout = members_.wait_policy.timeout + grace,
           .interrupt =
               [this] {
                 device_.fault().check();
-                neighbours_.check_standing(header_);
+                neighbours_.check_alive(header_);
               },
-          .explain = members_.patience.explain,
+          .explain = members_.wait_policy.explain,
           .beside_compute = true};
 }
 
-int Lane::announce(const Header& header, bool has_root) {
+int Rail::announce(const Header& header, bool has_root) {
   using enum Notice::State;
   header_ = header;
   header_.sequence = next_sequence_++;
@@ -79,7 +79,7 @@ int Lane::announce(const Header& header, bool has_root) {
   return root;
 }
 
-void Lane::withdraw(const std::exception_ptr& error) {
+void Rail::withdraw(const std::exception_ptr& error) {
   Notice notice{.state = is_mismatch(error) ? Notice::State::mismatched : Notice::State::failed};
   message_of(error).copy(notice.reason.data(), notice.reason.size() - 1);
   try {
@@ -89,14 +89,14 @@ void Lane::withdraw(const std::exception_ptr& error) {
   }
 }
 
-std::span<const Lane::Notice> Lane::exchange(Notice mine, const Patience& patience) {
+std::span<const Rail::Notice> Rail::exchange(Notice mine, const WaitPolicy& wait_policy) {
   auto* notices = reinterpret_cast<Notice*>(stage(hosts() * sizeof mine));
   notices[host()] = mine;
-  finish(*network_->all_gather(notices, sizeof mine), Phase::arrival, patience);
+  finish(*network_->all_gather(notices, sizeof mine), WaitKind::arrival, wait_policy);
   return {notices, sizes_.size()};
 }
 
-void Lane::broadcast(void* data, std::size_t bytes, int root) {
+void Rail::broadcast(void* data, std::size_t bytes, int root) {
   constexpr std::size_t most = 4 << 20;
   for (std::size_t done = 0; done < bytes; done += most) {
     const std::size_t size = std::min(most, bytes - done);
@@ -108,13 +108,13 @@ void Lane::broadcast(void* data, std::size_t bytes, int root) {
   }
 }
 
-void Lane::agree(std::span<std::uint8_t> flags) {
+void Rail::allreduce_or(std::span<std::uint8_t> flags) {
   bitwise_or(
       *network_, members_, flags, most_gathered_, [this](std::size_t n) { return stage(n); },
       [this](Request& request) { finish(request); });
 }
 
-std::byte* Lane::stage(std::size_t bytes) {
+std::byte* Rail::stage(std::size_t bytes) {
   if (!stage_ || bytes > stage_bytes_) {
     stage_ = device_.allocate(bytes);
     stage_bytes_ = bytes;
@@ -122,15 +122,15 @@ std::byte* Lane::stage(std::size_t bytes) {
   return stage_.get();
 }
 
-void Lane::finish(Request& request) { finish(request, Phase::transfer, watchful()); }
+void Rail::finish(Request& request) { finish(request, WaitKind::transfer, watchful()); }
 
 // The transport chooses the error that becomes the device's fault, so a failure here must not.
-void Lane::finish(Request& request, Phase phase, const Patience& patience) {
-  const auto lateness = [&](std::span<const int> missing) {
-    return describe_lateness(members_, header_, missing);
+void Rail::finish(Request& request, WaitKind kind, const WaitPolicy& wait_policy) {
+  const auto timeout_message = [&](std::span<const int> missing) {
+    return describe_timeout(members_, header_, missing);
   };
   Fault own;
-  wait_for(request, phase, lateness, patience, own);
+  wait_for(request, kind, timeout_message, wait_policy, own);
 }
 
 }  // namespace brigade::hierarchical

@@ -1,10 +1,10 @@
 // Ranks that can ask after each other when their transport is stuck.
 //
-// One that wants a diagnosis posts an inquiry, unless one is open already. Every rank's watchdog
-// looks for inquiries, and answers by posting its state. If several ranks ask at once the last to
-// post leads: it alone reads all the states, and posts the verdict, which is all that the others
-// read. So an inquiry costs the leader and the store a number of requests that is linear in the
-// ranks, and every other rank a constant number.
+// One that wants a diagnosis posts a status request, unless one is open already. Every rank's
+// watchdog looks for status requests, and answers by posting its state. If several ranks ask at
+// once the last to post leads: it alone reads all the states, and posts the verdict, which is all
+// that the others read. So a status request costs the leader and the store a number of requests
+// that is linear in the ranks, and every other rank a constant number.
 #pragma once
 
 #include <functional>
@@ -16,36 +16,36 @@
 
 #include "core/process.h"
 #include "core/rendezvous.h"
-#include "trace/noticeboard.h"
 #include "trace/state.h"
+#include "trace/status_store.h"
 
 namespace brigade::trace {
 
 // Opens a connection to the job's store that nothing else uses.
 using StoreOpener = std::function<std::shared_ptr<Store>()>;
 
-class Circle {
+class DiagnosisGroup {
  public:
   struct Finding {
     std::string text;
     bool led = false;  // by this rank
   };
-  // Answers any open inquiry and sleeps for that long. False ends the inquiry.
+  // Answers any open status request and sleeps for that long. False ends the status request.
   using Pause = std::function<bool(Clock::duration)>;
 
   // Collective. All pass the same `token`. The store is opened only if the ranks do not all share
-  // a host's board.
-  Circle(const Membership& members, Rendezvous& rendezvous, std::string token,
-         const StoreOpener& open_store);
+  // a host's status store.
+  DiagnosisGroup(const Membership& members, Rendezvous& rendezvous, std::string token,
+                 const StoreOpener& open_store);
 
   const std::string& token() const { return token_; }
   const std::vector<int>& ranks() const { return ranks_; }  // global, in ascending order
   std::size_t neighbour_count() const { return host_.members.size(); }
 
-  // An inquiry that has not been returned before. The store is asked only now and then.
-  std::optional<std::string> new_inquiry();
+  // A status request that has not been returned before. The store is asked only now and then.
+  std::optional<std::string> new_request();
   void post(const RankState& state);
-  Finding inquire(const std::function<RankState()>& own_state, const Pause& pause);
+  Finding ask_why(const std::function<RankState()>& own_state, const Pause& pause);
 
   // The processes on this host that are dead or frozen.
   std::vector<Sighting> sightings() const;
@@ -57,15 +57,15 @@ class Circle {
     int rank = 0;
     Process process;
   };
-  // A board, and the members that use it.
-  struct Forum {
-    std::unique_ptr<Noticeboard> board;
+  // A status store, and the members that use it.
+  struct Scope {
+    std::unique_ptr<StatusStore> statuses;
     std::vector<int> members;
     Clock::duration period{};  // between two looks
     Clock::time_point looked{};
-    std::string seen{};  // the latest inquiry
+    std::string seen{};  // the latest status request
   };
-  class Inquiry;
+  class StatusRequest;
 
   RankState blank(int member, Fate fate) const;
   Fate look_at(int member) const;
@@ -74,9 +74,9 @@ class Circle {
   std::vector<Member> members_;  // those of other hosts are known by their rank alone
   std::vector<int> ranks_;
   int self_;
-  std::mutex mutex_;  // for what the forums have seen
-  Forum host_;
-  Forum job_;
+  std::mutex mutex_;  // for what the scopes have seen
+  Scope host_;
+  Scope job_;
 };
 
 }  // namespace brigade::trace

@@ -16,10 +16,10 @@ std::string name_of(c10::ScalarType type);
 
 // Values are combined in rank order. Floats narrower than fp32 are combined in fp32 and rounded
 // once, NaN wins a min or a max, integers wrap, and an integer mean is rounded towards zero.
-class Reduction {
+class ReduceKernel {
  public:
   // A UsageError if the operator means nothing for the type.
-  Reduction(c10::ScalarType type, Operator op);
+  ReduceKernel(c10::ScalarType type, Operator op);
 
   Operator op() const { return op_; }
   // "float32, sum".

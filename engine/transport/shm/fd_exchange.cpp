@@ -1,4 +1,4 @@
-#include "transport/shm/courier.h"
+#include "transport/shm/fd_exchange.h"
 
 #include <brigade/error.h>
 #include <sys/socket.h>
@@ -58,7 +58,7 @@ Descriptor open_socket() {
 
 }  // namespace
 
-Courier::Courier() : socket_(open_socket()) {
+FdExchange::FdExchange() : socket_(open_socket()) {
   address_ = cat("brigade-", random_token(), random_token());
   SocketAddress own(address_);
   const int on = 1;
@@ -68,7 +68,7 @@ Courier::Courier() : socket_(open_socket()) {
   }
 }
 
-void Courier::meet(Membership members, std::vector<std::string> addresses) {
+void FdExchange::meet(Membership members, std::vector<std::string> addresses) {
   members_ = std::move(members);
   addresses_ = std::move(addresses);
   const Descriptor probe = open_socket();
@@ -81,7 +81,8 @@ void Courier::meet(Membership members, std::vector<std::string> addresses) {
   }
 }
 
-std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Segment& mine, std::size_t bytes) {
+std::vector<std::shared_ptr<std::byte>> FdExchange::exchange(const Segment& mine,
+                                                             std::size_t bytes) {
   std::vector<std::shared_ptr<std::byte>> views(members_.size());
   const auto missing = [&] {
     std::vector<int> ranks;
@@ -98,18 +99,18 @@ std::vector<std::shared_ptr<std::byte>> Courier::exchange(const Segment& mine, s
     }
     return next == members_.size() && missing().empty();
   };
-  const auto lateness = [&] {
+  const auto timeout_message = [&] {
     const auto late =
         missing().empty() ? std::vector{(members_.rank + next) % members_.size()} : missing();
     return cat(members_.describe(members_.rank), " is sharing memory with group \"", members_.name,
                "\", but ", members_.describe(late), " did not answer");
   };
   Fault fault;
-  wait_until(finished, lateness, members_.meeting_patience(), fault);
+  wait_until(finished, timeout_message, members_.meeting_policy(), fault);
   return views;
 }
 
-bool Courier::send(int rank, const Segment& segment) {
+bool FdExchange::send(int rank, const Segment& segment) {
   SocketAddress peer(addresses_[rank]);
   Message message(peer);
   std::vector<int> numbers;
@@ -128,7 +129,7 @@ bool Courier::send(int rank, const Segment& segment) {
                       members_.describe(rank), ", which may have died: ", describe_errno(errno)));
 }
 
-bool Courier::receive(std::span<std::shared_ptr<std::byte>> views, std::size_t bytes) {
+bool FdExchange::receive(std::span<std::shared_ptr<std::byte>> views, std::size_t bytes) {
   SocketAddress sender;
   Message message(sender);
   if (recvmsg(socket_.get(), &message.header, MSG_CMSG_CLOEXEC) < 0) return false;

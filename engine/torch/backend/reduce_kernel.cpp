@@ -1,4 +1,4 @@
-#include "torch/backend/reduction.h"
+#include "torch/backend/reduce_kernel.h"
 
 #include <brigade/error.h>
 
@@ -17,7 +17,7 @@ namespace {
 
 using Inputs = std::span<const void* const>;
 using Outputs = std::span<void* const>;
-using Kernel = Reduction::Kernel;
+using Kernel = ReduceKernel::Kernel;
 
 const char* name_of(Operator op) {
   constexpr std::array names{"sum", "avg", "product", "min", "max", "band", "bor", "bxor"};
@@ -171,7 +171,7 @@ Kernel kernel_for(c10::ScalarType type, Operator op) {
 
 std::string name_of(c10::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
-Reduction::Reduction(c10::ScalarType type, Operator op)
+ReduceKernel::ReduceKernel(c10::ScalarType type, Operator op)
     : type_(type), op_(op), kernel_(kernel_for(type, op)) {
   if (kernel_ == nullptr) {
     throw UsageError(cat("the operator ", name_of(op), " is not defined for ", name_of(type),
@@ -179,9 +179,9 @@ Reduction::Reduction(c10::ScalarType type, Operator op)
   }
 }
 
-std::string Reduction::name() const { return name_of(type_) + ", " + name_of(op_); }
+std::string ReduceKernel::name() const { return name_of(type_) + ", " + name_of(op_); }
 
-void Reduction::operator()(Inputs inputs, Outputs outputs, std::size_t count) const {
+void ReduceKernel::operator()(Inputs inputs, Outputs outputs, std::size_t count) const {
   kernel_(inputs, outputs, c10::isComplexType(type_) ? 2 * count : count);
 }
 

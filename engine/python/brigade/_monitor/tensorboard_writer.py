@@ -17,7 +17,7 @@ _FIGURES = ("norm", "mean", "min", "max", "zero_fraction")
 _EDGES = [centre + 0.05 for centre in files.BIN_CENTRES]
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self) -> None:
         self._name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.brigade.{os.getpid()}"
 

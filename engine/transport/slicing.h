@@ -5,7 +5,7 @@
 
 #include "transport/transport.h"
 
-namespace brigade::shm {
+namespace brigade {
 
 struct Slice {
   std::size_t begin = 0;
@@ -59,4 +59,4 @@ class Slicing {
   std::size_t slice_;
 };
 
-}  // namespace brigade::shm
+}  // namespace brigade

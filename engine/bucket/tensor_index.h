@@ -25,10 +25,10 @@ std::string difference(const Membership& members, int source, const Facts& first
 
 // Ranks may list their tensors in any order, so between ranks a tensor is known by its place among
 // the sorted names.
-class Roster {
+class TensorIndex {
  public:
   // Collective: verifies that the ranks have the same tensors and options.
-  Roster(Channel& channel, std::span<const TensorEntry> tensors, const Options& options);
+  TensorIndex(Channel& channel, std::span<const TensorEntry> tensors, const Options& options);
 
   std::size_t shared_index(std::size_t tensor) const { return shared_index_[tensor]; }
   // Rank 0's order, in this rank's indices. Collective.

@@ -1,4 +1,4 @@
-#include "transport/shm/crew.h"
+#include "transport/shm/thread_pool.h"
 
 #include <pthread.h>
 
@@ -6,7 +6,7 @@
 
 namespace brigade::shm {
 
-Crew::~Crew() {
+ThreadPool::~ThreadPool() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
@@ -16,11 +16,11 @@ Crew::~Crew() {
 }
 
 // Indices are claimed one by one, so a thread that wakes late holds up nobody.
-void Crew::for_each(std::size_t first, std::size_t end,
-                    const std::function<void(std::size_t)>& work) {
+void ThreadPool::for_each(std::size_t first, std::size_t end,
+                          const std::function<void(std::size_t)>& work) {
   if (end - first == 1) return work(first);
   while (threads_.size() + 1 < size_) {
-    threads_.push_back(start_thread("reducing (BRIGADE_THREADS)", [this] { serve(); }));
+    threads_.push_back(start_thread("reducing (BRIGADE_THREADS)", [this] { run_loop(); }));
   }
   std::unique_lock lock(mutex_);
   work_ = &work;
@@ -32,8 +32,8 @@ void Crew::for_each(std::size_t first, std::size_t end,
   finished_.wait(lock, [&] { return unfinished_ == 0; });
 }
 
-void Crew::serve() {
-  pthread_setname_np(pthread_self(), "brigade-crew");
+void ThreadPool::run_loop() {
+  pthread_setname_np(pthread_self(), "brigade-pool");
   std::unique_lock lock(mutex_);
   while (!closing_) {
     take_part(lock);
@@ -41,7 +41,7 @@ void Crew::serve() {
   }
 }
 
-void Crew::take_part(std::unique_lock<std::mutex>& lock) {
+void ThreadPool::take_part(std::unique_lock<std::mutex>& lock) {
   while (next_ < end_) {
     const std::size_t index = next_++;
     lock.unlock();

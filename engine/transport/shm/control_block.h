@@ -14,22 +14,22 @@
 namespace brigade::shm {
 
 // A flag that threads of any process can sleep on.
-class Bell {
+class Futex {
  public:
   // Says that a thread is about to sleep. It must then look once more for what it wants.
-  void listen() { listening_.store(1); }
+  void prepare() { sleeping_.store(1); }
   void sleep(Clock::duration limit);
   // Free of system calls unless someone listens.
-  void ring();
+  void wake();
 
  private:
-  std::atomic<std::uint32_t> listening_;
+  std::atomic<std::uint32_t> sleeping_;
 };
 
-enum class Standing : std::uint32_t { opening, present, mismatched, failed, left, dead };
+enum class PeerStatus : std::uint32_t { opening, present, mismatched, failed, left, dead };
 
 // It lives in zeroed shared memory, and is never constructed.
-struct Board {
+struct ControlBlock {
   static constexpr std::size_t header_ring = 256;
   static constexpr std::size_t stage_ring = 8;
 
@@ -37,8 +37,8 @@ struct Board {
   std::atomic<std::uint64_t> combined;
   std::atomic<std::uint64_t> collected;
 
-  alignas(64) Bell progress;  // rung when any rank moves a counter
-  alignas(64) Bell helper;
+  alignas(64) Futex progress;  // rung when any rank moves a counter
+  alignas(64) Futex helper;
   std::atomic<bool> helper_wanted;
 
   struct alignas(64) HeaderLine {
@@ -49,7 +49,7 @@ struct Board {
   Header& header(std::uint64_t sequence) { return headers[sequence % header_ring].header; }
   void call_helper() {
     helper_wanted.store(true);
-    helper.ring();
+    helper.wake();
   }
 
   // The owner's helper thread calls these as it starts and ends. In between it holds a robust
@@ -58,13 +58,13 @@ struct Board {
   void arrive();
   void depart();
   // The owner gives up, and tells its peers why.
-  void fail(Standing standing, const std::string& reason);
+  void fail(PeerStatus status, const std::string& reason);
 
-  Standing standing();
+  PeerStatus status();
   std::string reason() const { return reason_.data(); }
 
  private:
-  std::atomic<Standing> standing_;
+  std::atomic<PeerStatus> status_;
   pthread_mutex_t lifeline_;
   std::array<char, 2048> reason_;
 };

@@ -1,4 +1,4 @@
-#include "trace/circle.h"
+#include "trace/diagnosis_group.h"
 
 #include <brigade/error.h>
 
@@ -17,10 +17,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The places of a board.
-constexpr int inquiry_place = 0;
-constexpr int verdict_place = 1;
-constexpr int state_place(int member) { return 2 + member; }
+// The cells of a status store.
+constexpr int request_cell = 0;
+constexpr int verdict_cell = 1;
+constexpr int state_cell(int member) { return 2 + member; }
 
 // How long a live rank may take to answer, beyond the time between its looks.
 constexpr Clock::duration answer_time = 3s;
@@ -59,70 +59,72 @@ std::map<int, std::string> meet_alike(Rendezvous& rendezvous, const std::string&
 
 }  // namespace
 
-Circle::Circle(const Membership& members, Rendezvous& rendezvous, std::string token,
-               const StoreOpener& open_store)
+DiagnosisGroup::DiagnosisGroup(const Membership& members, Rendezvous& rendezvous, std::string token,
+                               const StoreOpener& open_store)
     : token_(std::move(token)), ranks_(members.global_ranks), self_(members.rank) {
   std::ranges::sort(ranks_);
-  // The first rank on each host brings the board. The second meeting keeps it open for the others.
-  const int places = state_place(members.size());
-  const auto own = HostBoard::create(token_, places);
+  // The first rank on each host brings the status store. The second meeting keeps it open for the
+  // others.
+  const int cells = state_cell(members.size());
+  const auto own = HostStatusStore::create(token_, cells);
   const Process self = Process::self();
   const std::string& space = self.space;
   std::optional<std::string> address;
   for (const int rank : members.global_ranks) members_.push_back({rank, {}});
   const auto mine = join_fields(std::array{self.encode(), own ? own->address() : ""});
-  for (const auto& [member, greeting] : meet_alike(rendezvous, space, mine)) {
-    const auto fields = split_fields(greeting);
+  for (const auto& [member, info] : meet_alike(rendezvous, space, mine)) {
+    const auto fields = split_fields(info);
     members_.at(member).process = Process::decode(fields.at(0));
     if (!address) address = fields.at(1);
   }
-  host_.board = HostBoard::open(token_, address.value_or(""), places);
+  host_.statuses = HostStatusStore::open(token_, address.value_or(""), cells);
   host_.period = 20ms;
-  for (const auto& [member, has_board] : meet_alike(rendezvous, space, host_.board ? "yes" : "")) {
-    if (host_.board && !has_board.empty()) host_.members.push_back(member);
+  for (const auto& [member, has_statuses] :
+       meet_alike(rendezvous, space, host_.statuses ? "yes" : "")) {
+    if (host_.statuses && !has_statuses.empty()) host_.members.push_back(member);
   }
   if (host_.members.size() == members_.size() || !open_store) return;
 
-  job_.board = store_board(open_store(), token_);
+  job_.statuses = job_status_store(open_store(), token_);
   // Other hosts learn who this rank is from here, should it never answer.
-  job_.board->post(state_place(self_), encode(blank(self_, Fate::unknown)));
+  job_.statuses->post(state_cell(self_), encode(blank(self_, Fate::unknown)));
   job_.members.resize(members_.size());
   std::iota(job_.members.begin(), job_.members.end(), 0);
   // The store sees a thousand looks a second at most, however large the job.
   job_.period = std::max<Clock::duration>(500ms, members.size() * 1ms);
 }
 
-std::optional<std::string> Circle::new_inquiry() {
+std::optional<std::string> DiagnosisGroup::new_request() {
   const std::lock_guard lock(mutex_);
-  for (Forum* forum : {&host_, &job_}) {
-    if (!forum->board || Clock::now() - forum->looked < forum->period) continue;
-    const auto notes = forum->board->read(std::array{inquiry_place});
-    forum->looked = Clock::now();
-    if (!notes || notes->front().empty() || notes->front() == forum->seen) continue;
-    return forum->seen = notes->front();
+  for (Scope* scope : {&host_, &job_}) {
+    if (!scope->statuses || Clock::now() - scope->looked < scope->period) continue;
+    const auto notes = scope->statuses->read(std::array{request_cell});
+    scope->looked = Clock::now();
+    if (!notes || notes->front().empty() || notes->front() == scope->seen) continue;
+    return scope->seen = notes->front();
   }
   return std::nullopt;
 }
 
-void Circle::post(const RankState& state) {
+void DiagnosisGroup::post(const RankState& state) {
   const std::string note = encode(state);
-  for (Forum* forum : {&host_, &job_}) {
-    if (forum->board) forum->board->post(state_place(self_), note);
+  for (Scope* scope : {&host_, &job_}) {
+    if (scope->statuses) scope->statuses->post(state_cell(self_), note);
   }
 }
 
-RankState Circle::blank(int member, Fate fate) const {
+RankState DiagnosisGroup::blank(int member, Fate fate) const {
   const Member& who = members_[member];
   return {.rank = who.rank, .host = who.process.host, .pid = who.process.pid, .fate = fate};
 }
 
-Fate Circle::look_at(int member) const {
+Fate DiagnosisGroup::look_at(int member) const {
   const auto state = members_[member].process.look();
   if (state == Process::State::gone) return Fate::dead;
   return state == Process::State::stopped ? Fate::frozen : Fate::alive;
 }
 
-std::vector<Sighting> Circle::sightings() const {
+std::vector<Sighting> DiagnosisGroup::sightings() const {
   std::vector<Sighting> sightings;
   for (const int member : host_.members) {
     const Fate fate = member == self_ ? Fate::alive : look_at(member);
@@ -132,13 +134,13 @@ std::vector<Sighting> Circle::sightings() const {
   return sightings;
 }
 
-std::vector<RankState> Circle::neighbours(std::span<const int> ranks) {
+std::vector<RankState> DiagnosisGroup::neighbours(std::span<const int> ranks) {
   std::vector<RankState> states;
   for (const int member : host_.members) {
     if (member == self_ || !std::ranges::binary_search(ranks, members_[member].rank)) continue;
     // A rank posts its last state before it ends, so the process is looked at first.
     const Fate fate = look_at(member);
-    const auto notes = host_.board->read(std::array{state_place(member)});
+    const auto notes = host_.statuses->read(std::array{state_cell(member)});
     RankState state = state_in(notes ? notes->front() : "").value_or(blank(member, fate));
     if (!is_final(state.fate)) state.fate = fate;
     states.push_back(std::move(state));
@@ -146,20 +148,20 @@ std::vector<RankState> Circle::neighbours(std::span<const int> ranks) {
   return states;
 }
 
-// One rank's part in an inquiry.
-class Circle::Inquiry {
+// One rank's part in a status request.
+class DiagnosisGroup::StatusRequest {
  public:
-  Inquiry(Circle& circle, Forum& forum, const Pause& pause)
-      : circle_(circle), forum_(forum), pause_(pause), window_(answer_time + 2 * forum.period) {}
+  StatusRequest(DiagnosisGroup& group, Scope& scope, const Pause& pause)
+      : group_(group), scope_(scope), pause_(pause), window_(answer_time + 2 * scope.period) {}
 
-  // Nothing, if the board goes out of reach.
+  // Nothing, if the status store goes out of reach.
   std::optional<Finding> run() {
-    if (!forum_.board || !look()) return std::nullopt;
+    if (!scope_.statuses || !look()) return std::nullopt;
     const std::string old_verdict = verdict_;
     if (current_.empty() || verdict_.starts_with(current_)) lead();
     // The second leader is for when the first has died or frozen.
     for (const auto start = Clock::now(); Clock::now() - start < 4 * window_;) {
-      if (!pause_(forum_.period) || !look()) return std::nullopt;
+      if (!pause_(scope_.period) || !look()) return std::nullopt;
       if (current_ == own_) {
         if (!collect()) return std::nullopt;
         if (unheard_.empty() || Clock::now() - asked_ > window_) return conclude();
@@ -174,7 +176,7 @@ class Circle::Inquiry {
 
  private:
   bool look() {
-    const auto notes = forum_.board->read(std::array{inquiry_place, verdict_place});
+    const auto notes = scope_.statuses->read(std::array{request_cell, verdict_cell});
     if (!notes) return false;
     current_ = notes->front();
     verdict_ = notes->back();
@@ -184,19 +186,19 @@ class Circle::Inquiry {
   void lead() {
     own_ = random_token();
     asked_ = Clock::now();
-    unheard_ = forum_.members;
+    unheard_ = scope_.members;
     states_.clear();
-    for (std::size_t member = 0; member < circle_.members_.size(); ++member) {
-      states_.push_back(circle_.blank(static_cast<int>(member), Fate::unknown));
+    for (std::size_t member = 0; member < group_.members_.size(); ++member) {
+      states_.push_back(group_.blank(static_cast<int>(member), Fate::unknown));
     }
-    forum_.board->post(inquiry_place, own_);
+    scope_.statuses->post(request_cell, own_);
   }
 
   // There is no need to wait for a rank that a neighbour has found dead or frozen.
   bool collect() {
-    std::vector<int> places;
-    for (const int member : unheard_) places.push_back(state_place(member));
-    const auto notes = forum_.board->read(places);
+    std::vector<int> cells;
+    for (const int member : unheard_) cells.push_back(state_cell(member));
+    const auto notes = scope_.statuses->read(cells);
     if (!notes) return false;
     for (std::size_t i = 0; i < unheard_.size(); ++i) {
       RankState& state = states_[unheard_[i]];
@@ -215,15 +217,15 @@ class Circle::Inquiry {
 
   Finding conclude() {
     Finding finding{diagnose(std::move(states_)).text, true};
-    forum_.board->post(verdict_place, cat(own_, "\n", finding.text));
+    scope_.statuses->post(verdict_cell, cat(own_, "\n", finding.text));
     return finding;
   }
 
-  Circle& circle_;
-  Forum& forum_;
+  DiagnosisGroup& group_;
+  Scope& scope_;
   const Pause& pause_;
   const Clock::duration window_;
-  std::string current_;  // the board's inquiry and verdict, at the last look
+  std::string current_;  // the status store's status request and verdict, at the last look
   std::string verdict_;
   std::string own_ = "none";
   Clock::time_point asked_ = Clock::now();
@@ -232,13 +234,14 @@ class Circle::Inquiry {
   std::vector<RankState> states_;
 };
 
-Circle::Finding Circle::inquire(const std::function<RankState()>& own_state, const Pause& pause) {
-  if (auto finding = Inquiry(*this, job_, pause).run()) return *finding;
-  auto finding = Inquiry(*this, host_, pause).run();
+DiagnosisGroup::Finding DiagnosisGroup::ask_why(const std::function<RankState()>& own_state,
+                                                const Pause& pause) {
+  if (auto finding = StatusRequest(*this, job_, pause).run()) return *finding;
+  auto finding = StatusRequest(*this, host_, pause).run();
   if (!finding) finding = {diagnose({own_state()}).text, true};
   if (host_.members.size() == members_.size() || finding->text.empty()) return *finding;
   finding->text +=
-      job_.board
+      job_.statuses
           ? cat("\nOnly this host's ranks could be asked, as the job's store does not answer.",
                 " Its server (rank 0, or the launcher) is dead, frozen or cut off.")
           : "\nOnly this host's ranks could be asked, as the job has no store. `brigade "

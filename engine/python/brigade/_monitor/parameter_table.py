@@ -35,11 +35,11 @@ class Held:
     everywhere: bool = False  # whether all ranks have this same shard
 
 
-class Roster:
+class ParameterTable:
     """A row for each parameter that any rank has. Making one is collective.
 
     It follows the model in two steps. `look` finds this rank's parameters, at any time. If that
-    leaves any rank's roster `outdated`, all ranks `agree` on new rows.
+    leaves any rank's parameter table `outdated`, all ranks `agree` on new rows.
     """
 
     def __init__(

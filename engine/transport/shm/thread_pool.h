@@ -11,18 +11,18 @@ namespace brigade::shm {
 
 // Threads that share a loop with their caller. They start with the first loop that has work for
 // them, in the caller's affinity mask, and sleep between loops. For one caller at a time.
-class Crew {
+class ThreadPool {
  public:
   // `size` counts the caller.
-  explicit Crew(std::size_t size) : size_(size) {}
-  ~Crew();
+  explicit ThreadPool(std::size_t size) : size_(size) {}
+  ~ThreadPool();
 
   std::size_t size() const { return size_; }
   // Calls `work`, which must not throw, once for each index from `first` to before `end`.
   void for_each(std::size_t first, std::size_t end, const std::function<void(std::size_t)>& work);
 
  private:
-  void serve();
+  void run_loop();
   void take_part(std::unique_lock<std::mutex>& lock);
 
   const std::size_t size_;

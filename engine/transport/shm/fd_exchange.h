@@ -13,9 +13,9 @@ namespace brigade::shm {
 
 // The socket has a random name in the abstract namespace, so it leaves no file behind. A message
 // counts only if it comes from this user, and from a peer's socket.
-class Courier {
+class FdExchange {
  public:
-  Courier();
+  FdExchange();
 
   const std::string& address() const { return address_; }
   // Takes the ranks of this host and their addresses. Throws if one of them cannot be reached.

@@ -14,10 +14,10 @@
 namespace brigade::hierarchical {
 
 // For the transport's stream alone. Its calls wait, and number the ranks by their hosts.
-class Lane {
+class Rail {
  public:
   // `neighbours` are the ranks of this host.
-  Lane(Membership members, shm::Pipeline& neighbours, std::size_t most_gathered, HostDevice& device,
+  Rail(Membership members, shm::Pipeline& neighbours, std::size_t most_gathered, HostDevice& device,
        std::unique_ptr<Network> network);
 
   int host() const { return members_.rank; }
@@ -33,7 +33,7 @@ class Lane {
   int ranks_on(int host) const { return sizes_[host]; }
 
   void broadcast(void* data, std::size_t bytes, int root);
-  void agree(std::span<std::uint8_t> flags);
+  void allreduce_or(std::span<std::uint8_t> flags);
 
   // Memory that the network may use. It lasts until the next call.
   std::byte* stage(std::size_t bytes);
@@ -41,9 +41,9 @@ class Lane {
 
  private:
   struct Notice;
-  std::span<const Notice> exchange(Notice mine, const Patience& patience);
-  void finish(Request& request, Phase phase, const Patience& patience);
-  Patience watchful();
+  std::span<const Notice> exchange(Notice mine, const WaitPolicy& wait_policy);
+  void finish(Request& request, WaitKind kind, const WaitPolicy& wait_policy);
+  WaitPolicy watchful();
 
   Membership members_;
   shm::Pipeline& neighbours_;
