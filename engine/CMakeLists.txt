@@ -7,14 +7,14 @@ add_library(brigade_engine STATIC
   bucket/leases.cpp
   bucket/overlap.cpp
   bucket/plan.cpp
+  bucket/planner.cpp
   bucket/precision.cpp
   bucket/profile.cpp
   bucket/reducer.cpp
-  bucket/reducer_plans.cpp
   bucket/refit.cpp
-  bucket/tensor_index.cpp
+  bucket/round.cpp
   bucket/saved_plan.cpp
-  bucket/statistics.cpp
+  bucket/tensor_index.cpp
   bucket/tuner.cpp
   core/environment.cpp
   core/launcher.cpp
@@ -24,32 +24,34 @@ add_library(brigade_engine STATIC
   core/rendezvous.cpp
   core/system.cpp
   core/text.cpp
+  core/thread_pool.cpp
   core/token.cpp
   core/wait.cpp
   device/host.cpp
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/survey.cpp
-  trace/diagnosis_group.cpp
   trace/diagnosis.cpp
-  trace/status_store.cpp
+  trace/diagnosis_group.cpp
   trace/recorder.cpp
   trace/ring.cpp
   trace/state.cpp
+  trace/status_store.cpp
   trace/watch.cpp
   trace/watchdog.cpp
+  transport/blocking_network.cpp
   transport/channel.cpp
   transport/communicator.cpp
   transport/group.cpp
   transport/header.cpp
-  transport/hierarchical/rail.cpp
   transport/hierarchical/pass.cpp
+  transport/hierarchical/rail.cpp
   transport/hierarchical/transport.cpp
   transport/network.cpp
-  transport/shm/control_block.cpp
+  transport/op_tracker.cpp
   transport/shm/collectives.cpp
+  transport/shm/control_block.cpp
   transport/shm/fd_exchange.cpp
-  transport/shm/thread_pool.cpp
   transport/shm/fused_pass.cpp
   transport/shm/node.cpp
   transport/shm/pipeline.cpp
@@ -75,9 +77,9 @@ if(BRIGADE_HAS_CUDA)
     device/cuda/runtime.cpp
     transport/nccl/library.cpp
     transport/nccl/self_check.cpp
-    transport/nccl/timeline.cpp
     transport/nccl/transport.cpp
-    transport/nccl/wire.cpp)
+    transport/nccl/wire.cpp
+    transport/staged/gpu_wire.cpp)
   target_include_directories(brigade_engine SYSTEM PUBLIC ${BRIGADE_NCCL_INCLUDE_DIR})
   target_compile_definitions(brigade_engine PUBLIC BRIGADE_HAS_CUDA)
   set_source_files_properties(transport/nccl/library.cpp PROPERTIES

@@ -202,8 +202,9 @@ Sheet sheet_of(std::string text, const std::string& source) {
   if (text.starts_with("PK\x03\x04")) {
     throw UsageError(cat(source, " is a workbook or a checkpoint. A profile is a CSV file."));
   }
+  text = as_utf8(std::move(text), source);
   try {
-    return read_sheet(std::move(text));
+    return read_sheet(text);
   } catch (const UsageError& error) {
     throw UsageError(cat(source, " is larger than a profile may be: ", error.what(), "."));
   }

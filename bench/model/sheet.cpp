@@ -1,9 +1,13 @@
 #include "sheet.h"
 
 #include <brigade/error.h>
+#include <iconv.h>
 
 #include <algorithm>
 #include <cctype>
+#include <cerrno>
+#include <cstdint>
+#include <memory>
 
 #include "core/text.h"
 
@@ -19,19 +23,6 @@ constexpr std::size_t sample_bytes = 1 << 20;
 
 constexpr std::string_view blanks = " \t\x1a";
 constexpr auto nowhere = std::string_view::npos;
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  std::string text;
-  for (std::size_t i = 0; i + 1 < bytes.size(); i += 2) {
-    const unsigned unit = static_cast<unsigned char>(bytes[i + (big_endian ? 0 : 1)]) << 8U |
-                          static_cast<unsigned char>(bytes[i + (big_endian ? 1 : 0)]);
-    const auto put = [&](unsigned byte) { text += static_cast<char>(byte); };
-    if (unit >= 0x800) put(0xe0 | unit >> 12);
-    if (unit >= 0x80) put(unit >= 0x800 ? 0x80 | (unit >> 6 & 0x3f) : 0xc0 | unit >> 6);
-    put(unit >= 0x80 ? 0x80 | (unit & 0x3f) : unit);
-  }
-  return text;
-}
 
 std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
@@ -137,13 +128,24 @@ class Scanner {
 
 }  // namespace
 
+std::string as_utf8(std::string bytes, const std::string& source) {
+  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
+  std::string text(2 * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t left = bytes.size();
+  std::size_t room = text.size();
+  const std::unique_ptr<void, int (*)(iconv_t)> utf16(iconv_open("UTF-8", "UTF-16"), iconv_close);
+  if (iconv(utf16.get(), &from, &left, &to, &room) == SIZE_MAX && errno != EINVAL) {
+    throw UsageError(cat(source, " is damaged UTF-16 at byte ", bytes.size() - left, "."));
+  }
+  return {text.data(), to};
+}
+
 // The separator is the one that divides the most rows. A comma loses a tie, since it may also
 // stand in a number or a shape.
-Sheet read_sheet(std::string bytes) {
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
-    bytes = from_utf16(bytes, bytes[0] == '\xfe');
-  }
-  const std::string_view sample = std::string_view(bytes).substr(0, sample_bytes);
+Sheet read_sheet(std::string_view bytes) {
+  const std::string_view sample = bytes.substr(0, sample_bytes);
   const char separator = std::ranges::max(std::string_view("\t;|,"), {}, [&](char candidate) {
     return std::ranges::count_if(Scanner(sample, candidate).rows(),
                                  [](const Row& row) { return row.cells.size() > 1; });

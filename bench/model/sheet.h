@@ -18,10 +18,13 @@ struct Sheet {
   std::vector<Row> rows;  // none of them empty
 };
 
-// Takes UTF-8 or UTF-16, any line ending, and commas, semicolons, tabs or bars between cells. A
+// Converts a file that has the byte order mark of UTF-16. Throws a UsageError if that is damaged.
+std::string as_utf8(std::string bytes, const std::string& source);
+
+// Takes any line ending, and commas, semicolons, tabs or bars between cells. A
 // separator within quotes or brackets belongs to its cell, and so does a line break within quotes.
 // Throws a UsageError if there are too many rows.
-Sheet read_sheet(std::string bytes);
+Sheet read_sheet(std::string_view bytes);
 
 // Trimmed, and with ASCII's spaces and x in place of typographic ones.
 std::string plain(std::string_view cell);

@@ -5,7 +5,6 @@ Example:
 """
 
 import argparse
-import codecs
 import copy
 import os
 import statistics
@@ -15,6 +14,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
 import torch
 import torch.distributed as dist
 from rich.console import Console
@@ -88,19 +88,15 @@ class Run:
 
 
 def read_text(path: Path | None) -> Tensor:
-    """The file's text as UTF-8 bytes, whatever byte order mark and line ends it was saved with."""
+    """The file's text as UTF-8 bytes, whatever encoding and line ends it was saved with."""
     if path is None:
         text = "\n".join(topics.values())
     else:
         raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = raw.decode("utf-16" if wide else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
+        if (encoding := chardet.detect(raw)["encoding"]) is None:
+            raise ValueError(f"{path} is not a text file")
+        text = raw.decode(encoding, errors="replace")
     data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
-    if b"\0" in data:
-        raise ValueError(f"{path} is not a text file")
     if len(data) <= CONTEXT:
         raise ValueError(f"{path} holds {len(data)} bytes of text, and {CONTEXT + 1} are needed")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,9 +1,8 @@
-// One bucket's part in a round:
+// A bucket is a block of memory with a slot for each of its tensors. It lasts as long as its plan.
+// A BucketOp is its allreduce in one round.
 //
-//   collecting ─add→ full ─launch→ launched ─post event→ done ─release→ released ─reset→ collecting
+// Both are for their reducer's thread. They throw the transport's error if the allreduce fails.
 #pragma once
-
-#include <brigade/reducer.h>
 
 #include <functional>
 #include <memory>
@@ -27,73 +26,72 @@ struct LaunchSettings {
 
 class Bucket {
  public:
-  enum class State : std::uint8_t { collecting, full, launched, done, released };
-
   Bucket(std::size_t id, BucketPlan plan, Transport& transport,
          std::unique_ptr<BucketMemory> memory, Log log);
 
   std::size_t id() const { return id_; }
   const BucketPlan& plan() const { return plan_; }
   Device& device() const { return transport_->device(); }
-  State state() const { return state_; }
-  bool has(std::size_t slot) const { return entries_[slot].added; }
   std::byte* address(std::size_t slot) const;
-  // The streams that were given the last results.
-  std::span<const Stream> consumers() const { return consumers_; }
+  // The streams that were given the last results. Whatever writes to a slot must follow them.
+  std::span<const Stream> readers() const { return readers_; }
 
-  // A gradient without data is absent.
-  void add(std::size_t slot, Gradient gradient);
-  void launch(const LaunchSettings& settings);
-  // Whether the post event has passed. Never waits.
-  bool poll();
-  // Hands the post event to whoever will read the results, and to the gradients' own streams.
-  void wait(Stream consumer);
-  // The lazy free. The bucket is done, or its transport has been aborted.
-  void release();
-  void reset();
-
-  // Reduces one slot of a finished bucket once more, in place. `stream` has changed it.
-  void reduce_again(std::size_t slot, const LaunchSettings& settings, Stream stream);
-
+  // Keeps the slot's result at its address, whatever later rounds do: see leases.h.
   Lease lease(std::size_t slot);
   // For a bucket that will not be launched again: leaves its memory to the leases.
   void vacate();
 
-  // The last launch's statistics, one for each slot, valid after post().
-  const Readings& local() const { return local_; }
-  const Readings& reduced() const { return reduced_; }
-  const EventPtr& post() const { return post_; }
-
  private:
-  struct Entry {
-    bool added = false;
-    Gradient gradient;
-    std::weak_ptr<void> lease;
-  };
+  friend class BucketOp;
 
-  Reduction reduction(std::size_t first_slot, const LaunchSettings& settings) const;
   ByteRange range_of(std::size_t slot) const;
   std::shared_ptr<Leases> fresh_leases() const;
-  void retire_if_leased();
-  void finished();
+  void move_if_leased(std::span<const Span> gradients);
 
   std::size_t id_;
   BucketPlan plan_;
   Transport* transport_;
   std::unique_ptr<BucketMemory> memory_;
   std::shared_ptr<Leases> leases_;
+  std::vector<std::weak_ptr<void>> slot_leases_;
   Log log_;
-
-  State state_ = State::collecting;
-  std::vector<Entry> entries_;
-  std::size_t added_ = 0;
-  // Whose work the next launch must follow: the gradients' streams, and the last results' readers.
-  std::vector<Stream> streams_;
-  std::vector<Stream> consumers_;
+  // What is still using the memory, also after the round that it belonged to.
   EventPtr post_;
-  Readings local_;
-  Readings reduced_;
-  Clock::time_point launched_at_;
+  std::vector<Stream> readers_;
 };
+
+class BucketOp {
+ public:
+  // Launches it. There is a span for each slot, and the `producers` are the streams whose work so
+  // far makes those gradients.
+  BucketOp(Bucket& bucket, std::vector<Span> gradients, std::vector<Stream> producers,
+           const LaunchSettings& settings);
+
+  // Whether the gradients have been read, and the results are there. Never waits.
+  bool poll();
+  // Makes `reader` wait for the results. On the host that is the calling thread.
+  void wait(Stream reader);
+  // After wait(): reduces one slot once more, in place. `stream` has changed it.
+  void reduce_again(std::size_t slot, const LaunchSettings& settings, Stream stream);
+
+  const EventPtr& post() const { return bucket_->post_; }
+
+  // Statistics of the gradients and of the results, one for each slot. Valid after post().
+  Readings local;
+  Readings reduced;
+
+ private:
+  Reduction reduction(std::size_t first_slot, std::vector<Span> spans,
+                      const LaunchSettings& settings) const;
+  void mark_done();
+
+  Bucket* bucket_;
+  std::vector<Stream> producers_;
+  Clock::time_point launched_at_ = Clock::now();
+  bool done_ = false;
+};
+
+// Adds a stream to a list, unless it is there.
+void remember(std::vector<Stream>& streams, Stream stream);
 
 }  // namespace brigade

@@ -2,6 +2,8 @@
 //
 // Buckets take the transport one after another, each once its last gradient is ready. A transport
 // that does not overlap delays backward instead, so there the costs simply add up.
+//
+// These are pure functions.
 #pragma once
 
 #include <brigade/plan.h>

@@ -5,7 +5,7 @@
 
 namespace brigade {
 
-Layout::Layout(Channel& channel, const Plan& plan, std::size_t tensors) : places_(tensors) {
+Layout::Layout(Channel& channel, const Plan& plan, std::size_t tensors) : slots_(tensors) {
   // Devices take turns in the order of the plan, which unlike their indices is the same everywhere.
   std::vector<std::unique_ptr<BucketMemory>> memories(plan.size());
   for (std::size_t first = 0; first < plan.size(); ++first) {
@@ -26,13 +26,21 @@ Layout::Layout(Channel& channel, const Plan& plan, std::size_t tensors) : places
     Bucket& bucket = buckets_.emplace_back(id, plan[id], channel.transport(plan[id].device),
                                            std::move(memories[id]), channel.members().log);
     for (std::size_t slot = 0; slot < plan[id].slots.size(); ++slot) {
-      places_[plan[id].slots[slot].tensor] = {&bucket, slot};
+      slots_[plan[id].slots[slot].tensor] = {&bucket, slot};
     }
   }
 }
 
 Layout::~Layout() {
   for (Bucket& bucket : buckets_) bucket.vacate();
+}
+
+std::vector<std::vector<std::size_t>> Layout::contents() const {
+  std::vector<std::vector<std::size_t>> tensors(buckets_.size());
+  for (const Bucket& bucket : buckets_) {
+    for (const Slot& slot : bucket.plan().slots) tensors[bucket.id()].push_back(slot.tensor);
+  }
+  return tensors;
 }
 
 Plan Layout::plan() const {

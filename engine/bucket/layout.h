@@ -12,9 +12,11 @@ struct SlotRef {
   std::size_t slot = 0;
 
   std::byte* address() const { return bucket->address(slot); }
+  Lease lease() const { return bucket->lease(slot); }
 };
 
-// A plan's buckets, with their memory.
+// A plan's buckets, with their memory. It is for its reducer's thread. When it is destroyed, only
+// the memory that is leased stays.
 class Layout {
  public:
   // Collective.
@@ -22,12 +24,14 @@ class Layout {
   ~Layout();
 
   std::span<Bucket> buckets() { return buckets_; }
-  SlotRef place(std::size_t tensor) const { return places_[tensor]; }
+  SlotRef slot(std::size_t tensor) const { return slots_[tensor]; }
   Plan plan() const;
+  // The tensors of each bucket.
+  std::vector<std::vector<std::size_t>> contents() const;
 
  private:
   std::vector<Bucket> buckets_;
-  std::vector<SlotRef> places_;
+  std::vector<SlotRef> slots_;
 };
 
 }  // namespace brigade

@@ -1,4 +1,8 @@
 // Who still uses which part of a bucket's memory, after its round.
+//
+// A gradient that was swapped into its slot holds a lease. If the script still has that gradient
+// when the next round needs the slot, the bucket moves to new addresses and the lease keeps the
+// old. Nothing here fails: if the system will not take pages back, they stay.
 #pragma once
 
 #include <memory>

@@ -9,30 +9,25 @@ constexpr const char* consequence =
 
 }  // namespace
 
-void Overlap::open(BucketReducer& reducer) {
-  at_open_ = probe_ ? probe_() : std::nullopt;
-  holds_ = at_open_ && (backward_ != Backward::quiet || at_open_->reducers);
-  reducer.hold_launches(holds_);
-  if (holds_ && backward_ == Backward::quiet && !std::exchange(told_of_reducers_, true)) {
+Overlap::Decision Overlap::decide() {
+  const auto activity = probe_ ? probe_() : std::nullopt;
+  const bool hold = activity && (backward_ != Backward::quiet || activity->reducers);
+  if (hold && backward_ == Backward::quiet && !std::exchange(told_of_reducers_, true)) {
     log_.info("another wrapped model awaits its backward", consequence);
   }
+  return {hold, activity};
 }
 
-// A collective may involve only some of the ranks, and all must hold or none, so they agree on it.
-void Overlap::flush(BucketReducer& reducer) {
-  if (!at_open_ || backward_ == Backward::communicates) return;
+bool Overlap::saw_collectives(const Decision& decision) const {
+  if (!decision.at_open || backward_ == Backward::communicates) return false;
   const auto now = probe_();
-  if (now && (!now->collectives || now->collectives != at_open_->collectives)) {
-    reducer.note(RoundFlag::other_collectives);
-  }
+  return now && (!now->collectives || now->collectives != decision.at_open->collectives);
 }
 
-void Overlap::learn(const BucketReducer& reducer) {
+void Overlap::learn(bool collectives) {
   if (backward_ == Backward::communicates) return;
-  backward_ = Backward::quiet;
-  if (!reducer.agreed_flags().has(RoundFlag::other_collectives)) return;
-  backward_ = Backward::communicates;
-  log_.info("backward makes collectives of its own", consequence);
+  backward_ = collectives ? Backward::communicates : Backward::quiet;
+  if (collectives) log_.info("backward makes collectives of its own", consequence);
 }
 
 }  // namespace brigade

@@ -3,6 +3,8 @@
 // Two NCCL communicators deadlock if ranks interleave them differently. When a bucket fills depends
 // on what each rank's backward did, so its launch is safe only where nothing else communicates. The
 // first round finds out, with its launches held until the close.
+//
+// Each decision rests on what all ranks know, so they hold or overlap together.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +12,7 @@
 #include <optional>
 #include <utility>
 
-#include "bucket/reducer.h"
+#include "core/log.h"
 
 namespace brigade {
 
@@ -20,6 +22,7 @@ struct GpuActivity {
   bool reducers = false;                       // whether another may take part in this backward
 };
 
+// For its reducer's thread.
 class Overlap {
  public:
   // It gives nothing if the user vouches that all ranks do the same things in the same order.
@@ -28,13 +31,18 @@ class Overlap {
   Overlap() = default;  // never holds
   Overlap(ActivityProbe probe, Log log) : probe_(std::move(probe)), log_(std::move(log)) {}
 
-  // Before a round's first gradient, and before its flush.
-  void open(BucketReducer& reducer);
-  void flush(BucketReducer& reducer);
-  // After a round that no rank abandoned.
-  void learn(const BucketReducer& reducer);
-
-  bool holds() const { return holds_; }
+  // One round's.
+  struct Decision {
+    bool hold = false;  // its GPU buckets wait for the close
+    std::optional<GpuActivity> at_open{};
+  };
+  // Before a round's first gradient.
+  Decision decide();
+  // At its close: whether this rank's backward made collectives of its own.
+  bool saw_collectives(const Decision& decision) const;
+  // After a round that no rank abandoned: whether any rank's did. A collective may involve only
+  // some of the ranks, and all must hold or none.
+  void learn(bool collectives);
 
  private:
   enum class Backward : std::uint8_t { unknown, quiet, communicates };
@@ -42,8 +50,7 @@ class Overlap {
   ActivityProbe probe_;
   Log log_;
   Backward backward_ = Backward::unknown;  // the same on every rank
-  std::optional<GpuActivity> at_open_;
-  bool holds_ = false;
+
   bool told_of_reducers_ = false;
 };
 

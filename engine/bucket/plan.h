@@ -1,4 +1,6 @@
 // Which tensor goes where in which bucket.
+//
+// Plain values and pure functions, for any thread. Planner (planner.h) decides when to make a plan.
 #pragma once
 
 #include <functional>

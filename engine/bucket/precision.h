@@ -1,3 +1,4 @@
+// Which type each tensor travels in. These are pure functions.
 #pragma once
 
 #include <span>

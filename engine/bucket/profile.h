@@ -1,3 +1,4 @@
+// The model profile, as the C++ reducer writes it.
 #pragma once
 
 #include <span>

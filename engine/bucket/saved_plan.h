@@ -1,4 +1,6 @@
 // Between a plan by indices, which the engine runs, and one by names, which users keep.
+//
+// These are pure functions.
 #pragma once
 
 #include <brigade/plan.h>

@@ -1,8 +1,9 @@
+// The statistics of one round. Any one thread may wait for them and read them. The wait throws the
+// transport's error if a bucket has failed.
 #pragma once
 
 #include <limits>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,7 @@ struct RoundStatistics {
   std::vector<Entry> entries;  // one for each name
   std::vector<EventPtr> events;
   // It reduces what the round before had no slots for, and belongs to the same backward.
-  bool sequel = false;
+  bool follow_up = false;
 };
 
 }  // namespace brigade

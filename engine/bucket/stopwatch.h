@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -10,44 +9,32 @@
 
 namespace brigade {
 
-// Times the gradients of a round, from its start. The time that the reducer itself takes is left
-// out, so the result does not depend on the cuts. A round that is not timed reads no clock.
+// Times the gradients of one round, from its start, for that round's thread. The time between
+// pause_at() and resume() is the reducer's own and is left out, so the result does not depend on
+// the cuts.
 class Stopwatch {
  public:
-  void time_next_round() { wanted_ = true; }
+  explicit Stopwatch(std::size_t tensors) : seconds_(tensors, -1) {}
 
-  void start(std::size_t tensors) {
-    running_ = std::exchange(wanted_, false);
-    if (!running_) return;
-    seconds_.assign(tensors, -1);
-    total_ = 0;
-    resume();
-  }
   // A GPU makes a gradient long after the host has passed it on, so here the host waits for it.
   void pause_at(std::size_t tensor, Device& device, Stream stream) {
-    if (!running_) return;
     device.record(stream)->synchronize();
     seconds_[tensor] = lap();
   }
-  void resume() {
-    if (running_) since_ = Clock::now();
-  }
-  // Gradients that did not arrive count as arriving now.
-  void stop() {
-    if (std::exchange(running_, false)) std::ranges::replace(seconds_, -1.0, lap());
-  }
+  void resume() { since_ = Clock::now(); }
 
-  // Of the last timed round, for each tensor. Empty if there was none.
-  std::span<const double> seconds() const { return seconds_; }
+  // Each tensor's time. Gradients that did not arrive count as arriving now.
+  std::vector<double> stop() {
+    std::ranges::replace(seconds_, -1.0, lap());
+    return std::move(seconds_);
+  }
 
  private:
   double lap() { return total_ += std::chrono::duration<double>(Clock::now() - since_).count(); }
 
-  bool wanted_ = false;
-  bool running_ = false;
-  Clock::time_point since_;
-  double total_ = 0;
   std::vector<double> seconds_;
+  Clock::time_point since_ = Clock::now();
+  double total_ = 0;
 };
 
 }  // namespace brigade

@@ -1,3 +1,4 @@
+// A plain value.
 #pragma once
 
 #include <brigade/reducer.h>

@@ -68,19 +68,16 @@ void verify_facts(Channel& channel, const Facts& facts) {
 }
 
 void throw_first_difference(Channel& channel, const std::string& mine) {
-  const Membership& members = channel.members();
-  std::vector<std::uint8_t> differs(members.size());
-  differs[members.rank] = mine.empty() ? 0 : 1;
-  channel.allreduce_or<std::uint8_t>(differs);
-  const auto odd = static_cast<int>(std::find(differs.begin(), differs.end(), 1) - differs.begin());
-  throw MismatchError(cat("the ranks of group \"", members.name,
-                          "\" do not agree: ", channel.broadcast(mine, odd),
-                          ". Give every rank the same model and options."));
+  auto all = channel.all_gather(mine);
+  std::erase(all, "");
+  throw MismatchError(cat("the ranks of group \"", channel.members().name, "\" do not agree: ",
+                          all.at(0), ". Give every rank the same model and options."));
 }
 
 TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
                          const Options& options)
     : sorted_(tensors.size()), shared_index_(tensors.size()) {
+  for (const TensorEntry& tensor : tensors) names.push_back(tensor.name);
   std::iota(sorted_.begin(), sorted_.end(), 0);
   std::sort(sorted_.begin(), sorted_.end(),
             [&](std::size_t a, std::size_t b) { return tensors[a].name < tensors[b].name; });

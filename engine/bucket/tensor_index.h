@@ -24,15 +24,17 @@ std::string difference(const Membership& members, int source, const Facts& first
 [[noreturn]] void throw_first_difference(Channel& channel, const std::string& mine);
 
 // Ranks may list their tensors in any order, so between ranks a tensor is known by its place among
-// the sorted names.
+// the sorted names. It never changes, so any thread may read it.
 class TensorIndex {
  public:
   // Collective: verifies that the ranks have the same tensors and options.
   TensorIndex(Channel& channel, std::span<const TensorEntry> tensors, const Options& options);
 
-  std::size_t shared_index(std::size_t tensor) const { return shared_index_[tensor]; }
+  std::size_t shared(std::size_t tensor) const { return shared_index_[tensor]; }
   // Rank 0's order, in this rank's indices. Collective.
   std::vector<std::size_t> adopt_order(Channel& channel, std::vector<std::size_t> order) const;
+
+  std::vector<std::string> names;  // in this rank's order
 
  private:
   std::vector<std::size_t> sorted_;

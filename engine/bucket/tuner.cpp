@@ -34,10 +34,8 @@ double probe(Channel& channel, BucketPlan kind, std::size_t count, std::size_t b
     for (std::size_t turn = 0; turn < 2 * buckets; ++turn) {
       Bucket& bucket = layout.buckets()[turn % buckets];
       const auto start = Clock::now();
-      bucket.reset();
-      bucket.add(0, {sources.get() + turn % buckets * bytes, count, kind.type});
-      bucket.launch(settings);
-      bucket.post()->synchronize();
+      const Span gradient{sources.get() + turn % buckets * bytes, 0, count};
+      BucketOp(bucket, {gradient}, {nullptr}, settings).post()->synchronize();
       if (turn < buckets) continue;
       seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
     }

@@ -1,4 +1,6 @@
 // Options::bucket_auto: measures a few rounds and the transport, and then picks the cuts.
+//
+// The Planner calls it, on its reducer's thread. If a trial bucket fails, the channel is aborted.
 #pragma once
 
 #include <span>

@@ -1,4 +1,7 @@
 // The engine's log. It keeps spdlog out of every header, because torch bundles another fmt.
+//
+// Any thread may write to it. Only making one can fail, with a UsageError for a bad
+// BRIGADE_LOG_FILE.
 #pragma once
 
 #include <memory>

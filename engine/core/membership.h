@@ -1,3 +1,4 @@
+// A value that each layer keeps a copy of. Any thread may call its const methods.
 #pragma once
 
 #include <brigade/error.h>
@@ -44,6 +45,10 @@ struct Membership {
       suspect_death();
       throw;
     }
+  }
+  // 'rank 2 is in barrier #7 of group "world", but ' and the trouble.
+  std::string describe_stall(std::string_view operation, const std::string& trouble) const {
+    return cat(describe(rank), " is in ", operation, " of group \"", name, "\", but ", trouble);
   }
   // 'rank 2 is opening a channel of group "world", but ' and the trouble.
   std::string describe_set_up(const std::string& trouble) const;

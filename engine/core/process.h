@@ -1,3 +1,5 @@
+// Tells whether another rank on this host is still there. Any thread may ask, and nothing throws
+// but decode().
 #pragma once
 
 #include <unistd.h>

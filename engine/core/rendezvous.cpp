@@ -1,5 +1,7 @@
 #include "core/rendezvous.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/token.h"
@@ -80,6 +82,24 @@ class StoreRendezvous final : public Rendezvous {
 };
 
 }  // namespace
+
+std::vector<std::string> all_gather_texts(const Membership& members, const std::string& mine,
+                                          std::string& blocks,
+                                          const std::function<void(std::size_t)>& all_gather) {
+  const auto gather = [&](const void* own, std::size_t bytes, std::size_t block) {
+    blocks.assign(block * members.size(), '\0');
+    std::memcpy(blocks.data() + block * members.rank, own, bytes);
+    all_gather(block);
+  };
+  std::vector<std::uint64_t> sizes(members.size(), mine.size());
+  gather(sizes.data(), sizeof sizes[0], sizeof sizes[0]);
+  std::memcpy(sizes.data(), blocks.data(), blocks.size());
+  const std::size_t block = std::ranges::max(sizes);
+  gather(mine.data(), mine.size(), block);
+  std::vector<std::string> all;
+  for (const std::size_t size : sizes) all.push_back(blocks.substr(all.size() * block, size));
+  return all;
+}
 
 std::string describe_absence(const Membership& members, std::span<const int> missing) {
   return members.describe_set_up(

@@ -1,4 +1,7 @@
 // How ranks talk before they have a transport.
+//
+// It is for one thread at a time. A rank that does not come is a TimeoutError or a PeerError, after
+// which it cannot be used.
 #pragma once
 
 #include <brigade/communicator.h>
@@ -24,6 +27,12 @@ class Rendezvous {
   // text once, where all_gather has it serve each to every rank.
   virtual std::string consult(const std::string& mine, const Decide& decide) = 0;
 };
+
+// Every rank's text, by two all-gathers of equal blocks: the sizes, and then the padded texts.
+// `all_gather` is given the size of a block, and works in place on `blocks`.
+std::vector<std::string> all_gather_texts(const Membership& members, const std::string& mine,
+                                          std::string& blocks,
+                                          const std::function<void(std::size_t)>& all_gather);
 
 // The start of a TimeoutError. `missing` may be empty, if that is not known.
 std::string describe_absence(const Membership& members, std::span<const int> missing);

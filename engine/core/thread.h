@@ -1,3 +1,4 @@
+// How the engine starts threads. A refusal by the system becomes an Error that names the cure.
 #pragma once
 
 #include <brigade/error.h>
@@ -30,6 +31,20 @@ Thread start_thread(const char* purpose, Body body) {
     throw thread_refused(purpose, error.what());
   }
 }
+
+// Gives a variable a value until the end of the scope. It is meant for thread-local ones.
+template <class Value>
+class Scoped {
+ public:
+  Scoped(Value& variable, std::type_identity_t<Value> value)
+      : variable_(variable), outer_(std::exchange(variable, value)) {}
+  Scoped(const Scoped&) = delete;
+  ~Scoped() { variable_ = outer_; }
+
+ private:
+  Value& variable_;
+  Value outer_;
+};
 
 // Runs a call that may never return, such as one to a frozen store or a hung file system, on a
 // thread of its own. If the result is not ready on return the call goes on, so it must own all

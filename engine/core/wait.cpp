@@ -34,7 +34,7 @@ void relax() {
 constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
-void poll_until_done(Awaited& awaited, const WaitPolicy& wait_policy, const Fault& fault) {
+void poll_until_done(const Awaited& awaited, const WaitPolicy& wait_policy, const Fault& fault) {
   WaitingTime idling(Clock::time_point{});
   Clock::time_point interrupt_checked{};
   for (Poll last = Poll::progressed;;) {
@@ -108,11 +108,11 @@ std::string message_of(const std::exception_ptr& error) {
   }
 }
 
-void Awaited::sleep(Clock::duration idle, Clock::duration limit) {
+void nap(Clock::duration idle, Clock::duration limit) {
   std::this_thread::sleep_for(std::min(idle / 16, limit));
 }
 
-void wait(Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
+void wait(const Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
   try {
     poll_until_done(awaited, wait_policy, fault);
   } catch (const Error&) {
@@ -127,15 +127,8 @@ void wait(Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
 void wait_until(const std::function<bool()>& condition,
                 const std::function<std::string()>& timeout_message, const WaitPolicy& wait_policy,
                 Fault& fault) {
-  struct Condition final : Awaited {
-    Condition(const std::function<bool()>& holds, const std::function<std::string()>& explain)
-        : holds(holds), explain(explain) {}
-    Poll poll() override { return holds() ? Poll::done : Poll::idle; }
-    std::string timeout_message() override { return explain(); }
-    const std::function<bool()>& holds;
-    const std::function<std::string()>& explain;
-  } awaited(condition, timeout_message);
-  wait(awaited, wait_policy, fault);
+  wait({[&] { return condition() ? Poll::done : Poll::idle; }, timeout_message}, wait_policy,
+       fault);
 }
 
 }  // namespace brigade

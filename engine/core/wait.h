@@ -8,6 +8,7 @@
 #include <exception>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -47,6 +48,10 @@ struct WaitPolicy {
   std::string explanation() const { return explain ? explain() : std::string(); }
   // The same, but a long wait also calls `check` now and then.
   WaitPolicy checking(std::function<void()> check) const;
+  // The same, with another timeout if one is given.
+  WaitPolicy within(std::optional<std::chrono::milliseconds> limit) const {
+    return {limit.value_or(timeout), interrupt, explain, beside_compute};
+  }
 };
 
 // The first error that broke a channel. Every wait on that channel throws it from then on.
@@ -76,22 +81,22 @@ bool is_a(const std::exception_ptr& error) {
 
 enum class Poll : std::uint8_t { idle, progressed, done };
 
+// A sleep that grows with the time already spent `idle`, up to `limit`.
+void nap(Clock::duration idle, Clock::duration limit);
+
 // Something to wait for.
-class Awaited {
- public:
-  virtual ~Awaited() = default;
+struct Awaited {
   // Does what can be done without waiting.
-  virtual Poll poll() = 0;
-  // Sleeps until poll() may have news, for `limit` at most. By default that is a nap, which grows
-  // with the time already spent `idle`.
-  virtual void sleep(Clock::duration idle, Clock::duration limit);
+  std::function<Poll()> poll;
   // What is waiting and for whom, to stand before "within 30 s".
-  virtual std::string timeout_message() = 0;
+  std::function<std::string()> timeout_message;
+  // Sleeps until poll() may have news, for `limit` at most.
+  std::function<void(Clock::duration idle, Clock::duration limit)> sleep = nap;
 };
 
 // Polls until done. Throws the fault, once that is set; anything else that ends the wait early, a
 // TimeoutError included, becomes the fault.
-void wait(Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault);
+void wait(const Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault);
 
 // The same as wait(), for a condition that must be asked again and again.
 void wait_until(const std::function<bool()>& condition,

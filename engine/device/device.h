@@ -1,6 +1,9 @@
 // Memory, streams, events and kernels: all that buckets and transports know of a device.
+//
+// Any thread may call a device. Work on one stream runs in order.
 #pragma once
 
+#include <brigade/communicator.h>
 #include <brigade/types.h>
 
 #include <memory>
@@ -19,8 +22,8 @@ class Event {
   virtual bool done() = 0;
   // Holds back what `consumer` is given from now on. On a GPU the calling thread goes on.
   virtual void block(Stream consumer) = 0;
-  // Holds back the calling thread.
-  virtual void synchronize() = 0;
+  // Holds back the calling thread. It throws a TimeoutError after `timeout`, or else the group's.
+  virtual void synchronize(Timeout timeout = {}) = 0;
 };
 using EventPtr = std::shared_ptr<Event>;
 
@@ -35,6 +38,8 @@ struct Span {
 struct Readings {
   std::shared_ptr<Statistics> table;  // from Device::allocate_statistics; null: none are taken
   double eps = 0;
+
+  std::shared_ptr<Statistics> at(std::size_t span) const { return {table, table.get() + span}; }
 };
 
 // Gathers tensors into one buffer: buffer[offset + i] = source[i] / divisor, and zeros between the

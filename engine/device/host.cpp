@@ -64,28 +64,10 @@ void run(const MeanJob& job) {
   }
 }
 
-void run(const MeasureJob& job) {
-  for (std::size_t index = 0; index < job.spans.size(); ++index) {
-    const Span& span = job.spans[index];
-    cpu::measure(span.source, job.type, span.count, probe(job.readings, index));
-  }
-}
-
-void run(const SumJob& job) {
-  cpu::sum({.inputs = job.inputs,
-            .outputs = {&job.output, 1},
-            .type = job.type,
-            .wire = job.type,
-            .count = job.count,
-            .divisor = job.divisor});
-}
-
 }  // namespace
 
 // The host's event.
-class HostDevice::Mark final : public Event,
-                               private Awaited,
-                               public std::enable_shared_from_this<Mark> {
+class HostDevice::Mark final : public Event, public std::enable_shared_from_this<Mark> {
  public:
   explicit Mark(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
@@ -102,18 +84,18 @@ class HostDevice::Mark final : public Event,
 
   void block(Stream consumer) override;
 
-  void synchronize() override {
-    if (!passed_) wait(*this, state_->wait_policy, state_->fault);
+  void synchronize(Timeout timeout = {}) override {
+    if (passed_) return;
+    const auto sleep = [this](Clock::duration /*idle*/, Clock::duration limit) {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, limit, [&] { return passed_.load(); });
+    };
+    wait({[this] { return passed_ ? Poll::done : Poll::idle; },
+          [] { return "a host stream did not finish"; }, sleep},
+         state_->wait_policy.within(timeout), state_->fault);
   }
 
  private:
-  Poll poll() override { return passed_ ? Poll::done : Poll::idle; }
-  void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, limit, [&] { return passed_.load(); });
-  }
-  std::string timeout_message() override { return "a host stream did not finish"; }
-
   std::shared_ptr<State> state_;
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -224,11 +206,18 @@ void HostDevice::mean(Stream stream, MeanJob job) {
 }
 
 void HostDevice::sum(Stream stream, SumJob job) {
-  enqueue(stream, [job = std::move(job)] { run(job); });
+  enqueue(stream, [job = std::move(job)] {
+    cpu::sum({job.inputs, {&job.output, 1}, job.type, job.type, job.count, job.divisor});
+  });
 }
 
 void HostDevice::measure(Stream stream, MeasureJob job) {
-  enqueue(stream, [job = std::move(job)] { run(job); });
+  enqueue(stream, [job = std::move(job)] {
+    for (std::size_t index = 0; index < job.spans.size(); ++index) {
+      cpu::measure(job.spans[index].source, job.type, job.spans[index].count,
+                   probe(job.readings, index));
+    }
+  });
 }
 
 void HostDevice::derive(Stream stream, const DeriveJob& job) {

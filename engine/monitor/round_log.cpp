@@ -18,7 +18,7 @@ void RoundLog::set_rows(const std::vector<std::string>& names) {
 
 void RoundLog::add(RoundStatistics round) {
   const std::lock_guard lock(mutex_);
-  if (!round.sequel || backwards_.empty()) backwards_.emplace_back();
+  if (!round.follow_up || backwards_.empty()) backwards_.emplace_back();
   backwards_.back().push_back(std::move(round));
   if (backwards_.size() > most_backwards) backwards_.pop_front();
 }

@@ -1,4 +1,7 @@
 // The statistics of the rounds since the last optimizer step, by the monitor's rows.
+//
+// Autograd's threads add to it, and the monitor's thread takes from it. take() throws the
+// transport's error if a round has failed.
 #pragma once
 
 #include <deque>

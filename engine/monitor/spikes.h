@@ -1,3 +1,4 @@
+// Finds norms that jump. It is for the monitor's thread.
 #pragma once
 
 #include <cstdint>

@@ -3,13 +3,11 @@
 #include <brigade/error.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <thread>
 #include <utility>
 
 #include "core/text.h"
-#include "core/thread.h"
+#include "core/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 
 namespace brigade::monitor {
@@ -37,20 +35,8 @@ void in_pieces(std::size_t items, int threads, Count count_of, Measure measure, 
     total += count;
   }
   std::vector<decltype(measure(Piece{}))> results(pieces.size());
-  std::atomic<std::size_t> next{0};
-  const auto work = [&] {
-    for (std::size_t at = next++; at < pieces.size(); at = next++) {
-      results[at] = measure(pieces[at]);
-    }
-  };
-  {
-    std::vector<std::jthread> helpers;
-    const std::size_t wanted = std::min<std::size_t>(threads, total / piece_elements);
-    while (helpers.size() + 1 < wanted) {
-      helpers.push_back(start_thread<std::jthread>("the monitor's statistics", work));
-    }
-    work();
-  }
+  ThreadPool(std::min<std::size_t>(threads, total / piece_elements), "the monitor's statistics")
+      .for_each(0, pieces.size(), [&](std::size_t at) { results[at] = measure(pieces[at]); });
   for (std::size_t at = 0; at < pieces.size(); ++at) merge(pieces[at].item, results[at]);
 }
 

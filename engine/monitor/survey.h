@@ -1,5 +1,8 @@
 // Statistics of tensors that no bucket carries: parameters, moments, activations, and the
 // gradients of a model that another library averages.
+//
+// A row that is not in the table is a UsageError. An error on a GPU is thrown when the figures are
+// taken.
 #pragma once
 
 #include <deque>

@@ -45,10 +45,10 @@ brigade_part(backend
   backend/arguments.cpp
   backend/backend.cpp
   backend/ballot.cpp
-  backend/cascade.cpp
   backend/bindings.cpp
   backend/calls_moving.cpp
   backend/calls_reducing.cpp
+  backend/cascade.cpp
   backend/collectives.cpp
   backend/futures.cpp
   backend/messages.cpp
@@ -79,13 +79,14 @@ brigade_part(ddp
   ddp/comm_hook.cpp
   ddp/drift.cpp
   ddp/edits.cpp
+  ddp/grad.cpp
   ddp/graph.cpp
   ddp/heap.cpp
   ddp/mailbox.cpp
   ddp/model.cpp
   ddp/parameter.cpp
   ddp/reducer.cpp
-  ddp/reducer_rounds.cpp
+  ddp/round.cpp
   ddp/snapshot.cpp
   ddp/tensors.cpp
   ddp/walk.cpp

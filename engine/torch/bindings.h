@@ -10,6 +10,7 @@ void bind_group(pybind11::module_& module);
 void bind_launch(pybind11::module_& module);
 void bind_trace(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
+void bind_futures(pybind11::module_& module);  // of the backend
 void bind_reducer(pybind11::module_& module);
 void bind_monitor(pybind11::module_& module);
 

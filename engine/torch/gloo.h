@@ -1,4 +1,6 @@
 // The Gloo that torch ships, under brigade's waits and errors.
+//
+// Any thread may call it. A lost connection is a PeerError.
 #pragma once
 
 #include <atomic>

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/thread.h"
+#include "torch/internals.h"
 #include "transport/network.h"
 
 namespace brigade {
@@ -51,7 +52,7 @@ GlooConnection construct_gloo(const TorchStore& store, int rank, int size) {
     const auto type = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
     const auto made = type(store, rank, size, gloo_timeout);
     return {c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>()),
-            static_cast<int>(py::len(made.attr("options").attr("_devices")))};
+            static_cast<int>(py::len(made.attr("options").attr(internals::gloo_devices)))};
   } catch (const py::error_already_set& error) {
     throw std::runtime_error(py::str(error.value()));
   }

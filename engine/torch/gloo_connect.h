@@ -1,3 +1,4 @@
+// Connects Gloo, within brigade's deadline. A failure is an Error that names the rank.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>

@@ -1,4 +1,6 @@
 // torch's key-value store, as brigade uses it.
+//
+// Any thread may use the results. A store that has lost its server throws a PeerError.
 #pragma once
 
 #include <brigade/communicator.h>

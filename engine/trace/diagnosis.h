@@ -1,4 +1,6 @@
 // From the ranks' states to the cause of a hang. The watchdog and `brigade trace` share it.
+//
+// These are pure functions.
 #pragma once
 
 #include <string>

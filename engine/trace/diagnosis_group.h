@@ -5,6 +5,9 @@
 // once the last to post leads: it alone reads all the states, and posts the verdict, which is all
 // that the others read. So a status request costs the leader and the store a number of requests
 // that is linear in the ranks, and every other rank a constant number.
+//
+// The watchdog's thread answers requests, and any thread whose wait has failed may ask. A store
+// that is out of reach is no error: the finding then says who could not be asked.
 #pragma once
 
 #include <functional>

@@ -24,8 +24,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int dump_version = 1;
-// Bounds what a damaged dump can make a reader allocate.
-constexpr std::int64_t most_ranks = 1 << 22;
 
 // In the order of their enums.
 constexpr std::array outcome_names{"pending", "completed", "aborted"};
@@ -41,18 +39,6 @@ Enum named(std::span<const char* const> names, const std::string& name) {
 // Names and messages are the user's, and need not be UTF-8.
 std::string line_of(const Json& value) {
   return value.dump(-1, ' ', true, Json::error_handler_t::replace);
-}
-
-void check(const Runs& runs) {
-  std::int64_t total = 0;
-  for (const auto& [first, count, stride] : runs) {
-    const std::int64_t last = first + (std::int64_t{count} - 1) * stride;
-    total += count;
-    if (count < 1 || std::min<std::int64_t>(first, last) < 0 ||
-        std::max({std::int64_t{first}, last, total}) > most_ranks) {
-      throw UsageError("a list of ranks is out of range");
-    }
-  }
 }
 
 }  // namespace
@@ -119,11 +105,7 @@ std::string encode(const RankState& state) { return line_of(state); }
 
 RankState decode(std::string_view line) {
   try {
-    auto state = Json::parse(line).get<RankState>();
-    check({{state.rank, 1, 1}});
-    check(state.peers);
-    for (const OpLogState& op_log : state.lanes) check(op_log.ranks);
-    return state;
+    return Json::parse(line).get<RankState>();
   } catch (const Json::exception& error) {
     throw UsageError(error.what());
   }

@@ -1,4 +1,7 @@
-// What a rank tells of itself: to its peers during a hang, and in its dump.
+// What a rank tells of itself: to its peers during a hang, and in its dump. These are plain values.
+//
+// The names of their fields are the dump's keys, and so cannot change. There a `lane` is an OpLog,
+// a `circle` a DiagnosisGroup, an `inquiry` a status request, and `last_words` the exit error.
 #pragma once
 
 #include <array>
@@ -112,7 +115,8 @@ struct Stacks {
 
 // One line of JSON.
 std::string encode(const RankState& state);
-// Throws a UsageError if the line is not a state.
+// Throws a UsageError if the line is not a state. Its numbers are trusted: for a user's file,
+// brigade/_trace/schema.py has checked them.
 RankState decode(std::string_view line);
 // A dump, as docs/hangs.md describes it.
 std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,

@@ -3,7 +3,6 @@
 
 #include <brigade/communicator.h>
 
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <span>

@@ -154,6 +154,20 @@ void OpLog::complete(Ticket ticket, Clock::time_point when) {
   entry_->ended.fetch_add(1, std::memory_order_relaxed);
 }
 
+void OpLog::record(const Call& call, const std::function<void()>& operation) {
+  const Ticket ticket = queue(call);
+  start(ticket);
+  await(ticket);
+  try {
+    operation();
+  } catch (const std::exception&) {
+    fail(std::current_exception());
+    throw;
+  }
+  stop_waiting();
+  complete(ticket);
+}
+
 void OpLog::await(Ticket ticket) {
   if (recorder_ != nullptr) entry_->awaited.store(ticket.sequence + 1, std::memory_order_relaxed);
 }
@@ -212,15 +226,11 @@ std::string OpLog::exit_report(int global_rank, bool dead) const {
 
 RoundView::RoundView(const Membership& members, std::vector<std::string> tensor_names)
     : watch_(members.watch), names_(std::move(tensor_names)), ready_in_(names_.size()) {
-  if (!watch_) return;
-  Recorder& recorder = watch_->watchdog_->recorder();
-  withdraw_ = [&recorder, entry = recorder.add_reducer([this] { return state(); })] {
-    recorder.remove_reducer(entry);
-  };
+  if (watch_) probe_ = watch_->watchdog_->recorder().add_reducer([this] { return state(); });
 }
 
 RoundView::~RoundView() {
-  if (withdraw_) withdraw_();
+  if (watch_) watch_->watchdog_->recorder().remove_reducer(probe_);
 }
 
 void RoundView::plan(std::vector<std::vector<std::size_t>> buckets) {
@@ -228,9 +238,9 @@ void RoundView::plan(std::vector<std::vector<std::size_t>> buckets) {
   buckets_ = std::move(buckets);
 }
 
-void RoundView::open() {
+void RoundView::open(std::optional<std::int64_t> step) {
   launched_.store(0, relaxed);
-  step_.store(step_.load(relaxed) + 1, relaxed);
+  step_.store(step.value_or(step_.load(relaxed) + 1), relaxed);
   open_.store(true, relaxed);
   if (watch_) watch_->watchdog_->recorder().step.store(step_.load(relaxed), relaxed);
 }

@@ -1,13 +1,17 @@
 // How the rest of the engine is traced. A group has a Watch, each of its conversations an OpLog,
 // and each of its reducers a RoundView. Without a Watch the other two do nothing.
+//
+// Tracing never ends a healthy operation: a dump that cannot be written is only a warning.
 #pragma once
 
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -41,8 +45,6 @@ class Watch {
   // Collective.
   Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
         const Surroundings& surroundings);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
   ~Watch();
 
   // The same on all members, and on no other group.
@@ -73,8 +75,6 @@ class OpLog {
   OpLog(const Membership& members, const std::string& carrier);
   // For the messages from one member to another.
   OpLog(const Membership& members, const std::string& carrier, int sender, int receiver);
-  OpLog(const OpLog&) = delete;
-  OpLog& operator=(const OpLog&) = delete;
   // Pending tasks count as aborted, but that is no fault.
   ~OpLog();
 
@@ -82,6 +82,8 @@ class OpLog {
   // This rank has begun its part. Without a time: as soon as it was queued.
   void start(Ticket ticket, Clock::time_point when = {});
   void complete(Ticket ticket, Clock::time_point when = Clock::now());
+  // All of that for an operation that runs in one call. If it throws, the log has failed.
+  void record(const Call& call, const std::function<void()>& operation);
   // A pair's task counts as pending only while a thread waits for it.
   void await(Ticket ticket);
   void stop_waiting();
@@ -113,14 +115,12 @@ class OpLog {
 class RoundView {
  public:
   RoundView(const Membership& members, std::vector<std::string> tensor_names);
-  RoundView(const RoundView&) = delete;
-  RoundView& operator=(const RoundView&) = delete;
   ~RoundView();
 
   // The tensors of each bucket.
   void plan(std::vector<std::vector<std::size_t>> buckets);
-  void resume(std::int64_t step) { step_.store(step, relaxed); }
-  void open();
+  // Without a `step`, it is one more than the last.
+  void open(std::optional<std::int64_t> step);
   void ready(std::size_t tensor) { ready_in_[tensor].store(step_.load(relaxed), relaxed); }
   // Comes before the launch, whose task then carries this reducer's step.
   void launch(std::size_t bucket);
@@ -138,7 +138,7 @@ class RoundView {
   std::atomic<std::size_t> launched_{0};
   mutable std::mutex mutex_;
   std::vector<std::vector<std::size_t>> buckets_;
-  std::function<void()> withdraw_;
+  std::list<std::function<RoundState()>>::iterator probe_;  // the recorder's
 };
 
 }  // namespace brigade::trace

@@ -1,7 +1,6 @@
 #include "trace/watchdog.h"
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,6 +1,8 @@
 // A rank's one watching thread. It warns of tasks that are stuck, answers the peers' status
 // requests, and writes the dumps. It never ends a wait: each has its own deadline (core/wait.h),
 // and asks here for the words.
+//
+// Any thread may call it. What goes wrong on its own thread is logged, and never ends the job.
 #pragma once
 
 #include <condition_variable>

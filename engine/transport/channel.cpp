@@ -10,7 +10,7 @@
 #include "transport/hierarchical/transport.h"
 #include "transport/nccl/transport.h"
 #include "transport/shm/transport.h"
-#include "transport/staged/host_wire.h"
+#include "transport/staged/transport.h"
 
 namespace brigade {
 namespace {
@@ -78,9 +78,10 @@ Transport& Channel::transport(DeviceId device) {
 }
 
 std::vector<std::string> Channel::all_gather(const std::string& mine) {
-  std::vector<std::string> all(members().size());
-  for (int rank = 0; rank < members().size(); ++rank) all[rank] = broadcast(mine, rank);
-  return all;
+  std::string blocks;
+  return all_gather_texts(members(), mine, blocks, [&](std::size_t bytes) {
+    await(host_->all_gather(blocks.data(), bytes, host_->device().record(nullptr)));
+  });
 }
 
 std::string Channel::broadcast(std::string text, int root) {
@@ -98,37 +99,39 @@ bool Channel::all_equal(const std::string& text) {
   return (words[0] & words[1]) == 0;
 }
 
-void Channel::stamp(std::span<std::uint8_t, stamp_bytes> bytes) {
-  stamped_.clear();
+// The digest is a hash and its complement, as in all_equal().
+void Channel::write_op_digest(Digest bytes) {
+  digested_ = host_->ops().take_unchecked();
   for (const auto& gpu : gpus_)
-    std::ranges::copy(gpu->take_unchecked(), std::back_inserter(stamped_));
-  const std::uint64_t hash = digest(bytes_of(stamped_));
+    std::ranges::copy(gpu->ops().take_unchecked(), std::back_inserter(digested_));
+  const std::uint64_t hash = digest(bytes_of(digested_));
   const std::array words{hash, ~hash};
-  std::memcpy(bytes.data(), words.data(), stamp_bytes);
+  std::memcpy(bytes.data(), words.data(), digest_bytes);
 }
 
-void Channel::verify(std::span<const std::uint8_t, stamp_bytes> agreed) {
+void Channel::check_op_digest(Digest combined) {
   std::array<std::uint64_t, 2> words{};
-  std::memcpy(words.data(), agreed.data(), stamp_bytes);
+  std::memcpy(words.data(), combined.data(), digest_bytes);
   if ((words[0] & words[1]) == 0) return;
 
-  const auto all = all_gather(std::string(bytes_of(stamped_)));
+  const auto all = all_gather(std::string(bytes_of(digested_)));
   for (int rank = 0; rank < members().size(); ++rank) {
     const std::size_t count = all[rank].size() / sizeof(Header);
-    for (std::size_t i = 0; i < std::min(count, stamped_.size()); ++i) {
+    for (std::size_t i = 0; i < std::min(count, digested_.size()); ++i) {
       Header theirs;
       std::memcpy(&theirs, &all[rank][i * sizeof theirs], sizeof theirs);
-      check_headers(members(), stamped_[i], rank, theirs);
+      check_headers(members(), digested_[i], rank, theirs);
     }
-    if (count == stamped_.size()) continue;
+    if (count == digested_.size()) continue;
     throw MismatchError(cat("the ranks of group \"", members().name, "\" are out of step: ",
-                            members().describe(members().rank), " queued ", stamped_.size(),
+                            members().describe(members().rank), " queued ", digested_.size(),
                             " operations on its GPU, but ", members().describe(rank), " queued ",
                             count, ". Every rank must make the same calls in the same order."));
   }
 }
 
 void Channel::abort(const std::exception_ptr& error) {
+  fault_.set(error);
   host_->abort(error);
   const std::lock_guard lock(gpus_mutex_);
   for (const auto& gpu : gpus_) gpu->abort(error);

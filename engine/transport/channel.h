@@ -12,6 +12,9 @@ namespace brigade {
 
 // One reducer's conversation with its peers, apart from every other: a transport for each device.
 // This is where transports are chosen.
+//
+// It is for one thread at a time, but for abort(). A collective that fails aborts the channel, and
+// all later ones throw the same error.
 class Channel {
  public:
   // Collective.
@@ -42,22 +45,26 @@ class Channel {
 
   // Whether any transport is a GPU's.
   bool has_gpus() const { return !gpus_.empty(); }
-  // A GPU's headers are checked afterwards. stamp() sums up those since its last call, in bytes
-  // that join an agreement; verify() takes their OR, and throws a MismatchError if the ranks
-  // differed.
-  static constexpr std::size_t stamp_bytes = 16;
-  void stamp(std::span<std::uint8_t, stamp_bytes> bytes);
-  void verify(std::span<const std::uint8_t, stamp_bytes> agreed);
+  // For the operations whose headers were not compared as they ran (HeaderCheck::at_close). The
+  // first call writes a digest of those since its last, for an allreduce_or. The second takes the
+  // result, and throws a MismatchError that shows the first difference if the ranks had any.
+  static constexpr std::size_t digest_bytes = 16;
+  using Digest = std::span<std::uint8_t, digest_bytes>;
+  void write_op_digest(Digest bytes);
+  void check_op_digest(Digest combined);
 
-  // Any thread may call this.
+  // Fails all that is pending. Once it returns, the host no longer uses the memory of those calls.
   void abort(const std::exception_ptr& error);
+  // Throws the error of the first abort(), if there was one.
+  void check() const { fault_.check(); }
 
  private:
   std::shared_ptr<Group> group_;
   std::unique_ptr<Transport> host_;
   std::mutex gpus_mutex_;  // keeps abort() apart from an addition
   std::vector<std::unique_ptr<Transport>> gpus_;
-  std::vector<Header> stamped_;
+  std::vector<Header> digested_;
+  Fault fault_;
 };
 
 }  // namespace brigade

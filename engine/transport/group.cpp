@@ -17,28 +17,18 @@ class TracedRendezvous final : public Rendezvous {
       : inner_(std::move(inner)), op_log_(members, "set-up") {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
-    return traced([&] { return inner_->all_gather(mine); });
+    std::vector<std::string> all;
+    op_log_.record({"set-up meeting"}, [&] { all = inner_->all_gather(mine); });
+    return all;
   }
 
   std::string consult(const std::string& mine, const Decide& decide) override {
-    return traced([&] { return inner_->consult(mine, decide); });
+    std::string answer;
+    op_log_.record({"set-up meeting"}, [&] { answer = inner_->consult(mine, decide); });
+    return answer;
   }
 
  private:
-  template <class Meet>
-  std::invoke_result_t<Meet> traced(const Meet& meet) {
-    const trace::Ticket ticket = op_log_.queue({"set-up meeting"});
-    op_log_.start(ticket);
-    try {
-      auto result = meet();
-      op_log_.complete(ticket);
-      return result;
-    } catch (const std::exception&) {
-      op_log_.fail(std::current_exception());
-      throw;
-    }
-  }
-
   std::unique_ptr<Rendezvous> inner_;
   trace::OpLog op_log_;
 };

@@ -1,3 +1,4 @@
+// One thread at a time makes channels of a group. A bad rank, timeout or variable is a UsageError.
 #pragma once
 
 #include <brigade/communicator.h>

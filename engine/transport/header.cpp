@@ -40,10 +40,9 @@ void check_headers(const Membership& members, const Header& mine, int peer, cons
 
 std::string describe_timeout(const Membership& members, const Header& header,
                              std::span<const int> missing) {
-  return cat(members.describe(members.rank), " is in ", describe(header), " of group \"",
-             members.name, "\", but ",
-             missing.empty() ? "not every rank did its part"
-                             : members.describe(missing) + " did not arrive");
+  return members.describe_stall(describe(header),
+                                missing.empty() ? "not every rank did its part"
+                                                : members.describe(missing) + " did not arrive");
 }
 
 }  // namespace brigade

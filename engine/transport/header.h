@@ -1,4 +1,6 @@
 // What a rank says about each operation, so that its peers can check that they are in the same one.
+//
+// Plain values and pure functions.
 #pragma once
 
 #include <array>

@@ -1,4 +1,6 @@
 // Collectives on host memory between any hosts: what brigade asks of MPI or of Gloo.
+//
+// If a peer is lost, a request's done() throws a PeerError.
 #pragma once
 
 #include <brigade/types.h>
@@ -53,12 +55,6 @@ enum class WaitKind : std::uint8_t { arrival, transfer };
 void wait_for(Request& request, WaitKind kind,
               const std::function<std::string(std::span<const int>)>& timeout_message,
               const WaitPolicy& wait_policy, Fault& fault);
-
-// The OR of every rank's flags, in place. `stage` gives that many bytes for the network to use, and
-// `finish` waits for a request. No rank receives more than `most_gathered` or twice its flags.
-void bitwise_or(Network& network, const Membership& members, std::span<std::uint8_t> flags,
-                std::size_t most_gathered, const std::function<std::byte*(std::size_t)>& stage,
-                const std::function<void(Request&)>& finish);
 
 // Lets ranks that have a network meet without a store.
 std::unique_ptr<Rendezvous> network_rendezvous(std::unique_ptr<Network> network,

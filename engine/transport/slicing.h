@@ -1,12 +1,19 @@
+// Who owns which slice. Every allreduce here is a reduce-scatter and then an all-gather: the owner
+// of a slice combines all ranks' values for it, and hands the result to the others.
+//
+// The elements go in steps. A step's elements are a chunk, which is cut into equal slices, one for
+// each rank in order. Slices are whole lines, such as those of a cache, so the last chunk may reach
+// past the end. That excess is padding.
+//
+//   | step 0: rank 0 | rank 1 | rank 2 | step 1: rank 0 | rank 1 | rank 2 : padding |
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 
-#include "transport/transport.h"
-
 namespace brigade {
 
+// In elements.
 struct Slice {
   std::size_t begin = 0;
   std::size_t end = 0;
@@ -14,39 +21,32 @@ struct Slice {
   std::size_t size() const { return end - begin; }
 };
 
-// Calls visit(index, begin, count) for each part of a span that lies in `slice`. The slice counts
-// from the reduction's start, and `begin` from the bucket's.
-template <class Visit>
-void for_each_span(const Reduction& job, Slice slice, const Visit& visit) {
-  const std::size_t low = job.begin() + slice.begin;
-  const std::size_t high = job.begin() + slice.end;
-  auto span = std::partition_point(job.spans.begin(), job.spans.end(),
-                                   [&](const Span& one) { return one.offset + one.count <= low; });
-  for (; span != job.spans.end() && span->offset < high; ++span) {
-    const std::size_t begin = std::max(low, span->offset);
-    const std::size_t end = std::min(high, span->offset + span->count);
-    if (begin < end) visit(static_cast<std::size_t>(span - job.spans.begin()), begin, end - begin);
-  }
-}
-
-// Cuts `count` elements into steps of about `chunk_bytes`, and each step into one slice for each
-// rank. Slices are whole cache lines, so that no two ranks write to one line.
 class Slicing {
  public:
-  Slicing(std::size_t count, std::size_t element_bytes, int ranks, std::size_t chunk_bytes)
+  // The fewest equal chunks of at most `chunk_bytes`, or of one line for each rank if that is more.
+  Slicing(std::size_t count, std::size_t element_bytes, int ranks, std::size_t chunk_bytes,
+          std::size_t line_bytes = 64)
       : count_(count), ranks_(static_cast<std::size_t>(ranks)) {
-    const std::size_t line = std::max<std::size_t>(64 / element_bytes, 1);
+    const std::size_t line = std::max<std::size_t>(line_bytes / element_bytes, 1);
     const std::size_t most = std::max<std::size_t>(chunk_bytes / element_bytes / ranks_ / line, 1);
     const std::size_t lines = std::max<std::size_t>(ceil_div(count, line * ranks_), 1);
     steps_ = ceil_div(lines, most);
-    slice_ = ceil_div(lines, steps_) * line;
+    width_ = ceil_div(lines, steps_) * line;
+  }
+  // A single step, with the least padding.
+  static Slicing one_chunk(std::size_t count, int ranks) {
+    return {count, 1, ranks, count + ranks, 1};
   }
 
   std::size_t steps() const { return steps_; }
-  // Empty past the end.
+  // Of every slice, padding included.
+  std::size_t width() const { return width_; }
+  std::size_t start(std::size_t step, int rank) const { return (step * ranks_ + rank) * width_; }
+  std::size_t padded_count() const { return start(steps_, 0); }
+
+  // These two leave the padding out, so they are empty past the end.
   Slice slice(std::size_t step, int rank) const {
-    const std::size_t begin = (step * ranks_ + static_cast<std::size_t>(rank)) * slice_;
-    return {std::min(begin, count_), std::min(begin + slice_, count_)};
+    return {std::min(start(step, rank), count_), std::min(start(step, rank + 1), count_)};
   }
   Slice chunk(std::size_t step) const { return {slice(step, 0).begin, slice(step + 1, 0).begin}; }
 
@@ -56,7 +56,7 @@ class Slicing {
   std::size_t count_;
   std::size_t ranks_;
   std::size_t steps_;
-  std::size_t slice_;
+  std::size_t width_;
 };
 
 }  // namespace brigade

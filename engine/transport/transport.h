@@ -1,13 +1,15 @@
 // How buckets cross between ranks. The bucket says what must happen, and the transport may fuse it.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "device/device.h"
-#include "transport/header.h"
+#include "transport/op_tracker.h"
+#include "transport/slicing.h"
 
 namespace brigade {
 
@@ -53,15 +55,36 @@ struct Reduction {
   std::size_t begin() const { return spans.front().offset; }
   std::size_t count() const { return spans.back().offset + spans.back().count - begin(); }
   Header header() const;
+
+  // Calls visit(index, begin, count) for each part of a span that lies in `slice`. Both count from
+  // the reduction's start.
+  template <class Visit>
+  void for_each_span(Slice slice, const Visit& visit) const {
+    const std::size_t low = begin() + slice.begin;
+    const std::size_t high = begin() + slice.end;
+    auto span = std::partition_point(
+        spans.begin(), spans.end(), [&](const Span& one) { return one.offset + one.count <= low; });
+    for (; span != spans.end() && span->offset < high; ++span) {
+      const std::size_t first = std::max(low, span->offset);
+      const std::size_t end = std::min(high, span->offset + span->count);
+      if (first < end)
+        visit(static_cast<std::size_t>(span - spans.begin()), first - begin(), end - first);
+    }
+  }
 };
 
 // One ordered conversation, for one device. Every rank makes the same calls in the same order, and
 // keeps a call's memory alive until the event that it returns, the post event, has passed.
+//
+// Calls come from one thread at a time, but for abort(). An operation that fails makes its post
+// event throw, and so do those of all later ones.
 class Transport {
  public:
   virtual ~Transport() = default;
   virtual std::string name() const = 0;
   virtual Device& device() = 0;
+  // Every operation passes through it.
+  virtual OpTracker& ops() = 0;
   // False if a reduction is done in the caller's own time.
   virtual bool overlaps() const { return true; }
 
@@ -72,11 +95,11 @@ class Transport {
   // Lends the caller's time to earlier calls, if it is the caller who works on them. Never waits.
   virtual void progress() {}
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
+  // In place: block r of `blocks` comes from rank r.
+  virtual EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr allreduce_or(std::span<std::uint8_t> flags) = 0;
-  // The headers since the last call that no peer has seen. On a GPU that is all of them, since to
-  // compare them there the host would have to wait.
-  virtual std::vector<Header> take_unchecked() { return {}; }
+
   // Fails every pending and later call with this error. Once it returns, the host no longer uses
   // the memory of those calls.
   virtual void abort(std::exception_ptr error) = 0;

@@ -39,7 +39,7 @@ struct Logged {
     const auto reservations = std::make_shared<std::vector<std::unique_ptr<Queue::Reservation>>>();
     const auto with_reservations = [reservations, callback] {
       const auto own = std::move(*reservations);
-      const Queue::InReservations inside(own);
+      const auto inside = Queue::enter(own);
       callback();
     };
     auto job = queue->submit(writes(letter, with_reservations), false);

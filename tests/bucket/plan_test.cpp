@@ -5,7 +5,7 @@
 
 #include "bucket/layout.h"
 #include "bucket/precision.h"
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 #include "support/rig.h"
 
 namespace brigade::test {
@@ -117,17 +117,16 @@ TEST_CASE("the precision policy: allowed, denied, or the tensor's own type") {
 
 TEST_CASE("a full bucket takes no more, and a partial one does not launch") {
   run(shm_platform(), 1, [](Rank& rank) {
-    Channel channel(rank.group);
-    Layout layout(channel, plan_of(tensors(4), {.bucket_tensors = 2}), 4);
-    Bucket& bucket = layout.buckets()[1];
-    bucket.add(0, {});
-    rank.expect_error<UsageError>([&] { bucket.launch({}); }, {"bucket 1", "holds 1 of 2"});
-    rank.expect_error<UsageError>([&] { bucket.wait(nullptr); }, {"has not been launched"});
-    bucket.add(1, {});
-    rank.expect_error<UsageError>([&] { bucket.add(1, {}); }, {"bucket 1 is full", "2 of 2"});
-    bucket.launch({});
-    rank.expect_error<UsageError>([&] { bucket.launch({}); }, {"launched already"});
-    bucket.wait(nullptr);
+    Reducer reducer(rank.communicator(), rank.specs({4, 4, 4, 4}), {.bucket_tensors = 2});
+    for (const std::size_t t : {3, 2, 1}) reducer.ready(t, rank.gradient(Values(4, 1)));
+    rank.expect(rank.releases == 2, "only the full bucket to have been reduced");
+    rank.expect_error<UsageError>([&] { reducer.wait(1); }, {"bucket 1 still lacks t0"});
+    reducer.ready(0, rank.gradient(Values(4, 1)));
+    rank.expect_error<UsageError>([&] { reducer.ready(0, rank.gradient(Values(4, 5))); },
+                                  {"t0 is already in bucket 1"});
+    reducer.finish();
+    rank.expect(rank.read(reducer.result(0), 4), Values(4, 1));
+    rank.expect(rank.releases == 4, "each gradient to have been taken once");
   });
 }
 

@@ -1,5 +1,5 @@
 // The reducer's behaviour, the same on every device and transport.
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 
 #include <latch>
 #include <numeric>
@@ -208,21 +208,20 @@ TEST_CASE("the pass measures each tensor, before and after") {
     std::vector<TensorEntry> entries;
     for (const auto& spec : rank.specs(counts)) entries.push_back({spec});
     BucketReducer reducer(std::make_shared<Channel>(rank.group), entries, {.bucket_tensors = 3});
-    reducer.settings().eps = 0.01;
     const auto values = [](int r, std::size_t t) {
       return t == 4 && r == 1 ? Values(counts[t])
                               : oracle::sample(DType::fp32, counts[t], r * 10 + t, true);
     };
     for (int round = 0; round < 2; ++round) {
+      Round one(reducer, {.eps = 0.01});
       for (std::size_t t = 0; t < counts.size(); ++t) {
-        if (t != 4 || rank.id() != 1) reducer.ready(t, rank.gradient(values(rank.id(), t)));
+        if (t != 4 || rank.id() != 1) one.ready(t, rank.gradient(values(rank.id(), t)));
       }
-      reducer.finish([&](DeviceId) { return rank.stream(); });
+      const auto statistics = one.finish([&](DeviceId) { return rank.stream(); }).statistics;
+      statistics.wait();
       for (std::size_t t = 0; t < counts.size(); ++t) {
-        const auto [bucket, slot] = reducer.results().place(t);
-        bucket->post()->synchronize();
-        rank.check([=, id = rank.id(), local = bucket->local().table.get()[slot],
-                    reduced = bucket->reduced().table.get()[slot]] {
+        rank.check([=, id = rank.id(), local = *statistics.entries[t].local,
+                    reduced = *statistics.entries[t].reduced] {
           oracle::require_statistics(local, values(id, t), 0.01);
           oracle::require_statistics(reduced, mean_over(2, [&](int r) { return values(r, t); }),
                                      0.01);
@@ -239,13 +238,13 @@ TEST_CASE("a leased result keeps its values through later rounds") {
     BucketReducer reducer(std::make_shared<Channel>(rank.group), entries, {});
     std::vector<std::pair<Lease, void*>> kept;
     for (int round = 0; round < 4; ++round) {
-      for (std::size_t t = 0; t < counts.size(); ++t) {
-        reducer.ready(t, rank.gradient(part(rank.id(), t, round)));
-      }
-      reducer.finish([&](DeviceId) { return rank.stream(); });
-      const auto place = reducer.results().place(6);
+      Round one(reducer);
+      for (std::size_t t = 0; t < counts.size(); ++t)
+        one.ready(t, rank.gradient(part(rank.id(), t, round)));
+      const RoundResult result = one.finish([&](DeviceId) { return rank.stream(); });
+      const SlotRef slot = result.layout->slot(6);
       if (rank.id() == 0 || round == 2) {
-        kept.emplace_back(place.bucket->lease(place.slot), place.address());
+        kept.emplace_back(slot.lease(), slot.address());
       }
     }
     for (std::size_t i = 0; i < kept.size(); ++i) {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "bucket/overlap.h"
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 #include "cuda/fake.h"
 #include "support/rig.h"
 
@@ -20,7 +20,7 @@ BucketReducer make_reducer(Rank& rank, const std::vector<std::size_t>& counts,
   return {std::make_shared<Channel>(rank.group), entries, std::move(options)};
 }
 
-Consumers own_stream(Rank& rank) {
+Readers own_stream(Rank& rank) {
   return [&rank](DeviceId) { return rank.stream(); };
 }
 
@@ -97,11 +97,11 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
     rank.group->scratch_bytes = 1 << 20;
     BucketReducer reducer(std::make_shared<Channel>(rank.group), entries,
                           {.bucket_tensors = 300, .accumulate = accumulate});
-    reducer.settings().eps = 0;
     void* data = rank.gradient(Values(5, rank.id()), DType::bf16).data;
     const auto step = [&] {
-      for (std::size_t t = 600; t-- > 0;) reducer.ready(t, {data, 5, DType::bf16, rank.stream()});
-      reducer.finish(own_stream(rank));
+      Round round(reducer, {.eps = 0});
+      for (std::size_t t = 600; t-- > 0;) round.ready(t, {data, 5, DType::bf16, rank.stream()});
+      round.finish(own_stream(rank));
     };
     step();
     step();
@@ -117,7 +117,7 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
       rank.expect(last.casts == first.casts + 4, "one pack and one mean for each bucket");
       together.arrive_and_wait();
     }
-    rank.expect(rank.read(reducer.results().place(17).address(), 5, DType::bf16), Values(5, 0.5));
+    rank.expect(rank.read(reducer.slot(17).address(), 5, DType::bf16), Values(5, 0.5));
   });
   CHECK(fake::live_objects() == before);
 }
@@ -144,46 +144,46 @@ TEST_CASE("events are used again") {
 TEST_CASE("held launches wait for the close, whether or not the peers hold theirs") {
   run_everywhere(2, [](Rank& rank) {
     auto reducer = make_reducer(rank, {4, 4}, {.bucket_tensors = 1});
-    reducer.hold_launches(rank.id() == 0);
+    Round round(reducer, {.hold_gpu_buckets = rank.id() == 0});
     const std::array gradients{rank.gradient(Values(4, rank.id())), rank.gradient(Values(4, 3))};
     const int before = fake::counts().collectives;
-    reducer.ready(1, gradients[1]);
-    reducer.ready(0, gradients[0]);
+    round.ready(1, gradients[1]);
+    round.ready(0, gradients[0]);
     rank.expect(fake::counts().collectives == before + 2 * rank.id(), "launches only if not held");
-    reducer.finish(own_stream(rank));
-    rank.expect(rank.read(reducer.results().place(0).address(), 4), Values(4, 0.5));
+    const RoundResult result = round.finish(own_stream(rank));
+    rank.expect(rank.read(result.layout->slot(0).address(), 4), Values(4, 0.5));
   });
 }
 
 TEST_CASE("buckets leave during backward only where no other collective can come between") {
   run_everywhere(2, [](Rank& rank) {
     auto reducer = make_reducer(rank, {4});
-    std::optional<GpuActivity> company = GpuActivity{0};
-    Overlap overlap([&] { return company; }, {});
+    std::optional<GpuActivity> activity = GpuActivity{0};
+    Overlap overlap([&] { return activity; }, {});
     const auto overlaps = [&](bool with_collective = false) {
       const Gradient gradient = rank.gradient(Values(4, rank.id()));
       const int before = fake::counts().collectives;
-      overlap.open(reducer);
-      reducer.ready(0, gradient);
+      const auto decision = overlap.decide();
+      Round round(reducer, {.hold_gpu_buckets = decision.hold});
+      round.ready(0, gradient);
       const bool launched = fake::counts().collectives > before;
-      if (with_collective) ++*company->collectives;
-      overlap.flush(reducer);
-      reducer.flush();
-      reducer.fence(own_stream(rank));
-      rank.expect(rank.read(reducer.layout().place(0).address(), 4), Values(4, 0.5));
-      reducer.finish(own_stream(rank));
-      overlap.learn(reducer);
+      if (with_collective) ++*activity->collectives;
+      if (overlap.saw_collectives(decision)) round.flags().set(RoundFlag::other_collectives);
+      round.flush();
+      round.fence(own_stream(rank));
+      rank.expect(rank.read(reducer.slot(0).address(), 4), Values(4, 0.5));
+      overlap.learn(round.finish(own_stream(rank)).flags.has(RoundFlag::other_collectives));
       return launched;
     };
     rank.expect(!overlaps(), "the first round held");
-    ++*company->collectives;
+    ++*activity->collectives;
     rank.expect(overlaps(), "overlap, since collectives between rounds do not count");
-    company->reducers = true;
+    activity->reducers = true;
     rank.expect(!overlaps(), "a round held beside another reducer");
-    company->reducers = false;
+    activity->reducers = false;
     rank.expect(overlaps(rank.id() == 1), "overlap again without it");
     rank.expect(!overlaps() && !overlaps(), "every rank holding, once one has seen a collective");
-    company.reset();
+    activity.reset();
     rank.expect(overlaps(), "overlap if the user vouches for the order");
   });
 }
@@ -192,12 +192,12 @@ TEST_CASE("GPU operations that differ between ranks are named at the close") {
   const bool extra = GENERATE(false, true);
   run_everywhere(2, [&](Rank& rank) {
     auto reducer = make_reducer(rank, {4});
-    if (!extra && rank.id() == 1) reducer.settings().divisor = 1;
-    reducer.ready(0, rank.gradient(Values(4, 1)));
+    Round round(reducer, {.divisor = !extra && rank.id() == 1 ? 1 : 2});
+    round.ready(0, rank.gradient(Values(4, 1)));
     if (extra && rank.id() == 1) {
-      reducer.layout().place(0).bucket->reduce_again(0, reducer.settings(), rank.stream());
+      BucketOp(*reducer.slot(0).bucket, {{nullptr, 0, 4}}, {}, {.divisor = 2}).poll();
     }
-    rank.expect_error<Error>([&] { reducer.finish(own_stream(rank)); },
+    rank.expect_error<Error>([&] { round.finish(own_stream(rank)); },
                              extra ? Words{"out of step", "operations on its GPU"}
                                    : Words{"out of step", "4 x fp32, /1", "4 x fp32, /2"});
   });

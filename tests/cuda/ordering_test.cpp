@@ -1,5 +1,5 @@
 // Rounds in which the host runs ahead and never waits, so that only events keep the streams apart.
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 #include "support/rig.h"
 
 namespace brigade::test {
@@ -99,10 +99,11 @@ TEST_CASE("a reducer that is destroyed while its GPU is behind still delivers") 
     std::vector<Lease> leases;  // so that no memory is freed, which would wait for the GPU
     for (int round = 0; round < rounds; ++round) {
       BucketReducer reducer(std::make_shared<Channel>(rank.group), {{rank.specs({count})[0]}}, {});
-      reducer.ready(0, bench.produce(round, rank.stream()));
-      reducer.finish([&](DeviceId) { return rank.stream(); });
-      leases.push_back(reducer.results().place(0).bucket->lease(0));
-      bench.consume(round, reducer.results().place(0).address(), rank.stream());
+      Round one(reducer);
+      one.ready(0, bench.produce(round, rank.stream()));
+      const RoundResult result = one.finish([&](DeviceId) { return rank.stream(); });
+      leases.push_back(result.layout->slot(0).lease());
+      bench.consume(round, result.layout->slot(0).address(), rank.stream());
     }
     bench.expect_means(rank.stream());
   });
@@ -116,12 +117,14 @@ TEST_CASE("one reducer takes tensors on the host and on a GPU, and a broadcast r
     specs[1].device = {};
     BucketReducer reducer(channel, {{specs[0]}, {specs[1]}}, {});
     std::array<float, 2> host{1, static_cast<float>(rank.id())};
-    reducer.ready(1, {host.data(), 2});
-    reducer.ready(0, rank.gradient(Values(count, rank.id())));
-    reducer.finish([&](DeviceId id) { return id == DeviceId{} ? nullptr : rank.stream(); });
+    Round round(reducer);
+    round.ready(1, {host.data(), 2});
+    round.ready(0, rank.gradient(Values(count, rank.id())));
+    const RoundResult result =
+        round.finish([&](DeviceId id) { return id == DeviceId{} ? nullptr : rank.stream(); });
     const double mean = (ranks - 1) / 2.0;
-    rank.expect(rank.read(reducer.results().place(0).address(), count), Values(count, mean));
-    rank.expect(reinterpret_cast<float*>(reducer.results().place(1).address())[1] == mean,
+    rank.expect(rank.read(result.layout->slot(0).address(), count), Values(count, mean));
+    rank.expect(reinterpret_cast<float*>(result.layout->slot(1).address())[1] == mean,
                 "the host's mean");
 
     void* data = rank.gradient(integers(count, rank.id())).data;

@@ -73,7 +73,7 @@ def test_a_wrapper_pickled_in_format_1_opens_with_its_options():
     def check():
         model = torch.load(pathlib.Path(__file__).with_name("wrapper-1.pt"), weights_only=False)
         model(torch.full((1, 2), dist.get_rank() + 1 + 2.0**-10)).sum().backward()
-        assert model.reducer.native.buckets() == [["bias"], ["weight"]]
+        assert model.plan().buckets == [["bias"], ["weight"]]
         assert model.module.weight.grad.tolist() == [[3, 3]]  # summed, and rounded to bf16
 
     ranks.run(check, 2, backend="gloo")

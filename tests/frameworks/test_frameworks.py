@@ -27,7 +27,7 @@ def run_as_under_torchrun(function, *args):
 
 def rounds(model):
     assert type(model) is brigade.DistributedDataParallel
-    return model.reducer.native.rounds
+    return model._get_ddp_logging_data()["iteration"]
 
 
 def one_process(steps, rows=8):
@@ -57,7 +57,7 @@ def accelerate():
             optimizer.zero_grad()
 
     assert rounds(model) == 3
-    assert [len(bucket) for bucket in model.reducer.native.buckets()] == [3, 3, 2]
+    assert [len(bucket) for bucket in model.plan().buckets] == [3, 3, 2]
     assert accelerator.unwrap_model(model) is net
     torch.testing.assert_close(list(net.parameters()), one_process(3))
 

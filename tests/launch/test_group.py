@@ -1,7 +1,6 @@
 """The engine's group, made from any torch group."""
 
 import pickle
-import time
 from datetime import timedelta
 
 import pytest
@@ -50,10 +49,11 @@ def test_a_group_has_the_ranks_and_timeout_of_torchs(backend):
 def test_a_rank_that_never_comes_is_named():
     def work():
         part = dist.new_group(timeout=timedelta(seconds=1))
-        if dist.get_rank() == 2:
-            time.sleep(1.5)
-        else:
-            group_for(part)
+        try:
+            if dist.get_rank() != 2:
+                group_for(part)
+        finally:
+            dist.barrier()  # rank 2 lives until the others have given up
 
     first, _, _ = ranks.outcomes(work, 3, backend="gloo")
     assert isinstance(first, brigade.TimeoutError)

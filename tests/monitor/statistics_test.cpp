@@ -1,7 +1,7 @@
 // The monitor's C++ half against float64, on every device.
 #include <array>
 
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 #include "monitor/round_log.h"
 #include "monitor/spikes.h"
 #include "monitor/survey.h"
@@ -62,17 +62,17 @@ TEST_CASE("a NaN is traced to the rank and the round that it came from, even if 
     for (const TensorSpec& spec : rank.specs({40, 50, 60})) tensors.push_back({spec});
     BucketReducer reducer(std::make_shared<Channel>(rank.group), tensors, {.statistics_eps = eps});
     monitor::RoundLog log({"t2", "t0", "elsewhere", "t1"});
-    const auto round = [&](bool all_bad) {
+    const auto run_round = [&](bool all_bad) {
+      Round round(reducer);
       for (const std::size_t t : {1, 0, 2}) {
         const bool bad = all_bad || (rank.id() == 1 && t != 0);
-        reducer.ready(t, rank.gradient(Values(tensors[t].count, bad ? kNan : 1)));
+        round.ready(t, rank.gradient(Values(tensors[t].count, bad ? kNan : 1)));
       }
-      if (rank.id() == 2) reducer.accumulate(0, rank.gradient(Values(40, kInf)));
-      reducer.finish([&](DeviceId) { return rank.stream(); });
-      log.add(reducer.statistics());
+      if (rank.id() == 2) round.accumulate(0, rank.gradient(Values(40, kInf)));
+      log.add(round.finish([&](DeviceId) { return rank.stream(); }).statistics);
     };
-    round(false);
-    round(true);
+    run_round(false);
+    run_round(true);
     const auto rows = log.take();
     rank.expect(rows[0].reduced.nans == 60 && !rows[2].present, "rows go by name");
     rank.expect(rows[1].late == (rank.id() == 2), "a late part is known");

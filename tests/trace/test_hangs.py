@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import re
+import select
 import signal
 import threading
 import time
@@ -23,11 +24,24 @@ TIMEOUT = 4
 LIMIT = 600  # a timeout that no test lives to see
 
 
-def wait_for_files(*paths):
+def eventually(condition):
     deadline = time.monotonic() + 60
-    while not all(path.exists() for path in paths):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def wait_for_files(*paths):
+    eventually(lambda: all(path.exists() for path in paths))
+
+
+def wait_for_exit(pid):
+    try:
+        process = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    assert select.select([process], [], [], 60)[0]
+    os.close(process)
 
 
 def train(trouble, victim, folder):
@@ -284,12 +298,13 @@ def test_a_rank_that_ended_because_of_a_death_during_set_up_is_not_blamed(tmp_pa
             os.kill(os.getpid(), signal.SIGKILL)
         if dist.get_rank() == 0:
             wait_for_files(tmp_path / "ended")
-            time.sleep(0.5)
+            wait_for_exit(int((tmp_path / "ended").read_text()))
         try:
             dist.new_group()
         finally:
             if dist.get_rank() == 1:
-                (tmp_path / "ended").touch()
+                (tmp_path / "pid").write_text(str(os.getpid()))
+                (tmp_path / "pid").rename(tmp_path / "ended")
                 os._exit(1)
 
     error, *_ = ranks.outcomes(work, 3, timeout=LIMIT)
@@ -369,7 +384,7 @@ def test_the_watchdog_is_one_thread_that_ends_with_the_last_group(tmp_path):
         gc.collect()
         dist.destroy_process_group()
         gc.collect()
-        time.sleep(0.1)
+        eventually(lambda: watchdogs() == 0)  # the kernel lists a thread for a moment after its end
         return during, watchdogs()
 
     assert ranks.run(work, 2, env={"BRIGADE_TRACE_DIR": ""}) == [(1, 0)] * 2

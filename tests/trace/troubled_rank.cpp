@@ -12,7 +12,7 @@
 #include <iostream>
 #include <thread>
 
-#include "bucket/reducer.h"
+#include "bucket/round.h"
 #ifdef BRIGADE_HAS_MPI
 #include "transport/mpi/network.h"
 #endif
@@ -89,12 +89,11 @@ std::shared_ptr<Group> join(Script& script) {
 }
 
 // Before the victim's gradient of tensor `next` in step 3.
-void misbehave(const Script& script, std::size_t next, BucketReducer& reducer) {
+void misbehave(const Script& script, std::size_t next) {
   const std::string& trouble = script.trouble;
   if (next == 2) write_file(script.folder + "/struck", "");
   if (next == 2 && trouble == "outside") std::this_thread::sleep_for(10min);
   if (next == 2 && trouble == "exits") std::exit(0);  // NOLINT(concurrency-mt-unsafe)
-  if (next == 2 && trouble == "mismatched") reducer.settings().divisor = 1;
   if (next != 1) return;
   if (trouble == "killed") std::raise(SIGKILL);
   if (trouble == "stopped") std::raise(SIGSTOP);
@@ -112,19 +111,23 @@ void train(const Script& script, const std::shared_ptr<Group>& group) {
     tensors.push_back({{name, count, DType::fp32, place}});
   }
   BucketReducer reducer(std::make_shared<Channel>(group), tensors, {.bucket_tensors = 1});
-  Device& device = reducer.layout().place(0).bucket->device();
+  Device& device = reducer.slot(0).bucket->device();
   const auto gradient = device.allocate(count * sizeof(float));
   for (int step = 1; step <= 3; ++step) {
     std::vector<float> values(count, static_cast<float>(script.rank + step));
     device.copy(nullptr, gradient.get(), values.data(), count * sizeof(float));
     device.record(nullptr)->synchronize();
+    const bool struck = step == 3 && script.rank == script.victim;
+    const bool mismatched = struck && script.trouble == "mismatched";
+    if (struck) misbehave(script, 2);
+    Round round(reducer, {.divisor = mismatched ? std::optional(1) : std::nullopt});
     for (std::size_t tensor = 3; tensor-- > 0;) {
-      if (step == 3 && script.rank == script.victim) misbehave(script, tensor, reducer);
-      reducer.ready(tensor, {gradient.get(), count});
+      if (struck && tensor < 2) misbehave(script, tensor);
+      round.ready(tensor, {gradient.get(), count});
     }
-    reducer.finish([](DeviceId) { return nullptr; });
+    const RoundResult result = round.finish([](DeviceId) { return nullptr; });
     for (std::size_t tensor = 0; tensor < 3; ++tensor) {
-      device.copy(nullptr, values.data(), reducer.results().place(tensor).address(),
+      device.copy(nullptr, values.data(), result.layout->slot(tensor).address(),
                   count * sizeof(float));
 #ifdef BRIGADE_HAS_CUDA
       cudaStreamSynchronize(nullptr);  // as before a checkpoint: brigade has no say in this wait

@@ -17,8 +17,6 @@ namespace brigade::cuda {
 // Making or freeing an event is slow, and pinned memory stalls the GPU, so both are used again.
 struct Gpu::State {
   State(int gpu, WaitPolicy wait_policy) : gpu(gpu), wait_policy(std::move(wait_policy)) {}
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
   ~State() {
     const Current current(gpu);
     for (const auto& [flags, events] : spare_events)
@@ -85,10 +83,10 @@ class Gpu::Mark final : public Event, public Pooled {
     check(cudaStreamWaitEvent(native(consumer), event_, 0), state_->gpu, "order two streams");
   }
 
-  void synchronize() override {
+  void synchronize(Timeout timeout = {}) override {
     wait_until([&] { return done(); },
                [&] { return cat("the work on cuda:", state_->gpu, " did not finish"); },
-               state_->wait_policy, state_->fault);
+               state_->wait_policy.within(timeout), state_->fault);
   }
 
  private:

@@ -1,4 +1,6 @@
 // One GPU as a device. Only allocating and freeing memory make the host wait for it.
+//
+// Any thread may call it. A CUDA call that fails throws an Error that names the GPU and the cure.
 #pragma once
 
 #include <functional>

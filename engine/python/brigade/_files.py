@@ -10,6 +10,7 @@ from brigade._C import UsageError
 
 MOST_DEPTH = 32
 
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 # The other surrogates stand for bytes that are not UTF-8.
 _NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
@@ -36,6 +37,14 @@ def read_bytes(path: Path, most_mib: int) -> bytes:
                 return bytes(data)
             data += piece
     raise PastLimit(f"it is larger than {most_mib} MiB")
+
+
+def encoding_of(start: bytes) -> str:
+    """Of a file that brigade wrote, or that an editor or a spreadsheet saved again."""
+    import chardet  # a job that only trains never needs it
+
+    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"  # it has none for ASCII with the zeros that a crash leaves
 
 
 def parse_json(text: str) -> Any:

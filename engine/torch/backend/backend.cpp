@@ -11,6 +11,7 @@
 #include "torch/backend/work.h"
 #include "torch/gil.h"
 #include "torch/group.h"
+#include "torch/internals.h"
 #include "transport/shm/node.h"
 
 namespace brigade::backend {
@@ -75,7 +76,7 @@ struct Backend::Links {
 
   void run(const Operation& operation) {
     fault.check();
-    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    const internals::Unversioned unversioned;
     Staging staging(operation.inputs, operation.outputs, operation.access);
     Collectives between_hosts(*gloo, members, fault, gloo_log, operation.name(), operation.timeout);
     if (node) {
@@ -202,15 +203,11 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 c10::intrusive_ptr<c10d::Backend> Backend::split(const TorchStore& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
-  const auto mine = std::find(ranks.begin(), ranks.end(), rank_);
-  if (mine == ranks.end()) return {};
-  std::vector<int> global_ranks(ranks.size());
-  std::transform(ranks.begin(), ranks.end(), global_ranks.begin(),
-                 [&](int rank) { return group_->members.global_ranks.at(rank); });
+  if (std::ranges::find(ranks, rank_) == ranks.end()) return {};
+  const Membership part = group_->members.part(ranks);
   const WithoutGil released;
-  return c10::make_intrusive<Backend>(store, options->group_name,
-                                      static_cast<int>(mine - ranks.begin()),
-                                      std::move(global_ranks), options->timeout, options);
+  return c10::make_intrusive<Backend>(store, options->group_name, part.rank, part.global_ranks,
+                                      options->timeout, options);
 }
 
 void Backend::startCoalescing() {
@@ -234,29 +231,30 @@ WorkPtr Backend::endCoalescing() {
                                             std::move(batch->stagings), Tensors{});
 }
 
-WorkPtr Backend::launch(Operation operation) {
+WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
   auto open = links();
   const auto device = check_tensors(operation);
   if (operation.timeout.count() <= 0) operation.timeout = timeout_;
   if (!c10d::isP2POp(operation.type)) ++sequence_;
-  if (device == at::kCUDA && open->nccl) return launch_on_nccl(*open, operation);
+  if (device == at::kCUDA && open->nccl) return launch_on_nccl(*open, operation, delegate);
   if (device != at::kCPU) {
     throw UsageError(cat(operation.name(), " was given ", device, " tensors. The brigade backend ",
                          "takes CPU tensors, and CUDA tensors where torch has NCCL."));
   }
   // Only two ranks take part in a send, so it has no place in the order that all ranks share.
   auto work = operation.on_host ? launch_in_turn(std::move(open), std::move(operation))
-                                : launch_on_gloo(*open, operation);
+                                : launch_on_gloo(*open, operation, delegate);
   const std::lock_guard lock(mutex_);
   if (batch_) batch_->works.push_back(work);
   return work;
 }
 
-WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation) {
+WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation,
+                                const Delegate& delegate) {
   links.fault.check();
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   auto message = std::make_unique<Messages::Message>(links.gloo_messages, operation);
-  const auto part = message->start([&] { return operation.delegated(**links.gloo, stagings[0]); });
+  const auto part = message->start([&] { return delegate(**links.gloo, stagings[0]); });
   return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{part},
                                             std::move(stagings), operation.outputs,
                                             std::move(message));
@@ -274,15 +272,14 @@ WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operatio
   return work;
 }
 
-WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation) {
+WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation,
+                                const Delegate& delegate) {
   // Only the handing over is recorded. From there on the operation is under torch's own watchdog.
   if (c10d::isP2POp(operation.type)) {
     const Messages::Message message(links.nccl_messages, operation);
   } else {
     std::string detail;
-    const trace::Ticket ticket = links.nccl_log.queue(call_of(operation, detail));
-    links.nccl_log.start(ticket);
-    links.nccl_log.complete(ticket);
+    links.nccl_log.record(call_of(operation, detail), [] {});
   }
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   std::unique_lock lock(mutex_);
@@ -290,10 +287,10 @@ WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation) {
     if (!std::exchange(batch_->on_nccl, true)) links.nccl->startCoalescing();
     if (stagings[0].owes_copies()) batch_->stagings.push_back(stagings[0]);
     lock.unlock();
-    return operation.delegated(*links.nccl, stagings[0]);
+    return delegate(*links.nccl, stagings[0]);
   }
   lock.unlock();
-  auto work = operation.delegated(*links.nccl, stagings[0]);
+  auto work = delegate(*links.nccl, stagings[0]);
   if (!stagings[0].owes_copies()) return work;
   work = c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{work},
                                             std::move(stagings), operation.outputs);

@@ -21,6 +21,9 @@ struct BackendOptions final : c10d::Backend::Options {
 
 // Host tensors go through shared memory or Gloo (collectives.h), and CUDA tensors to torch's NCCL.
 // backend.cpp has the group's life and launch(); the files calls_*.cpp describe each call to it.
+//
+// Any thread may call it. A bad argument is a UsageError from the call. Other errors come from the
+// work's wait(), and one that involves a peer breaks the group for good.
 class Backend final : public c10d::Backend {
  public:
   // Collective. `options` is null, ours or NCCL's.
@@ -48,10 +51,10 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
-  // Both end the group. The first lets pending operations finish, and the second fails them.
   // Waits for every member, outside the order of the collectives. The watchdog cannot see a new
   // group wait for its members, so the ranks that are about to make one meet here first.
   void meet();
+  // Both end the group. The first lets pending operations finish, and the second fails them.
   void shutdown() override;
   void abort() override;
 
@@ -103,10 +106,10 @@ class Backend final : public c10d::Backend {
   };
 
   // Every operation passes here, whoever carries it out.
-  WorkPtr launch(Operation operation);
+  WorkPtr launch(Operation operation, const Delegate& delegate = {});
   WorkPtr launch_in_turn(std::shared_ptr<Links> links, Operation operation);
-  WorkPtr launch_on_gloo(Links& links, const Operation& operation);
-  WorkPtr launch_on_nccl(Links& links, const Operation& operation);
+  WorkPtr launch_on_gloo(Links& links, const Operation& operation, const Delegate& delegate);
+  WorkPtr launch_on_nccl(Links& links, const Operation& operation, const Delegate& delegate);
   std::shared_ptr<Links> links();
   std::shared_ptr<Links> links_if_open();
 

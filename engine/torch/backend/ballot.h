@@ -6,12 +6,14 @@
 // choice: that of a rank which has started, or else rank 0's, which picks what all have offered.
 // The two cannot both exist, since a rank that started by itself has made no offer. Clocks decide
 // only how soon a choice is known.
+//
+// It never throws. If the store is out of reach there is no choice, and the queue's wait ends at
+// its deadline.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "trace/status_store.h"

@@ -3,7 +3,6 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "torch/backend/futures.h"
 #include "torch/backend/process_group.h"
 
 namespace brigade {
@@ -14,7 +13,7 @@ void bind_backend(pybind11::module_& module) {
   using backend::BackendOptions;
   using Options = c10::intrusive_ptr<Backend::Options>;
 
-  backend::bind_futures(module);
+  bind_futures(module);
 
   // split_group deep-copies the parent's options.
   py::class_<BackendOptions, Backend::Options, c10::intrusive_ptr<BackendOptions>>(module,

@@ -70,10 +70,12 @@ Operation transfer(OpType type, const char* title, const Tensors& tensors, int t
   return operation;
 }
 
-void require_peer(const Operation& operation, int peer, int rank, int size) {
-  if (checked_rank(operation, peer, size) == rank && operation.outputs[0].is_cpu()) {
+Operation with_peer(Operation operation, int peer, int rank, int size) {
+  operation.peer = checked_rank(operation, peer, size);
+  if (peer == rank && operation.outputs[0].is_cpu()) {
     throw UsageError(cat(operation.name(), " of a host tensor needs another rank than this one."));
   }
+  return operation;
 }
 
 }  // namespace
@@ -87,10 +89,9 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
   operation.on_host = [root](Collectives& host, Staging& staged) {
     host.broadcast(staged.outputs[0], root);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.broadcast(staged.outputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -110,11 +111,10 @@ WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
       host.broadcast(staged.outputs[root], root);
     }
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     std::vector<Tensors> lists{staged.outputs};
     return nccl.allgather(lists, staged.inputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 // outputs[r][i] becomes rank r's inputs[i].
@@ -136,28 +136,25 @@ WorkPtr Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inp
       host.allgather(staged.inputs[i], column);
     }
   };
-  operation.delegated = [](c10d::Backend&, Staging&) -> WorkPtr {
+  return launch(std::move(operation), [](c10d::Backend&, Staging&) -> WorkPtr {
     throw UsageError("NCCL has no all_gather_coalesced. Use all_gather_into_tensor.");
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
   auto operation = allgather_each(OpType::_ALLGATHER_BASE, {output}, {input}, size_, options);
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl._allgather_base(staged.outputs[0], staged.inputs[0], options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
   auto operation = allgather_each(OpType::COALESCED, outputs, inputs, size_, options);
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.allgather_into_tensor_coalesced(staged.outputs, staged.inputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -170,11 +167,10 @@ WorkPtr Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
   operation.on_host = [root](Collectives& host, Staging& staged) {
     host.gather(staged.inputs[0], staged.outputs, root);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     auto lists = rank_ == root ? std::vector<Tensors>{staged.outputs} : outputs;
     return nccl.gather(lists, staged.inputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -187,11 +183,10 @@ WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
   operation.on_host = [root](Collectives& host, Staging& staged) {
     host.scatter(staged.inputs, staged.outputs[0], root);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     auto lists = rank_ == root ? std::vector<Tensors>{staged.inputs} : inputs;
     return nccl.scatter(staged.outputs, lists, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Counts& output_rows,
@@ -211,11 +206,10 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Counts& ou
     host.all_to_all(source.is_alias_of(staged.outputs[0]) ? source.clone() : source, sent,
                     staged.outputs[0], received);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.alltoall_base(staged.outputs[0], staged.inputs[0], output_rows, input_rows,
                               options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -233,38 +227,32 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
     const auto parts = received.split_with_sizes(sizes);
     for (std::size_t i = 0; i < parts.size(); ++i) as_bytes(staged.outputs[i]).copy_(parts[i]);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.alltoall(staged.outputs, staged.inputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   auto operation = transfer(OpType::SEND, "brigade:send", tensors, tag);
-  require_peer(operation, peer, rank_, size_);
-  operation.peer = peer;
-  operation.delegated = [&](c10d::Backend& carrier, Staging& staged) {
-    return carrier.send(staged.outputs, peer, tag);
-  };
-  return launch(std::move(operation));
+  return launch(with_peer(operation, peer, rank_, size_),
+                [&](c10d::Backend& carrier, Staging& staged) {
+                  return carrier.send(staged.outputs, peer, tag);
+                });
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
   auto operation = transfer(OpType::RECV, "brigade:recv", tensors, tag);
-  require_peer(operation, peer, rank_, size_);
-  operation.peer = peer;
-  operation.delegated = [&](c10d::Backend& carrier, Staging& staged) {
-    return carrier.recv(staged.outputs, peer, tag);
-  };
-  return launch(std::move(operation));
+  return launch(with_peer(operation, peer, rank_, size_),
+                [&](c10d::Backend& carrier, Staging& staged) {
+                  return carrier.recv(staged.outputs, peer, tag);
+                });
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
   auto operation = transfer(OpType::RECVANYSOURCE, "brigade:recv", tensors, tag);
-  operation.delegated = [&](c10d::Backend& carrier, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& carrier, Staging& staged) {
     return carrier.recvAnysource(staged.outputs, tag);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
@@ -272,8 +260,8 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   if (has_nccl_ && (!options.device_ids.empty() || getBoundDeviceId()))
     operation.device = at::kCUDA;
   operation.on_host = [](Collectives& host, Staging&) { host.barrier(); };
-  operation.delegated = [&](c10d::Backend& nccl, Staging&) { return nccl.barrier(options); };
-  return launch(std::move(operation));
+  return launch(std::move(operation),
+                [&](c10d::Backend& nccl, Staging&) { return nccl.barrier(options); });
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) {

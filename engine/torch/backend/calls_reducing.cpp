@@ -20,7 +20,7 @@ class HostOperator {
     constexpr std::array operators{Operator::sum, Operator::avg,  Operator::product,
                                    Operator::min, Operator::max,  Operator::band,
                                    Operator::bor, Operator::bxor, Operator::sum};
-    if (op.op_ >= operators.size()) throw UsageError("that is not a kernel operator.");
+    if (op.op_ >= operators.size()) throw UsageError("that is not a reduction operator.");
     operator_ = operators.at(op.op_);
     if (op.op_ == ReduceOp::PREMUL_SUM) {
       premul_ = c10::dynamic_intrusive_pointer_cast<c10d::NCCLPreMulSumSupplement>(op.supplement_);
@@ -91,19 +91,17 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
   auto operation = allreduce_each(OpType::ALLREDUCE, tensors, options);
   require_one(operation, tensors.size());
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.allreduce(staged.outputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   auto operation = allreduce_each(OpType::ALLREDUCE_COALESCED, tensors, options);
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.allreduce_coalesced(staged.outputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -122,10 +120,9 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
     host.sparse_sum(staged.outputs[0]);
     if (op == ReduceOp::AVG) staged.outputs[0].div_(size);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.allreduce_sparse(staged.outputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
@@ -140,10 +137,9 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
     if (rank == root) op.scale(tensor);
     host.reduce(rank == root ? tensor : op.scaled(tensor), op.kernel(tensor), root);
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.reduce(staged.outputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -169,30 +165,27 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
     }
     as_bytes(output).copy_(as_bytes(staged.inputs[rank]));
   };
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     std::vector<Tensors> lists{staged.inputs};
     return nccl.reduce_scatter(staged.outputs, lists, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
   auto operation =
       reduce_scatter_each(OpType::_REDUCE_SCATTER_BASE, {output}, {input}, size_, options);
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl._reduce_scatter_base(staged.outputs[0], staged.inputs[0], options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
   auto operation = reduce_scatter_each(OpType::COALESCED, outputs, inputs, size_, options);
-  operation.delegated = [&](c10d::Backend& nccl, Staging& staged) {
+  return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.reduce_scatter_tensor_coalesced(staged.outputs, staged.inputs, options);
-  };
-  return launch(std::move(operation));
+  });
 }
 
 }  // namespace brigade::backend

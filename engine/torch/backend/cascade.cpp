@@ -12,8 +12,7 @@ thread_local Cascade* current_cascade = nullptr;
 
 void Cascade::start(const Callback& cause) {
   Cascade cascade;
-  const Outside restores;
-  current_cascade = &cascade;
+  const Scoped inside(current_cascade, &cascade);
   cause();
   while (!cascade.due_.empty()) cascade.due_.extract(cascade.due_.begin()).mapped()();
 }
@@ -26,7 +25,6 @@ Cascade::Callback Cascade::attach(Callback callback) {
   };
 }
 
-Cascade::Outside::Outside() : outer_(std::exchange(current_cascade, nullptr)) {}
-Cascade::Outside::~Outside() { current_cascade = outer_; }
+Scoped<Cascade*> Cascade::leave() { return {current_cascade, nullptr}; }
 
 }  // namespace brigade::backend

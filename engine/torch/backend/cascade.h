@@ -2,11 +2,15 @@
 //
 // torch runs them depth first. One could then be held up by the reservation (queue.h) of an earlier
 // one, which would start only when it has returned.
+//
+// A cascade belongs to the thread that started it. A callback that throws ends it.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <map>
+
+#include "core/thread.h"
 
 namespace brigade::backend {
 
@@ -19,17 +23,8 @@ class Cascade {
   // Returns a function to call when the callback is due. It runs then, or in its turn in a cascade.
   static Callback attach(Callback callback);
 
-  // While it lives, this thread is in no cascade. For a script's own code, which may wait.
-  class Outside {
-   public:
-    Outside();
-    Outside(const Outside&) = delete;
-    Outside& operator=(const Outside&) = delete;
-    ~Outside();
-
-   private:
-    Cascade* outer_;
-  };
+  // While the result lives, this thread is in no cascade. For a script's own code, which may wait.
+  [[nodiscard]] static Scoped<Cascade*> leave();
 
  private:
   std::map<std::uint64_t, Callback> due_;  // by the order of attaching

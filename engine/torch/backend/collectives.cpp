@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "transport/shm/collectives.h"
+#include "transport/slicing.h"
 
 namespace brigade::backend {
 namespace {
@@ -38,26 +39,20 @@ std::string Collectives::rooted(int root) const {
 void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
                          std::string_view note) {
   const std::string detail = model.defined() ? name_of(model.scalar_type()).append(note) : "";
-  const trace::Ticket ticket = op_log_.queue(
-      {name_, model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0, detail});
-  op_log_.start(ticket);
+  const auto count = model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0;
   const auto timeout_message = [&](std::span<const int>) {
-    return cat(members_.describe(members_.rank), " is in ", name_, " of group \"", members_.name,
-               "\", but not every rank did its part");
+    return members_.describe_stall(name_, "not every rank did its part");
   };
-  try {
+  op_log_.record({name_, count, detail}, [&] {
     wait_for(*gloo_.follow(std::move(work)), WaitKind::arrival, timeout_message,
-             {timeout_, members_.wait_policy.interrupt, members_.wait_policy.explain}, fault_);
-  } catch (const std::exception&) {
-    op_log_.fail(std::current_exception());
-    throw;
-  }
-  op_log_.complete(ticket);
+             members_.wait_policy.within(timeout_), fault_);
+  });
 }
 
 // Gloo skips an empty allreduce or allgather. But a rank that is held up learns of an operation
 // from a peer that waits for it there (ballot.h).
-void Collectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel) {
+void Collectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
+                            std::optional<int> /*root*/) {
   if (data.numel() == 0) return barrier();
   if (gloo_adds(data.scalar_type(), kernel.op())) {
     Tensors tensors{data};
@@ -65,8 +60,9 @@ void Collectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel) 
     if (kernel.op() == Operator::avg) data.div_(members_.size());
     return;
   }
-  // Each rank combines one block and shares it, which moves as many bytes as a ring does.
-  const auto block = (data.numel() + members_.size() - 1) / members_.size();
+  // Each rank combines its slice and shares it, which moves as many bytes as a ring does.
+  const auto block =
+      static_cast<std::int64_t>(Slicing::one_chunk(data.numel(), members_.size()).width());
   const auto blocks = at::empty({members_.size(), block}, data.options());
   const auto size = static_cast<std::int64_t>(data.nbytes());
   as_bytes(blocks).slice(0, 0, size).copy_(as_bytes(data));
@@ -116,7 +112,7 @@ void Collectives::broadcast(const at::Tensor& data, int root) {
 void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>()), {}); }
 
 void Collectives::reduce(const at::Tensor& data, const ReduceKernel& kernel, int root) {
-  allreduce_for(root, members_.rank == root ? data : data.clone(), kernel);
+  allreduce(members_.rank == root ? data : data.clone(), kernel, root);
 }
 
 void Collectives::sparse_sum(const at::Tensor& data) {
@@ -172,16 +168,10 @@ void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
 // Gloo checks nothing, so the ranks first compare their calls in shared memory.
 void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }
 
-void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel) {
-  allreduce_as(kernel.name(), data, kernel);
-}
-
-void ShmCollectives::allreduce_for(int root, const at::Tensor& data, const ReduceKernel& kernel) {
-  allreduce_as(cat(kernel.name(), ", to ", members_.global_ranks[root]), data, kernel);
-}
-
-void ShmCollectives::allreduce_as(const std::string& name, const at::Tensor& data,
-                                  const ReduceKernel& kernel) {
+void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
+                               std::optional<int> root) {
+  const std::string name =
+      root ? cat(kernel.name(), ", to ", members_.global_ranks[*root]) : kernel.name();
   run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), kernel}));
 }
 

@@ -1,4 +1,7 @@
 // Collectives on contiguous host tensors. Each returns when it has finished.
+//
+// Only the thread whose turn it is in the queue calls them. One that fails sets the group's fault,
+// and throws.
 #pragma once
 
 #include <chrono>
@@ -30,7 +33,9 @@ class Collectives {
         name_(name) {}
   virtual ~Collectives() = default;
 
-  virtual void allreduce(const at::Tensor& data, const ReduceKernel& kernel);
+  // For a reduce, the ranks also check that they mean the same `root`, if they can.
+  virtual void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
+                         std::optional<int> root = {});
   virtual void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
                               const ReduceKernel& kernel);
   virtual void allgather(const at::Tensor& input, const Tensors& outputs);
@@ -48,10 +53,6 @@ class Collectives {
   void monitored_barrier(bool wait_for_all);
 
  protected:
-  // Like allreduce, but the ranks also check that they mean the same `root`, if they can.
-  virtual void allreduce_for(int /*root*/, const at::Tensor& data, const ReduceKernel& kernel) {
-    allreduce(data, kernel);
-  }
   // Comes before an operation that only Gloo can carry.
   virtual void announce(const Header& /*header*/) {}
 
@@ -80,7 +81,8 @@ class ShmCollectives final : public Collectives {
   ShmCollectives(const Collectives& others, shm::Pipeline& pipeline)
       : Collectives(others), pipeline_(pipeline) {}
 
-  void allreduce(const at::Tensor& data, const ReduceKernel& kernel) override;
+  void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
+                 std::optional<int> root = {}) override;
   void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
                       const ReduceKernel& kernel) override;
   void allgather(const at::Tensor& input, const Tensors& outputs) override;
@@ -88,9 +90,8 @@ class ShmCollectives final : public Collectives {
   void barrier() override;
 
  private:
-  void allreduce_for(int root, const at::Tensor& data, const ReduceKernel& kernel) override;
   void announce(const Header& header) override;
-  void allreduce_as(const std::string& name, const at::Tensor& data, const ReduceKernel& kernel);
+
   void run(const std::shared_ptr<shm::Task>& task);
 
   shm::Pipeline& pipeline_;

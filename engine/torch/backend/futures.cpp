@@ -1,8 +1,6 @@
 // The futures that Python gets. They are torch's, but a callback reserves its reservation in the
 // group's order as it is attached (queue.h). Nothing below Python could tell a callback that runs
 // at once from the code around it.
-#include "torch/backend/futures.h"
-
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 
 #include "torch/backend/cascade.h"
 #include "torch/backend/work.h"
+#include "torch/bindings.h"
 
 namespace brigade::backend {
 
@@ -67,7 +66,7 @@ class OrderedFuture : public TorchFuture, public std::enable_shared_from_this<Or
   }
 
   void fire_when_done(const c10::intrusive_ptr<c10::ivalue::Future>& trigger) {
-    const Cascade::Outside at_once_if_done;
+    const auto at_once_if_done = Cascade::leave();
     fut->addCallback([due = Cascade::attach([trigger] { trigger->markCompleted(); })](
                          c10::ivalue::Future&) { due(); });
   }
@@ -83,8 +82,8 @@ class OrderedFuture : public TorchFuture, public std::enable_shared_from_this<Or
                              self = py::cast(std::static_pointer_cast<OrderedFuture>(
                                  TorchFuture::shared_from_this()))](py::handle /*trigger*/) {
       const Reservations own = std::move(*reservations);
-      const Queue::InReservations inside(own);
-      const Cascade::Outside in_script;
+      const auto inside = Queue::enter(own);
+      const auto in_script = Cascade::leave();
       return callback(self);
     });
   }
@@ -111,7 +110,10 @@ py::object ordered_like(py::object whole, const py::iterable& parts) {
 
 }  // namespace
 
-void bind_futures(py::module_& module) {
+}  // namespace brigade::backend
+
+void brigade::bind_futures(pybind11::module_& module) {
+  using namespace backend;
   py::class_<OrderedFuture, TorchFuture, std::shared_ptr<OrderedFuture>>(module, "Future")
       .def("then", &OrderedFuture::then, py::arg("callback"))
       .def("add_done_callback", &OrderedFuture::add_done_callback, py::arg("callback"));
@@ -119,5 +121,3 @@ void bind_futures(py::module_& module) {
       .def("get_future", &future_of);
   module.def("ordered_like", &ordered_like);
 }
-
-}  // namespace brigade::backend

@@ -49,12 +49,11 @@ WorkPtr Messages::Message::start(const std::function<WorkPtr()>& launch) {
 void Messages::Message::wait(const WorkPtr& work, std::chrono::milliseconds timeout) {
   const Membership& members = owner_->members_;
   const auto timeout_message = [&](std::span<const int> /*missing*/) {
-    return cat(members.describe(members.rank), " is in ", call_.operation, " of group \"",
-               members.name, "\", but ", from_anyone_ ? "the sender" : members.describe(peer_),
-               " did not arrive");
+    return members.describe_stall(
+        call_.operation,
+        cat(from_anyone_ ? "the sender" : members.describe(peer_), " did not arrive"));
   };
-  WaitPolicy wait_policy = members.wait_policy;
-  wait_policy.timeout = timeout > kNoTimeout ? timeout : timeout_;
+  const auto wait_policy = members.wait_policy.within(timeout > kNoTimeout ? timeout : timeout_);
   const auto request = owner_->gloo_->follow_message(work);
   op_log_.await(ticket_);
   Fault fault;

@@ -1,5 +1,8 @@
 // The waits and the trace of sends and receives. Each direction between two ranks has an op log,
 // and so a sequence, of its own.
+//
+// Any thread may start a message, and one at a time may wait for it. A wait that fails throws, and
+// is recorded in the trace.
 #pragma once
 
 #include <map>

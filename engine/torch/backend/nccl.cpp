@@ -1,5 +1,7 @@
 #include "torch/backend/nccl.h"
 
+#include "torch/internals.h"
+
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -20,7 +22,7 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
   const auto type = distributed.attr("ProcessGroupNCCL");
   const auto chosen =
       options ? py::module_::import("copy").attr("copy")(options) : type.attr("Options")();
-  chosen.attr("_timeout") = members.wait_policy.timeout;
+  chosen.attr(internals::options_timeout) = members.wait_policy.timeout;
   chosen.attr("global_ranks_in_group") = members.global_ranks;
   chosen.attr("group_name") = members.name;
   const auto made = type(own_store, members.rank, members.size(), chosen);

@@ -1,3 +1,4 @@
+// CUDA tensors go to torch's own NCCL backend.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>

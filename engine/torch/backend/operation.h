@@ -1,8 +1,9 @@
 // One call of torch.distributed, in the form that the backend launches.
+//
+// It is a value, made by the caller's thread and then handed to the queue.
 #pragma once
 
 #include <functional>
-#include <optional>
 
 #include "torch/backend/collectives.h"
 #include "torch/backend/staging.h"
@@ -22,14 +23,16 @@ struct Operation {
 
   // Carries out a collective on host tensors, when its turn comes.
   std::function<void(Collectives&, Staging&)> on_host{};
-  // Starts it on NCCL, or a send or a receive of host tensors on Gloo. It is called during the
-  // launch if at all, so it may refer to the caller's arguments.
-  std::function<WorkPtr(c10d::Backend&, Staging&)> delegated{};
+
   // Where it runs, if it has no tensor to tell.
   at::DeviceType device = at::kCPU;
   int peer = 0;  // of a send or a receive
 
   const char* name() const { return title + sizeof "brigade:" - 1; }
 };
+
+// Starts an operation on NCCL, or a send or a receive of host tensors on Gloo. It is called during
+// the launch if at all, so it may refer to the caller's arguments.
+using Delegate = std::function<WorkPtr(c10d::Backend&, Staging&)>;
 
 }  // namespace brigade::backend

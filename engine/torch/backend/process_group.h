@@ -1,3 +1,4 @@
+// What torch.distributed holds for a group. It passes every call on to the Backend.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>

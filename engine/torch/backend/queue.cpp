@@ -62,9 +62,9 @@ Queue::Reservation::~Reservation() {
   queue_->offer_work();
 }
 
-Queue::InReservations::InReservations(Reservations reservations)
-    : outer_(std::exchange(current_reservations, reservations)) {}
-Queue::InReservations::~InReservations() { current_reservations = outer_; }
+Scoped<Queue::Reservations> Queue::enter(Reservations reservations) {
+  return {current_reservations, reservations};
+}
 
 Queue::Queue(Membership members, std::unique_ptr<trace::StatusStore> statuses)
     : members_(std::move(members)),
@@ -158,7 +158,7 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
   running_ = job->origin;
   looks_ = 0;
 
-  const InReservations nowhere({});  // a callback may be running this while it waits
+  const auto nowhere = enter({});  // a callback may be running this while it waits
   if (ballot_->is_in_use(started_) && !fault_.is_set()) {
     call_unlocked(lock, [&] { ballot_->tell(started_, running_); });
   }
@@ -243,9 +243,8 @@ Queue::Line::iterator Queue::agree_on_next(Lock& lock) {
                "ranks did not come to a collective that this rank has");
   };
   try {
-    const auto wait_policy = members_.wait_policy.checking(members_.watch_for_deaths(
-        cat(members_.describe(members_.rank), " is in a collective of group \"", members_.name,
-            "\", but ")));
+    const auto wait_policy = members_.wait_policy.checking(
+        members_.watch_for_deaths(members_.describe_stall("a collective", "")));
     call_unlocked(lock, [&] { wait_until(is_agreed, timeout_message, wait_policy, fault_); });
     return agreed;
   } catch (const std::exception&) {

@@ -12,6 +12,9 @@
 // What is behind a reservation is held up until its callback returns. But the callback may be
 // waiting for just that, and it then looks like a slow one. So a rank never passes a reservation on
 // its own: it runs what another rank has started, or what all ranks agree on (ballot.h).
+//
+// Any thread may call it. A failure that involves a peer becomes its fault, which every later
+// operation throws.
 #pragma once
 
 #include <unistd.h>
@@ -27,6 +30,7 @@
 #include <vector>
 
 #include "core/membership.h"
+#include "core/thread.h"
 #include "torch/backend/ballot.h"
 
 namespace brigade::backend {
@@ -64,17 +68,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   };
   using Reservations = std::span<const std::unique_ptr<Reservation>>;
 
-  // While it lives, what this thread gives to the queues of these reservations goes there.
-  class InReservations {
-   public:
-    explicit InReservations(Reservations reservations);
-    InReservations(const InReservations&) = delete;
-    InReservations& operator=(const InReservations&) = delete;
-    ~InReservations();
-
-   private:
-    Reservations outer_;
-  };
+  // While the result lives, what this thread gives to the queues of these reservations goes there.
+  [[nodiscard]] static Scoped<Reservations> enter(Reservations reservations);
 
   // The `status store` is the same for all members, and is used only if a wait is long.
   Queue(Membership members, std::unique_ptr<trace::StatusStore> statuses);

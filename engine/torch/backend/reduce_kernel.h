@@ -1,4 +1,6 @@
 // The arithmetic of an allreduce, for each of torch's operators and types.
+//
+// Any thread may use one.
 #pragma once
 
 #include <c10/core/ScalarType.h>

@@ -1,4 +1,6 @@
 // Contiguous stand-ins for the tensors of an operation.
+//
+// One belongs to one operation, and is used by whichever thread runs that.
 #pragma once
 
 #include <ATen/core/Tensor.h>

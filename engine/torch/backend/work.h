@@ -1,4 +1,6 @@
 // The handles that operations return.
+//
+// Any thread may wait for one, and gets the operation's error from that wait.
 #pragma once
 
 #include <unistd.h>

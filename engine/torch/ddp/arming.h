@@ -5,6 +5,8 @@
 // its nodes as it makes them, and so each forward has a span of numbers. A backward through the
 // span of a synchronised forward averages, armed or not. One that only crosses spans of no_sync()
 // does not, unless the reducer was armed after them: a script for stock may count on that.
+//
+// It is used under its reducer's lock, but for the calls that say otherwise.
 #pragma once
 
 #include <atomic>

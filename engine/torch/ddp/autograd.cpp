@@ -1,10 +1,6 @@
 #include "torch/ddp/autograd.h"
 
 #include <brigade/error.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <map>
@@ -40,17 +36,14 @@ void tell(const std::weak_ptr<Listener>& listener, const Call& call) {
 }
 
 bool reached_python(const at::Tensor& tensor) {
-  return was_seen(tensor) || (tensor.is_view() && was_seen(at::Tensor(tensor._base())));
+  return internals::was_seen(tensor) ||
+         (tensor.is_view() && internals::was_seen(internals::base_of(tensor)));
 }
 
 // The listeners that one backward must close. An error makes the engine skip the callback that does
 // so, and the backward's caller abandons them. If Python did not call it, the destructor does.
 class Backward {
  public:
-  Backward() = default;
-  Backward(const Backward&) = delete;
-  Backward& operator=(const Backward&) = delete;
-
   ~Backward() {
     if (!listeners_.empty()) abandon();
   }
@@ -62,11 +55,11 @@ class Backward {
     const std::lock_guard lock(mutex);
     std::erase_if(running, [](const auto& entry) { return entry.second.expired(); });
 
-    auto& entry = running[autograd::get_current_graph_task_id()];
+    auto& entry = running[internals::get_current_graph_task_id()];
     auto backward = entry.lock();
     if (!backward) {
       entry = backward = std::make_shared<Backward>();
-      autograd::Engine::get_default_engine().queue_callback([backward] { end(backward); });
+      internals::Engine::get_default_engine().queue_callback([backward] { end(backward); });
     }
     const std::lock_guard adding(backward->mutex_);
     // Only a thread that lags behind a failure gets this error, and autograd drops it.
@@ -87,7 +80,7 @@ class Backward {
   }
 
   static void end(const std::shared_ptr<Backward>& backward) {
-    if (const auto outer = autograd::get_current_node()) {
+    if (const auto outer = internals::get_current_node()) {
       // That node started this backward. Its hooks run in the outer one.
       outer->add_post_hook(std::make_unique<After>([backward](const variable_list&) {
         for (auto& listener : backward->take()) join(std::move(listener));
@@ -126,7 +119,7 @@ class Backward {
 
 struct AccumulatorHooks::Attachment {
   // A shared_ptr or an intrusive_ptr, by torch's version.
-  using Node = decltype(autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
+  using Node = decltype(internals::grad_accumulator(std::declval<at::Tensor>()));
 
   ~Attachment() {
     std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == before; });
@@ -145,7 +138,7 @@ AccumulatorHooks::~AccumulatorHooks() = default;
 
 void AccumulatorHooks::attach(const at::Tensor& parameter,
                               const std::weak_ptr<Listener>& listener) {
-  auto node = autograd::impl::grad_accumulator(parameter);  // null while it is frozen
+  auto node = internals::grad_accumulator(parameter);  // null while it is frozen
   if (!node || (attachment_ && attachment_->node == node)) return;
 
   const Identity id = identity_of(parameter);
@@ -172,13 +165,13 @@ void AccumulatorHooks::attach(const at::Tensor& parameter,
 bool AccumulatorHooks::is_target() const {
   if (!attachment_) return false;
   // Autograd makes this table only for a backward that was given inputs.
-  const auto* plan = autograd::get_current_graph_task_exec_info();
+  const auto* plan = internals::get_current_graph_task_exec_info();
   if (plan == nullptr || plan->empty()) return true;
   const auto found = plan->find(attachment_->node.get());
   return found != plan->end() && found->second.needed_;
 }
 
-bool AccumulatorHooks::contested() const {
+bool AccumulatorHooks::is_shared() const {
   if (!attachment_) return false;
   const auto& hooks = attachment_->node->post_hooks();
   return std::any_of(hooks.begin(), hooks.end(), [&](const auto& hook) {
@@ -189,18 +182,10 @@ bool AccumulatorHooks::contested() const {
   });
 }
 
-void renew_accumulator(const at::Tensor& parameter) {
-  const auto node = autograd::impl::try_get_grad_accumulator(parameter);
-  if (node && !node->input_metadata(0).is_same_shape(parameter)) {
-    using None = decltype(autograd::AutogradMeta::grad_accumulator_);
-    autograd::impl::set_grad_accumulator(parameter, None(decltype(node)()));
-  }
-}
-
 void watch_output(const at::Tensor& output, const Forward& forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token) {
   // Changing a view in place cuts its own node out of the graph, but not its base's.
-  if (output.is_view()) watch_output(at::Tensor(output._base()), forward, listener, token);
+  if (output.is_view()) watch_output(internals::base_of(output), forward, listener, token);
   if (!output.grad_fn()) return;
   output.grad_fn()->add_pre_hook(std::make_unique<Before>([forward, listener, token] {
     tell(listener, [&](Listener& alive) { alive.on_output(forward); });
@@ -214,6 +199,8 @@ void refuse_compiled_autograd() {
       "without it.");
 }
 
-void enlist(std::shared_ptr<Listener> listener) { Backward::join(std::move(listener)); }
+void close_after_backward(std::shared_ptr<Listener> listener) {
+  Backward::join(std::move(listener));
+}
 
 }  // namespace brigade::ddp

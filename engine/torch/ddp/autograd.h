@@ -1,4 +1,5 @@
-// Where brigade hooks into torch's autograd engine.
+// Where brigade hooks into torch's autograd engine. An exception in a hook fails the backward, and
+// reaches its caller with its type.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -44,7 +45,8 @@ class Listener {
   // Whether it may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
 
-  // The two halves of the close. All that enlisted are flushed, then all finished, by `order`.
+  // The two halves of the close. All listeners of a backward are flushed, then all finished, by
+  // `order`.
   virtual void flush(bool abandon) = 0;
   virtual void finish() = 0;
   virtual std::uint64_t order() const = 0;
@@ -63,16 +65,12 @@ class AccumulatorHooks {
   // False if the running backward is only for other tensors: autograd.grad, or backward(inputs=).
   bool is_target() const;
   // Whether another engaged listener has hooks there too.
-  bool contested() const;
+  bool is_shared() const;
 
  private:
   struct Attachment;
   std::unique_ptr<Attachment> attachment_;
 };
-
-// An accumulator remembers its parameter's shape, and whatever keeps it alive makes the parameter
-// unusable once `.data` has resized it. If that has happened, this gives it a new one.
-void renew_accumulator(const at::Tensor& parameter);
 
 // The hook holds `token` for as long as the output's graph lives.
 void watch_output(const at::Tensor& output, const Forward& forward,
@@ -81,6 +79,6 @@ void watch_output(const at::Tensor& output, const Forward& forward,
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant
 // checkpointing, when the outermost one ends. A backward that raises closes it as abandoned, and
 // one that has raised already makes this throw.
-void enlist(std::shared_ptr<Listener> listener);
+void close_after_backward(std::shared_ptr<Listener> listener);
 
 }  // namespace brigade::ddp

@@ -1,3 +1,4 @@
+// The reducer as Python sees it. _C.pyi has the signatures.
 #include "torch/bindings.h"
 
 #include <pybind11/functional.h>
@@ -12,66 +13,64 @@
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
 
+namespace pybind11::detail {
+
+// A NamedTensor is a pair in Python.
+template <>
+struct type_caster<brigade::ddp::NamedTensor> {
+  PYBIND11_TYPE_CASTER(brigade::ddp::NamedTensor, const_name("tuple[str, Tensor]"));
+
+  bool load(handle source, bool /*convert*/) {
+    std::tie(value.name, value.tensor) = source.cast<std::pair<std::string, at::Tensor>>();
+    return true;
+  }
+  static handle cast(const brigade::ddp::NamedTensor& named, return_value_policy, handle) {
+    return pybind11::make_tuple(named.name, named.tensor).release();
+  }
+};
+
+}  // namespace pybind11::detail
+
 namespace brigade {
 namespace {
 
 namespace py = pybind11;
-using ddp::AutogradReducer;
+using namespace ddp;
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
-// The name, the tensor, whether it normalises, and whether its gradient is sparse.
+using Named = std::vector<NamedTensor>;
+// A parameter, whether it normalises, and whether its gradient is sparse.
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
-using BufferSource = std::function<std::optional<ddp::ModuleState>()>;
-using ActivityProbe = std::function<std::optional<std::pair<std::optional<std::uint64_t>, bool>>()>;
 
-std::vector<ddp::NamedTensor> named(const Named& pairs) {
-  std::vector<ddp::NamedTensor> tensors;
-  tensors.reserve(pairs.size());
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
-
-Named pairs(const std::vector<ddp::NamedTensor>& tensors) {
-  Named result;
-  for (const auto& [name, tensor] : tensors) result.emplace_back(name, tensor);
-  return result;
-}
-
-std::unique_ptr<ddp::Model> make_model(const Described& described, const Options& options,
-                                       bool changed) {
-  std::vector<ddp::ParameterInfo> parameters;
+std::unique_ptr<Model> make_model(const Described& described, const Options& options,
+                                  bool changed) {
+  std::vector<ParameterInfo> parameters;
   for (const auto& [name, tensor, normalization, sparse] : described) {
     parameters.push_back({{name, tensor}, normalization, sparse});
   }
-  return std::make_unique<ddp::Model>(parameters, options, changed);
+  return std::make_unique<Model>(parameters, options, changed);
 }
 
 // Its destructor joins threads. A forked child has none of them, and leaves it be.
 std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options,
-                                              bool changed,
-                                              const std::function<void()>& follow_model,
-                                              const BufferSource& buffers,
-                                              const ActivityProbe& probe) {
-  ddp::Owner callbacks{follow_model,
-                       [buffers]() -> std::optional<ddp::Buffers::List> {
-                         auto state = buffers();
-                         if (!state) return std::nullopt;
-                         return std::move(state->buffers);
-                       },
-                       [probe]() -> std::optional<GpuActivity> {
-                         const auto seen = probe();
-                         if (!seen) return std::nullopt;
-                         return GpuActivity{seen->first, seen->second};
-                       }};
-  return {new AutogradReducer(make_model(parameters, options, changed), std::move(callbacks)),
-          [owner = getpid()](AutogradReducer* reducer) {
-            if (getpid() != owner) return;
+                                              bool changed, const Owner& owner) {
+  return {new AutogradReducer(make_model(parameters, options, changed), owner),
+          [process = getpid()](AutogradReducer* reducer) {
+            if (getpid() != process) return;
             const WithoutGil unlocked;
             delete reducer;
           }};
 }
 
-void bind_options(py::module_& module) {
+// A method of the reducer, out of a function that takes its Replica first.
+template <class Result, class... Arguments>
+auto locked(Result (*call)(Replica&, Arguments...)) {
+  return [call](AutogradReducer& self, Arguments... arguments) {
+    const py::gil_scoped_release unlocked;
+    return self.with_replica([&](Replica& replica) { return call(replica, arguments...); });
+  };
+}
+
+void bind_values(py::module_& module) {
   py::enum_<DType>(module, "DType").value("fp16", DType::fp16).value("bf16", DType::bf16);
   py::enum_<Accumulate>(module, "Accumulate")
       .value("fp32", Accumulate::fp32)
@@ -89,94 +88,103 @@ void bind_options(py::module_& module) {
       .def_readwrite("wire_dtype", &Options::wire_dtype)
       .def_readwrite("wire_allow", &Options::wire_allow)
       .def_readwrite("wire_deny", &Options::wire_deny);
+  py::class_<ModuleState>(module, "ModuleState")
+      .def(py::init(&walk))
+      .def_readonly("parameters", &ModuleState::parameters)
+      .def_readonly("buffers", &ModuleState::buffers);
+  py::class_<GpuActivity>(module, "GpuActivity")
+      .def(py::init<std::optional<std::uint64_t>, bool>());
+  py::class_<Owner>(module, "Owner")
+      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers),
+                    Overlap::ActivityProbe>());
 }
 
 }  // namespace
 
 void bind_reducer(py::module_& module) {
-  bind_options(module);
+  bind_values(module);
   module.def("write_file", &write_file);
-  module.def("overwrite", &ddp::overwrite);
-  module.def("with_cleanup", &ddp::with_cleanup);
+  module.def("overwrite", &overwrite);
+  module.def("with_cleanup", &with_cleanup);
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
   });
-  py::class_<ddp::ModuleState>(module, "ModuleState")
-      .def(py::init(&ddp::walk))
-      .def_property_readonly("parameters",
-                             [](const ddp::ModuleState& self) { return pairs(self.parameters); })
-      .def_property_readonly("buffers",
-                             [](const ddp::ModuleState& self) { return pairs(self.buffers); });
+
   using Self = AutogradReducer;
+  using Cause = AutogradRound::Cause;
+  using Log = std::shared_ptr<monitor::RoundLog>;
   const py::call_guard<py::gil_scoped_release> no_gil;
-  py::class_<Self, std::shared_ptr<Self>>(module, "Reducer")
-      .def(py::init(&make_reducer))
-      .def(
-          "connect",
-          [](Self& self, std::shared_ptr<Group> group, const Named& state) {
-            self.connect(std::move(group), named(state));
-          },
-          no_gil)
+  py::class_<Self, std::shared_ptr<Self>> reducer(module, "Reducer");
+  reducer.def(py::init(&make_reducer))
+      .def("connect", &Self::connect, no_gil)
       .def("connect_buffers", &Self::connect_buffers, no_gil)
-      .def(
-          "broadcast",
-          [](Self& self, const Named& tensors, int root) { self.broadcast(named(tensors), root); },
-          no_gil)
       .def("tracks", &Self::tracks, no_gil)
-      .def(
-          "track",
-          [](Self& self, const Described& parameters, const Options& options) {
-            self.track(make_model(parameters, options, true));
-          },
-          no_gil)
-      .def("renew_accumulators", &Self::renew_accumulators, no_gil)
-      .def("adopt_model", &Self::adopt_model, no_gil)
-      .def("take_fresh_buffers", &Self::take_fresh_buffers, no_gil)
-      .def("take_copied_buffers", &Self::take_copied_buffers, no_gil)
-      .def("take_buffers_together", &Self::take_buffers_together, no_gil)
-      .def(
-          "owed_buffers",
-          [](Self& self, const ddp::ModuleState& state) { return pairs(self.owed_buffers(state)); },
-          no_gil)
-      .def("set_comm_hook",
-           [](Self& self, py::object hook) {
-             ddp::CommHook wrapped(std::move(hook));
-             const py::gil_scoped_release unlocked;
-             self.set_comm_hook(std::move(wrapped));
-           })
-      .def(
-          "add_forward",
-          [](Self& self, std::vector<at::Tensor> outputs, std::optional<std::uint64_t> first_node,
-             bool synchronizes, std::optional<std::vector<at::Tensor>> candidates) {
-            self.add_forward({std::move(outputs), first_node, synchronizes, std::move(candidates)});
-          },
-          no_gil)
+      .def("has_grown", &Self::has_grown, no_gil)
+      .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
       .def("drop_hold", &Self::drop_hold, no_gil)
-      .def("observe", &Self::observe, no_gil)
-      .def("unobserve", &Self::unobserve, no_gil)
-      .def("check_replicas_every", &Self::check_replicas_every)
-      .def(
-          "set_attendance",
-          [](Self& self, int divisor, int root) {
-            self.set_attendance({{divisor, root}});
-          },
-          no_gil)
-      .def(
-          "clear_attendance", [](Self& self) { self.set_attendance({}); }, no_gil)
-      .def("has_attendance", &Self::has_attendance, no_gil)
-      .def("serve", &Self::serve, no_gil)
-      .def(
-          "plan",
-          [](Self& self) {
-            const auto plan = self.plan();
-            return plan ? std::optional(encode_plan(*plan)) : std::nullopt;
-          },
-          no_gil)
-      .def("transport", &Self::transport, no_gil)
-      .def("buckets", &Self::buckets, no_gil)
       .def_property_readonly("armed", &Self::armed)
       .def_property_readonly("rounds", &Self::rounds);
+
+  reducer.def("set_comm_hook", [](Self& self, py::object function) {
+    const CommHook hook(std::move(function));
+    const py::gil_scoped_release unlocked;
+    self.with_replica([&](Replica& replica) { replica.comm_hook = hook; });
+  });
+
+  const auto def = [&](const char* name, auto call) { reducer.def(name, call, no_gil); };
+  def("track", [](Self& self, const Described& parameters, const Options& options) {
+    self.track(make_model(parameters, options, true));
+  });
+  def("adopt_model", [](Self& self) { self.run_empty_round(Cause::changed_model); });
+  def("shadow_round", [](Self& self) { self.run_empty_round(Cause::join); });
+  def("add_forward", [](Self& self, const std::vector<at::Tensor>& outputs,
+                        std::optional<std::uint64_t> first_node, bool synchronizes, bool trains,
+                        const std::optional<Named>& candidates) {
+    self.add_forward({outputs, first_node, synchronizes, trains, candidates});
+  });
+  def("take_fresh_buffers", [](Self& self, const ModuleState& state, bool wanted) {
+    self.with_buffers(state, [&](Buffers& all, const Named& own) { all.take_fresh(own, wanted); });
+  });
+  def("take_copied_buffers",
+      [](Self& self, const ModuleState& state) { self.with_buffers(state, &Buffers::take_copy); });
+  def("take_buffers_together", [](Self& self, const ModuleState& state, bool wanted) {
+    self.with_buffers(
+        state, [&](Buffers& all, const Named& own) { all.take_together(own, wanted); }, true);
+  });
+  def("owed_buffers", [](Self& self, const ModuleState& state) {
+    Named owed;
+    self.with_buffers(state, [&](Buffers& all, const Named& own) { owed = all.owed(own); });
+    return owed;
+  });
+
+  const auto def_locked = [&](const char* name, auto call) { reducer.def(name, locked(+call)); };
+  def_locked("parameters", [](Replica& self) { return self.model->named(); });
+  def_locked("renew_accumulators", [](Replica& self) {
+    for (const Parameter& one : self.model->parameters()) internals::renew_accumulator(one.tensor);
+  });
+  def_locked("broadcast", [](Replica& self, const Named& tensors, int root) {
+    sync_tensors(*self.channel, tensors, root);
+  });
+
+  def_locked("observe", [](Replica& self, const Log& log, double eps) {
+    self.logs.insert(log);
+    self.eps = eps;
+  });
+  def_locked("unobserve", [](Replica& self, const Log& log) { self.logs.erase(log); });
+  def_locked("check_replicas_every", [](Replica& self, std::uint64_t n) { self.check_every = n; });
+  def_locked("set_join", [](Replica& self, int divisor, int source) {
+    self.join = {divisor, source};
+  });
+  def_locked("clear_join", [](Replica& self) { self.join.reset(); });
+  def_locked("has_join", [](Replica& self) { return self.join.has_value(); });
+  def_locked("plan", [](Replica& self) {
+    return self.engine ? std::optional(encode_plan(self.engine->planner().describe()))
+                       : std::nullopt;
+  });
+  def_locked("transport", [](Replica& self, const at::Tensor& parameter) {
+    return self.channel->transport(device_id(parameter.device())).name();
+  });
 }
 
 }  // namespace brigade

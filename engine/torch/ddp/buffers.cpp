@@ -1,10 +1,8 @@
 #include "torch/ddp/buffers.h"
 
 #include <ATen/ops/empty.h>
-#include <brigade/error.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 namespace brigade::ddp {
@@ -30,7 +28,7 @@ Buffers::Buffers(std::shared_ptr<Channel> channel, const TorchStore& store, Devi
 }
 
 Buffers::Mark Buffers::mark_of(const at::Tensor& buffer) {
-  return {identity_of(buffer), version_of(buffer)};
+  return {identity_of(buffer), internals::version_of(buffer)};
 }
 
 Snapshot Buffers::snapshot(const List& buffers) {
@@ -158,26 +156,26 @@ void Buffers::advance() {
   if (rank() != 0) mailbox_.discard_before(period_);
 }
 
-void Buffers::open() {
+void Buffers::on_round_open() {
   advance();
   if (rank() == 0) mailbox_.announce(period_);
 }
 
-void Buffers::abandon() {
+void Buffers::on_round_abandoned() {
   if (rank() == 0) mailbox_.announce(period_ + 1);
 }
 
-void Buffers::flush(BucketReducer& engine, const List& buffers, int source) {
-  engine.note(RoundFlag::buffers);
-  if (rank() == source && !shared_->describes(buffers)) engine.note(RoundFlag::buffers_changed);
-  if (!mismatch_.empty()) engine.note(RoundFlag::buffers_differ);
+void Buffers::set_flags(Flags& flags, const List& buffers, int source) {
+  flags.set(RoundFlag::buffers);
+  if (rank() == source && !shared_->describes(buffers)) flags.set(RoundFlag::buffers_changed);
+  if (!mismatch_.empty()) flags.set(RoundFlag::buffers_differ);
 }
 
-void Buffers::close(RoundFlags agreed, const List& buffers, int source) {
-  if (agreed.has(RoundFlag::buffers_differ)) {
+void Buffers::renew_copy(const Flags& flags, const List& buffers, int source) {
+  if (flags.has(RoundFlag::buffers_differ)) {
     throw_first_difference(*channel_, std::exchange(mismatch_, {}));
   }
-  share(buffers, source, agreed.has(RoundFlag::buffers_changed));
+  share(buffers, source, flags.has(RoundFlag::buffers_changed));
 }
 
 }  // namespace brigade::ddp

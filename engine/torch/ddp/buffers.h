@@ -7,11 +7,13 @@
 // Any other forward may be a validation that one rank runs alone, so it must not wait. It takes
 // rank 0's buffers from a private copy, which the close of each round renews. That copy also keeps
 // most messages short: they only say that nothing has changed.
+//
+// If rank 0 is gone or does not come, a training forward throws the mailbox's error.
 #pragma once
 
 #include <memory>
 
-#include "bucket/reducer.h"
+#include "bucket/flags.h"
 #include "torch/ddp/mailbox.h"
 #include "torch/ddp/snapshot.h"
 
@@ -38,16 +40,16 @@ class Buffers {
   // Collective, for Join, where the source is the highest rank that wants them. False if none does.
   bool take_together(const List& buffers, bool wanted);
 
-  // A round's steps. `source` is the rank whose buffers the copies are to hold.
-  void open();
-  void flush(BucketReducer& engine, const List& buffers, int source);
-  // Collective. Throws a MismatchError if some rank's buffers were not like the source's in a
-  // forward.
-  void close(RoundFlags agreed, const List& buffers, int source);
-  // For a round that fails before its flush. A forward inside a peer's backward may be waiting.
-  void abandon();
-  // After every round's agreement, and before its close if it gets one.
-  void end() { advance(); }
+  // A round's steps, in order. `source` is the rank whose buffers the copies are to hold.
+  void on_round_open();
+  // One of these two. A forward inside a peer's backward may be waiting for the second.
+  void set_flags(Flags& flags, const List& buffers, int source);
+  void on_round_abandoned();
+  // Once the ranks have exchanged their flags.
+  void on_round_end() { advance(); }
+  // Collective, if the round went well. Throws a MismatchError if some rank's buffers were not like
+  // the source's in a forward.
+  void renew_copy(const Flags& flags, const List& buffers, int source);
 
  private:
   enum Kind : std::int64_t { ordinary, overdue };

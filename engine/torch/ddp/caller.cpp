@@ -1,6 +1,5 @@
 #include "torch/ddp/caller.h"
 
-#include <ATen/ThreadLocalPythonObjects.h>
 #include <c10/util/ScopeExit.h>
 
 #include <memory>
@@ -8,11 +7,12 @@
 #include <utility>
 #include <vector>
 
+#include "torch/internals.h"
+
 namespace brigade::ddp {
 namespace {
 
-// Autograd copies these from the caller to whichever thread runs a node.
-using Carried = at::impl::ThreadLocalPythonObjects;
+using internals::Carried;
 constexpr const char* call_key = "brigade";
 
 // One call of run_backward. It poses as a Python object to be carried, but holds none, so any

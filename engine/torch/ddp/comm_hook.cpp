@@ -29,7 +29,8 @@ class CommHook::Pending final : public Event {
 
   bool done() override { return copied_ && copied_->done(); }
   void block(Stream consumer) override { settle().block(consumer); }
-  void synchronize() override { settle().synchronize(); }
+  // The hook's future waits by the timeouts of its own collectives.
+  void synchronize(Timeout timeout = {}) override { settle().synchronize(timeout); }
 
   Event& settle() {
     if (copied_) return *copied_;
@@ -73,6 +74,24 @@ class CommHook::Pending final : public Event {
 };
 
 CommHook::CommHook(pybind11::object hook) : hook_(share(std::move(hook))) {}
+
+std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model, const BucketReducer& engine,
+                                                         Channel& channel) {
+  std::vector<at::Tensor> tensors(engine.tensors().size());
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.has_slot) tensors[parameter.index] = parameter.tensor;
+  }
+  return [this, &channel, tensors, buckets = engine.planner().layout()->buckets()](Reduction job) {
+    const Bucket& bucket = buckets[job.bucket];
+    std::vector<at::Tensor> parameters;
+    for (const Slot& slot : bucket.plan().slots) parameters.push_back(tensors[slot.tensor]);
+    // A bucket of a model that has changed is about to be planned anew, and no hook would know it.
+    if (!std::ranges::all_of(parameters, &at::Tensor::defined)) {
+      return channel.transport(bucket.plan().device).reduce(std::move(job));
+    }
+    return reduce(job, bucket.device(), std::move(parameters), buckets.size());
+  };
+}
 
 EventPtr CommHook::reduce(const Reduction& job, Device& device, std::vector<at::Tensor> parameters,
                           std::size_t buckets) {

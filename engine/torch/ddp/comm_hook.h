@@ -6,22 +6,27 @@
 #include <memory>
 #include <vector>
 
-#include "bucket/bucket.h"
-#include "torch/ddp/tensors.h"
+#include "torch/ddp/model.h"
 
 namespace brigade::ddp {
 
+// It is used under its reducer's lock, and takes the GIL. A hook that raises, or returns the wrong
+// thing, breaks the round as a transport's failure would.
 class CommHook {
  public:
   // `hook` takes a GradBucket, and returns a future of the averaged buffer.
   explicit CommHook(pybind11::object hook);
 
-  // `parameters` are those of the bucket's slots.
-  EventPtr reduce(const Reduction& job, Device& device, std::vector<at::Tensor> parameters,
-                  std::size_t buckets);
+  // For RoundConfig::reduce.
+  std::function<EventPtr(Reduction)> reducer_for(Model& model, const BucketReducer& engine,
+                                                 Channel& channel);
 
  private:
   class Pending;
+
+  // `parameters` are those of the bucket's slots.
+  EventPtr reduce(const Reduction& job, Device& device, std::vector<at::Tensor> parameters,
+                  std::size_t buckets);
 
   std::shared_ptr<pybind11::object> hook_;
   std::weak_ptr<Pending> last_;

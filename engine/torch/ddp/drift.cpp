@@ -40,11 +40,9 @@ std::uint64_t checksum_of(const at::Tensor& parameter) {
 // The largest party is taken to be right, and among equals the one with the lowest rank.
 std::string describe_odd_ranks(Channel& channel, std::uint64_t mine) {
   const Membership& members = channel.members();
-  std::vector<std::uint64_t> all(members.size());
-  all[members.rank] = mine;
-  channel.allreduce_or<std::uint64_t>(all);
-  std::map<std::uint64_t, int> votes;
-  for (const std::uint64_t sum : all) ++votes[sum];
+  const auto all = channel.all_gather(cat(mine));
+  std::map<std::string, int> votes;
+  for (const auto& sum : all) ++votes[sum];
   const auto usual = *std::ranges::max_element(all, {}, [&](auto sum) { return votes[sum]; });
   std::vector<int> odd;
   std::vector<int> others;

@@ -1,7 +1,5 @@
 #include "torch/ddp/edits.h"
 
-#include <utility>
-
 namespace brigade::ddp {
 namespace {
 
@@ -16,36 +14,39 @@ at::Tensor sum_of_bits(const at::Tensor& weight) {
 
 // An edit through `.data` leaves the version as it was, and only the values show it. Reading those
 // takes time, so it is done ever more rarely: in the first such round, the fourth, the sixteenth...
-void EditCheck::begin(std::span<const Tracked> parameters) {
-  if (warned_) return;
+EditCheck::Weights EditCheck::remember(std::span<const Parameter> parameters) {
+  if (warned_) return {};
+  Weights weights;
   const bool reads_values = ++rounds_ == next_checksums_;
   if (reads_values) next_checksums_ *= 4;
-  for (const Tracked& parameter : parameters) {
-    const at::Tensor& weight = parameter.tensor();
-    before_.push_back({version_of(weight), reads_values ? sum_of_bits(weight) : at::Tensor()});
+  for (const Parameter& parameter : parameters) {
+    const at::Tensor& weight = parameter.tensor;
+    weights.push_back(
+        {internals::version_of(weight), reads_values ? sum_of_bits(weight) : at::Tensor()});
   }
+  return weights;
 }
 
-void EditCheck::end(std::span<const Tracked> parameters) {
-  const auto before = std::exchange(before_, {});
-  for (std::size_t i = 0; i < parameters.size() && !warned_; ++i) {
-    const Tracked& parameter = parameters[i];
+void EditCheck::check(std::span<const Grad> grads, const Weights& before) {
+  for (std::size_t i = 0; i < grads.size() && !warned_; ++i) {
+    const Parameter& parameter = grads[i].parameter;
     const char* edit = nullptr;
-    if (parameter.was_dropped()) {
+    if (grads[i].was_dropped()) {
       edit = "drops the gradient of ";
-    } else if (parameter.was_edited()) {
+    } else if (grads[i].was_edited()) {
       edit = "changes the finished gradient of ";
     } else if (i < before.size()) {
       const auto& [version, checksum] = before[i];
-      const at::Tensor now = checksum.defined() ? sum_of_bits(parameter.tensor()) : checksum;
-      if (version != version_of(parameter.tensor()) || (now.defined() && !now.equal(checksum))) {
+      const at::Tensor now = checksum.defined() ? sum_of_bits(parameter.tensor) : checksum;
+      if (version != internals::version_of(parameter.tensor) ||
+          (now.defined() && !now.equal(checksum))) {
         edit = "changes the weight ";
       }
     }
     if (edit == nullptr) continue;
     warned_ = true;
     log_.warning(
-        "the script ", edit, parameter.name(), " inside backward, where gradients are not ",
+        "the script ", edit, parameter.name, " inside backward, where gradients are not ",
         "yet averaged. If it updates weights from them there, the replicas drift apart. Do ",
         "it after backward; check_replicas_every=N tells whether they have drifted.");
   }

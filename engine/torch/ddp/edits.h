@@ -3,36 +3,34 @@
 #pragma once
 
 #include <span>
-#include <string>
 #include <vector>
 
-#include "torch/ddp/model.h"
+#include "torch/ddp/grad.h"
 
 namespace brigade::ddp {
 
-// It warns once, and is idle from then on.
+// It warns once, and is idle from then on. It is used under its reducer's lock.
 class EditCheck {
  public:
   EditCheck() = default;
   explicit EditCheck(Log log) : log_(std::move(log)) {}
 
-  // In a round whose backward turns out to run code of the script's.
-  void begin(std::span<const Tracked> parameters);
-  // At the end of every backward that did not fail.
-  void end(std::span<const Tracked> parameters);
-  void cancel() { before_.clear(); }
-
- private:
   struct Weight {
     std::int64_t version = 0;
     at::Tensor checksum;
   };
+  using Weights = std::vector<Weight>;
 
+  // In a round whose backward turns out to run code of the script's.
+  Weights remember(std::span<const Parameter> parameters);
+  // At the end of every backward that did not fail. `before` is that, or else empty.
+  void check(std::span<const Grad> grads, const Weights& before);
+
+ private:
   Log log_;
   bool warned_ = false;
   std::uint64_t rounds_ = 0;
   std::uint64_t next_checksums_ = 1;
-  std::vector<Weight> before_;
 };
 
 }  // namespace brigade::ddp

@@ -2,15 +2,12 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <string_view>
-#include <typeinfo>
 
 #include "torch/ddp/caller.h"
 #include "torch/ddp/hooks.h"
+#include "torch/internals.h"
 
 namespace brigade::ddp {
 namespace {
@@ -20,12 +17,6 @@ bool has_foreign_hooks(torch::autograd::Node& node) {
          any_foreign(node.pre_hooks()) || any_foreign(node.post_hooks());
 }
 
-// A torch.autograd.Function of Python's or of an extension's. torch does not export their classes.
-bool is_custom(const torch::autograd::Node& node) {
-  const std::string_view type = typeid(node).name();
-  return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
-}
-
 }  // namespace
 
 NodeSpan NodeSpan::since(std::uint64_t begin) {
@@ -33,23 +24,23 @@ NodeSpan NodeSpan::since(std::uint64_t begin) {
 }
 
 // A nested backward cannot see the graph around it, which runs the script at least to start it.
-Graph::Graph() : retained_(torch::autograd::get_current_graph_task_keep_graph()) {
+Graph::Graph() : retained_(internals::get_current_graph_task_keep_graph()) {
   runs_script_ = is_nested_backward();
   const auto read = [&](torch::autograd::Node& node) {
     nodes_.emplace_back(node.thread_id(), node.sequence_nr());
     runs_script_ |= has_foreign_hooks(node);
-    if (!is_custom(node)) return;
+    if (!internals::is_custom(node)) return;
     const bool compiled = node.name().starts_with("CompiledFunction");
     compiled_ |= compiled;
     runs_script_ |= !compiled;
   };
-  for (auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) read(*node);
+  for (auto* node : *internals::get_current_graph_task_nodes_in_graph()) read(*node);
   // That set lacks a lone root.
-  if (const auto running = torch::autograd::get_current_node()) read(*running);
+  if (const auto running = internals::get_current_node()) read(*running);
   std::ranges::sort(nodes_);
 }
 
-int Graph::running_id() { return torch::autograd::get_current_graph_task_id(); }
+int Graph::running_id() { return internals::get_current_graph_task_id(); }
 
 bool Graph::crosses(const NodeSpan& span) const {
   const auto found = std::ranges::lower_bound(nodes_, std::pair(span.thread, span.begin));

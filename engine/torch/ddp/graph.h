@@ -1,4 +1,6 @@
 // What can be seen of the graph that a backward is running.
+//
+// These are values, and making one cannot fail.
 #pragma once
 
 #include <cstdint>

@@ -1,13 +1,16 @@
+// Tunes glibc's malloc for a model on CPUs. Any thread may call these, and neither fails.
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 namespace brigade::ddp {
 
 // The swap frees gradients during backward, and glibc would hand their pages to the kernel, only to
 // fault them in again for the next layer. That costs as much as averaging them. This has it keep
-// that many freed bytes for reuse, in the whole process, unless the user has tuned malloc.
-void keep_freed_memory(std::size_t bytes);
+// that many freed bytes for reuse, in the whole process, unless the user has tuned malloc. When the
+// last result has been dropped, it keeps no more than it could have by itself.
+std::shared_ptr<void> keep_freed_memory(std::size_t bytes);
 
 // Small allocations that live long cut the freed gradients' memory into pieces that glibc neither
 // reuses nor returns. Each time the heap has grown by the size that is kept, this returns its free

@@ -1,4 +1,6 @@
 // The two kinds of hook that brigade puts on autograd's nodes.
+//
+// Autograd's threads call them, and an exception there fails the backward.
 #pragma once
 
 #include <torch/csrc/autograd/function_hook.h>

@@ -55,20 +55,12 @@ void Mailbox::announce(std::int64_t period) { push({period, announcement}); }
 
 std::optional<Message> Mailbox::receive(std::int64_t period) {
   discard_before(period);
-  const trace::Ticket ticket = op_log_->queue({"receive of rank 0's buffers"});
-  op_log_->start(ticket);
-  op_log_->await(ticket);
-  try {
+  op_log_->record({"receive of rank 0's buffers"}, [&] {
     wait_for([&] { return !queue_.empty(); },
              cat(members_.describe(members_.rank), " is in a training forward, which takes the ",
                  "buffers of group \"", members_.name, "\", but ", members_.describe(0),
                  " did not arrive"));
-  } catch (const std::exception&) {
-    op_log_->fail(std::current_exception());
-    throw;
-  }
-  op_log_->stop_waiting();
-  op_log_->complete(ticket);
+  });
   const Lock lock(mutex_);
   return queue_.front().period == period ? std::optional(pop()) : std::nullopt;
 }
@@ -107,27 +99,19 @@ void Mailbox::drop_stale() {
 }
 
 void Mailbox::wait_for(const std::function<bool()>& condition, const std::string& timeout_message) {
-  struct Waiter final : Awaited {
-    Waiter(Mailbox& box, const std::function<bool()>& holds, const std::string& words)
-        : box(box), holds(holds), words(words) {}
-    Poll poll() override {
-      Lock lock(box.mutex_);
-      if (holds()) return Poll::done;
-      if (!box.loss_) return Poll::idle;
-      lock.unlock();
-      throw PeerError(cat(words, ": ", *box.loss_, box.members_.wait_policy.explanation()));
-    }
-    void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
-      Lock lock(box.mutex_);
-      box.changed_.wait_for(lock, limit, [&] { return holds() || box.loss_; });
-    }
-    std::string timeout_message() override { return words; }
-    Mailbox& box;
-    const std::function<bool()>& holds;
-    const std::string& words;
-  } waiter(*this, condition, timeout_message);
+  const auto poll = [&] {
+    Lock lock(mutex_);
+    if (condition()) return Poll::done;
+    if (!loss_) return Poll::idle;
+    lock.unlock();
+    throw PeerError(cat(timeout_message, ": ", *loss_, members_.wait_policy.explanation()));
+  };
+  const auto sleep = [&](Clock::duration /*idle*/, Clock::duration limit) {
+    Lock lock(mutex_);
+    changed_.wait_for(lock, limit, [&] { return condition() || loss_; });
+  };
   fault_.check();
-  wait(waiter, members_.wait_policy, fault_);
+  wait({poll, [&] { return timeout_message; }, sleep}, members_.wait_policy, fault_);
 }
 
 void Mailbox::relay() {

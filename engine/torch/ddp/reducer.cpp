@@ -1,6 +1,6 @@
 #include "torch/ddp/reducer.h"
 
-#include <unistd.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <unordered_set>
@@ -10,169 +10,128 @@
 
 namespace brigade::ddp {
 
+using State = AutogradRound::State;
+
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
-    : model_(std::move(model)),
-      owner_(std::move(owner)),
-      arming_(!model_->options().average),
-      process_(getpid()) {}
+    : replica_{std::move(model), std::move(owner)}, arming_(!replica_.model->options().average) {}
 
 void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state) {
   // Connecting is collective, so any two reducers connect in the same order on all their ranks.
   static std::atomic<std::uint64_t> connections{0};
   const std::lock_guard lock(mutex_);
   order_ = ++connections;
-  channel_ = std::make_shared<Channel>(std::move(group));
-  engine_ = model_->plan(channel_);
-  broadcast(std::move(state), 0);
-  // A forward can attach hooks only to what is trainable then, and it arms the reducer all the
-  // same.
-  for (const Tracked& parameter : model_->parameters()) attach(parameter.tensor());
+  Channel& channel = *(replica_.channel = std::make_shared<Channel>(std::move(group)));
+  replica_.engine = replica_.model->plan(replica_.channel);
+  sync_tensors(channel, std::move(state), 0);
+  // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
+  attach_hooks({});
+
   std::size_t bytes = 0;
-  for (const Bucket& bucket : engine_->layout().buckets()) bytes += bucket.plan().shape().bytes();
-  if (!channel_->has_gpus()) keep_freed_memory(bytes);
+  for (const BucketPlan& bucket : replica_.engine->planner().layout()->plan())
+    bytes += bucket.shape().bytes();
+  if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
+  if (channel.members().size() == 1) return;
+  replica_.edits = EditCheck(channel.members().log);
   // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
-  const auto if_at_risk = [this] {
-    const bool at_risk = channel_->has_gpus() && channel_->members().size() > 1 && !comm_hook_;
-    return at_risk ? owner_.probe() : std::nullopt;
+  const auto if_at_risk = [&replica = replica_] {
+    return replica.channel->has_gpus() && !replica.comm_hook ? replica.owner.gpu_activity()
+                                                             : std::nullopt;
   };
-  overlap_ = Overlap(if_at_risk, channel_->members().log);
-  if (channel_->members().size() > 1) edits_ = EditCheck(channel_->members().log);
+  replica_.overlap = Overlap(if_at_risk, channel.members().log);
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
   const std::lock_guard lock(mutex_);
-  if (channel_->members().size() == 1) return;
-  const auto buckets = engine_->layout().buckets();
+  if (replica_.channel->members().size() == 1) return;
+  const auto buckets = replica_.engine->planner().layout()->buckets();
   const DeviceId device = buckets.empty() ? DeviceId{} : buckets.front().plan().device;
   const Unobserved unobserved;
-  buffers_ = std::make_unique<Buffers>(channel_, store, device, unwrapped(state.buffers));
+  replica_.buffers =
+      std::make_unique<Buffers>(replica_.channel, store, device, unwrapped(state.buffers));
 }
 
-void AutogradReducer::broadcast(std::vector<NamedTensor> tensors, int root) {
-  const std::lock_guard lock(mutex_);
-  sync_tensors(*channel_, std::move(tensors), root);
-}
+// Around a forward.
 
 bool AutogradReducer::tracks(const ModuleState& state) {
   const std::lock_guard lock(mutex_);
-  recover();
-  return phase_ != Phase::idle || model_->is(state.parameters);
+  close_stale_round();
+  return round_ || replica_.model->is(state.parameters);
 }
 
 void AutogradReducer::track(std::unique_ptr<Model> model) {
   const std::lock_guard lock(mutex_);
-  model->follow(*model_);
-  model_ = std::move(model);
-  if (engine_) model_->match(*engine_);
+  if (round_) return;  // another thread has begun a backward since tracks()
+  model->follow(*replica_.model);
+  replica_.model = std::move(model);
+  if (replica_.engine) replica_.model->match(*replica_.engine);
 }
 
-void AutogradReducer::renew_accumulators() {
+bool AutogradReducer::has_grown(const std::vector<NamedTensor>& candidates) {
   const std::lock_guard lock(mutex_);
-  for (const Tracked& parameter : model_->parameters()) renew_accumulator(parameter.tensor());
+  return grew_after_ != rounds() && replica_.model->is_outgrown_by(candidates);
 }
 
-void AutogradReducer::adopt_model() {
+void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& call,
+                                   bool collective) {
   const std::lock_guard lock(mutex_);
-  if (inside_backward() || getpid() != process_) return;
-  run_empty_round(Cause::changed_model);
-}
-
-void AutogradReducer::set_comm_hook(CommHook hook) {
-  const std::lock_guard lock(mutex_);
-  comm_hook_ = std::move(hook);
-}
-
-void AutogradReducer::observe(const std::shared_ptr<monitor::RoundLog>& log, double eps) {
-  const std::lock_guard lock(mutex_);
-  if (std::find(logs_.begin(), logs_.end(), log) == logs_.end()) logs_.push_back(log);
-  eps_ = eps;
-}
-
-void AutogradReducer::unobserve(const std::shared_ptr<monitor::RoundLog>& log) {
-  const std::lock_guard lock(mutex_);
-  std::erase(logs_, log);
-}
-
-// A forked child is no rank, and has no mailbox.
-template <class Call>
-void AutogradReducer::with_buffers(const ModuleState& state, const Call& call) {
-  const std::lock_guard lock(mutex_);
-  if (!buffers_ || getpid() != process_) return;
-  recover();
+  if (!replica_.buffers || getpid() != replica_.process) return;
+  close_stale_round();
+  if (collective && round_is(State::open)) return;
   // A tensor that torch.func is transforming has no values of its own to send or overwrite.
   const auto is_transformed = [](const NamedTensor& buffer) {
     return buffer.tensor.key_set().has_any(c10::functorch_transforms_ks);
   };
   if (std::ranges::any_of(state.buffers, is_transformed)) return;
   const Unobserved unobserved;
-  call(*buffers_, unwrapped(state.buffers));
+  call(*replica_.buffers, unwrapped(state.buffers));
 }
 
-void AutogradReducer::take_fresh_buffers(const ModuleState& state, bool wanted) {
-  with_buffers(state, [&](Buffers& all, const auto& own) { all.take_fresh(own, wanted); });
-}
-
-void AutogradReducer::take_copied_buffers(const ModuleState& state) {
-  with_buffers(state, [&](Buffers& all, const auto& own) { all.take_copy(own); });
-}
-
-Buffers::List AutogradReducer::owed_buffers(const ModuleState& state) {
-  Buffers::List owed;
-  with_buffers(state, [&](Buffers& all, const auto& own) { owed = all.owed(own); });
-  return owed;
-}
-
-// Inside backward the peers are past the point where they would answer.
-void AutogradReducer::take_buffers_together(const ModuleState& state, bool wanted) {
-  if (phase_ != Phase::open) {
-    with_buffers(state, [&](Buffers& all, const auto& own) { all.take_together(own, wanted); });
-  }
-}
-
-void AutogradReducer::add_forward(const Pass& pass) {
+void AutogradReducer::add_forward(const ForwardRecord& record) {
   const std::lock_guard lock(mutex_);
-  recover();
-  if (pass.first_node) {
-    arming_.add_forward(*pass.first_node, pass.synchronizes);
+  close_stale_round();
+  const auto candidates = record.candidates.value_or(std::vector<NamedTensor>{});
+  if (record.trains && replica_.model->is_outgrown_by(candidates)) grew_after_ = rounds();
+  if (record.first_node) {
+    arming_.add_forward(*record.first_node, record.synchronizes);
   } else {
     arming_.arm_by_hand();
   }
   if (!arming_.armed()) return;
+  if (!round_) model_in_doubt_ = record.candidates.has_value();
+  attach_hooks(candidates);
 
-  if (phase_ == Phase::idle) model_in_doubt_ = pass.candidates.has_value();
-  std::unordered_set<Identity> candidates;
-  for (const at::Tensor& candidate : pass.candidates.value_or(std::vector<at::Tensor>{})) {
-    candidates.insert(identity_of(candidate));
-    attach(candidate);
-  }
-  for (const Tracked& parameter : model_->parameters()) attach(parameter.tensor());
-  if (!inside_backward()) {
-    std::erase_if(hooks_, [&](const auto& entry) {
-      return model_->find(entry.first) == nullptr && !candidates.contains(entry.first);
-    });
-  }
-  const Forward forward = describe(pass);
   std::shared_ptr<Hold> hold;
-  if (pass.synchronizes) {
+  if (record.synchronizes) {
     if (!(hold = hold_.lock())) hold_ = hold = std::make_shared<Hold>(Hold{token_, nullptr});
     hold->reducer = shared_from_this();
   }
-  for (const at::Tensor& output : pass.outputs)
+  const Forward forward = describe(record);
+  for (const at::Tensor& output : record.outputs) {
     watch_output(output, forward, weak_from_this(), hold);
+  }
 }
 
-void AutogradReducer::drop_hold() {
-  const std::lock_guard lock(mutex_);
-  if (const auto hold = std::exchange(hold_, {}).lock()) hold->reducer.reset();
+// Hooks the tracked parameters and the candidates, and no others.
+void AutogradReducer::attach_hooks(const std::vector<NamedTensor>& candidates) {
+  const auto attach = [&](const at::Tensor& tensor) {
+    if (tensor.requires_grad())
+      replica_.hooks[identity_of(tensor)].attach(tensor, weak_from_this());
+  };
+  std::unordered_set<Identity> others;
+  for (const NamedTensor& candidate : candidates) {
+    others.insert(identity_of(candidate.tensor));
+    attach(candidate.tensor);
+  }
+  for (const Parameter& parameter : replica_.model->parameters()) attach(parameter.tensor);
+  if (inside_backward()) return;  // a hook may be running
+  std::erase_if(replica_.hooks, [&](const auto& entry) {
+    return replica_.model->find(entry.first) == nullptr && !others.contains(entry.first);
+  });
 }
 
-void AutogradReducer::attach(const at::Tensor& parameter) {
-  if (parameter.requires_grad()) hooks_[identity_of(parameter)].attach(parameter, weak_from_this());
-}
-
-Forward AutogradReducer::describe(const Pass& pass) {
+Forward AutogradReducer::describe(const ForwardRecord& record) {
   using enum Forward::Kind;
-  if (!pass.synchronizes) return {unsynchronized};
+  if (!record.synchronizes) return {unsynchronized};
   bool any_trains = false;
   bool any_frozen = false;
   const auto look_at = [&](const at::Tensor& tensor) {
@@ -180,112 +139,50 @@ Forward AutogradReducer::describe(const Pass& pass) {
     any_frozen |= !tensor.requires_grad() && (tensor.is_floating_point() || tensor.is_complex());
   };
   std::shared_ptr<std::vector<Identity>> candidates;
-  if (pass.candidates) {
+  if (record.candidates) {
     candidates = std::make_shared<std::vector<Identity>>();
-    for (const at::Tensor& candidate : *pass.candidates) {
-      look_at(candidate);
-      candidates->push_back(identity_of(candidate));
+    for (const NamedTensor& candidate : *record.candidates) {
+      look_at(candidate.tensor);
+      candidates->push_back(identity_of(candidate.tensor));
     }
   } else {
-    for (const Tracked& parameter : model_->parameters()) look_at(parameter.tensor());
+    for (const Parameter& parameter : replica_.model->parameters()) look_at(parameter.tensor);
   }
-  if (!any_trains) return {frozen, candidates};
-  return {any_frozen ? partial : whole, candidates};
+  return {!any_trains ? frozen : any_frozen ? partial : whole, candidates};
 }
 
-Forward::Kind AutogradReducer::kind_of(const Forward& forward) {
-  const auto identity = [](const Tracked& parameter) { return identity_of(parameter.tensor()); };
-  const bool own = !forward.candidates ||
-                   std::ranges::equal(*forward.candidates, model_->parameters(), {}, {}, identity);
-  return own ? forward.kind : Forward::Kind::borrowed;
-}
-
-// A round that is open outside any backward belongs to one that raised, and whose graph lingers.
-void AutogradReducer::recover() {
-  if (phase_ == Phase::idle || inside_backward()) return;
-  flush(true);
-  finish();
-}
-
-void AutogradReducer::set_attendance(std::optional<JoinState> join) {
+void AutogradReducer::drop_hold() {
   const std::lock_guard lock(mutex_);
-  recover();
-  join_ = join;
+  if (const auto hold = std::exchange(hold_, {}).lock()) hold->reducer.reset();
 }
 
-bool AutogradReducer::has_attendance() {
-  const std::lock_guard lock(mutex_);
-  recover();
-  return join_.has_value();
-}
+// During a backward. It gets a round where it crosses the output of a synchronised forward, or else
+// where it first reaches a parameter, if `arming_` admits it.
 
-void AutogradReducer::serve() {
-  const std::lock_guard lock(mutex_);
-  run_empty_round(Cause::join);
-}
-
-std::vector<std::vector<std::string>> AutogradReducer::buckets() {
-  const std::lock_guard lock(mutex_);
-  std::vector<std::vector<std::string>> names;
-  if (!engine_) return names;
-  for (const Bucket& bucket : engine_->layout().buckets()) {
-    names.emplace_back();
-    for (const Slot& slot : bucket.plan().slots) {
-      names.back().push_back(engine_->tensors()[slot.tensor].name);
-    }
-  }
-  return names;
-}
-
-std::optional<ReducerPlan> AutogradReducer::plan() {
-  const std::lock_guard lock(mutex_);
-  return engine_ ? std::optional(engine_->plan()) : std::nullopt;
-}
-
-std::string AutogradReducer::transport(const at::Tensor& parameter) {
-  const std::lock_guard lock(mutex_);
-  return channel_->transport(device_id(parameter.device())).name();
-}
-
-bool AutogradReducer::is_target() const {
-  return std::ranges::any_of(hooks_, [](const auto& entry) { return entry.second.is_target(); });
-}
-
-// Two reducers that share a parameter each take a copy of its whole gradient, at the close.
-bool AutogradReducer::contested(const Tracked& parameter) const {
-  const auto found = hooks_.find(identity_of(parameter.tensor()));
-  return found != hooks_.end() && found->second.contested();
-}
-
-void AutogradReducer::follow_model() {
-  if (std::exchange(model_in_doubt_, false)) owner_.follow_model();
-}
-
-// A backward that reaches no parameter can be a training step in which this rank skipped every
-// layer, or a pass through a frozen model for the sake of its inputs. Only the first can be meant
-// if nothing is frozen. Otherwise the round waits for a gradient, as stock DDP's does.
 void AutogradReducer::on_output(const Forward& forward) {
-  using enum Forward::Kind;
   const std::lock_guard lock(mutex_);
-  if (phase_ >= Phase::open || !is_target()) return;
-  if (forward.kind == unsynchronized) {
-    if (phase_ == Phase::idle && arming_.armed()) arming_.admits(Graph());
+  const auto is_target = [](const auto& entry) { return entry.second.is_target(); };
+  if (round_ && !round_is(State::entered)) return;
+  if (std::ranges::none_of(replica_.hooks, is_target)) return;
+  if (forward.kind == Forward::Kind::unsynchronized) {
+    if (!round_ && arming_.armed()) arming_.admits(Graph());  // which may disarm it
     return;
   }
-  if (phase_ == Phase::idle) enter(Graph());
-  const Forward::Kind kind = kind_of(forward);
-  round_.partly_frozen |= kind == partial;
-  round_.may_reach_parameters |= kind != frozen;
-  if (kind == whole) open();
+  if (!round_) enter(Graph());
+  const auto identity = [](const Parameter& parameter) { return identity_of(parameter.tensor); };
+  const bool own =
+      !forward.candidates ||
+      std::ranges::equal(*forward.candidates, replica_.model->parameters(), {}, {}, identity);
+  round_->on_output(own ? forward.kind : Forward::Kind::borrowed);
 }
 
 void AutogradReducer::before_accumulation(Identity parameter) {
   const std::lock_guard lock(mutex_);
   const int graph_id = Graph::running_id();
-  if (phase_ == Phase::idle) {
+  if (!round_) {
     if (!arming_.may_average() || declined_graph_ == graph_id) return;
     follow_model();
-    if (model_->find(parameter) == nullptr) return;
+    if (replica_.model->find(parameter) == nullptr) return;
     const Graph graph;
     if (!arming_.admits(graph)) {
       declined_graph_ = graph_id;
@@ -293,43 +190,74 @@ void AutogradReducer::before_accumulation(Identity parameter) {
     }
     enter(graph);
   }
-  Tracked* tracked = model_->find(parameter);
-  if (tracked == nullptr || phase_ == Phase::flushed) return;
-  if (!round_.graphs.contains(graph_id)) read(Graph());
-  if (phase_ == Phase::entered) open();
-  tracked->before_accumulation();
+  const Parameter* tracked = replica_.model->find(parameter);
+  if (tracked == nullptr || round_is(State::flushed)) return;
+  if (!round_->has_read(graph_id)) read(Graph());
+  round_->before_accumulation(*tracked);
 }
 
 void AutogradReducer::after_accumulation(Identity parameter, const Arrival& arrival) {
   const std::lock_guard lock(mutex_);
-  Tracked* tracked = model_->find(parameter);
-  if (phase_ != Phase::open || tracked == nullptr) return;
-  // All that a compiled backward makes passes through Python, but through torch's own.
-  tracked->after_accumulation(
-      arrival.gradient, arrival.reached_script || (arrival.reached_python && !round_.compiled));
-  if (++tracked->arrivals >= tracked->expected_arrivals && tracked->has_slot &&
-      !tracked->staged() && tracked->has_dense_grad() && !contested(*tracked)) {
-    hand_over(*tracked);
-  }
-  // A script that reads `.grad` before backward ends must find its own rank's there.
-  if (!round_.runs_script) swap_released(tracked);
+  const Parameter* tracked = replica_.model->find(parameter);
+  if (tracked != nullptr && round_is(State::open)) round_->after_accumulation(*tracked, arrival);
+}
+
+void AutogradReducer::follow_model() {
+  if (std::exchange(model_in_doubt_, false)) replica_.owner.follow_model();
 }
 
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
-  enlist(shared_from_this());
-  phase_ = Phase::entered;
+  close_after_backward(shared_from_this());
+  round_.emplace(replica_, AutogradRound::Cause::backward, token_);
   read(graph);
 }
 
 void AutogradReducer::read(const Graph& graph) {
-  round_.graphs.insert(Graph::running_id());
   arming_.spend(graph);
-  round_.compiled |= graph.is_compiled();
-  if (graph.runs_script() && !std::exchange(round_.runs_script, true)) {
-    const Unobserved unobserved;
-    edits_.begin(model_->parameters());
-  }
+  round_->read(graph);
+}
+
+// The close.
+
+void AutogradReducer::flush(bool abandon) {
+  const std::lock_guard lock(mutex_);
+  if (round_) round_->flush(abandon);
+}
+
+void AutogradReducer::finish() {
+  const std::lock_guard lock(mutex_);
+  if (!round_ || round_is(State::open)) return;
+  const auto end = c10::make_scope_exit([&] { end_round(); });
+  round_->finish();
+}
+
+void AutogradReducer::run_empty_round(AutogradRound::Cause cause) {
+  const std::lock_guard lock(mutex_);
+  if (round_ || inside_backward() || getpid() != replica_.process) return;
+  round_.emplace(replica_, cause, token_);
+  const auto end = c10::make_scope_exit([&] { end_round(); });
+  round_->open();
+  round_->flush(false);
+  round_->finish();
+}
+
+void AutogradReducer::close_stale_round() {
+  const std::lock_guard lock(mutex_);
+  if (!round_ || round_is(State::flushed) || inside_backward()) return;
+  const auto end = c10::make_scope_exit([&] { end_round(); });
+  round_->flush(true);
+  round_->finish();
+}
+
+// A step uses up what the forwards before it had announced.
+void AutogradReducer::end_round() {
+  const bool was_step = round_->was_step();
+  round_.reset();
+  if (!was_step) return;
+  arming_.disarm();
+  replica_.join.reset();
+  drop_hold();
 }
 
 }  // namespace brigade::ddp

@@ -1,4 +1,6 @@
 // The values of a module's buffers at one moment, in one flat tensor that can travel.
+//
+// These are values that never change. A buffer that is not dense is a UsageError.
 #pragma once
 
 #include <memory>

@@ -1,11 +1,8 @@
 #include "torch/ddp/tensors.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <brigade/error.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
@@ -13,34 +10,48 @@
 #include <bit>
 #include <utility>
 
+#include "torch/ddp/snapshot.h"
+
 namespace brigade::ddp {
 namespace {
+
+using internals::is_subclass;
 
 // Smaller tensors travel together, in a copy of about this size.
 constexpr std::size_t batch_bytes = 4 << 20;
 
-// The tensors are contiguous, and on one device.
-void broadcast_batch(Channel& channel, const std::vector<at::Tensor>& batch, std::size_t bytes,
-                     int root) {
-  if (batch.size() == 1) return broadcast_in_place(channel, batch.front(), root);
-  const DeviceId id = device_id(batch.front().device());
-  Device& device = channel.transport(id).device();
-  const auto flat = at::empty({static_cast<std::int64_t>(bytes)},
-                              at::dtype(at::kByte).device(batch.front().device()));
-  const bool sends = channel.members().rank == root;
-  if (!sends) broadcast_in_place(channel, flat, root);
-  Stream stream = current_stream(id);
-  auto* place = static_cast<std::byte*>(flat.data_ptr());
-  for (const at::Tensor& tensor : batch) {
-    void* data = tensor.data_ptr();
-    device.copy(stream, sends ? place : data, sends ? data : place, tensor.nbytes());
-    place += tensor.nbytes();
+// The tensors are on one device.
+void broadcast_batch(Channel& channel, const std::vector<NamedTensor>& batch, int root) {
+  const at::Tensor& first = batch.front().tensor;
+  // Whether it is flat may differ between ranks. Either way the same bytes travel.
+  if (batch.size() == 1 && is_flat(first)) return broadcast_in_place(channel, first, root);
+  Device& device = channel.transport(device_id(first.device())).device();
+  const Snapshot copy = Snapshot::of(batch, std::make_shared<Manifest>(batch), device);
+  const auto& entries = copy.manifest->entries();
+  const auto bytes =
+      static_cast<std::int64_t>(entries.back().range.offset + entries.back().range.size);
+  broadcast_in_place(channel, copy.bytes.narrow(0, 0, bytes), root);
+  for (std::size_t i = 0; i < batch.size() && channel.members().rank != root; ++i) {
+    copy.restore(entries[i], batch[i].tensor, device);
   }
-  if (sends) broadcast_in_place(channel, flat, root);
 }
 
-bool is_subclass(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+// Every rank's `mine` in a row, along the first dimension, in which the ranks have these `sizes`.
+at::Tensor all_gather_rows(Channel& channel, const at::Tensor& mine, c10::IntArrayRef sizes) {
+  const int rank = channel.members().rank;
+  auto shape = mine.sizes().vec();
+  shape[0] = std::ranges::max(sizes);
+  shape.insert(shape.begin(), std::ssize(sizes));
+  const at::Tensor blocks = at::empty(shape, mine.options());
+  blocks[rank].narrow(0, 0, sizes[rank]).copy_(mine);
+  const DeviceId id = device_id(mine.device());
+  Transport& transport = channel.transport(id);
+  Stream stream = current_stream(id);
+  const EventPtr pre = transport.device().record(stream);
+  channel.await(transport.all_gather(blocks.data_ptr(), blocks[0].nbytes(), pre), stream);
+  std::vector<at::Tensor> rows = blocks.unbind();
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = rows[i].narrow(0, 0, sizes[i]);
+  return at::cat(rows);
 }
 
 void add_parts(std::vector<NamedTensor>& parts, const std::string& name, pybind11::handle tensor) {
@@ -105,8 +116,7 @@ std::vector<NamedTensor> unwrapped(std::vector<NamedTensor> tensors) {
 }
 
 void overwrite(const at::Tensor& target, at::Tensor values) {
-  // Below this, nothing counts versions or minds a tensor from inference mode.
-  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  const internals::Unversioned unversioned;
   at::Tensor part = target;
   // An expanded tensor is written through one element of each repeated dimension.
   for (std::int64_t dim = 0; dim < part.dim(); ++dim) {
@@ -116,16 +126,6 @@ void overwrite(const at::Tensor& target, at::Tensor values) {
   }
   part.copy_(values);
 }
-
-Unobserved::Unobserved()
-    : transforms_(c10::DispatchKeySet{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                      c10::DispatchKey::FuncTorchDynamicLayerBackMode,
-                                      c10::DispatchKey::Tracer}),
-      modes_(c10::impl::TorchDispatchModeTLS::get_state()) {
-  c10::impl::TorchDispatchModeTLS::set_state({});
-}
-
-Unobserved::~Unobserved() { c10::impl::TorchDispatchModeTLS::set_state(std::move(modes_)); }
 
 DeviceId device_id(c10::Device device) {
   return device.is_cpu() ? DeviceId{} : DeviceId::cuda(device.index());
@@ -138,7 +138,7 @@ c10::Device torch_device(DeviceId device) {
 
 Stream current_stream(DeviceId device) {
   if (device.kind == DeviceId::Kind::host) return nullptr;
-  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device)).native_handle();
+  return internals::current_cuda_stream(torch_device(device));
 }
 
 void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root) {
@@ -162,27 +162,15 @@ void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) 
   }
   verify_facts(channel, facts);
   if (channel.members().size() == 1) return;
-  std::vector<at::Tensor> batch;
-  std::size_t bytes = 0;
-  const auto send = [&] {
-    if (!batch.empty()) broadcast_batch(channel, batch, std::exchange(bytes, 0), root);
-    batch.clear();
-  };
-  for (const auto& [name, tensor] : tensors) {
-    const bool direct = is_flat(tensor);
-    if (!batch.empty() &&
-        (bytes + tensor.nbytes() > batch_bytes || tensor.device() != batch.front().device())) {
-      send();
+  for (auto next = tensors.begin(); next != tensors.end();) {
+    std::vector batch{*next++};
+    const c10::Device device = batch.front().tensor.device();
+    for (std::size_t bytes = batch.front().tensor.nbytes(); next != tensors.end();
+         batch.push_back(*next++)) {
+      if ((bytes += next->tensor.nbytes()) > batch_bytes || next->tensor.device() != device) break;
     }
-    batch.push_back(direct ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor));
-    bytes += tensor.nbytes();
-    if (direct) continue;
-
-    const at::Tensor copy = batch.back();
-    send();
-    overwrite(tensor, copy);
+    broadcast_batch(channel, batch, root);
   }
-  send();
 }
 
 at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::Tensor& gradient,
@@ -192,7 +180,7 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
   // Each rank's number of entries; then the number of sparse dimensions, as a bit.
   std::vector<std::int64_t> sizes(members.size() + 1);
   if (mine.defined()) {
-    sizes[members.rank] = mine._nnz();
+    sizes[members.rank] = mine.values().size(0);
     sizes.back() = std::int64_t{1} << mine.sparse_dim();
   }
   channel.allreduce_or<std::int64_t>(sizes);
@@ -204,27 +192,23 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
   const int sparse_dim = std::countr_zero(dims);
 
   const at::ScalarType type = gradient_type(parameter);
-  std::vector<at::Tensor> indices;
-  std::vector<at::Tensor> values;
-  for (int rank = 0; rank < members.size(); ++rank) {
-    auto shape = parameter.sizes().slice(sparse_dim).vec();
-    shape.insert(shape.begin(), sizes[rank]);
-    indices.push_back(at::empty({sparse_dim, sizes[rank]}, parameter.options().dtype(at::kLong)));
-    values.push_back(at::empty(shape, parameter.options().dtype(type)));
-    if (sizes[rank] == 0) continue;
-    if (rank == members.rank) {
-      indices.back().copy_(mine._indices());
-      values.back().copy_(mine._values());
-    }
-    broadcast_in_place(channel, indices.back(), rank);
-    broadcast_in_place(channel, values.back(), rank);
-  }
+  sizes.pop_back();
+  auto shape = parameter.sizes().slice(sparse_dim).vec();
+  shape.insert(shape.begin(), 0);
+  const auto options = parameter.options();
+  const at::Tensor indices = all_gather_rows(
+      channel,
+      mine.defined() ? mine.indices().t() : at::empty({0, sparse_dim}, options.dtype(at::kLong)),
+      sizes);
+  const at::Tensor values = all_gather_rows(
+      channel, mine.defined() ? mine.values().to(type) : at::empty(shape, options.dtype(type)),
+      sizes);
 
   // As for dense gradients, 16-bit values are added in fp32 and rounded once.
   const auto wide = c10::promoteTypes(type, at::kFloat);
-  const auto sum = at::_sparse_coo_tensor_unsafe(
-      at::cat(indices, 1), at::cat(values).to(wide), parameter.sizes(),
-      parameter.options().dtype(wide).layout(at::kSparse));
+  const auto sum =
+      internals::make_sparse(indices.t().contiguous(), values.to(wide), parameter.sizes(),
+                             options.dtype(wide).layout(at::kSparse));
   return sum.coalesce().div(divisor).to(type);
 }
 

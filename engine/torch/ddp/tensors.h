@@ -1,31 +1,28 @@
 // torch's tensors, in the engine's terms.
+//
+// Call the collectives here under the reducer's lock. If one fails, the channel is aborted.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <brigade/types.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "bucket/tensor_index.h"
+#include "torch/internals.h"
 
 namespace brigade::ddp {
+
+using internals::Identity;
+using internals::identity_of;
+using internals::Unobserved;
 
 struct NamedTensor {
   std::string name;
   at::Tensor tensor;
 };
-
-// Tells tensors apart, for as long as they live.
-using Identity = const c10::TensorImpl*;
-inline Identity identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
-inline std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
 
 // A complex number counts as two of its real type.
 std::optional<DType> number_type(at::ScalarType type);
@@ -37,10 +34,7 @@ bool is_strided(const at::Tensor& tensor);
 bool is_plain(const at::Tensor& tensor);
 // Plain, and its bytes are its values in order.
 bool is_flat(const at::Tensor& tensor);
-// Whether Python has ever held this very tensor. If so, the script may have its address.
-inline bool was_seen(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
-}
+
 // Throws a UsageError unless the tensor is strided, and on a CPU or a CUDA device.
 void require_dense(const NamedTensor& named);
 // A list in the order of its names, with each subclass that shows its inner tensors replaced by
@@ -49,20 +43,6 @@ void require_dense(const NamedTensor& named);
 std::vector<NamedTensor> unwrapped(std::vector<NamedTensor> tensors);
 // Leaves the target's version alone.
 void overwrite(const at::Tensor& target, at::Tensor values);
-
-// While it lives, this thread's tensors are ordinary ones, and nothing records what is done with
-// them: not autograd, inference mode, torch.func, the tracer or a dispatch mode of the script's.
-class Unobserved {
- public:
-  Unobserved();
-  ~Unobserved();
-
- private:
-  c10::InferenceMode inference_{false};
-  c10::NoGradGuard no_grad_;
-  c10::impl::ExcludeDispatchKeyGuard transforms_;
-  c10::impl::TorchDispatchModeTLS modes_;
-};
 
 DeviceId device_id(c10::Device device);
 c10::Device torch_device(DeviceId device);

@@ -57,9 +57,9 @@ class Walker {
   }
 
   const pybind11::set& ignored_;
-  Kind parameters_{"_parameters"};
-  Kind buffers_{"_buffers"};
-  Kind modules_{"_modules"};
+  Kind parameters_{internals::module_parameters};
+  Kind buffers_{internals::module_buffers};
+  Kind modules_{internals::module_children};
   std::string path_;
 };
 

@@ -63,7 +63,7 @@ class Pass {
         block_(slicing_.slice(0, 0).size()),
         piece_bytes_(block_ * topology.hosts * size_of(partial_)) {
     if (rail_ == nullptr) return;
-    buffers_ = rail_->stage(2 * piece_bytes_ * std::min(ring, slicing_.steps()));
+    buffers_ = rail_->buffer(2 * piece_bytes_ * std::min(ring, slicing_.steps()));
     // A host's sum could overflow fp16. A power of two scales it down without rounding.
     for (int host = 0; partial_ == DType::fp16 && host < topology.hosts; ++host) {
       scales_.push_back(std::bit_ceil(static_cast<unsigned>(rail_->ranks_on(host))));
@@ -96,17 +96,18 @@ class Pass {
 
  private:
   void pack(std::size_t step) {
-    for_each_span(slicing_.chunk(step), [&](std::size_t index, std::size_t at, std::size_t count) {
-      const Span& span = job_.spans[index];
-      std::byte* slot = slot_at(rank_, at);
-      const void* source = span.source == nullptr
-                               ? std::memset(slot, 0, count * size_of(job_.type))
-                               : static_cast<const std::byte*>(span.source) +
-                                     (job_.begin() + at - span.offset) * size_of(job_.type);
-      Statistics* figures = job_.local.table ? job_.local.table.get() + index : nullptr;
-      if (source == slot && figures == nullptr) return;
-      cpu::pack({source, job_.type, slot, job_.type, count, 1, {figures, job_.local.eps}});
-    });
+    job_.for_each_span(
+        slicing_.chunk(step), [&](std::size_t index, std::size_t at, std::size_t count) {
+          const Span& span = job_.spans[index];
+          std::byte* slot = slot_at(rank_, at);
+          const void* source = span.source == nullptr
+                                   ? std::memset(slot, 0, count * size_of(job_.type))
+                                   : static_cast<const std::byte*>(span.source) +
+                                         (job_.begin() + at - span.offset) * size_of(job_.type);
+          Statistics* figures = job_.local.table ? job_.local.table.get() + index : nullptr;
+          if (source == slot && figures == nullptr) return;
+          cpu::pack({source, job_.type, slot, job_.type, count, 1, {figures, job_.local.eps}});
+        });
     packed_.push_back(meet());
   }
 
@@ -144,7 +145,7 @@ class Pass {
     const Slice piece = piece_of(step);
     if (piece.size() == 0) return;
     rail_->finish(*requests_[step % ring]);
-    for_each_span(piece, [&](std::size_t index, std::size_t at, std::size_t count) {
+    job_.for_each_span(piece, [&](std::size_t index, std::size_t at, std::size_t count) {
       Statistics* figures = job_.reduced.table ? partials(rank_) + index : nullptr;
       cpu::pack({.source = outgoing(step) + (at - piece.begin) * size_of(job_.wire),
                  .source_type = job_.wire,
@@ -164,15 +165,6 @@ class Pass {
     auto meeting = shm::barrier(header_);
     topology_.host.submit(meeting, shm::Driver::caller);
     return meeting;
-  }
-
-  // Visits the parts of the spans that lie in `slice`. Places count from the reduction's start.
-  template <class Visit>
-  void for_each_span(Slice slice, const Visit& visit) const {
-    brigade::for_each_span(job_, slice,
-                           [&](std::size_t index, std::size_t begin, std::size_t count) {
-                             visit(index, begin - job_.begin(), count);
-                           });
   }
 
   Slice piece_of(std::size_t step) const {

@@ -13,6 +13,8 @@
 //
 // The ranks of a host meet after each pack and after the last share. Those meetings are tasks of
 // the shm pipeline, whose counters order all access to the buckets.
+//
+// It runs on the transport's stream, and throws if a rank of any host fails.
 #pragma once
 
 #include <chrono>

@@ -14,19 +14,8 @@ namespace {
 // only the host. So they give it this much longer to say so.
 constexpr std::chrono::seconds grace{1};
 
-bool is_mismatch(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const MismatchError&) {
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
-}
-
-}  // namespace
-
-struct Rail::Notice {
+// What a host says as an operation opens.
+struct Notice {
   enum class State : std::uint8_t { ready, ready_with_root, mismatched, failed };
 
   Header header{};
@@ -35,102 +24,71 @@ struct Rail::Notice {
   std::array<char, 443> reason{};
 };
 
-Rail::Rail(Membership members, shm::Pipeline& neighbours, std::size_t most_gathered,
-           HostDevice& device, std::unique_ptr<Network> network)
-    : members_(std::move(members)),
-      neighbours_(neighbours),
-      most_gathered_(most_gathered),
-      device_(device),
-      network_(std::move(network)),
-      sizes_(members_.size(), neighbours.members().size()) {}
-
-// A long wait on the network also ends if this rank is aborted, or one of its host's fails.
-WaitPolicy Rail::watchful() {
-  return {.timeout = members_.wait_policy.timeout + grace,
-          .interrupt =
-              [this] {
-                device_.fault().check();
-                neighbours_.check_alive(header_);
-              },
-          .explain = members_.wait_policy.explain,
-          .beside_compute = true};
+Membership watching(Membership members, const shm::Pipeline& neighbours, const HostOpTracker& ops) {
+  members.wait_policy.timeout += grace;
+  members.wait_policy.interrupt = [&] { neighbours.check_alive(ops.running()); };
+  members.wait_policy.beside_compute = true;
+  return members;
 }
 
-int Rail::announce(const Header& header, bool has_root) {
-  using enum Notice::State;
-  header_ = header;
-  header_.sequence = next_sequence_++;
-  const auto notices =
-      exchange({header_, sizes_[host()], has_root ? ready_with_root : ready}, watchful());
+}  // namespace
 
+Rail::Rail(const Membership& members, const shm::Pipeline& neighbours, HostOpTracker& ops,
+           std::unique_ptr<Network> network, std::size_t most_gathered)
+    : BlockingNetwork(watching(members, neighbours, ops), ops, std::move(network), most_gathered),
+      sizes_(members.size(), neighbours.members().size()) {}
+
+int Rail::announce(bool has_root) {
+  using enum Notice::State;
+  const Header& header = ops_.running();
+  const auto notices = meet(Notice{header, sizes_[host()], has_root ? ready_with_root : ready});
   int root = -1;
   for (int other = 0; other < hosts(); ++other) {
     const Notice& notice = notices[other];
     if (notice.state == mismatched) throw MismatchError(notice.reason.data());
     if (notice.state == failed) {
-      throw PeerError(cat(members_.describe(host()), " is in ", describe(header_), " of group \"",
-                          members_.name, "\", but ", members_.describe(other),
-                          " gave up: ", notice.reason.data()));
+      throw PeerError(members_.describe_stall(
+          describe(header), cat(members_.describe(other), " gave up: ", notice.reason.data())));
     }
-    check_headers(members_, header_, other, notice.header);
+    check_headers(members_, header, other, notice.header);
     if (notice.state == ready_with_root) root = other;
     sizes_[other] = notice.ranks;
   }
   return root;
 }
 
+// A failure here must not become the device's fault, where it would hide `error`.
 void Rail::withdraw(const std::exception_ptr& error) {
-  Notice notice{.state = is_mismatch(error) ? Notice::State::mismatched : Notice::State::failed};
+  using enum Notice::State;
+  Notice notice{.state = is_a<MismatchError>(error) ? mismatched : failed};
   message_of(error).copy(notice.reason.data(), notice.reason.size() - 1);
   try {
-    exchange(notice, {grace});
+    Fault own;
+    wait_for(
+        *start_gather(&notice, sizeof notice), WaitKind::arrival,
+        [](auto) { return "they did not answer"; }, {grace}, own);
   } catch (const Error& unheard) {
     members_.log.debug("the other hosts were not told of a failure: ", unheard.what());
   }
 }
 
-std::span<const Rail::Notice> Rail::exchange(Notice mine, const WaitPolicy& wait_policy) {
-  auto* notices = reinterpret_cast<Notice*>(stage(hosts() * sizeof mine));
-  notices[host()] = mine;
-  finish(*network_->all_gather(notices, sizeof mine), WaitKind::arrival, wait_policy);
-  return {notices, sizes_.size()};
-}
-
-void Rail::broadcast(void* data, std::size_t bytes, int root) {
-  constexpr std::size_t most = 4 << 20;
-  for (std::size_t done = 0; done < bytes; done += most) {
-    const std::size_t size = std::min(most, bytes - done);
-    std::byte* piece = static_cast<std::byte*>(data) + done;
-    std::byte* buffer = stage(size);
-    if (host() == root) std::memcpy(buffer, piece, size);
-    finish(*network_->broadcast(buffer, size, root));
-    if (host() != root) std::memcpy(piece, buffer, size);
+// A rank knows only who is on its own host, so each block travels behind the number of its rank.
+void Rail::gather_hosts(std::byte* blocks, std::size_t block_bytes, std::span<const int> ranks) {
+  const std::size_t entry_bytes = sizeof(int) + block_bytes;
+  const std::size_t host_bytes = std::ranges::max(sizes_) * entry_bytes;
+  std::vector<std::byte> entries(hosts() * host_bytes);
+  const auto entry = [&](int host, int i) { return &entries[host * host_bytes + i * entry_bytes]; };
+  for (int i = 0; i < sizes_[host()]; ++i) {
+    std::memcpy(entry(host(), i), &ranks[i], sizeof(int));
+    std::copy_n(blocks + ranks[i] * block_bytes, block_bytes, entry(host(), i) + sizeof(int));
   }
-}
-
-void Rail::allreduce_or(std::span<std::uint8_t> flags) {
-  bitwise_or(
-      *network_, members_, flags, most_gathered_, [this](std::size_t n) { return stage(n); },
-      [this](Request& request) { finish(request); });
-}
-
-std::byte* Rail::stage(std::size_t bytes) {
-  if (!stage_ || bytes > stage_bytes_) {
-    stage_ = device_.allocate(bytes);
-    stage_bytes_ = bytes;
+  all_gather(entries.data(), host_bytes);
+  for (int other = 0; other < hosts(); ++other) {
+    for (int i = 0, rank = 0; i < sizes_[other]; ++i) {
+      std::memcpy(&rank, entry(other, i), sizeof rank);
+      std::copy_n(entry(other, i) + sizeof rank, block_bytes, blocks + rank * block_bytes);
+    }
   }
-  return stage_.get();
-}
-
-void Rail::finish(Request& request) { finish(request, WaitKind::transfer, watchful()); }
-
-// The transport chooses the error that becomes the device's fault, so a failure here must not.
-void Rail::finish(Request& request, WaitKind kind, const WaitPolicy& wait_policy) {
-  const auto timeout_message = [&](std::span<const int> missing) {
-    return describe_timeout(members_, header_, missing);
-  };
-  Fault own;
-  wait_for(request, kind, timeout_message, wait_policy, own);
 }
 
 }  // namespace brigade::hierarchical

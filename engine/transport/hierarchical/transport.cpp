@@ -1,12 +1,8 @@
 #include "transport/hierarchical/transport.h"
 
-#include <brigade/error.h>
-
 #include <algorithm>
-#include <optional>
 #include <utility>
 
-#include "trace/watch.h"
 #include "transport/hierarchical/pass.h"
 #include "transport/shm/collectives.h"
 #include "transport/shm/transport.h"
@@ -24,11 +20,12 @@ class HierarchicalTransport final : public Transport {
                         std::unique_ptr<Network> network)
       : members_(group.members),
         name_(cat("shm within ", node->hosts, " hosts and ", network->name(), " between them")),
+        neighbours_(node->neighbours),
         device_(members_.wait_policy),
         rail_(node->rail.empty()
                   ? nullptr
-                  : std::make_unique<Rail>(members_.part(node->rail), *node->pipeline,
-                                           group.chunk_bytes, device_, std::move(network))),
+                  : std::make_unique<Rail>(members_.part(node->rail), *node->pipeline, ops_,
+                                           std::move(network), group.chunk_bytes)),
         topology_{*node->pipeline,
                   rail_.get(),
                   node->rails,
@@ -40,14 +37,13 @@ class HierarchicalTransport final : public Transport {
 
   // An abort tells the host's other ranks that this one failed, so an idle rank just leaves.
   ~HierarchicalTransport() override {
-    closing_ = true;
-    if (pending_ == 0) return;
-    abort(std::make_exception_ptr(
-        Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
+    const auto error = ops_.close();
+    if (!ops_.idle()) abort(error);
   }
 
   std::string name() const override { return name_; }
   Device& device() override { return device_; }
+  OpTracker& ops() override { return ops_; }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
@@ -71,18 +67,25 @@ class HierarchicalTransport final : public Transport {
   // To the first rank of the root's host, along the first rail, and on to the other hosts' ranks.
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->block(stream_.get());
-    const int global_root = members_.global_ranks.at(root);
-    const auto& neighbours = topology_.host.members().global_ranks;
-    const auto place =
-        static_cast<int>(std::ranges::find(neighbours, global_root) - neighbours.begin());
-    const bool here = place < std::ssize(neighbours);
+    const auto place = static_cast<int>(std::ranges::find(neighbours_, root) - neighbours_.begin());
+    const bool here = place < std::ssize(neighbours_);
     return run(
-        {OpKind::broadcast, bytes, cat("bytes from ", global_root)}, here,
+        {OpKind::broadcast, bytes, cat("bytes from ", members_.global_ranks.at(root))}, here,
         [=, this](int root_host) {
           if (here) locally(shm::broadcast(topology_.host, data, bytes, place, "state"));
           if (leads()) rail_->broadcast(data, bytes, root_host);
           locally(here ? shm::barrier() : shm::broadcast(topology_.host, data, bytes, 0, "state"));
         });
+  }
+
+  // Within each host, along the first rail, and from its ranks to the others.
+  EventPtr all_gather(void* blocks, std::size_t bytes, EventPtr pre) override {
+    pre->block(stream_.get());
+    return run({OpKind::allgather, bytes}, false, [=, this](int) {
+      locally(shm::allgather_blocks(topology_.host, blocks, bytes, neighbours_));
+      if (leads()) rail_->gather_hosts(static_cast<std::byte*>(blocks), bytes, neighbours_);
+      locally(shm::broadcast(topology_.host, blocks, bytes * members_.size(), 0, "state"));
+    });
   }
 
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
@@ -96,8 +99,7 @@ class HierarchicalTransport final : public Transport {
   void abort(std::exception_ptr error) override {
     device_.fault().set(error);
     shared_->abort(error);
-    device_.halt(std::move(error));
-    if (!closing_) traced_.fail(device_.fault().error());
+    ops_.abort(error);
   }
 
  private:
@@ -109,46 +111,40 @@ class HierarchicalTransport final : public Transport {
   }
 
   // The ranks meet within each host, and then along each rail. Returns the host with the root.
-  int open(const Header& header, bool has_root) {
+  int open(bool has_root) {
     try {
-      const auto meeting = shm::barrier(header);
+      const auto meeting = shm::barrier(ops_.running());
       topology_.host.submit(meeting, shm::Driver::caller);
       meeting->synchronize();
     } catch (const std::exception&) {
       if (rail_ && !device_.fault().is_set()) rail_->withdraw(std::current_exception());
       throw;
     }
-    return rail_ ? rail_->announce(header, has_root) : -1;
+    return rail_ ? rail_->announce(has_root) : -1;
   }
 
   EventPtr run(const Header& header, bool has_root, std::function<void(int root_host)> work) {
-    ++pending_;
-    const trace::Ticket ticket = traced_.queue(call_of(header));
-    device_.enqueue(stream_.get(), [this, header, has_root, ticket, work = std::move(work)] {
+    ops_.begin(stream_.get(), header);
+    ops_.enqueue(stream_.get(), [this, has_root, work = std::move(work)] {
       try {
-        traced_.start(ticket, Clock::now());
-        work(open(header, has_root));
-        traced_.complete(ticket);
-        --pending_;
+        work(open(has_root));
       } catch (const std::exception&) {
-        device_.keep_memory();  // the network may not have let go of it
         shared_->abort(std::current_exception());
-        if (!closing_) traced_.fail(std::current_exception());
         throw;
       }
     });
-    return device_.record(stream_.get());
+    return ops_.end(stream_.get());
   }
 
   Membership members_;
   std::string name_;
+  std::vector<int> neighbours_;  // the ranks of this host
   HostDevice device_;
+  HostOpTracker ops_{members_, "hierarchical", HeaderCheck::at_once, device_};
   std::unique_ptr<Rail> rail_;
   Topology topology_;
   std::unique_ptr<Transport> shared_;  // owns the host's pipeline, and makes the buckets
-  trace::OpLog traced_{members_, "hierarchical"};
-  std::atomic<int> pending_{0};
-  std::atomic<bool> closing_{false};
+
   std::shared_ptr<void> stream_;  // last, so that it drains before the rest is destroyed
 };
 

@@ -1,3 +1,4 @@
+// The transport for several hosts that each have several ranks. pass.h shows how a bucket travels.
 #pragma once
 
 #include <memory>

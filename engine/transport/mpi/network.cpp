@@ -7,7 +7,6 @@
 #include <cstring>
 #include <mutex>
 #include <numeric>
-#include <utility>
 
 namespace brigade::mpi {
 namespace {

@@ -1,3 +1,4 @@
+// A Network on MPI. Each is for one thread at a time, and an MPI call that fails is a PeerError.
 #pragma once
 
 #include <mpi.h>

@@ -1,3 +1,4 @@
+// Tries a GPU before any gradient is trusted to it.
 #pragma once
 
 #include <string>

@@ -1,3 +1,4 @@
+// Sets up the transport for a GPU.
 #pragma once
 
 #include <functional>

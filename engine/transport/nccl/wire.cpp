@@ -19,7 +19,7 @@
 #include "core/thread.h"
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"
-#include "transport/nccl/timeline.h"
+#include "transport/staged/gpu_wire.h"
 
 namespace brigade::nccl {
 namespace {
@@ -33,13 +33,12 @@ constexpr auto catch_up_time = 500ms;
 // Freeing a communicator goes on in the background after this long.
 constexpr auto leaving_time = 5s;
 
-class NcclWire final : public Wire {
+class NcclWire final : public GpuWire {
  public:
   NcclWire(const Group& group, std::shared_ptr<cuda::Gpu> gpu, Library library,
            const ncclUniqueId& id)
-      : members_(group.members),
+      : GpuWire(group.members, "nccl", std::move(gpu)),
         on_broken_gradients_(group.on_broken_gradients),
-        gpu_(std::move(gpu)),
         nccl_(std::move(library)),
         aborted_(std::static_pointer_cast<std::uint32_t>(gpu_->allocate_mapped(4))) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -54,7 +53,7 @@ class NcclWire final : public Wire {
   ~NcclWire() override {
     watchdog_.request_stop();
     watchdog_.join();
-    if (!gpu_->fault().is_set()) timeline_.collect();
+    if (!gpu_->fault().is_set()) collect();
     try {
       if (communicator_ != nullptr) leave();
     } catch (const std::exception& error) {
@@ -65,26 +64,10 @@ class NcclWire final : public Wire {
 
   std::string name() const override { return cat("NCCL ", nccl_.version); }
 
-  void announce(Stream stream, const Header& header) override {
-    gpu_->fault().check();
-    header_ = header;
-    header_.sequence = next_sequence_++;
-    unchecked_.push_back(header_);
-    timeline_.begin(stream, call_of(header_));
-  }
-
-  EventPtr conclude(Stream stream) override {
-    EventPtr post = timeline_.end(stream);
+  EventPtr end(Stream stream) override {
+    EventPtr post = GpuWire::end(stream);
     watch_until(post);
     return post;
-  }
-
-  // The hosts are about to meet, and if a rank is missing their error can name it. So they get a
-  // whole timeout for that, before the watchdog's runs out.
-  std::vector<Header> take_unchecked() override {
-    const std::lock_guard lock(pending_mutex_);
-    progress_ = Clock::now() + members_.wait_policy.timeout / 4;
-    return std::exchange(unchecked_, {});
   }
 
   bool can_sum(DType /*type*/) const override { return true; }
@@ -127,10 +110,10 @@ class NcclWire final : public Wire {
     const std::lock_guard lock(abort_mutex_);
     if (std::atomic_ref(*aborted_).load() != 0) return;
     const auto deadline = Clock::now() + catch_up_time;
-    while (timeline_.owes_results() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
-    timeline_.collect();
-    const bool broken = timeline_.owes_results();
-    op_log_.fail(gpu_->fault().error());
+    while (owes_results() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
+    collect();
+    const bool broken = owes_results();
+    ops_.fail(gpu_->fault().error());
     if (broken) {
       members_.log.error(message_of(gpu_->fault().error()), "\nWork on ", name_of(gpu_->id()),
                          " is queued to read gradients that will never be complete. The process ",
@@ -140,10 +123,6 @@ class NcclWire final : public Wire {
     std::atomic_ref(*aborted_).store(1);
     free_communicator();
   }
-
-  // The GPU may be steps behind the host, and both this rank and its peers need that work done. So
-  // the stream is left to drain, under the watchdog's eye.
-  void close(std::exception_ptr /*error*/) override {}
 
  private:
   struct Pending {
@@ -225,7 +204,7 @@ class NcclWire final : public Wire {
 
   void watch_until(EventPtr end) {
     const std::lock_guard lock(pending_mutex_);
-    pending_.push_back({header_, std::move(end)});
+    pending_.push_back({header(), std::move(end)});
     if (pending_.size() > 1) return;
     progress_ = Clock::now();
     busy_.notify_one();
@@ -241,7 +220,7 @@ class NcclWire final : public Wire {
       while (rest(stop)) inspect();
     } catch (const std::exception& error) {
       // The program may be waiting for its GPU, or may never call again, so say it here too.
-      if (!gpu_->fault().is_set() && !timeline_.owes_results()) {
+      if (!gpu_->fault().is_set() && !owes_results()) {
         members_.log.warning(error.what(), "\nIts gradients are now NaN.");
       }
       abort(std::current_exception());
@@ -267,14 +246,17 @@ class NcclWire final : public Wire {
     for (; !pending_.empty() && pending_.front().end->done(); pending_.pop_front()) {
       progress_ = std::max(progress_, Clock::now());
     }
+    // As a round closes the hosts meet, and if a rank is missing their error can name it. So they
+    // get a whole timeout for that, before this one runs out.
+    progress_ = std::max(progress_, ops_.last_taken() + members_.wait_policy.timeout / 4);
     const auto now = Clock::now();
     const auto gap = now - std::max(std::exchange(inspected_, now), progress_);
     progress_ += std::max(gap, longest_gap) - longest_gap;
     const bool late = !pending_.empty() && now - progress_ >= members_.wait_policy.timeout;
     const Header header = late ? pending_.front().header : Header{};
     lock.unlock();
-    timeline_.collect();
-    op_log_.check_neighbours();
+    collect();
+    ops_.log.check_neighbours();
     if (!late) return;
     throw TimeoutError(cat(describe_timeout(members_, header, {}), " on its GPU within ",
                            describe_seconds(members_.wait_policy.timeout),
@@ -282,19 +264,11 @@ class NcclWire final : public Wire {
                            members_.wait_policy.explanation()));
   }
 
-  const Membership members_;
   const std::function<void()> on_broken_gradients_;
-  const std::shared_ptr<cuda::Gpu> gpu_;
+
   const Library nccl_;
   const std::shared_ptr<std::uint32_t> aborted_;  // kernels read it
-  trace::OpLog op_log_{members_, "nccl"};
-  Timeline timeline_{*gpu_, op_log_};
   std::mutex abort_mutex_;
-
-  // The caller's.
-  Header header_;
-  std::uint64_t next_sequence_ = 0;
-  std::vector<Header> unchecked_;
 
   std::mutex nccl_mutex_;
   ncclComm_t communicator_ = nullptr;  // null after the abort, which sets the fault first

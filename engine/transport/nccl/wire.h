@@ -1,3 +1,4 @@
+// The wire for NVIDIA's GPUs. wire.cpp explains how it gives up on a collective.
 #pragma once
 
 #include <memory>

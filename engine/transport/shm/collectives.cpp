@@ -188,6 +188,13 @@ std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vect
                                   slicing_for(pipeline, bytes, 1, 1), input, std::move(outputs));
 }
 
+std::shared_ptr<Task> allgather_blocks(Pipeline& pipeline, void* blocks, std::size_t bytes,
+                                       std::span<const int> indices) {
+  std::vector<void*> outputs;
+  for (const int index : indices) outputs.push_back(at(blocks, index * bytes));
+  return allgather(pipeline, outputs[pipeline.members().rank], outputs, bytes, "state");
+}
+
 std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t bytes, int root,
                                 std::string_view type) {
   const Membership& members = pipeline.members();

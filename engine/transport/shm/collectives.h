@@ -1,4 +1,7 @@
 // Collectives on ordinary memory, staged through a ring of shared buffers.
+//
+// Making a task cannot fail. The pipeline's threads run it, and a wait for it throws the pipeline's
+// error.
 #pragma once
 
 #include <functional>
@@ -32,6 +35,9 @@ std::shared_ptr<Task> reduce_scatter(Pipeline& pipeline, std::vector<const void*
 // outputs[r] becomes rank r's input. This rank's input may be its own output.
 std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vector<void*> outputs,
                                 std::size_t bytes, std::string_view type);
+// The same in place, where the block of this pipeline's rank r is number `indices[r]` of `blocks`.
+std::shared_ptr<Task> allgather_blocks(Pipeline& pipeline, void* blocks, std::size_t bytes,
+                                       std::span<const int> indices);
 std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t bytes, int root,
                                 std::string_view type);
 // A barrier may stand for an operation that goes another way, so that its header is checked.

@@ -1,4 +1,6 @@
 // What one rank shows its peers. pipeline.h explains the protocol.
+//
+// Threads of every rank on the host use it at once, with no lock.
 #pragma once
 
 #include <pthread.h>
@@ -19,7 +21,7 @@ class Futex {
   // Says that a thread is about to sleep. It must then look once more for what it wants.
   void prepare() { sleeping_.store(1); }
   void sleep(Clock::duration limit);
-  // Free of system calls unless someone listens.
+  // Free of system calls unless a thread has prepared.
   void wake();
 
  private:
@@ -37,7 +39,7 @@ struct ControlBlock {
   std::atomic<std::uint64_t> combined;
   std::atomic<std::uint64_t> collected;
 
-  alignas(64) Futex progress;  // rung when any rank moves a counter
+  alignas(64) Futex progress;  // woken when any rank moves a counter
   alignas(64) Futex helper;
   std::atomic<bool> helper_wanted;
 

@@ -1,4 +1,6 @@
 // Hands segments from rank to rank, as descriptors over a local socket.
+//
+// It is for one thread at a time. A peer that cannot be reached is an Error.
 #pragma once
 
 #include <memory>

@@ -42,7 +42,8 @@ class FusedPass final : public Task {
         figures_(job_.local.table || job_.reduced.table ? runs * steps() + job_.spans.size() : 0) {}
 
  private:
-  // A chunk has three runs: the slices before this rank's, its own, and those after it.
+  // A chunk has three runs: the slices before this rank's, its own, and those after it. Runs are
+  // numbered through the bucket.
   static constexpr std::size_t runs = 3;
 
   void publish(std::size_t step) override {
@@ -99,11 +100,13 @@ class FusedPass final : public Task {
     }
   }
 
-  // Runs and spans both ascend through the bucket, so no two pieces have the same sum of the two.
+  // Each piece needs an entry of its own in `figures_`. From one piece of the bucket to the next,
+  // its run, its span or both get larger, and neither gets smaller. So their sum serves as a
+  // number.
   template <class Visit>
   void for_each_piece(Slice slice, std::size_t run, const Visit& visit) const {
-    for_each_span(job_, slice, [&](std::size_t index, std::size_t begin, std::size_t count) {
-      visit(Piece{index, begin, count, run + index});
+    job_.for_each_span(slice, [&](std::size_t index, std::size_t begin, std::size_t count) {
+      visit(Piece{index, job_.begin() + begin, count, run + index});
     });
   }
 

@@ -10,10 +10,11 @@
 //
 // So a rank reads each of its gradients once and has each result written once, as a copy would, and
 // what passes between ranks is still in a cache. Sums run in rank order, whoever owns the slice.
+//
+// It is a task of the pipeline, which says what threads run it and how it fails.
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "transport/shm/pipeline.h"
 #include "transport/transport.h"

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <random>
 
@@ -152,6 +151,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
     report(group, trouble);
     return nullptr;
   }
+  node->neighbours = placement.neighbours;
   node->hosts = placement.hosts;
   node->rails = placement.rails;
   node->rail = placement.rail;

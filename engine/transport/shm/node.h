@@ -1,3 +1,4 @@
+// Finds the ranks that share memory with this one, and connects them.
 #pragma once
 
 #include <memory>
@@ -16,7 +17,8 @@ struct Node {
   int threads = 0;
   Driver driver() const { return threads > 0 ? Driver::helper : Driver::caller; }
 
-  // The rest of the group, as Placement describes it.
+  // Its place in the group, as Placement describes it.
+  std::vector<int> neighbours;
   int hosts = 1;
   int rails = 1;
   std::vector<int> rail;

@@ -15,20 +15,10 @@ namespace {
 constexpr auto relaxed = std::memory_order_relaxed;
 constexpr std::size_t steps_for_each_thread = 16;
 
-PeerStatus status_after(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const MismatchError&) {
-    return PeerStatus::mismatched;
-  } catch (const std::exception&) {
-    return PeerStatus::failed;
-  }
-}
-
 }  // namespace
 
 Task::Task(Header header, std::size_t steps, Kind kind)
-    : header_(header), steps_(std::max<std::size_t>(steps, 1)), kind_(kind) {}
+    : op_{header, {}}, steps_(std::max<std::size_t>(steps, 1)), kind_(kind) {}
 
 bool Task::done() {
   const State state = state_.load(std::memory_order_acquire);
@@ -36,15 +26,11 @@ bool Task::done() {
   return state == State::finished;
 }
 
-void Task::synchronize() {
-  if (!done()) pipeline_->wait_for(*this, pipeline_->members_.wait_policy);
-}
-
-void Task::synchronize(std::chrono::milliseconds timeout) {
+void Task::synchronize(Timeout timeout) {
   if (done()) return;
   const WaitPolicy& usual = pipeline_->members_.wait_policy;
-  if (timeout == usual.timeout) return pipeline_->wait_for(*this, usual);
-  pipeline_->wait_for(*this, {timeout, usual.interrupt, usual.explain});
+  if (!timeout || timeout == usual.timeout) return pipeline_->wait_for(*this, usual);  // no copy
+  pipeline_->wait_for(*this, usual.within(timeout));
 }
 
 int Task::rank() const { return pipeline_->members_.rank; }
@@ -54,36 +40,6 @@ std::byte* Task::stage(int rank, std::size_t step) const {
   return pipeline_->controls_[rank].get() + sizeof(ControlBlock) +
          (first_ + step) % ControlBlock::stage_ring * pipeline_->stage_bytes_;
 }
-
-// Drives the pipeline until `task` ends. Without a task it is the helper, which drives until the
-// queue is empty or another thread takes over.
-class Pipeline::Waiter final : public Awaited {
- public:
-  Waiter(Pipeline& pipeline, Task* task) : pipeline_(pipeline), task_(task) {}
-
-  Poll poll() override {
-    if (task_ != nullptr ? task_->done() : pipeline_.waiters_.load() > 0) return Poll::done;
-    const std::lock_guard lock(pipeline_.mutex_);
-    if (task_ == nullptr && pipeline_.tasks_.empty()) return Poll::done;
-    return pipeline_.advance() ? Poll::progressed : Poll::idle;
-  }
-
-  void sleep(Clock::duration /*idle*/, Clock::duration limit) override {
-    pipeline_.check_peers();
-    for (int rank = 0; rank < pipeline_.members_.size(); ++rank) {
-      if (rank != pipeline_.members_.rank) pipeline_.control(rank).call_helper();
-    }
-    Futex& futex = pipeline_.control(pipeline_.members_.rank).progress;
-    futex.prepare();
-    if (poll() == Poll::idle && !pipeline_.fault_.is_set()) futex.sleep(limit);
-  }
-
-  std::string timeout_message() override { return pipeline_.timeout_message(); }
-
- private:
-  Pipeline& pipeline_;
-  Task* task_;
-};
 
 std::size_t Pipeline::control_bytes(std::size_t stage_bytes) {
   return sizeof(ControlBlock) + ControlBlock::stage_ring * stage_bytes;
@@ -96,7 +52,7 @@ Pipeline::Pipeline(Membership members, std::uint64_t channel,
       channel_(channel),
       controls_(std::move(controls)),
       stage_bytes_(stage_bytes),
-      pool_(threads) {
+      pool_(threads, "reducing (BRIGADE_THREADS)") {
   std::promise<void> arrival;
   auto arrived = arrival.get_future();
   helper_ = start_thread("shared memory", [this, arrival = std::move(arrival)]() mutable {
@@ -111,9 +67,7 @@ Pipeline::Pipeline(Membership members, std::uint64_t channel,
 }
 
 Pipeline::~Pipeline() {
-  closing_.store(true);
-  abort(std::make_exception_ptr(
-      Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
+  abort(ops_.close());
   control(members_.rank).call_helper();
   helper_.join();
   for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
@@ -127,11 +81,10 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
   {
     const std::lock_guard lock(mutex_);
     task->pipeline_ = this;
-    task->header_.channel = channel_;
-    task->header_.sequence = next_sequence_++;
     task->first_ = std::exchange(next_step_, next_step_ + task->steps_);
-    task->ticket_ = op_log_.queue(call_of(task->header_));
-    op_log_.start(task->ticket_);
+    task->op_.header.channel = channel_;
+    task->op_ = ops_.queue(task->op_.header);
+    ops_.log.start(task->op_.ticket);
     tasks_.push_back(task);
   }
   if (fault_.is_set()) {
@@ -147,14 +100,16 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
 void Pipeline::abort(std::exception_ptr error) {
   fault_.set(std::move(error));
   std::unique_lock lock(mutex_);
-  if (!closing_.load()) {
-    control(members_.rank).fail(status_after(fault_.error()), message_of(fault_.error()));
+  if (!ops_.closed()) {
+    const auto status =
+        is_a<MismatchError>(fault_.error()) ? PeerStatus::mismatched : PeerStatus::failed;
+    control(members_.rank).fail(status, message_of(fault_.error()));
   }
   while (!tasks_.empty()) end_front(fault_.error());
   publishing_ = combining_ = 0;
   for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
   lock.unlock();
-  if (!closing_.load()) op_log_.fail(fault_.error());
+  ops_.fail(fault_.error());
 }
 
 void Pipeline::catch_up() {
@@ -182,7 +137,7 @@ bool Pipeline::publish_step() {
     return false;
   }
   // The header that this replaces is that of a task that has ended here, so all have read it.
-  if (step == task.first_) mine.header(task.header_.sequence) = task.header_;
+  if (step == task.first_) mine.header(task.op_.header.sequence) = task.op_.header;
   const auto end = take_steps(task, &Task::publish, step, task.end());
   if (end == task.end()) ++publishing_;
   move(&ControlBlock::published, end);
@@ -211,7 +166,7 @@ bool Pipeline::collect_step() {
   if (step + 1 == task.end()) {
     --publishing_;
     --combining_;
-    op_log_.complete(task.ticket_);
+    ops_.log.complete(task.op_.ticket);
     end_front(nullptr);
   }
   move(&ControlBlock::collected, step + 1);
@@ -253,14 +208,14 @@ void Pipeline::end_front(const std::exception_ptr& error) {
   task->error_ = error;
   task->state_.store(error ? Task::State::failed : Task::State::finished,
                      std::memory_order_release);
-  if (task->on_end) std::exchange(task->on_end, nullptr)(error);
 }
 
 // Only for a task that this rank has not begun to combine, so that no peer can have ended it.
 void Pipeline::check_headers_of(const Task& task) const {
   for (int rank = 0; rank < members_.size(); ++rank) {
     if (least_published_ > task.first_ || control(rank).published.load() > task.first_) {
-      check_headers(members_, task.header_, rank, control(rank).header(task.header_.sequence));
+      check_headers(members_, task.op_.header, rank,
+                    control(rank).header(task.op_.header.sequence));
     }
   }
 }
@@ -271,7 +226,7 @@ void Pipeline::check_peers() {
   if (tasks_.empty() || fault_.is_set()) return;
   const Task& task = *tasks_.front();
   if (control(members_.rank).combined.load(relaxed) == task.first_) check_headers_of(task);
-  check_alive(task.header_, task.end());
+  check_alive(task.op_.header, task.end());
 }
 
 void Pipeline::check_alive(const Header& header) const { check_alive(header, UINT64_MAX); }
@@ -291,12 +246,11 @@ void Pipeline::check_alive(const Header& header, std::uint64_t end) const {
   if (culprit < 0) return;
   if (worst == PeerStatus::mismatched) throw MismatchError(control(culprit).reason());
   const auto exit_report =
-      op_log_.exit_report(members_.global_ranks[culprit], worst == PeerStatus::dead);
+      ops_.log.exit_report(members_.global_ranks[culprit], worst == PeerStatus::dead);
   const auto fate = worst == PeerStatus::dead   ? " has died or exited." + exit_report
                     : worst == PeerStatus::left ? " has closed it." + exit_report
                                                 : " gave up: " + control(culprit).reason();
-  throw PeerError(cat(members_.describe(members_.rank), " is in ", describe(header), " of group \"",
-                      members_.name, "\", but ", members_.describe(culprit), fate));
+  throw PeerError(members_.describe_stall(describe(header), members_.describe(culprit) + fate));
 }
 
 // Names the ranks that hold up the earliest phase: the others may only be waiting for those.
@@ -316,14 +270,35 @@ std::string Pipeline::timeout_message() {
     missing = mine.combined.load() > step ? behind(&ControlBlock::combined, step + 1)
                                           : behind(&ControlBlock::published, step + 1);
   }
-  return describe_timeout(members_, tasks_.empty() ? Header{} : tasks_.front()->header_, missing);
+  return describe_timeout(members_, tasks_.empty() ? Header{} : tasks_.front()->op_.header,
+                          missing);
+}
+
+// Does what is due until `task` ends. Without a task it is the helper's call, which goes on until
+// the queue is empty or another thread takes over.
+void Pipeline::drive(Task* task, const WaitPolicy& wait_policy) {
+  const auto poll = [this, task] {
+    if (task != nullptr ? task->done() : waiters_.load() > 0) return Poll::done;
+    const std::lock_guard lock(mutex_);
+    if (task == nullptr && tasks_.empty()) return Poll::done;
+    return advance() ? Poll::progressed : Poll::idle;
+  };
+  const auto sleep = [this, &poll](Clock::duration /*idle*/, Clock::duration limit) {
+    check_peers();
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      if (rank != members_.rank) control(rank).call_helper();
+    }
+    Futex& progress = control(members_.rank).progress;
+    progress.prepare();
+    if (poll() == Poll::idle && !fault_.is_set()) progress.sleep(limit);
+  };
+  wait({poll, [this] { return timeout_message(); }, sleep}, wait_policy, fault_);
 }
 
 void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
   ++waiters_;
   try {
-    Waiter waiter(*this, &task);
-    wait(waiter, wait_policy, fault_);
+    drive(&task, wait_policy);
   } catch (const std::exception&) {
     --waiters_;
     abort(std::current_exception());
@@ -345,15 +320,14 @@ void Pipeline::help() {
   ControlBlock& mine = control(members_.rank);
   const WaitPolicy wait_policy{members_.wait_policy.timeout, nullptr, members_.wait_policy.explain};
   std::uint64_t front = 0;
-  while (!closing_.load()) {
+  while (!ops_.closed()) {
     if (!mine.helper_wanted.exchange(false) && !is_neglected(front)) {
       mine.helper.prepare();
       if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::milliseconds(500));
       continue;
     }
     try {
-      Waiter waiter(*this, nullptr);
-      wait(waiter, wait_policy, fault_);
+      drive(nullptr, wait_policy);
     } catch (const std::exception&) {
       abort(std::current_exception());
     }

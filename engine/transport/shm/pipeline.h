@@ -12,30 +12,31 @@
 // overwrite what it read. Nothing else orders the data, and no phase ever waits: one that is not
 // due is left for a later poll. So publishing runs ahead of a late peer, across tasks too.
 //
-// A rank about to sleep listens on its futex and then reads the counters again; a rank that has
-// moved a counter then looks at the bells. All four accesses are sequentially consistent, so at
+// A rank about to sleep marks its futex and then reads the counters again; a rank that has
+// moved a counter then looks at those marks. All four accesses are sequentially consistent, so at
 // least one of the two sees the other.
 //
 // Whoever submits or waits does the work. Each rank also has a helper thread, which a waiting peer
 // calls before it sleeps. That guarantees progress whatever this rank's own thread is blocked in,
 // and costs nothing while the ranks keep pace. It also takes up a task that nobody has waited for
 // in a while, so that every pending task has a deadline.
+//
+// A rank that fails writes the reason into its control block. Its peers find that, or its death,
+// before they sleep, and throw it. The pipeline cannot be used again.
 #pragma once
 
 #include <atomic>
 #include <deque>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "core/membership.h"
+#include "core/thread_pool.h"
 #include "device/device.h"
-#include "trace/watch.h"
-#include "transport/header.h"
-#include "transport/shm/thread_pool.h"
+#include "transport/op_tracker.h"
 
 namespace brigade::shm {
 
@@ -46,13 +47,7 @@ class Task : public Event {
  public:
   bool done() final;
   void block(Stream /*consumer*/) final { synchronize(); }
-  void synchronize() final;
-  // With another timeout than the group's.
-  void synchronize(std::chrono::milliseconds timeout);
-
-  // Called once, with null or the error, by whichever thread ends the task. The pipeline is locked
-  // then, so this and the task's destructor must neither block nor use the pipeline.
-  std::function<void(std::exception_ptr)> on_end;
+  void synchronize(Timeout timeout = {}) final;
 
  protected:
   enum class Kind : std::uint8_t {
@@ -78,12 +73,11 @@ class Task : public Event {
   enum class State : std::uint8_t { pending, finished, failed };
   std::uint64_t end() const { return first_ + steps_; }
 
-  Header header_;
+  Op op_;
   std::size_t steps_;
   Kind kind_;
   Pipeline* pipeline_ = nullptr;
   std::uint64_t first_ = 0;  // the pipeline's number for step 0
-  trace::Ticket ticket_;
   std::atomic<State> state_{State::pending};
   std::exception_ptr error_;
 };
@@ -118,11 +112,11 @@ class Pipeline {
   void check_alive(const Header& header) const;
 
   const Membership& members() const { return members_; }
+  OpTracker& ops() { return ops_; }
   std::size_t stage_bytes() const { return stage_bytes_; }
 
  private:
   friend class Task;
-  class Waiter;
   using Counter = std::atomic<std::uint64_t> ControlBlock::*;
 
   ControlBlock& control(int rank) const;
@@ -139,6 +133,7 @@ class Pipeline {
   void check_peers();
   void check_alive(const Header& header, std::uint64_t end) const;
   std::string timeout_message();
+  void drive(Task* task, const WaitPolicy& wait_policy);
   void wait_for(Task& task, const WaitPolicy& wait_policy);
   bool is_neglected(std::uint64_t& front);
   void help();
@@ -148,13 +143,12 @@ class Pipeline {
   const std::vector<std::shared_ptr<std::byte>> controls_;
   const std::size_t stage_bytes_;
   Fault fault_;
-  trace::OpLog op_log_{members_, "shm"};
+  OpTracker ops_{members_, "shm", HeaderCheck::at_once, fault_};
 
   std::mutex mutex_;
   std::deque<std::shared_ptr<Task>> tasks_;  // the front one is the next to collect
   std::size_t publishing_ = 0;               // indices into tasks_
   std::size_t combining_ = 0;
-  std::uint64_t next_sequence_ = 0;
   std::uint64_t next_step_ = 0;
   // The slowest rank's counters, when they were last read. Each read costs a cache miss.
   std::uint64_t least_published_ = 0;
@@ -163,7 +157,6 @@ class Pipeline {
   ThreadPool pool_;
 
   std::atomic<int> waiters_{0};  // while there are any, the helper stands back
-  std::atomic<bool> closing_{false};
   std::thread helper_;
 };
 

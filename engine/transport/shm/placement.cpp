@@ -7,27 +7,24 @@
 #include <map>
 #include <sstream>
 
+#include "trace/state.h"
+
 namespace brigade::shm {
 namespace {
 
-// As pairs of a step and how often it is taken, so that evenly spaced ranks take a few bytes.
+// Evenly spaced ranks take a few bytes.
 std::string encode_ranks(std::span<const int> ranks) {
   std::string text;
-  for (std::size_t begin = 0, end = 0; begin < ranks.size(); begin = end) {
-    const auto step = [&](std::size_t i) { return ranks[i] - (i > 0 ? ranks[i - 1] : 0); };
-    while (end < ranks.size() && step(end) == step(begin)) ++end;
-    text += cat(step(begin), " ", end - begin, " ");
-  }
+  for (const auto& [first, count, stride] : trace::runs_of(ranks))
+    text += cat(first, " ", count, " ", stride, " ");
   return text;
 }
 
 std::vector<int> decode_ranks(const std::string& text) {
   std::istringstream numbers(text);
-  std::vector<int> ranks;
-  for (int rank = 0, step = 0, times = 0; numbers >> step >> times;) {
-    while (times-- > 0) ranks.push_back(rank += step);
-  }
-  return ranks;
+  trace::Runs runs;
+  for (std::array<int, 3> run{}; numbers >> run[0] >> run[1] >> run[2];) runs.push_back(run);
+  return trace::ranks_in(runs);
 }
 
 // An encoded error, or nothing.

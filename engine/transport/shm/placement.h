@@ -1,4 +1,6 @@
 // Which ranks are on which host. Rank 0 works that out, and tells each rank only its own part.
+//
+// Plain values and pure functions.
 #pragma once
 
 #include <span>

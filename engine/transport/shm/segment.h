@@ -1,4 +1,6 @@
 // Shared memory that has no name, so nothing outlives the job and no other user can open it.
+//
+// Any thread may make or free these. A shortage of memory or of descriptors is an Error.
 #pragma once
 
 #include <cstddef>

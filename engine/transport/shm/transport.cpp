@@ -1,7 +1,5 @@
 #include "transport/shm/transport.h"
 
-#include <brigade/error.h>
-
 #include <utility>
 
 #include "device/host.h"
@@ -75,6 +73,7 @@ class ShmTransport final : public Transport {
   }
 
   Device& device() override { return device_; }
+  OpTracker& ops() override { return pipeline_.ops(); }
   bool overlaps() const override { return node_->driver() == Driver::helper; }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
@@ -123,6 +122,12 @@ class ShmTransport final : public Transport {
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->synchronize();
     return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);
+  }
+
+  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) override {
+    pre->synchronize();
+    const auto ranks = first_ranks(pipeline_.members().size());
+    return run(allgather_blocks(pipeline_, blocks, block_bytes, ranks), Driver::caller);
   }
 
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {

@@ -1,3 +1,4 @@
+// The transport for one host.
 #pragma once
 
 #include <memory>

@@ -1,139 +1,74 @@
-#include "transport/staged/host_wire.h"
-
-#include <algorithm>
-#include <cstring>
+// The wire for host tensors: a Network, driven by the thread of the stream.
 #include <utility>
 
-#include "device/host.h"
+#include "transport/blocking_network.h"
 #include "transport/staged/transport.h"
 
 namespace brigade {
 namespace {
 
-// The network only ever sees the device's memory, which can be kept if a request is abandoned.
 class HostWire final : public Wire {
  public:
-  HostWire(const Group& group, std::shared_ptr<HostDevice> device, std::unique_ptr<Network> network)
+  HostWire(const Group& group, HostDevice& device, std::unique_ptr<Network> network)
       : members_(group.members),
-        most_gathered_(group.chunk_bytes),
-        device_(std::move(device)),
-        network_(std::move(network)) {
-    // Ctrl-C is for the thread that waits for the stream.
-    members_.wait_policy.interrupt = [this] { op_log_.check_neighbours(); };
-  }
+        ops_(members_, network->name(), HeaderCheck::at_once, device),
+        link_(for_stream(members_), ops_, std::move(network), group.chunk_bytes) {}
 
-  std::string name() const override { return network_->name(); }
+  OpTracker& ops() override { return ops_; }
 
-  // The network itself keeps channels apart.
-  void announce(Stream stream, const Header& header) override {
-    ticket_ = op_log_.queue(call_of(header));
-    device_->enqueue(stream, [this, header, ticket = ticket_] {
-      op_log_.start(ticket, Clock::now());
-      header_ = header;
-      header_.sequence = next_sequence_++;
-      const std::byte* all = gather(&header_, sizeof header_, WaitKind::arrival);
+  void begin(Stream stream, const Header& header) override {
+    ops_.begin(stream, header);
+    ops_.enqueue(stream, [this] {
+      const auto all = link_.meet(ops_.running());
       for (int rank = 0; rank < members_.size(); ++rank) {
-        Header theirs;
-        std::memcpy(&theirs, all + rank * sizeof theirs, sizeof theirs);
-        check_headers(members_, header_, rank, theirs);
+        check_headers(members_, ops_.running(), rank, all[rank]);
       }
     });
   }
 
-  EventPtr conclude(Stream stream) override {
-    device_->enqueue(stream, [this, ticket = ticket_] { op_log_.complete(ticket); });
-    return device_->record(stream);
-  }
+  EventPtr end(Stream stream) override { return ops_.end(stream); }
 
-  bool can_sum(DType type) const override { return network_->can_sum(type); }
+  std::string name() const override { return link_.network().name(); }
+  bool can_sum(DType type) const override { return link_.network().can_sum(type); }
 
   void sum(Stream stream, void* data, std::size_t count, DType type) override {
-    device_->enqueue(stream, [=, this] { finish(*network_->sum(data, count, type)); });
+    ops_.enqueue(stream, [=, this] { link_.finish(*link_.network().sum(data, count, type)); });
   }
 
   void all_to_all(Stream stream, const void* send, void* receive, std::size_t bytes) override {
-    device_->enqueue(stream, [=, this] { finish(*network_->all_to_all(send, receive, bytes)); });
+    ops_.enqueue(stream,
+                 [=, this] { link_.finish(*link_.network().all_to_all(send, receive, bytes)); });
   }
 
   void all_gather(Stream stream, void* blocks, std::size_t bytes) override {
-    device_->enqueue(stream, [=, this] { finish(*network_->all_gather(blocks, bytes)); });
+    ops_.enqueue(stream, [=, this] { link_.finish(*link_.network().all_gather(blocks, bytes)); });
   }
 
   void broadcast(Stream stream, void* data, std::size_t bytes, int root) override {
-    device_->enqueue(stream, [=, this] {
-      constexpr std::size_t most = 4 << 20;
-      for (std::size_t done = 0; done < bytes; done += most) {
-        const std::size_t size = std::min(most, bytes - done);
-        std::byte* piece = static_cast<std::byte*>(data) + done;
-        std::byte* buffer = stage(size);
-        if (members_.rank == root) std::memcpy(buffer, piece, size);
-        finish(*network_->broadcast(buffer, size, root));
-        if (members_.rank != root) std::memcpy(piece, buffer, size);
-      }
-    });
+    ops_.enqueue(stream, [=, this] { link_.broadcast(data, bytes, root); });
   }
 
-  void bitwise_or(Stream stream, std::span<std::uint8_t> flags) override {
-    device_->enqueue(stream, [=, this] {
-      brigade::bitwise_or(
-          *network_, members_, flags, most_gathered_,
-          [this](std::size_t bytes) { return stage(bytes); },
-          [this](Request& request) { finish(request); });
-    });
+  void all_gather_any(Stream stream, void* blocks, std::size_t bytes) override {
+    ops_.enqueue(stream, [=, this] { link_.all_gather(blocks, bytes); });
   }
 
-  void abort(std::exception_ptr error) override {
-    device_->halt(std::move(error));
-    op_log_.fail(device_->fault().error());
+  void allreduce_or(Stream stream, std::span<std::uint8_t> flags) override {
+    ops_.enqueue(stream, [=, this] { link_.allreduce_or(flags); });
   }
 
-  void close(std::exception_ptr error) override {
-    closing_ = true;
-    device_->halt(std::move(error));
-  }
+  void abort(std::exception_ptr error) override { ops_.abort(error); }
+  void close() override { ops_.abort(ops_.close()); }
 
  private:
-  std::byte* stage(std::size_t bytes) {
-    if (!stage_ || bytes > stage_bytes_) {
-      stage_ = device_->allocate(bytes);
-      stage_bytes_ = bytes;
-    }
-    return stage_.get();
+  // Ctrl-C is for the thread that waits for the stream. The stream's own looks for dead ranks.
+  Membership for_stream(Membership members) {
+    members.wait_policy.interrupt = [this] { ops_.log.check_neighbours(); };
+    return members;
   }
 
-  const std::byte* gather(const void* mine, std::size_t bytes, WaitKind kind) {
-    std::byte* all = stage(bytes * members_.size());
-    if (bytes > 0) std::memcpy(all + bytes * members_.rank, mine, bytes);
-    finish(*network_->all_gather(all, bytes), kind);
-    return all;
-  }
-
-  void finish(Request& request, WaitKind kind = WaitKind::transfer) {
-    const auto timeout_message = [&](std::span<const int> missing) {
-      return describe_timeout(members_, header_, missing);
-    };
-    try {
-      wait_for(request, kind, timeout_message, members_.wait_policy, device_->fault());
-    } catch (const std::exception&) {
-      device_->keep_memory();
-      // A wait that timed out or lost a peer must be told of, even if nobody asks for its result.
-      if (!closing_) op_log_.fail(std::current_exception());
-      throw;
-    }
-  }
-
-  Membership members_;
-  std::size_t most_gathered_;
-  std::shared_ptr<HostDevice> device_;
-  std::unique_ptr<Network> network_;
-  trace::OpLog op_log_{members_, network_->name()};
-  trace::Ticket ticket_;  // the caller's latest
-  std::atomic<bool> closing_{false};
-  // The rest belongs to the stream's thread.
-  Header header_;
-  std::uint64_t next_sequence_ = 0;
-  std::shared_ptr<std::byte> stage_;
-  std::size_t stage_bytes_ = 0;
+  const Membership members_;
+  HostOpTracker ops_;
+  BlockingNetwork link_;
 };
 
 }  // namespace
@@ -141,7 +76,7 @@ class HostWire final : public Wire {
 std::unique_ptr<Transport> make_network_transport(const Group& group,
                                                   std::unique_ptr<Network> network) {
   auto device = std::make_shared<HostDevice>(group.members.wait_policy);
-  auto wire = std::make_unique<HostWire>(group, device, std::move(network));
+  auto wire = std::make_unique<HostWire>(group, *device, std::move(network));
   return make_staged_transport(group, std::move(device), std::move(wire));
 }
 

@@ -1,10 +1,7 @@
 #include "transport/staged/transport.h"
 
-#include <brigade/error.h>
-
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <utility>
 
 namespace brigade {
@@ -35,13 +32,11 @@ class StagedTransport final : public Transport {
                        stripe_bytes_),
         stream_(device_->make_stream()) {}
 
-  ~StagedTransport() override {
-    wire_->close(std::make_exception_ptr(
-        Error(cat("group \"", members_.name, "\" was closed with an operation unfinished"))));
-  }
+  ~StagedTransport() override { wire_->close(); }
 
   std::string name() const override { return wire_->name(); }
   Device& device() override { return *device_; }
+  OpTracker& ops() override { return wire_->ops(); }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
@@ -77,7 +72,7 @@ class StagedTransport final : public Transport {
 
     for (const EventPtr& event : job.pre) event->block(stream());
     device_->pack(stream(), {job.spans, job.type, buffer, job.wire, count, prescale, job.local});
-    wire_->announce(stream(), header);
+    wire_->begin(stream(), header);
     if (native) {
       wire_->sum(stream(), buffer, count, job.wire);
     } else {
@@ -88,24 +83,29 @@ class StagedTransport final : public Transport {
       device_->mean(stream(), {std::move(job.spans), buffer, job.wire, result, job.type, divisor,
                                job.reduced});
     }
-    return wire_->conclude(stream());
+    return wire_->end(stream());
   }
 
   EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
     pre->block(stream());
-    wire_->announce(stream(),
-                    {OpKind::broadcast, bytes, cat("bytes from ", members_.global_ranks.at(root))});
+    wire_->begin(stream(),
+                 {OpKind::broadcast, bytes, cat("bytes from ", members_.global_ranks.at(root))});
     wire_->broadcast(stream(), data, bytes, root);
-    return wire_->conclude(stream());
+    return wire_->end(stream());
+  }
+
+  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) override {
+    pre->block(stream());
+    wire_->begin(stream(), {OpKind::allgather, block_bytes});
+    wire_->all_gather_any(stream(), blocks, block_bytes);
+    return wire_->end(stream());
   }
 
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
-    wire_->announce(stream(), {OpKind::allreduce_or, flags.size()});
-    wire_->bitwise_or(stream(), flags);
-    return wire_->conclude(stream());
+    wire_->begin(stream(), {OpKind::allreduce_or, flags.size()});
+    wire_->allreduce_or(stream(), flags);
+    return wire_->end(stream());
   }
-
-  std::vector<Header> take_unchecked() override { return wire_->take_unchecked(); }
 
   void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
 
@@ -121,31 +121,36 @@ class StagedTransport final : public Transport {
     return job.accumulate == Accumulate::automatic || size_of(job.wire) > 2;
   }
 
-  // Takes the buffer through the scratch memory a piece at a time. A piece is whole stripes, with
-  // one aligned block for each rank, so the buffer's tail travels in a padded copy.
+  // Takes the buffer through the scratch memory a chunk at a time. The wire needs equal slices, and
+  // there is no room for padding in the buffer. So a chunk is whole stripes, each of one aligned
+  // line for every rank, and what is left at the end travels in a padded copy.
   void ordered_mean(std::byte* buffer, std::size_t count, DType type, int divisor) {
     if (!scratch_) scratch_ = device_->allocate(scratch_limit_ + stripe_bytes_);
     const std::size_t bytes = count * size_of(type);
     const std::size_t whole = bytes / stripe_bytes_ * stripe_bytes_;
     for (std::size_t done = 0; done < whole; done += scratch_limit_) {
-      ordered_mean_of_piece(buffer + done, std::min(scratch_limit_, whole - done), type, divisor);
+      ordered_mean_of_chunk(buffer + done, std::min(scratch_limit_, whole - done), type, divisor);
     }
     if (whole == bytes) return;
     std::byte* tail = scratch_.get() + scratch_limit_;
     device_->copy(stream(), tail, buffer + whole, bytes - whole);
-    ordered_mean_of_piece(tail, stripe_bytes_, type, divisor);
+    ordered_mean_of_chunk(tail, stripe_bytes_, type, divisor);
     device_->copy(stream(), buffer + whole, tail, bytes - whole);
   }
 
-  void ordered_mean_of_piece(std::byte* piece, std::size_t bytes, DType type, int divisor) {
-    const std::size_t block = bytes / members_.size();
-    SumJob job{{}, piece + members_.rank * block, type, block / size_of(type), 1.0 * divisor};
+  void ordered_mean_of_chunk(std::byte* chunk, std::size_t bytes, DType type, int divisor) {
+    const Slicing slicing = Slicing::one_chunk(bytes, members_.size());
+    SumJob job{{},
+               chunk + slicing.start(0, members_.rank),
+               type,
+               slicing.width() / size_of(type),
+               1.0 * divisor};
     for (int rank = 0; rank < members_.size(); ++rank) {
-      job.inputs.push_back(scratch_.get() + rank * block);
+      job.inputs.push_back(scratch_.get() + slicing.start(0, rank));
     }
-    wire_->all_to_all(stream(), piece, scratch_.get(), block);
+    wire_->all_to_all(stream(), chunk, scratch_.get(), slicing.width());
     device_->sum(stream(), std::move(job));
-    wire_->all_gather(stream(), piece, block);
+    wire_->all_gather(stream(), chunk, slicing.width());
   }
 
   Membership members_;

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
+from brigade import _torch
 from brigade._C import UsageError
-from brigade._ddp.reducer import Reducer
+from brigade._ddp.plan import Plan
+from brigade._ddp.tracker import ModuleTracker
 
 # torch's arguments that brigade cannot honour, with the reason and the cure.
 REFUSED_ARGUMENTS = {
@@ -37,7 +39,7 @@ def _refused(what: str, reason: str | None = None) -> Callable[..., NoReturn]:
 class Inherited(TorchDDP):
     """The base of brigade's wrapper, which makes the reducer in `_ddp_init_helper`."""
 
-    reducer: Reducer  # type: ignore[assignment]
+    reducer: ModuleTracker  # type: ignore[assignment]
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError
@@ -65,7 +67,7 @@ class Inherited(TorchDDP):
     )
 
     def _setup_in_backward_optimizers(self) -> None:
-        if any(hasattr(p, "_in_backward_optimizers") for p in self._module_parameters):
+        if any(hasattr(p, _torch.IN_BACKWARD_OPTIMIZERS) for p in self._module_parameters):
             refuse(
                 "_apply_optimizer_in_backward",
                 "it would step before the gradients are averaged. Step after backward",
@@ -102,6 +104,7 @@ class Inherited(TorchDDP):
             raise ValueError("DDP runtime logging sample rate should be equal or greater than 1")
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
+        plan = self.reducer.native.plan()
         return {
             "module_name": type(self.module).__name__,
             "backend_name": str(dist.get_backend(self.process_group)),
@@ -109,5 +112,5 @@ class Inherited(TorchDDP):
             "world_size": self.process_group.size(),
             "bucket_cap_bytes": self.bucket_bytes_cap,
             "iteration": self.reducer.native.rounds,
-            "num_buckets_reduced": len(self.reducer.native.buckets()),
+            "num_buckets_reduced": len(Plan(plan).buckets) if plan else 0,
         }

@@ -5,7 +5,8 @@ import types
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
-from torch.nn.parallel.distributed import _find_tensors
+
+from brigade import _torch
 
 # Through these, everything in the process can be reached.
 _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FrameType)
@@ -22,7 +23,7 @@ def find_outputs(output: object, module: nn.Module, first_node: int) -> list[Ten
     """
     if isinstance(output, Tensor):
         return [output]
-    found = [*_find_tensors(output), *_computed(_reachable(output), first_node)]
+    found = [*_torch.find_tensors(output), *_computed(_reachable(output), first_node)]
     if not found:
         attributes = (each for part in module.modules() for each in vars(part).values())
         found = list(_computed(attributes, first_node))
@@ -34,7 +35,7 @@ def _computed(objects: Iterable[object], first_node: int) -> Iterator[Tensor]:
         # isinstance() would ask a proxy for its class, and so run the script's code.
         if issubclass(type(each), Tensor) and isinstance(each, Tensor):
             node = each.grad_fn
-            if node is not None and node._sequence_nr() >= first_node:
+            if node is not None and _torch.node_number(node)() >= first_node:
                 yield each
 
 

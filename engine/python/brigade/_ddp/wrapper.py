@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
-from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
+from brigade import _torch
 from brigade._C import UsageError
 from brigade._ddp.inherited import REFUSED_ARGUMENTS, Inherited, refuse
-from brigade._ddp.join import ServeRounds
+from brigade._ddp.join import ShadowRounds
 from brigade._ddp.options import Options, Selector, as_list
 from brigade._ddp.plan import Plan, plan_text
-from brigade._ddp.reducer import Reducer
+from brigade._ddp.tracker import ModuleTracker
 
 # Of what a pickled wrapper holds beyond torch's own state.
 _FORMAT_VERSION = 1
@@ -107,10 +107,10 @@ class DistributedDataParallel(Inherited):
             self._register_accum_grad_hook()  # which refuses, before anything is connected
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
         is_remade = "_comm_hooks" in vars(self)  # torch's constructor sets that after this call
-        self.reducer = Reducer(self, options, changed=is_remade)
-        _wrappers[id(dict(self.module.named_children()).get("_orig_mod", self.module))] = self
+        self.reducer = ModuleTracker(self, options, changed=is_remade)
+        _wrappers[id(dict(self.module.named_children()).get(_torch.COMPILED, self.module))] = self
         self.logger = None
-        self._join_hook: ServeRounds | None = None
+        self._join_hook: ShadowRounds | None = None
         self._passing_sync_batchnorm_handle(self.module)
         for hook, state in self._comm_hooks if is_remade else ():
             self.reducer.set_comm_hook(hook, state)
@@ -150,7 +150,7 @@ class DistributedDataParallel(Inherited):
         if not self.device_ids:
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
-        moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+        moved = _torch.move_inputs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
         return moved[0][0], moved[1][0]
 
     @torch.compiler.disable
@@ -175,7 +175,7 @@ class DistributedDataParallel(Inherited):
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """The hook that `Join` runs on ranks that have no inputs left."""
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
-        self._join_hook = ServeRounds(self, self.reducer, divide_by_all)
+        self._join_hook = ShadowRounds(self, self.reducer, divide_by_all)
         return self._join_hook
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -226,7 +226,7 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
     for name, reason in REFUSED_ARGUMENTS.items():
         if arguments.get(name) is not None and arguments[name] is not False:
             refuse(name, reason)
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = getattr(module, _torch.IGNORED, ())
     parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
     for name, parameter in parameters.items():
         # Given a device_mesh, torch would put new local parameters in their place at every forward.

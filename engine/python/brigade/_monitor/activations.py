@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils import _pytree
 
+from brigade import _torch
 from brigade._monitor.meter import Meter
 from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.omissions import Omissions
 from brigade._monitor.parameter_table import ParameterTable, can_be_hooked
-from brigade._monitor.peers import Peers
 from brigade._monitor.records import ACTIVATION_KINDS, Block
 from brigade._monitor.tensors import is_readable
 
@@ -41,16 +40,13 @@ class Activations:
     def __init__(
         self,
         kinds: Sequence[str],
-        model: nn.Module,
         parameters: ParameterTable,
-        peers: Peers,
         omissions: Omissions,
         eps: float,
         wanted: Callable[[], bool],
         loss_scale: Callable[[], float],
     ) -> None:
         self._parameters = parameters
-        self._peers = peers
         self._omissions = omissions
         self._wanted = wanted
         self._loss_scale = loss_scale
@@ -60,8 +56,8 @@ class Activations:
         self._in_forward: set[_Watched] = set()
         self._looked = False  # in this step
         self._entry = None
-        if self._meters and can_be_hooked(model):
-            self._entry = ModuleHook(model, self._enters, before=True)
+        if self._meters and can_be_hooked(parameters.module):
+            self._entry = ModuleHook(parameters.module, self._enters, before=True)
         if self._meters:
             self._look()
 
@@ -80,7 +76,7 @@ class Activations:
             return []
         self._look()
         shapes = [watched.shape for watched in self._watched.values()]
-        everyone = self._peers.gather((list(self._watched), shapes, self._take()))
+        everyone = self._parameters.peers.gather((list(self._watched), shapes, self._take()))
         return [
             Block(step, kind, rank, names, shapes, table, types, np.ones(len(names), bool), False)
             for kind in self._meters
@@ -135,9 +131,9 @@ class Activations:
             self._look()
         if watched.hook is None or (output := next(iter(_floats(outputs)), None)) is None:
             return
-        if torch._C._are_functorch_transforms_active() or not is_readable(output):
+        if _torch.transforms_are_active() or not is_readable(output):
             return self._omissions.say(_UNREADABLE, watched.name)
-        if torch._C._current_graph_task_id() < 0:
+        if _torch.backward_id() < 0:
             self._in_forward.add(watched)
         elif watched in self._in_forward:  # a checkpoint computes it once more
             return
@@ -159,7 +155,7 @@ class Activations:
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    leaves = _pytree.tree_leaves(tree)
+    leaves = _torch.tree_leaves(tree)
     return [
         x for x in leaves if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
     ]
@@ -167,7 +163,7 @@ def _floats(tree: Any) -> list[Tensor]:
 
 def _lasting(output: Tensor, inputs: Any) -> Tensor:
     """An edit in place drops a view's hooks. The base of a mere reshape has the same gradient."""
-    base = output._base
+    base = _torch.base_of(output)
     if base is None or base.grad_fn is None or base.numel() != output.numel():
         return output
-    return output if any(x is base or x._base is base for x in _floats(inputs)) else base
+    return output if any(x is base or _torch.base_of(x) is base for x in _floats(inputs)) else base

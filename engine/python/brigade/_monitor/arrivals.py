@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from brigade import _torch
 from brigade._monitor import records
 from brigade._monitor.hooks import hook_parameter
 from brigade._monitor.meter import Meter
@@ -85,11 +86,11 @@ class Arrivals:
                     self._hook_tensor(shard, members[key])
 
         for unit in module.modules() if unhooked else ():
-            if hasattr(unit, "_get_fsdp_state"):
+            if hasattr(unit, _torch.FSDP_STATE):
                 places = [
-                    (layer._parameters, key, parameter)
+                    (_torch.own_parameters(layer), key, parameter)
                     for layer in unit.modules()
-                    for key, parameter in layer._parameters.items()
+                    for key, parameter in _torch.own_parameters(layer).items()
                     if id(parameter) in unhooked
                 ]
                 self._handles.append(ModuleHook(unit, functools.partial(hook, places), before=True))
@@ -111,7 +112,10 @@ class Arrivals:
         def accumulated(_: Tensor) -> None:
             self._order.setdefault(slot)
             self._on_arrival()
-            if self._measures and next(reversed(tensor._backward_hooks.values())) is not arrives:
+            if (
+                self._measures
+                and next(reversed(_torch.backward_hooks(tensor).values())) is not arrives
+            ):
                 measure(tensor.grad)  # a later hook may have changed it
 
         self._handles += hook_parameter(tensor, arrives if self._measures else None, accumulated)

@@ -12,17 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from brigade import _C
+from brigade import _C, _torch
 from brigade._ddp.wrapper import wrapper_of
 from brigade._monitor import records
-from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.hooks import EndOfBackward, Newcomers
 from brigade._monitor.meter import Meter
 from brigade._monitor.parameter_table import Held, ParameterTable
-from brigade._monitor.peers import Peers
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling
 
@@ -45,20 +43,17 @@ class Reading:
 class Gradients:
     def __init__(
         self,
-        module: nn.Module,
         wrapper: Any,
         parameters: ParameterTable,
-        adapter: Adapter,
-        peers: Peers,
         scaling: Scaling,
         eps: float,
         on_backward: Callable[[], None] | None,
     ) -> None:
         """`wrapper` is brigade's, or None. `on_backward` is called as each backward ends."""
-        self._module = module
+        self._module = parameters.module
         self._parameters = parameters
-        self._adapter = adapter
-        self._peers = peers
+        self._adapter = adapter = parameters.adapter
+        self._peers = peers = parameters.peers
         self._scaling = scaling
         self._eps = eps
         self._on_backward = on_backward
@@ -76,9 +71,8 @@ class Gradients:
 
         # A script may clip between backward and the step, which hides spikes and spreads NaNs.
         self._reads_early = adapter._final_after_backward
-        self._early: dict[Held, tuple[int, int] | None] | None = (
-            None  # the gradients that were read
-        )
+        # The gradients that were read then.
+        self._early: dict[Held, tuple[int, int] | None] | None = None
         self._early_meter = Meter(0, eps)
 
         self._wrapper = wrapper
@@ -163,7 +157,7 @@ class Gradients:
         """The script may have wrapped the model again."""
         if self._log is None:
             return
-        latest = wrapper_of(getattr(self._module, "_orig_mod", self._module))
+        latest = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
         if latest is not None and latest.process_group is self._wrapper.process_group:
             self._wrapper.reducer.native.unobserve(self._log)
             self._wrapper = latest
@@ -192,7 +186,7 @@ class Gradients:
 
     def _bypasses_buckets(self, held: Held) -> bool:
         wrapper = self._wrapper
-        if wrapper is None or wrapper._comm_hooks or held.path in self._strays:
+        if wrapper is None or _torch.comm_hooks(wrapper) or held.path in self._strays:
             return True
         owner = functools.reduce(getattr, held.path.split(".")[:-1], self._module)
         return held.path in wrapper.parameters_to_ignore or getattr(owner, "sparse", None) is True
@@ -202,9 +196,8 @@ class Gradients:
         self._rehooked = False
         if self._log is None:
             return
-        paths = [
-            f".{row}" for row in range(len(self._parameters.names))
-        ]  # as no parameter is named
+        # Rows that other ranks hold get a name that no parameter can have.
+        paths = [f".{row}" for row in range(len(self._parameters.names))]
         self._types = np.full(len(paths), UNSEEN)
         for held in self._parameters.held:
             paths[held.row], self._types[held.row] = held.path, TYPE_CODES[held.dtype]
@@ -302,4 +295,7 @@ def _values_in(held: Held) -> int:
 
 def _versions(parameters: list[Held]) -> dict[Held, tuple[int, int] | None]:
     gradients = ((held, held.parameter.grad) for held in parameters)
-    return {held: None if grad is None else (id(grad), grad._version) for held, grad in gradients}
+    return {
+        held: None if grad is None else (id(grad), _torch.version_of(grad))
+        for held, grad in gradients
+    }

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.nn.modules import module as modules
 
+from brigade import _torch
 from brigade._monitor.module_hooks import Hook
 
 
@@ -24,7 +24,7 @@ def hook_parameter(
     parameter: Tensor, before: Callable[[Tensor], None] | None, after: Callable[[Tensor], None]
 ) -> list[Any]:
     """Hooks before and after a gradient is accumulated, also for a parameter that is frozen now."""
-    with torch._C.DisableTorchFunctionSubclass():  # or a lazy parameter would refuse
+    with _torch.no_subclass_functions():  # or a lazy parameter would refuse
         if (
             not (parameter.is_floating_point() or parameter.is_complex())
             or parameter.is_inference()
@@ -79,14 +79,14 @@ class EndOfBackward:
 
     def expect(self, *_: Any) -> None:
         """Call it inside that backward, as often as is convenient."""
-        if (task := torch._C._current_graph_task_id()) not in self._tasks and task >= 0:
+        if (task := _torch.backward_id()) not in self._tasks and task >= 0:
             self._tasks.add(task)
             # Wrappers finish in such callbacks too, and one queued by another comes after those.
-            queue = Variable._execution_engine.queue_callback
+            queue = getattr(*_torch.AUTOGRAD_ENGINE).queue_callback
             queue(lambda: queue(self._ended))
 
     def _ended(self) -> None:
-        if (node := torch._C._current_autograd_node()) is not None:  # a reentrant checkpoint's
+        if (node := _torch.running_node()) is not None:  # a reentrant checkpoint's
             node.register_hook(self.expect)
         else:
             self._tasks.clear()

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.jit import _recursive
+
+from brigade import _torch
+from brigade._patches import Patch
 
 
 class Hook:
@@ -18,7 +20,7 @@ class Hook:
 
     def __call__(self, *args: Any) -> None:
         # Dynamo lists is_exporting() among its constants, and the flag is what it stands for.
-        flag = getattr(torch.compiler, "_is_exporting_flag", True)
+        flag = getattr(torch.compiler, _torch.EXPORTING_FLAG, True)
         if not (flag and torch.compiler.is_exporting()):
             self._function(*args)
 
@@ -38,16 +40,16 @@ class ModuleHook:
     ) -> None:
         register = module.register_forward_pre_hook if before else module.register_forward_hook
         self._handle = register(Hook(function))
-        self._hooks = module._forward_pre_hooks if before else module._forward_hooks
+        self._hooks = (_torch.forward_pre_hooks if before else _torch.forward_hooks)(module)
         self._attributes = vars(module)
         self._attribute = f"_monitor_hook_{self._handle.id}"
         self._attributes[self._attribute] = self
-        _script_without_hooks.open()
+        self._release = _script_without_hooks.hold(self)
 
     def remove(self) -> None:
         if self._attributes.pop(self._attribute, None) is not None:
             self._handle.remove()
-            _script_without_hooks.close()
+            self._release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._handle.id not in self._hooks:  # the script has cleared the module's hooks
@@ -55,35 +57,15 @@ class ModuleHook:
         return operator.delitem, (self._hooks, self._handle.id)
 
 
-class _ScriptWithoutHooks:
+def _without_hooks(create: Any) -> Any:
     """torch.jit.script would compile a module's hooks, so ours are out while it runs."""
 
-    def __init__(self) -> None:
-        self._users = 0
-        self._original: Any = None
-
-    def open(self) -> None:
-        if self._users == 0:
-            self._original = original = _recursive.create_script_module
-            _recursive.create_script_module = _without_hooks(original)
-        self._users += 1
-
-    def close(self) -> None:
-        self._users -= 1
-        if self._users == 0:
-            _recursive.create_script_module = self._original
-
-
-_script_without_hooks = _ScriptWithoutHooks()
-
-
-def _without_hooks(create: Any) -> Any:
     @functools.wraps(create)
     def wrapper(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         saved = [
             (hooks, dict(hooks))
             for layer in nn_module.modules()
-            for hooks in (layer._forward_pre_hooks, layer._forward_hooks)
+            for hooks in (_torch.forward_pre_hooks(layer), _torch.forward_hooks(layer))
             if any(isinstance(hook, Hook) for hook in hooks.values())
         ]
         try:
@@ -97,3 +79,6 @@ def _without_hooks(create: Any) -> Any:
                 hooks.update(every)
 
     return wrapper
+
+
+_script_without_hooks = Patch(*_torch.CREATE_SCRIPT_MODULE, _without_hooks)

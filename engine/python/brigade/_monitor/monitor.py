@@ -23,13 +23,7 @@ from brigade._monitor.options import Options, check_others
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import (
-    ACTIVATION_KINDS,
-    Alert,
-    Block,
-    NonFiniteError,
-    Record,
-)
+from brigade._monitor.records import ACTIVATION_KINDS, Alert, Block, NonFiniteError, Record
 from brigade._monitor.scaling import Scaling
 from brigade._monitor.state import State
 from brigade._monitor.wrappers import find_wrappers
@@ -113,19 +107,10 @@ class Monitor:
             adapter, unwrapped(optimizer), lambda: self._gradients.expect_backward(), self._skipped
         )
         on_backward = self._step_without_optimizer if optimizer is None else None
-        self._gradients = Gradients(
-            module, fused, parameters, adapter, peers, scaling, eps, on_backward
-        )
-        self._state = State(options.watch, parameters, adapter, peers, eps)
+        self._gradients = Gradients(fused, parameters, scaling, eps, on_backward)
+        self._state = State(options.watch, parameters, eps)
         self._activations = Activations(
-            options.watch,
-            module,
-            parameters,
-            peers,
-            self._omissions,
-            eps,
-            self._may_record,
-            scaling.of_backward,
+            options.watch, parameters, self._omissions, eps, self._may_record, scaling.of_backward
         )
         self._undo = [scaling.close, self._gradients.close, self._activations.close]
         if optimizer is not None:
@@ -225,27 +210,13 @@ class Monitor:
         self._end_step()
 
     def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
-        tables: list[tuple[str, int | None, Any]] = []
+        block, blocks = self._parameters.block, []
         if "grad" in self._options.watch:
-            tables.append(("grad", None, (reading.table, reading.types)))
+            blocks.append(block(step, "grad", None, reading.table, reading.types))
         if "local_grad" in self._options.watch:
             everyone = self._peers.gather((reading.local, reading.local_types))
-            tables += [("local_grad", rank, theirs) for rank, theirs in everyone.items()]
-        parameters = self._parameters
-        return [
-            Block(
-                step,
-                kind,
-                rank,
-                parameters.names,
-                parameters.shapes,
-                table,
-                types,
-                parameters.wanted,
-                True,
-            )
-            for kind, rank, (table, types) in tables
-        ]
+            blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
+        return blocks
 
     def _check(self, step: int, reading: Reading) -> None:
         if not reading.bad.any():

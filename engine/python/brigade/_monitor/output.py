@@ -19,7 +19,7 @@ log = logging.getLogger("brigade.monitor")
 _GATHER = 0.5
 # A disk that cannot keep up must not fill the memory, nor hold training for ever.
 _MOST_WAITING_ROWS = 2_000_000
-_PATIENCE = 120
+_FLUSH_SECONDS = 120
 
 
 class Output:
@@ -76,9 +76,9 @@ class Output:
             if (thread := self._thread) is None:
                 return
             self._hurry.set()
-        thread.join(_PATIENCE)
+        thread.join(_FLUSH_SECONDS)
         if thread.is_alive():
-            log.warning("%s has not taken its records within %d s.", self._folder, _PATIENCE)
+            log.warning("%s has not taken its records within %d s.", self._folder, _FLUSH_SECONDS)
 
     def _start(self) -> None:
         if self._thread is None:
@@ -104,13 +104,11 @@ class Output:
     def _write(self, items: list[Block | Alert]) -> None:
         alerts = [item for item in items if isinstance(item, Alert)]
         blocks = [item for item in items if isinstance(item, Block)]
-        jobs: list[Callable[[], None]] = [
+        jobs: list[Callable[[], object]] = [
             lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
             lambda: self._add(files.STATS, "".join(map(self._stats_lines, blocks))),
             lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
-            lambda: (
-                self._tensorboard.write(self._folder, blocks, alerts) if self._tensorboard else None
-            ),
+            lambda: self._tensorboard and self._tensorboard.write(self._folder, blocks, alerts),
             lambda: files.write_run(self._folder, self._written_step),
         ]
         for job in jobs:

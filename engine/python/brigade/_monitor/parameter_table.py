@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from brigade import _torch
 from brigade._C import MismatchError, UsageError
 from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import WHOLE_MODEL, Array
+from brigade._monitor.records import WHOLE_MODEL, Array, Block
 from brigade._monitor.wrappers import plain
 
 
@@ -51,9 +52,9 @@ class ParameterTable:
         unaveraged: Collection[str],
     ) -> None:
         """Each rank's copy of a parameter in `unaveraged` is a parameter of its own."""
-        self._module = module
-        self._adapter = adapter
-        self._peers = peers
+        self.module = module
+        self.adapter = adapter
+        self.peers = peers
         self._targets = targets
         self._unaveraged = unaveraged
         self._seen: list[tuple[Any, ...]] = []
@@ -69,7 +70,7 @@ class ParameterTable:
 
     def look(self) -> bool:
         """Whether `held` has changed. A lazy parameter counts from when it has values."""
-        named = [(n, p) for n, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)]
+        named = [(n, p) for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)]
         seen = [(path, id(p), p.shape, p.dtype) for path, p in named]
         if seen == self._seen:
             return False
@@ -85,17 +86,17 @@ class ParameterTable:
         name_of = {id(held.parameter): held.name for held in self.held}
         # A target may be any name of a tied parameter, or that of a module that contains it.
         known: dict[str, list[str]] = defaultdict(list)
-        aliases = self._module.named_parameters(remove_duplicate=False)
+        aliases = self.module.named_parameters(remove_duplicate=False)
         for path, parameter in [*aliases, *((held.path, held.parameter) for held in self.held)]:
             parts = plain(path).split(".")
             owners = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
             if (name := name_of.get(id(parameter))) is not None:
                 for label in {name, *owners}:
                     known[label].append(name)
-        labels = [*known, *layers_of(self._module)]
+        labels = [*known, *layers_of(self.module)]
         matches = {target: _matching(target, labels) for target in self._targets or ()}
         chosen = {name for found in matches.values() for at in found for name in known.get(at, ())}
-        told: dict[int, dict[str, Any]] = self._peers.gather(
+        told: dict[int, dict[str, Any]] = self.peers.gather(
             {
                 "shapes": {held.name: held.shape for held in self.held},
                 "chosen": chosen,
@@ -122,12 +123,13 @@ class ParameterTable:
 
     def modules(self) -> dict[str, nn.Module]:
         """This rank's modules whose activations are wanted, as the model is now."""
-        layers = layers_of(self._module)
+        layers = layers_of(self.module)
         if self._targets is None:
             return {
                 name: layer
                 for name, layer in layers.items()
-                if not layer._modules or any(p is not None for p in layer._parameters.values())
+                if not _torch.children(layer)
+                or any(p is not None for p in _torch.own_parameters(layer).values())
             }
         owners = {
             label: name
@@ -137,6 +139,10 @@ class ParameterTable:
         labels = list(owners)
         matched = {owners[label] for target in self._targets for label in _matching(target, labels)}
         return {name: layer for name, layer in layers.items() if name in matched}
+
+    def block(self, step: int, kind: str, rank: int | None, table: Array, types: Array) -> Block:
+        """Figures of the whole model, in these rows."""
+        return Block(step, kind, rank, self.names, self.shapes, table, types, self.wanted, True)
 
     def trainable(self) -> Array:
         """For each row. That of another rank's parameter is as it was when it got its row."""
@@ -150,9 +156,9 @@ class ParameterTable:
         mesh = getattr(before and before.parameter, "device_mesh", None)
         if before and mesh is not None and getattr(parameter, "device_mesh", None) != mesh:
             return before
-        name = f"rank{self._peers.rank}." * (path in self._unaveraged)
-        name += self._adapter.name(plain(path), parameter)
-        shard = self._adapter.shard(parameter)
+        name = f"rank{self.peers.rank}." * (path in self._unaveraged)
+        name += self.adapter.name(plain(path), parameter)
+        shard = self.adapter.shard(parameter)
         form = (tuple(shard.shape), parameter.dtype)
         if before and before.parameter is parameter and (before.shape, before.dtype) == form:
             return before
@@ -163,7 +169,7 @@ class ParameterTable:
 
     def assign(self) -> None:
         """Gives each shard to one of the ranks that have it, so that they share the work."""
-        shards = [self._adapter.shard(held.parameter) for held in self.held]
+        shards = [self.adapter.shard(held.parameter) for held in self.held]
         pieces = [(h.row, s.part, s.start, s.stop) for h, s in zip(self.held, shards, strict=True)]
         mine = {
             piece: (shard.has_state, held.parameter.requires_grad)
@@ -172,7 +178,7 @@ class ParameterTable:
         }
         holders: dict[Any, dict[int, bool]] = defaultdict(dict)
         self._trainable: Array = np.zeros(len(self.names), bool)
-        for rank, theirs in self._peers.gather(mine).items():
+        for rank, theirs in self.peers.gather(mine).items():
             for piece, (has_state, trainable) in theirs.items():
                 holders[piece][rank] = has_state
                 self._trainable[piece[0]] |= trainable
@@ -187,13 +193,13 @@ class ParameterTable:
             pieces_in_row[row] += 1
         for held, piece in zip(self.held, pieces, strict=True):
             held.has_shard, held.elements = piece in mine, piece[3] - piece[2]
-            held.counts = counters.get(piece) == self._peers.rank
+            held.counts = counters.get(piece) == self.peers.rank
             held.split = pieces_in_row[held.row] > 1
-            held.everywhere = len(holders.get(piece, ())) == len(self._peers.ranks)
+            held.everywhere = len(holders.get(piece, ())) == len(self.peers.ranks)
         self._agreed = {held.name: held for held in self.held}
 
     def counted(self, held: Held) -> bool:
-        return held.counts or (held.has_shard and self._peers.apart)
+        return held.counts or (held.has_shard and self.peers.apart)
 
 
 def layers_of(module: nn.Module) -> dict[str, nn.Module]:

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from brigade import _torch
 from brigade._monitor.records import MAX, MIN, SUM, Array
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Peers:
     @property
     def apart(self) -> bool:
         """Once a model has been in a Join, its ranks' steps differ, and they cannot confer."""
-        return self._wrapper is not None and bool(self._wrapper._join_config.enable)
+        return self._wrapper is not None and bool(_torch.has_joined(self._wrapper))
 
     @property
     def alone(self) -> bool:
@@ -57,7 +57,7 @@ class Peers:
         if self.alone:
             return
         flat = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.float64))
-        flat = flat.to(distributed_c10d._get_object_coll_device(self._group))
+        flat = flat.to(_torch.device_for_objects(self._group))
         dist.all_reduce(flat, operation, self._group)
         parts = np.split(flat.cpu().numpy(), np.cumsum([array.size for array in arrays])[:-1])
         for array, part in zip(arrays, parts, strict=True):

@@ -6,16 +6,18 @@ class's `scale` and `update` tell the monitor of each call, and do what they alw
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler, OptState
 
+from brigade import _torch
 from brigade._monitor.adapters.base import Adapter
+from brigade._patches import Patch
 
 _listeners: list["Scaling"] = []
-_originals: dict[tuple[type, str], Any] = {}
+_patches: dict[tuple[type, str], Patch] = {}
 
 
 class Scaling:
@@ -35,13 +37,12 @@ class Scaling:
         self._scale = 1.0
         self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
         _listeners.append(self)
-        _patch(GradScaler)
+        self._releases = [patch.hold(self) for patch in _patches_of(GradScaler)]
 
     def close(self) -> None:
         _listeners.remove(self)
-        while _originals and not _listeners:
-            (kind, method), original = _originals.popitem()
-            setattr(kind, method, original)
+        for release in self._releases:
+            release()
 
     def of_backward(self) -> float:
         """How many times too large backward makes the gradients."""
@@ -68,7 +69,7 @@ class Scaling:
         self._scaler, self._scale = None, 1.0
 
     def _states(self) -> list[dict[str, Any]]:
-        states = self._scaler._per_optimizer_states if self._scaler else {}
+        states = _torch.scaler_states(self._scaler) if self._scaler else {}
         return [states[key] for key in self._keys if key in states]
 
     def _before_scale(self, scaler: GradScaler) -> None:
@@ -77,19 +78,19 @@ class Scaling:
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:
-        if any(key in scaler._per_optimizer_states for key in self._keys):
+        if any(key in _torch.scaler_states(scaler) for key in self._keys):
             self._others.discard(scaler)
             if scaler is self._scaler:  # a step would have reset that
                 self._on_skip()
 
 
-def _patch(kind: type[GradScaler]) -> None:
+def _patches_of(kind: type[GradScaler]) -> Iterator[Patch]:
     for method, listen in [("scale", Scaling._before_scale), ("update", Scaling._before_update)]:
-        if method in vars(kind) and (kind, method) not in _originals:
-            original = _originals[kind, method] = vars(kind)[method]
-            setattr(kind, method, _told(original, listen))
+        if method in vars(kind):
+            patch = Patch(kind, method, functools.partial(_told, listen=listen))
+            yield _patches.setdefault((kind, method), patch)
     for subclass in kind.__subclasses__():
-        _patch(subclass)
+        yield from _patches_of(subclass)
 
 
 def _told(original: Any, listen: Callable[[Scaling, GradScaler], None]) -> Any:

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from brigade._C import UsageError
 from brigade._monitor import records
-from brigade._monitor.adapters.base import Adapter, Moments, local
+from brigade._monitor.adapters.base import Moments, local
 from brigade._monitor.meter import Meter
 from brigade._monitor.parameter_table import Held, ParameterTable
-from brigade._monitor.peers import Peers
 from brigade._monitor.records import (
     HISTOGRAM_KINDS,
     MISSING,
@@ -58,17 +57,9 @@ def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "gra
 
 
 class State:
-    def __init__(
-        self,
-        kinds: Sequence[str],
-        parameters: ParameterTable,
-        adapter: Adapter,
-        peers: Peers,
-        eps: float,
-    ) -> None:
+    def __init__(self, kinds: Sequence[str], parameters: ParameterTable, eps: float) -> None:
         self._parameters = parameters
-        self._adapter = adapter
-        self._peers = peers
+        self._adapter, self._peers = parameters.adapter, parameters.peers
         self._fused = [kind for kind in kinds if kind in MOMENT_KINDS]
         self._plain = {kind: metrics[kind] for kind in kinds if kind in metrics}
         if "param" in kinds:
@@ -114,11 +105,7 @@ class State:
         if not self._fused and not self._plain:
             return []
         parameters = self._parameters
-        mine = [
-            held
-            for held in parameters.held
-            if parameters.wanted[held.row] and parameters.counted(held)
-        ]
+        mine = [h for h in parameters.held if parameters.wanted[h.row] and parameters.counted(h)]
         for kind, metric in self._plain.items():
             if metric.of != "grad":
                 self._measure(kind, metric, ((h, self._source(h, metric.of)) for h in mine))

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
+from brigade import _torch
 from brigade._monitor.adapters.base import local
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -17,8 +17,7 @@ def is_readable(tensor: Tensor) -> bool:
         (own_operators and not tensor.is_nested)
         or tensor.is_meta
         or tensor.is_quantized
-        or _functorch.is_functorch_wrapped_tensor(tensor)
-        or _functorch.is_legacy_batchedtensor(tensor)
+        or any(test(tensor) for test in _torch.transformed_tensor_tests)
     )
 
 

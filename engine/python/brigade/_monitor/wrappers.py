@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
+from brigade import _torch
 from brigade._C import UsageError
 from brigade._ddp import wrapper as ddp
 from brigade._monitor.adapters.base import lineage
@@ -38,8 +39,8 @@ def plain(path: str) -> str:
 
 def _layers_of(model: nn.Module) -> list[nn.Module]:
     """The model, what that wraps, and so on down to the user's own module."""
-    if "_orig_mod" in model._modules:
-        return [model, *_layers_of(model.get_submodule("_orig_mod"))]
+    if _torch.COMPILED in _torch.children(model):
+        return [model, *_layers_of(model.get_submodule(_torch.COMPILED))]
     if isinstance(model, TorchDDP | nn.DataParallel) or _WRAPPERS.intersection(lineage(model)):
         return [model, *_layers_of(model.get_submodule("module"))]
     return [model]

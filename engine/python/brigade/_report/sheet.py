@@ -1,6 +1,5 @@
 """Reads a CSV file as brigade wrote it, or as a spreadsheet saved it again."""
 
-import codecs
 import csv
 import itertools
 import math
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from brigade import _files
 from brigade._C import UsageError
 
 _DELIMITERS = ",;\t|"
@@ -161,15 +161,7 @@ def _encoding_of(path: Path) -> str:
         start = file.read(_SAMPLE_BYTES)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UsageError(f"{path} is a workbook or an archive. Save it as CSV.")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[:4].count(0) == 2:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+    return _files.encoding_of(start)
 
 
 def _labels(row: list[str]) -> list[str]:

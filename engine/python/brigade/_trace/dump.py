@@ -1,6 +1,5 @@
 """Reads dumps, whole or cut short. docs/hangs.md describes the format."""
 
-import codecs
 import dataclasses
 import itertools
 import json
@@ -134,7 +133,7 @@ def _may_be_dump(path: Path) -> bool:
 
 
 def _latest_job(dumps: list[Dump]) -> list[Dump]:
-    """Ranks of one job share a circle, directly or by way of other ranks."""
+    """Ranks of one job share a diagnosis group ("circles"), directly or by way of other ranks."""
     dumps = sorted(dumps, key=lambda dump: dump.time)
     members: dict[str, list[Dump]] = {}
     for dump in dumps:
@@ -196,8 +195,7 @@ def _read(path: Path) -> Dump:
 def _entries(path: Path) -> Iterator[dict[Any, Any]]:
     """The file's objects. A line that is none gives one that says why, under _DAMAGE."""
     data = _files.read_bytes(path, _MOST_MIB)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = data.decode(_files.encoding_of(data[: 1 << 20]), errors="replace")
     lines = list(itertools.islice(re.finditer(r"\S[^\r\n]*", text), _MOST_LINES + 1))
     if len(lines) > _MOST_LINES:
         raise _files.PastLimit(f"it has over {_MOST_LINES:,} lines")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from brigade import _torch
+
 Undo = Callable[[], None]
 
 
@@ -158,7 +160,7 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, and any other tensor as it is."""
     if type(tensor) is Tensor:
         return tensor
-    part: Any = getattr(tensor, "_local_tensor", tensor)
+    part: Any = getattr(tensor, _torch.LOCAL_TENSOR, tensor)
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from brigade import _torch
 from brigade._C import UsageError
 from brigade._monitor.adapters.base import Adapter, Shard, local
 
@@ -13,7 +14,7 @@ class TorchAdapter(Adapter):
     _keeps_gradients = True
 
     def shard(self, parameter: Any) -> Shard:
-        if getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param"):
+        if any(getattr(parameter, mark, False) for mark in _torch.FSDP1_MARKS):
             raise UsageError("the monitor cannot read FSDP1's flat parameters. Use fully_shard.")
         if hasattr(parameter, "ds_id"):
             raise UsageError("the monitor needs the optimizer that deepspeed.initialize returned.")
@@ -34,7 +35,7 @@ class ZeroRedundancyAdapter(TorchAdapter):
     """Every rank has whole gradients and parameters, and one of them has each one's state."""
 
     def __init__(self, optimizer: Any) -> None:
-        if optimizer._overlap_with_ddp:
+        if _torch.overlaps_with_ddp(optimizer):
             raise UsageError(
                 "with overlap_with_ddp=True, ZeroRedundancyOptimizer has no step to monitor. "
                 "Give the monitor the model alone."
@@ -42,7 +43,7 @@ class ZeroRedundancyAdapter(TorchAdapter):
         super().__init__(optimizer)
 
     def shard(self, parameter: nn.Parameter) -> Shard:
-        has_state = self.optimizer._param_to_rank.get(parameter) == self.optimizer.rank
+        has_state = _torch.parameter_ranks(self.optimizer).get(parameter) == self.optimizer.rank
         return Shard(0, parameter.numel(), tuple(parameter.shape), has_state=has_state)
 
     def _inner(self) -> Any:

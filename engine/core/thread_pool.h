@@ -7,14 +7,14 @@
 #include <thread>
 #include <vector>
 
-namespace brigade::shm {
+namespace brigade {
 
 // Threads that share a loop with their caller. They start with the first loop that has work for
 // them, in the caller's affinity mask, and sleep between loops. For one caller at a time.
 class ThreadPool {
  public:
-  // `size` counts the caller.
-  explicit ThreadPool(std::size_t size) : size_(size) {}
+  // `size` counts the caller. `purpose` is for the Error if a thread cannot start.
+  ThreadPool(std::size_t size, const char* purpose) : size_(size), purpose_(purpose) {}
   ~ThreadPool();
 
   std::size_t size() const { return size_; }
@@ -26,6 +26,7 @@ class ThreadPool {
   void take_part(std::unique_lock<std::mutex>& lock);
 
   const std::size_t size_;
+  const char* purpose_;
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable offered_;
@@ -37,4 +38,4 @@ class ThreadPool {
   bool closing_ = false;
 };
 
-}  // namespace brigade::shm
+}  // namespace brigade

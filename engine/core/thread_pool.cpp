@@ -1,10 +1,10 @@
-#include "transport/shm/thread_pool.h"
+#include "core/thread_pool.h"
 
 #include <pthread.h>
 
 #include "core/thread.h"
 
-namespace brigade::shm {
+namespace brigade {
 
 ThreadPool::~ThreadPool() {
   {
@@ -20,7 +20,7 @@ void ThreadPool::for_each(std::size_t first, std::size_t end,
                           const std::function<void(std::size_t)>& work) {
   if (end - first == 1) return work(first);
   while (threads_.size() + 1 < size_) {
-    threads_.push_back(start_thread("reducing (BRIGADE_THREADS)", [this] { run_loop(); }));
+    threads_.push_back(start_thread(purpose_, [this] { run_loop(); }));
   }
   std::unique_lock lock(mutex_);
   work_ = &work;
@@ -51,4 +51,4 @@ void ThreadPool::take_part(std::unique_lock<std::mutex>& lock) {
   }
 }
 
-}  // namespace brigade::shm
+}  // namespace brigade

@@ -1,16 +1,16 @@
-#include "transport/nccl/timeline.h"
+#include "transport/staged/gpu_wire.h"
 
 #include <algorithm>
 #include <utility>
 
-namespace brigade::nccl {
+namespace brigade {
 
-class Timeline::Post final : public Event {
+class GpuWire::Post final : public Event {
  public:
   explicit Post(EventPtr event) : event_(std::move(event)) {}
 
   bool done() override { return event_->done(); }
-  void synchronize() override { event_->synchronize(); }
+  void synchronize(Timeout timeout = {}) override { event_->synchronize(timeout); }
   // The flag comes first: either an abort sees it, or this sees the abort's fault.
   void block(Stream consumer) override {
     handed_out = true;
@@ -23,13 +23,14 @@ class Timeline::Post final : public Event {
   EventPtr event_;
 };
 
-void Timeline::begin(Stream stream, const trace::Call& call) {
-  begun_ = {op_log_.queue(call), Clock::now(), gpu_.time(stream)};
+void GpuWire::begin(Stream stream, const Header& header) {
+  gpu_->fault().check();
+  begun_ = {ops_.queue(header), Clock::now(), gpu_->time(stream)};
 }
 
-EventPtr Timeline::end(Stream stream) {
-  begun_.end = gpu_.time(stream);
-  const auto post = std::make_shared<Post>(gpu_.record(stream));
+EventPtr GpuWire::end(Stream stream) {
+  begun_.end = gpu_->time(stream);
+  const auto post = std::make_shared<Post>(gpu_->record(stream));
   begun_.handed_out = {post, &post->handed_out};
   const std::lock_guard lock(mutex_);
   entries_.push_back(std::move(begun_));
@@ -38,7 +39,7 @@ EventPtr Timeline::end(Stream stream) {
 
 // The events give durations. The host knows only that an end came between its last look and this
 // one, and holds the GPU's clock to that.
-void Timeline::collect() {
+void GpuWire::collect() {
   const std::lock_guard lock(mutex_);
   const auto before = std::exchange(looked_, Clock::now());
   for (; !entries_.empty() && entries_.front().end->passed(); entries_.pop_front()) {
@@ -49,16 +50,17 @@ void Timeline::collect() {
     anchor_time_ =
         anchor_ ? std::clamp(anchor_time_ + entry.end->since(*anchor_), earliest, now) : now;
     anchor_ = entry.end;
-    op_log_.start(entry.ticket, anchor_time_ - took);
-    op_log_.complete(entry.ticket, anchor_time_);
+    ops_.log.start(entry.op.ticket, anchor_time_ - took);
+    ops_.log.complete(entry.op.ticket, anchor_time_);
   }
-  if (!entries_.empty() && entries_.front().start->passed()) op_log_.start(entries_.front().ticket);
+  if (!entries_.empty() && entries_.front().start->passed())
+    ops_.log.start(entries_.front().op.ticket);
 }
 
-bool Timeline::owes_results() {
+bool GpuWire::owes_results() {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(
       entries_, [](const Entry& entry) { return *entry.handed_out && !entry.end->passed(); });
 }
 
-}  // namespace brigade::nccl
+}  // namespace brigade

@@ -1,6 +1,5 @@
 """Keeps the C++ reducer up to date with a module and its forwards."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,21 +7,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C import _ImperativeEngine
-from torch.autograd import Variable
-from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from brigade import _C
-from brigade._ddp.company import Lookout, reducers
+from brigade import _C, _torch
 from brigade._ddp.options import Options
 from brigade._ddp.outputs import find_outputs
-from brigade._ddp.parameters import Described, Named, ParameterTable
+from brigade._ddp.parameters import Described, Named, describe, following, true_parameters
 from brigade._group import group_for
+from brigade._patches import Patch
+
+_connected: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()
 
 
-class Reducer:
-    """The wrapper's `reducer`. It also answers the calls that frameworks make on torch's."""
+class ModuleTracker:
+    """The wrapper's `reducer`. It also answers the calls that frameworks make on torch's.
+
+    The thread that runs a forward calls it. The C++ reducer, `native`, calls back from autograd's.
+    """
 
     def __init__(self, wrapper: TorchDDP, options: Options, changed: bool) -> None:
         """Checks the options, and makes no call to a peer.
@@ -35,30 +36,19 @@ class Reducer:
         self.options = options
         self.averages = True
         self._ignored = set(wrapper.parameters_to_ignore)
-        self._table = ParameterTable(self.walk().parameters)
-        self._connected = False
         self._buffers_connected = False
         # Of a copy that has not met its peers: a buffer's values when it was made, and rank 0's.
         self._inherited: dict[str, tuple[Tensor, Tensor]] = {}
         self._first_node: int | None = None  # of the forward that is running
         self.last_training_synchronized = True
-        self._grew_in_round = -1  # the last in which a forward itself made a parameter
-        self.native = _C.Reducer(
-            *self._describe(self._table, changed),
-            changed,
-            _weakly(self._follow_model),
-            _weakly(self._buffers),
-            Lookout(self),
-        )
+        follow_model = _weakly(self._follow_model)
+        _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
+        owner = _C.Owner(follow_model, _weakly(self._buffers), _weakly(self._gpu_activity))
+        self.native = _C.Reducer(*self._describe(self.walk().parameters, changed), changed, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
-        _close_rounds_when_backward_raises()
 
     # The wrapper's settings are read when they matter: frameworks go around its forward.
-
-    @property
-    def static_graph(self) -> bool:
-        return (wrapper := self._wrapper()) is not None and wrapper.static_graph
 
     @property
     def syncs_buffers(self) -> bool:
@@ -78,13 +68,11 @@ class Reducer:
 
     def connect(self, state: Named | None = None) -> None:
         """Collective, the first time. Overwrites the tensors of `state` with rank 0's."""
-        if not self._connected:
+        if self not in _connected:
             self.native.connect(group_for(self.group), state or [])
-            self._connected = True
-            reducers.add(self)
+            _connected.add(self)
         if not self._buffers_connected and self.syncs_buffers:
-            store = distributed_c10d._get_process_group_store(self.group)
-            self.native.connect_buffers(store, self.walk())
+            self.native.connect_buffers(_torch.store_of(self.group), self.walk())
             self._buffers_connected, self._inherited = True, {}
 
     def before_forward(self, wants_buffers: bool) -> None:
@@ -94,8 +82,7 @@ class Reducer:
         state = self.walk()
         if not self.native.tracks(state):
             self.native.renew_accumulators()
-            grew = self._grew_in_round == self.native.rounds
-            if self.averages and not grew and self._trains_more(state):
+            if self.averages and self._trains() and self.native.has_grown(true_parameters(state)):
                 self.connect()
                 self._follow_model()
                 self.native.adopt_model()
@@ -114,7 +101,7 @@ class Reducer:
             self.connect()
             self.native.take_fresh_buffers(state, wanted)
 
-    def inherit_buffers(self, original: "Reducer") -> None:
+    def inherit_buffers(self, original: "ModuleTracker") -> None:
         """For a copy: it validates with the values of rank 0 that the original would take."""
         state = original.walk()
         owed = dict(original.native.owed_buffers(state))
@@ -124,13 +111,13 @@ class Reducer:
         }
 
     def begin_forward(self) -> None:
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = _torch.next_node_number()
 
     def after_forward(self, output: object, synchronizes: bool) -> None:
         """For a forward that recorded gradients."""
         first_node, self._first_node = self._first_node, None
         if first_node is None:  # a subclass has run the module without _pre_forward
-            first_node = torch.autograd._get_sequence_nr()
+            first_node = _torch.next_node_number()
         if self._trains():
             self.last_training_synchronized = synchronizes
         matters = synchronizes or self.native.armed
@@ -141,10 +128,10 @@ class Reducer:
         """Arms the reducer: the next backward averages."""
         self._add_forward(outputs, None, True)
 
-    def serve(self) -> None:
+    def shadow_round(self) -> None:
         """Takes part in the peers' next round, with no gradients."""
         self._follow_model()
-        self.native.serve()
+        self.native.shadow_round()
 
     def set_comm_hook(self, hook: Callable[[Any, dist.GradBucket], Any], state: object) -> None:
         self.native.set_comm_hook(lambda bucket: hook(state, bucket))
@@ -160,34 +147,32 @@ class Reducer:
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and self.module.training
 
-    def _trains_more(self, state: _C.ModuleState) -> bool:
-        """Whether this is a training forward with a parameter that was added or resized."""
-        return self._trains() and self._table.is_outgrown_by(state.parameters)
-
     def _add_forward(self, outputs: list[Tensor], first_node: int | None, syncs: bool) -> None:
         if not self.averages:
             return
-        if syncs and not self._connected:
+        if syncs and self not in _connected:
             self.connect()
-        candidates: list[Tensor] | None = None
-        if not self.native.tracks(state := self.walk()):
-            candidates = [p for _, p in state.parameters if isinstance(p, nn.Parameter)]
-            if self._trains_more(state):
-                self._grew_in_round = self.native.rounds
-        self.native.add_forward(outputs, first_node, syncs, candidates)
+        candidates = None if self.native.tracks(state := self.walk()) else true_parameters(state)
+        self.native.add_forward(outputs, first_node, syncs, self._trains(), candidates)
 
     def _follow_model(self) -> None:
         if not self.native.tracks(state := self.walk()):
-            table = self._table.following(state.parameters)
-            self.native.track(*self._describe(table, changed=True))
-            self._table = table
+            parameters = following(self.native.parameters(), state.parameters)
+            self.native.track(*self._describe(parameters, changed=True))
 
     def _buffers(self) -> _C.ModuleState | None:
         return self.walk() if self.syncs_buffers else None
 
-    def _describe(self, table: ParameterTable, changed: bool) -> tuple[Described, _C.Options]:
-        names = [name for name, _ in table.named]
-        return table.describe(self.module), self.options.for_engine(self.module, names, changed)
+    def _gpu_activity(self) -> _C.GpuActivity | None:
+        """None if the script vouches for its order: see engine/bucket/overlap.h."""
+        if (wrapper := self._wrapper()) is not None and wrapper.static_graph:
+            return None
+        others = any(other is not self and other.native.armed for other in _connected)
+        return _C.GpuActivity(_torch.gpu_collectives(), others)
+
+    def _describe(self, parameters: Named, changed: bool) -> tuple[Described, _C.Options]:
+        options = self.options.for_engine(self.module, [name for name, _ in parameters], changed)
+        return describe(parameters, self.module), options
 
     def _rebuild_buckets(self) -> bool:
         """Never needed: the plan is remade as the first round closes."""
@@ -206,11 +191,13 @@ def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: alive() if (alive := reference()) is not None else None
 
 
-@functools.cache
-def _close_rounds_when_backward_raises() -> None:
-    """Wraps autograd's engine, where torch and the frameworks that call it directly look it up."""
+def _wrap_engine(engine: Any) -> Any:
+    """See engine/torch/ddp/caller.h."""
 
-    class Engine(_ImperativeEngine):
-        run_backward = staticmethod(_C.with_cleanup(Variable._execution_engine.run_backward))
+    class Engine(_torch.AutogradEngine):
+        run_backward = staticmethod(_C.with_cleanup(engine.run_backward))
 
-    Variable._execution_engine = Engine()
+    return Engine()
+
+
+_close_on_errors = Patch(*_torch.AUTOGRAD_ENGINE, _wrap_engine)

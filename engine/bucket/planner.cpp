@@ -1,0 +1,63 @@
+#include "bucket/planner.h"
+
+#include <utility>
+
+#include "bucket/saved_plan.h"
+
+namespace brigade {
+
+Planner::Planner(Channel& channel, std::span<const TensorEntry> tensors, const TensorIndex& index,
+                 trace::RoundView& view, Options options)
+    : channel_(channel),
+      tensors_(tensors),
+      index_(index),
+      view_(view),
+      options_(std::move(options)) {
+  options_.plan ? adopt(*options_.plan) : plan_for({});
+  knows_order_ = options_.bucket_splits.has_value();
+}
+
+void Planner::learn(std::vector<std::size_t> arrivals, std::span<const double> seconds,
+                    const LaunchSettings& settings) {
+  if (!std::exchange(knows_order_, true)) {
+    plan_for(std::move(arrivals));
+    if (options_.bucket_auto) tuner_.emplace();
+  } else if (tuner_ && tuner_->observe(seconds)) {
+    adopt(tuner_->choose(channel_, tensors_, layout_->plan(), settings));
+    tuner_.reset();
+    channel_.members().log.info("the automatic bucket size gives ", layout_->buckets().size(),
+                                " buckets");
+  }
+}
+
+// Every rank follows rank 0's order. Tensors that it leaves out go last, where they hold up
+// nothing.
+void Planner::plan_for(std::vector<std::size_t> order) {
+  std::vector<bool> listed(tensors_.size());
+  for (const std::size_t tensor : order) listed[tensor] = true;
+  for (std::size_t tensor = tensors_.size(); tensor-- > 0;) {
+    if (!listed[tensor]) order.push_back(tensor);
+  }
+  const Plan plan =
+      make_plan(tensors_, index_.adopt_order(channel_, std::move(order)), options_,
+                [&](DeviceId device) { return channel_.transport(device).device().alignment(); });
+  if (layout_ && plan == layout_->plan()) return;
+  channel_.members().log.debug("the plan has ", plan.size(), " buckets");
+  layout_ = std::make_shared<Layout>(channel_, plan, tensors_.size());
+  view_.plan(layout_->contents());
+}
+
+void Planner::adopt(const ReducerPlan& plan) {
+  Cuts cuts = unfold_plan(plan, tensors_);
+  options_.bucket_splits = std::move(cuts.splits);
+  estimate_ = plan.estimate;
+  plan_for(std::move(cuts.order));
+}
+
+ReducerPlan Planner::describe() const {
+  ReducerPlan plan = describe_plan(tensors_, layout_->plan());
+  plan.estimate = estimate_;
+  return plan;
+}
+
+}  // namespace brigade

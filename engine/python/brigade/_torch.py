@@ -1,0 +1,91 @@
+"""All of torch's private Python API that brigade uses, under plain names.
+
+torch may change any of it without notice, so after an upgrade this is the file to mend. The
+wrapper also overrides private methods of the class that it derives from: see _ddp/inherited.py.
+engine/torch/internals.h is the same for C++.
+"""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d, _functorch, _ImperativeEngine
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.utils import _to_kwargs
+from torch.jit import _recursive
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import _pytree
+
+# What _patches.py replaces for a while: the owner, and the attribute's name.
+AUTOGRAD_ENGINE = torch.autograd.Variable, "_execution_engine"
+COLLECT_ALL = torch._C, "_collect_all"
+CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
+
+# Autograd. Nodes are numbered as they are made, and a backward's id is negative outside any.
+AutogradEngine = _ImperativeEngine
+next_node_number = torch.autograd._get_sequence_nr
+node_number = attrgetter("_sequence_nr")
+backward_id = torch._C._current_graph_task_id
+running_node = torch._C._current_autograd_node
+
+# Tensors.
+base_of = attrgetter("_base")
+version_of = attrgetter("_version")
+backward_hooks = attrgetter("_backward_hooks")
+find_tensors = _find_tensors
+tree_leaves = _pytree.tree_leaves
+move_inputs = _to_kwargs
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+transforms_are_active = torch._C._are_functorch_transforms_active
+transformed_tensor_tests = (
+    _functorch.is_functorch_wrapped_tensor,
+    _functorch.is_legacy_batchedtensor,
+)
+
+# Modules: their own dictionaries, and attributes that only some have.
+own_parameters = attrgetter("_parameters")
+children = attrgetter("_modules")
+forward_pre_hooks = attrgetter("_forward_pre_hooks")
+forward_hooks = attrgetter("_forward_hooks")
+comm_hooks = attrgetter("_comm_hooks")
+has_joined = attrgetter("_join_config.enable")
+COMPILED = "_orig_mod"
+IGNORED = "_ddp_params_and_buffers_to_ignore"
+FSDP_STATE = "_get_fsdp_state"
+FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"
+LOCAL_TENSOR = "_local_tensor"
+IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
+EXPORTING_FLAG = "_is_exporting_flag"
+
+# A GradScaler, and a ZeroRedundancyOptimizer.
+scaler_states = attrgetter("_per_optimizer_states")
+overlaps_with_ddp = attrgetter("_overlap_with_ddp")
+parameter_ranks = attrgetter("_param_to_rank")
+
+# Process groups.
+Backend = _distributed_c10d.Backend
+timeout_of = attrgetter("_timeout")  # a backend's options
+store_of = c10d._get_process_group_store
+device_for_objects = c10d._get_object_coll_device
+wrap_for_debugging = c10d._create_process_group_wrapper
+
+
+def process_groups() -> list[Any]:
+    """Those that have not been destroyed."""
+    return list(c10d._world.pg_map)
+
+
+def backends_of(group: Any) -> dict[torch.device, Any]:
+    """Without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backends = {device: group._get_backend(device) for device in group._device_types}
+    return {device: getattr(one, "wrapped_pg", one) for device, one in backends.items()}
+
+
+def gpu_collectives() -> int | None:
+    """How many all groups have started. None if some backend does not count."""
+    gpu = torch.device("cuda")
+    groups = [group for group in process_groups() if gpu in group._device_types]
+    try:
+        return sum(group._get_backend(gpu)._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:
+        return None

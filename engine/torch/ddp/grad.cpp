@@ -1,0 +1,157 @@
+#include "torch/ddp/grad.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <brigade/error.h>
+
+#include <utility>
+
+namespace brigade::ddp {
+namespace {
+
+// The storage's deleter holds the lease.
+void point_at(SlotRef slot, Lease lease, const c10::Storage& storage) {
+  storage.set_data_ptr_noswap({slot.address(), new Lease(std::move(lease)),
+                               [](void* held) { delete static_cast<Lease*>(held); },
+                               storage.device()});
+}
+
+}  // namespace
+
+// The engine may be reading a gradient that was handed over, so what comes late must go elsewhere:
+// into a tensor of its own, or, where the script could tell, into a copy of the whole.
+void Grad::before_accumulation() {
+  if (!accumulated_) fresh_ = !parameter.grad().defined();
+  if (!handed_over() || std::exchange(grew_, true)) return;
+  if (!baseline_.defined()) {
+    parameter.tensor.mutable_grad().reset();
+  } else if (baseline_.is_same(parameter.grad())) {
+    parameter.tensor.mutable_grad() = handed_ = baseline_.clone();
+  }
+}
+
+void Grad::after_accumulation(const at::Tensor& part, bool part_was_seen) {
+  ++parts_;
+  if (!part.defined() || !parameter.tensor.requires_grad()) return;
+  accumulated_ = true;
+  // Where it can, autograd makes the first part the gradient.
+  shown_ |= part_was_seen && parameter.has_dense_grad() && is_plain(part) &&
+            parameter.grad().is_alias_of(part);
+}
+
+Gradient Grad::hand_over(SlotRef slot, bool watched, bool shared) {
+  const at::Tensor& gradient = parameter.grad();
+  parameter.require_averageable();
+  if (!is_plain(gradient)) {
+    throw UsageError(cat("the gradient of ", parameter.name,
+                         " is neither a plain dense tensor nor ",
+                         "a sparse COO one, so brigade cannot average it."));
+  }
+  if (gradient.sizes() != parameter.sizes || gradient.device() != parameter.device) {
+    throw UsageError(cat("the gradient of ", parameter.name, " has shape ", gradient.sizes(),
+                         " on ", gradient.device(),
+                         ", but in the forward pass the parameter had shape ",
+                         c10::IntArrayRef(parameter.sizes), " on ", parameter.device, "."));
+  }
+  // The engine gets a copy of what the script could still write to. It also gets one of a watched
+  // gradient that lives in its slot, which would otherwise change under the script's eyes.
+  const bool exposed = watched && (shown_ || internals::was_seen(gradient) ||
+                                   gradient.const_data_ptr() == slot.address());
+  const bool direct = !exposed && !shared && fits_slot(gradient);
+  const at::Tensor source = direct ? gradient : slot_shaped_copy(gradient);
+  handed_ = gradient;
+  handed_version_ = internals::version_of(gradient);
+  source_ = source.storage();
+  if (watched) baseline_ = source;
+  return describe(source);
+}
+
+std::optional<Gradient> Grad::late_part() {
+  if (!grew_ || !parameter.grad().defined()) return std::nullopt;
+  late_ = slot_shaped_copy(parameter.grad());
+  if (baseline_.defined()) late_.sub_(baseline_.detach());
+  return describe(late_);
+}
+
+// After a late part with no baseline, it is before_accumulation() that has removed it.
+bool Grad::was_dropped() const {
+  return (accumulated_ || handed_over()) && !parameter.grad().defined() &&
+         (!grew_ || baseline_.defined());
+}
+
+// Views of one tensor share a version, so there it may count another parameter's accumulation.
+bool Grad::was_edited() const {
+  if (!handed_over() || grew_) return false;
+  return !parameter.grad().is_same(handed_) ||
+         (handed_.storage().use_count() <= 2 && internals::version_of(handed_) != handed_version_);
+}
+
+void Grad::try_swap(SlotRef slot, std::uint64_t step) {
+  if (!source_ || !source_.is_alias_of(handed_.storage())) return;
+  // A gradient that the script zeroed in place is in its slot since an earlier round.
+  if (handed_.data_ptr() != slot.address()) {
+    if (!fresh_ || shown_ || internals::was_seen(handed_)) return;
+    // Only the gradient and `source_` may refer to the storage, and the gradient must be all of it.
+    // One that cannot be resized belongs to NumPy, a file or another process.
+    if (source_.use_count() != 2 || !source_.resizable() || handed_.storage_offset() != 0 ||
+        source_.nbytes() != handed_.nbytes() || handed_.numel() == 0) {
+      return;
+    }
+    Lease lease = parameter.try_lease(slot, step);
+    if (!lease) return;
+    point_at(slot, std::move(lease), source_);
+  }
+  source_ = {};
+}
+
+void Grad::deliver(SlotRef slot, std::uint64_t step) {
+  // The script may have views of the gradient that a copy has replaced.
+  if (grew_ && baseline_.defined()) baseline_.variable_data().copy_(view_of(slot));
+  baseline_.reset();
+  if (handed_over()) try_swap(slot, step);
+  const auto takes_no_copy = [&] {
+    return internals::is_lazy_zero(handed_) ||
+           at::has_internal_overlap(handed_) == at::MemOverlap::Yes;
+  };
+  if (!handed_over() || (source_ && takes_no_copy())) {
+    const Lease lease = parameter.try_lease(slot, step);
+    handed_ = lease ? view_of(slot) : view_of(slot).clone();
+  } else if (source_) {
+    handed_.variable_data().copy_(view_of(slot));
+  }
+  parameter.tensor.mutable_grad() = handed_;
+}
+
+bool Grad::fits_slot(const at::Tensor& gradient) const {
+  if (gradient.scalar_type() != parameter.type || gradient.is_conj() || gradient.is_neg() ||
+      internals::is_lazy_zero(gradient)) {
+    return false;
+  }
+  for (std::size_t dim = 0; dim < parameter.sizes.size(); ++dim) {
+    if (parameter.sizes[dim] > 1 && gradient.strides()[dim] != parameter.strides[dim]) return false;
+  }
+  return true;
+}
+
+at::Tensor Grad::slot_shaped_copy(const at::Tensor& gradient) const {
+  const at::Tensor values = gradient.detach();
+  const auto options = at::dtype(parameter.type).device(parameter.device);
+  return at::empty_strided(parameter.sizes, parameter.strides, options)
+      .copy_(values.is_sparse() ? values.to_dense() : values);
+}
+
+Gradient Grad::describe(const at::Tensor& source) const {
+  const TensorEntry& entry = parameter.entry;
+  return {source.data_ptr(), entry.count, entry.type, current_stream(entry.device)};
+}
+
+at::Tensor Grad::view_of(SlotRef slot) const {
+  at::Tensor view = at::empty({0}, at::dtype(parameter.type).device(parameter.device));
+  point_at(slot, slot.lease(), view.storage());
+  view.storage().set_nbytes(parameter.entry.count * size_of(parameter.entry.type));
+  internals::set_shape(view, parameter.sizes, parameter.strides);
+  return view;
+}
+
+}  // namespace brigade::ddp

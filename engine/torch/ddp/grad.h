@@ -1,0 +1,70 @@
+// One parameter's `.grad` in one round: how it gets into its slot, and how the result gets back.
+//
+// The result comes back in one of three ways:
+//
+//   swap   `.grad` stays the same tensor, but its storage is pointed at the slot, and the old
+//   memory
+//          is freed. An address that has left through data_ptr() or DLPack leaves no trace, so this
+//          needs a gradient that this backward made, and that the script cannot have seen.
+//   copy   the slot is copied into `.grad`
+//   view   if this rank had no gradient, `.grad` becomes a new tensor on the slot
+//
+// It is used under its reducer's lock. A gradient that cannot be averaged is a UsageError.
+#pragma once
+
+#include <optional>
+
+#include "torch/ddp/parameter.h"
+
+namespace brigade::ddp {
+
+class Grad {
+ public:
+  explicit Grad(Parameter& parameter) : parameter(parameter) {}
+
+  // Around each part that autograd adds to `.grad`. The second is also called for a null `part`.
+  void before_accumulation();
+  void after_accumulation(const at::Tensor& part, bool part_was_seen);
+  // How often that has been.
+  int parts() const { return parts_; }
+
+  // Returns the dense `.grad` for the engine to read, and keeps its memory alive. It is `watched`
+  // if the script may read or write it before backward ends, and `shared` if another reducer has it
+  // too.
+  Gradient hand_over(SlotRef slot, bool watched, bool shared);
+  bool handed_over() const { return handed_.defined(); }
+  // What `.grad` has gained since.
+  std::optional<Gradient> late_part();
+
+  // Whether the script has removed the gradient, or changed it once it was handed over.
+  bool was_dropped() const;
+  bool was_edited() const;
+
+  // Swaps if that is safe. The engine must have released the gradient. `step` numbers the round.
+  void try_swap(SlotRef slot, std::uint64_t step);
+  // Makes `.grad` the slot's result, in whichever way is left.
+  void deliver(SlotRef slot, std::uint64_t step);
+
+  Parameter& parameter;
+
+ private:
+  bool fits_slot(const at::Tensor& gradient) const;
+  at::Tensor slot_shaped_copy(const at::Tensor& gradient) const;
+  Gradient describe(const at::Tensor& source) const;
+  at::Tensor view_of(SlotRef slot) const;
+
+  int parts_ = 0;
+  bool accumulated_ = false;  // one of those parts was not null
+  bool fresh_ = false;        // autograd made `.grad` in this backward
+  bool shown_ = false;        // a hook was given the tensor that became `.grad`
+
+  at::Tensor handed_;  // `.grad` as it was handed over. It will hold the result.
+  std::int64_t handed_version_ = 0;
+  c10::Storage
+      source_;  // what the engine reads: its memory or a copy. Null once it has the result.
+  at::Tensor baseline_;  // the same as a tensor, if `.grad` is watched
+  bool grew_ = false;    // autograd has added to `.grad` since
+  at::Tensor late_;      // what it added
+};
+
+}  // namespace brigade::ddp

@@ -1,0 +1,67 @@
+// What one rank's wrapper keeps from round to round. AutogradReducer owns it and guards it with its
+// lock, and each AutogradRound works on it.
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "bucket/overlap.h"
+#include "monitor/round_log.h"
+#include "torch/ddp/autograd.h"
+#include "torch/ddp/buffers.h"
+#include "torch/ddp/comm_hook.h"
+#include "torch/ddp/edits.h"
+#include "torch/ddp/model.h"
+#include "torch/ddp/walk.h"
+
+namespace brigade::ddp {
+
+// What is asked of the wrapper in Python. Each call takes the GIL.
+struct Owner {
+  // Calls AutogradReducer::track(), if the module's parameters are no longer the tracked ones.
+  std::function<void()> follow_model;
+  // The module as it is now, if its buffers are to be synchronised.
+  std::function<std::optional<ModuleState>()> buffers;
+  Overlap::ActivityProbe gpu_activity;
+};
+
+// What the ranks have announced under Join, for the next round alone.
+struct JoinState {
+  int divisor = 1;
+  int source = 0;  // the rank whose values the others take
+};
+
+struct Replica {
+  std::unique_ptr<Model> model;
+  const Owner owner;
+  const pid_t process = getpid();  // a forked child is no rank
+  // They outlive a change of model, which one of them may set off.
+  std::unordered_map<Identity, AccumulatorHooks> hooks{};
+
+  // Null until the ranks have met. `buffers` stays so if there are none to synchronise.
+  std::shared_ptr<Channel> channel{};
+  std::unique_ptr<BucketReducer> engine{};
+  std::unique_ptr<Buffers> buffers{};
+  Overlap overlap{};
+  EditCheck edits{};
+  std::shared_ptr<void> heap_tuning{};  // see heap.h
+
+  // These change between rounds, on all ranks alike.
+  std::optional<CommHook> comm_hook{};
+  std::set<std::shared_ptr<monitor::RoundLog>> logs{};  // while there is one, statistics are taken
+  double eps = 0;                                       // of those statistics
+  std::uint64_t check_every = 0;  // so many rounds, the ranks compare their weights; 0 is never
+  std::optional<JoinState> join{};
+
+  std::uint64_t steps = 0;               // rounds that have opened
+  std::atomic<std::uint64_t> rounds{0};  // and those that have gone well
+  bool warned_of_no_gradient = false;
+};
+
+}  // namespace brigade::ddp

@@ -1,0 +1,292 @@
+#include "torch/ddp/round.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "torch/ddp/drift.h"
+#include "torch/ddp/heap.h"
+
+namespace brigade::ddp {
+namespace {
+
+// In these the heap grows to its working size, and bucket sizes may be timed.
+constexpr std::uint64_t warm_up_rounds = 8;
+
+}  // namespace
+
+AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> token)
+    : replica_(replica),
+      cause_(cause),
+      token_(std::move(token)),
+      grads_(replica.model->parameters().begin(), replica.model->parameters().end()) {}
+
+// During backward.
+
+void AutogradRound::read(const Graph& graph) {
+  graphs_.insert(Graph::running_id());
+  compiled_ |= graph.is_compiled();
+  if (!graph.runs_script() || std::exchange(runs_script_, true)) return;
+  const Unobserved unobserved;
+  weights_before_ = replica_.edits.remember(replica_.model->parameters());
+}
+
+// A backward that reaches no parameter can be a training step in which this rank skipped every
+// layer, or a pass through a frozen model for the sake of its inputs. Only the first can be meant
+// if nothing is frozen. Otherwise the round waits for a gradient, as stock DDP's does.
+void AutogradRound::on_output(Forward::Kind kind) {
+  partly_frozen_ |= kind == Forward::Kind::partial;
+  may_reach_parameters_ |= kind != Forward::Kind::frozen;
+  if (kind == Forward::Kind::whole) open();
+}
+
+void AutogradRound::open() {
+  if (getpid() != replica_.process) {
+    throw UsageError(
+        "a forked child cannot average gradients, as it is not one of the ranks. Call the "
+        "wrapper's .module there.");
+  }
+  Buffers* buffers = replica_.buffers.get();
+  // Under Join, a peer may yet have forwards to run.
+  if (const auto module = buffers && replica_.join ? replica_.owner.buffers() : std::nullopt) {
+    const Unobserved unobserved;
+    while (buffers->take_together(unwrapped(module->buffers), false)) {
+    }
+  }
+  if (buffers != nullptr) buffers->on_round_open();
+  overlap_ = replica_.overlap.decide();
+  if (cause_ != Cause::changed_model) ++replica_.steps;
+  start_engine_round(false);
+  state_ = State::open;
+}
+
+void AutogradRound::start_engine_round(bool follow_up) {
+  RoundConfig config{
+      .hold_gpu_buckets = overlap_.hold, .follow_up = follow_up, .step = replica_.steps};
+  if (replica_.join && replica_.model->options().average) config.divisor = replica_.join->divisor;
+  if (replica_.comm_hook) {
+    config.reduce =
+        replica_.comm_hook->reducer_for(*replica_.model, *replica_.engine, *replica_.channel);
+  } else if (!replica_.logs.empty()) {
+    config.eps = replica_.eps;
+  }
+  engine_round_.emplace(*replica_.engine, std::move(config));
+}
+
+void AutogradRound::before_accumulation(const Parameter& parameter) {
+  if (state_ == State::entered) open();
+  grad_of(parameter).before_accumulation();
+}
+
+void AutogradRound::after_accumulation(const Parameter& parameter, const Arrival& arrival) {
+  Grad& grad = grad_of(parameter);
+  // All that a compiled backward makes passes through Python, but through torch's own.
+  grad.after_accumulation(arrival.gradient,
+                          arrival.reached_script || (arrival.reached_python && !compiled_));
+  if (grad.parts() >= parameter.expected_parts && parameter.has_slot && !grad.handed_over() &&
+      parameter.has_dense_grad() && !is_shared(parameter)) {
+    hand_over(grad);
+  }
+  // Swapping now frees memory while backward still needs it. But a script that reads `.grad` before
+  // backward ends must find its own rank's there.
+  if (runs_script_) return;
+  std::erase_if(released_, [&](Grad* done) {
+    if (done == &grad) return false;  // autograd refers to it while its hook runs
+    done->try_swap(replica_.engine->slot(done->parameter.index), replica_.steps);
+    return true;
+  });
+}
+
+void AutogradRound::hand_over(Grad& grad) {
+  const std::size_t index = grad.parameter.index;
+  const bool watched = runs_script_ && state_ == State::open;
+  Gradient gradient =
+      grad.hand_over(replica_.engine->slot(index), watched, is_shared(grad.parameter));
+  gradient.release = [this, &grad] { released_.push_back(&grad); };
+  engine_round_->ready(index, std::move(gradient));
+}
+
+// The first half of the close: send all that is left.
+
+void AutogradRound::flush(bool abandon) {
+  abandoned_ = abandon;
+  // A backward that failed might have gone on to a parameter, as the peers' will.
+  if (state_ == State::entered && abandon && may_reach_parameters_) open();
+  if (state_ != State::open) return;
+  state_ = State::flushed;
+  const Unobserved unobserved;
+  if (abandon && replica_.buffers) replica_.buffers->on_round_abandoned();
+  try {
+    if (!abandon) set_round_flags();
+  } catch (const std::exception&) {
+    refusal_ = std::current_exception();
+  }
+  submit(all_grads());
+  // The next reducer's communicator must not run beside this one.
+  if (overlap_.hold) engine_round_->fence(current_stream);
+}
+
+// Tells the peers what, beside the gradients, the close has to deal with.
+void AutogradRound::set_round_flags() {
+  Flags& flags = engine_round_->flags();
+  Model& model = *replica_.model;
+  if (!model.matched()) flags.set(RoundFlag::model_changed);
+  if (std::ranges::any_of(model.parameters(), &Parameter::is_new))
+    flags.set(RoundFlag::new_parameters);
+  if (cause_ == Cause::changed_model) return flags.set(RoundFlag::in_forward);
+  flags.set(RoundFlag::in_backward);
+  if (replica_.overlap.saw_collectives(overlap_)) flags.set(RoundFlag::other_collectives);
+  replica_.edits.check(grads_, weights_before_);
+  if (const auto module = replica_.buffers ? replica_.owner.buffers() : std::nullopt) {
+    buffers_ = unwrapped(module->buffers);
+    replica_.buffers->set_flags(flags, buffers_, source());
+  }
+}
+
+// Gives the engine all that it does not have yet. If that fails, the round is abandoned.
+void AutogradRound::submit(const Grads& grads) {
+  for (Grad* grad : grads) {
+    Parameter& parameter = grad->parameter;
+    if (grad->parts() > 0 && !abandoned_) parameter.expected_parts = grad->parts();
+    if (cause_ != Cause::backward || parameter.index == Parameter::unknown) continue;
+    try {
+      if (grad->handed_over()) {
+        if (auto late = grad->late_part()) engine_round_->accumulate(parameter.index, *late);
+      } else if (parameter.grad().defined() && parameter.grad().is_sparse()) {
+        parameter.require_averageable();
+        engine_round_->flags().set(parameter.index, GradFlag::sparse);
+      } else if (parameter.has_slot && parameter.has_dense_grad()) {
+        hand_over(*grad);
+      } else if (!parameter.has_slot && parameter.wants_slot()) {
+        parameter.require_averageable();
+        engine_round_->flags().set(parameter.index, GradFlag::unplanned);
+      }
+    } catch (const std::exception&) {
+      if (!refusal_) refusal_ = std::current_exception();
+    }
+  }
+  engine_round_->flush(abandoned_ || refusal_);
+}
+
+// The second half: take the results, and do together what the flags ask for.
+
+void AutogradRound::finish() {
+  if (state_ != State::flushed) {
+    if (!partly_frozen_ || abandoned_ || std::exchange(replica_.warned_of_no_gradient, true))
+      return;
+    return replica_.channel->members().log.warning(
+        "a backward went through a partly frozen model and reached no trainable parameter, so this "
+        "rank did not average. If it was a training step, the ranks are now out of step: add "
+        "0 * parameter.sum() to the loss.");
+  }
+  const Unobserved unobserved;
+  const Flags flags = deliver(all_grads());
+  if (replica_.buffers) replica_.buffers->on_round_end();
+  std::vector<int> failed = flags.failed_ranks();
+  if (failed.empty() && flags.has(RoundFlag::in_backward)) {
+    replica_.overlap.learn(flags.has(RoundFlag::other_collectives));
+  }
+  if (failed.empty() &&
+      (flags.has(RoundFlag::model_changed) || flags.any_tensor_has(GradFlag::unplanned))) {
+    failed = replan(flags);
+  }
+  if (refusal_) std::rethrow_exception(refusal_);
+  if (abandoned_) return;  // backward's own error is on its way to the script
+  if (!failed.empty()) throw replica_.engine->aborted_by(failed);
+  if (flags.has(RoundFlag::in_forward) && flags.has(RoundFlag::in_backward)) {
+    throw MismatchError(
+        "some ranks began a training forward with new parameters while others ended a backward. "
+        "Change the model at the same point on every rank, and in the same train or eval mode.");
+  }
+
+  if (flags.has(RoundFlag::new_parameters)) replica_.model->sync_new(*replica_.channel, source());
+  if (flags.has(RoundFlag::in_forward)) return;
+  if (flags.has(RoundFlag::buffers)) replica_.buffers->renew_copy(flags, buffers_, source());
+  const std::uint64_t rounds = ++replica_.rounds;
+  if (rounds > warm_up_rounds) trim_grown_heap();
+  if (replica_.check_every > 0 && rounds % replica_.check_every == 0) check_for_drift();
+}
+
+// Waits for the engine's round, and gives each parameter its result. Returns all ranks' flags.
+Flags AutogradRound::deliver(const Grads& grads) {
+  RoundResult result = engine_round_->finish(current_stream);
+  engine_round_.reset();
+  const Flags& flags = result.flags;
+  const bool has_gradients = cause_ == Cause::backward;
+
+  const auto deliver_dense = [&](Grad& grad) {
+    const bool exists = has_gradients && flags.has(grad.parameter.index, GradFlag::used);
+    if (exists) grad.deliver(result.layout->slot(grad.parameter.index), replica_.steps);
+    return exists;
+  };
+  Grads sparse;
+  for (Grad* grad : grads) {
+    const std::size_t index = grad->parameter.index;
+    if (index == Parameter::unknown || flags.has(index, GradFlag::unplanned)) continue;
+    if (flags.has(index, GradFlag::sparse)) {
+      sparse.push_back(grad);
+    } else {
+      deliver_dense(*grad);
+    }
+  }
+
+  // These communicate, so all ranks take them in one order.
+  std::ranges::sort(sparse, {}, [](const Grad* grad) { return grad->parameter.name; });
+  for (Grad* grad : sparse) {
+    const Parameter& parameter = grad->parameter;
+    const bool has = has_gradients && !grad->handed_over() && !parameter.has_dense_grad();
+    const at::Tensor mean = sparse_mean(*replica_.channel, parameter.tensor,
+                                        has ? parameter.grad() : at::Tensor(), result.divisor);
+    if (deliver_dense(*grad)) {
+      parameter.grad().variable_data().add_(mean);  // some rank's gradient is dense, so the mean is
+    } else if (has_gradients) {
+      parameter.tensor.mutable_grad() = mean;
+    }
+  }
+
+  if (flags.failed_ranks().empty() && cause_ != Cause::changed_model) {
+    for (const auto& log : replica_.logs) log->add(result.statistics);
+  }
+  return std::move(result.flags);
+}
+
+// Parameters that were unfrozen, added or converted had no slot. They get a new engine, and a
+// follow-up round on that. Returns the ranks that abandoned it.
+std::vector<int> AutogradRound::replan(const Flags& flags) {
+  const auto needs_slot = [&](const Parameter& parameter) {
+    return parameter.index != Parameter::unknown && flags.has(parameter.index, GradFlag::unplanned);
+  };
+  Grads left = all_grads();
+  std::erase_if(left, [&](const Grad* grad) {
+    return grad->parameter.index != Parameter::unknown && !needs_slot(grad->parameter);
+  });
+  replica_.engine = replica_.model->plan(replica_.channel, needs_slot);
+  if (!flags.has(RoundFlag::in_backward)) return {};
+  start_engine_round(true);
+  submit(left);
+  return deliver(left).failed_ranks();
+}
+
+// A rank that has joined no longer trains, so its weights are meant to fall behind.
+void AutogradRound::check_for_drift() {
+  std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(cause_ == Cause::join)};
+  if (replica_.join) replica_.channel->allreduce_or<std::uint8_t>(joined);
+  if (joined[0] == 0) check_replicas(*replica_.channel, replica_.model->named(), replica_.rounds);
+}
+
+Grad& AutogradRound::grad_of(const Parameter& parameter) {
+  return grads_[&parameter - replica_.model->parameters().data()];
+}
+
+AutogradRound::Grads AutogradRound::all_grads() {
+  Grads grads;
+  for (Grad& grad : grads_) grads.push_back(&grad);
+  return grads;
+}
+
+// Two reducers that share a parameter each take a copy of its whole gradient, at the close.
+bool AutogradRound::is_shared(const Parameter& parameter) const {
+  const auto found = replica_.hooks.find(identity_of(parameter.tensor));
+  return found != replica_.hooks.end() && found->second.is_shared();
+}
+
+}  // namespace brigade::ddp

@@ -1,0 +1,95 @@
+// One backward that averages. It hands the parameters' gradients to the engine's Round
+// (bucket/round.h), and at the close puts the results into their `.grad`.
+//
+//   entered ─open()→ open ─flush()→ flushed ─finish()→ destroyed
+//
+// An entered round is one that the peers know nothing of yet, since its backward may reach no
+// parameter. Hooks only hand gradients over early, so that buckets overlap with backward: flush()
+// picks up every `.grad` that they missed.
+//
+// AutogradReducer (reducer.h) decides when there is one, and calls it from autograd's threads under
+// its lock. If backward raises, or a gradient is refused, the round still closes, as abandoned. The
+// peers then throw RoundAborted, and the next round is sound.
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "bucket/round.h"
+#include "torch/ddp/grad.h"
+#include "torch/ddp/graph.h"
+#include "torch/ddp/replica.h"
+
+namespace brigade::ddp {
+
+class AutogradRound {
+ public:
+  enum class State : std::uint8_t { entered, open, flushed };
+  // The last two have no gradients.
+  enum class Cause : std::uint8_t {
+    backward,
+    join,           // this rank has run out of inputs, and shadows its peers' round
+    changed_model,  // a forward has found new parameters, which need a plan and rank 0's values
+  };
+
+  // It holds the `token` for as long as it lives.
+  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> token);
+
+  State state() const { return state_; }
+  // Whether the ranks have gone through a training step in it, well or not.
+  bool was_step() const { return state_ == State::flushed && cause_ != Cause::changed_model; }
+
+  // What autograd has shown. A reentrant checkpoint adds a graph of its own.
+  bool has_read(int graph_id) const { return graphs_.contains(graph_id); }
+  void read(const Graph& graph);
+  void on_output(Forward::Kind kind);
+  void before_accumulation(const Parameter& parameter);
+  void after_accumulation(const Parameter& parameter, const Arrival& arrival);
+
+  void open();
+  // The two halves of the close, as in the engine's Round. Only the second waits for the peers.
+  void flush(bool abandon);
+  void finish();
+
+ private:
+  using Grads = std::vector<Grad*>;
+
+  Grad& grad_of(const Parameter& parameter);
+  Grads all_grads();
+  bool is_shared(const Parameter& parameter) const;
+  void start_engine_round(bool follow_up);
+  void hand_over(Grad& grad);
+  void set_round_flags();
+  void submit(const Grads& grads);
+  Flags deliver(const Grads& grads);
+  std::vector<int> replan(const Flags& flags);
+  void check_for_drift();
+  int source() const { return replica_.join ? replica_.join->source : 0; }
+
+  Replica& replica_;
+  const Cause cause_;
+  const std::shared_ptr<void> token_;
+  State state_ = State::entered;
+
+  // What is known of the backward.
+  std::set<int> graphs_;
+  bool runs_script_ = false;  // see Graph
+  bool compiled_ = false;
+  bool partly_frozen_ = false;
+  bool may_reach_parameters_ = false;
+  Overlap::Decision overlap_;
+  EditCheck::Weights weights_before_;
+  Buffers::List buffers_;  // as it left them
+
+  bool abandoned_ = false;      // backward raised
+  std::exception_ptr refusal_;  // why this rank could not do its part
+
+  std::vector<Grad> grads_;  // one for each of the model's parameters
+  Grads released_;           // by the engine, and not yet swapped
+  // Last, since it reads the gradients and releases them until it is destroyed.
+  std::optional<Round> engine_round_;
+};
+
+}  // namespace brigade::ddp

@@ -1,0 +1,114 @@
+// All of torch's private C++ API that brigade uses: what is in an `impl` namespace, has `unsafe` or
+// a leading underscore in its name, or belongs to autograd's engine. torch may change any of it
+// without notice, so after an upgrade this is the file to mend. brigade/_torch.py is Python's.
+#pragma once
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <string_view>
+#include <typeinfo>
+#include <utility>
+
+namespace brigade::internals {
+
+// Attributes of Python's objects: of a module, and of the options of a backend.
+constexpr const char* module_parameters = "_parameters";
+constexpr const char* module_buffers = "_buffers";
+constexpr const char* module_children = "_modules";
+constexpr const char* options_timeout = "_timeout";
+constexpr const char* gloo_devices = "_devices";
+
+// Tensors.
+
+// Tells tensors apart, for as long as they live.
+using Identity = const c10::TensorImpl*;
+inline Identity identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+
+// It grows with each write in place that autograd sees.
+inline std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+// Whether Python has ever held this very tensor. If so, the script may have its address.
+inline bool was_seen(const at::Tensor& tensor) {
+  return identity_of(tensor)->pyobj_slot()->load_pyobj() != nullptr;
+}
+
+inline bool is_subclass(const at::Tensor& tensor) {
+  return identity_of(tensor)->is_python_dispatch();
+}
+// Autograd's stand-in for zeros, which has no memory.
+inline bool is_lazy_zero(const at::Tensor& tensor) { return tensor._is_zerotensor(); }
+inline at::Tensor base_of(const at::Tensor& view) { return at::Tensor(view._base()); }
+inline void set_shape(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+}
+// A sparse tensor from indices and values, which are not checked.
+inline const auto make_sparse = [](auto&&... parts) {
+  return at::_sparse_coo_tensor_unsafe(parts...);
+};
+
+inline void* current_cuda_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+}
+
+// While it lives, nothing counts versions or minds a tensor from inference mode.
+using Unversioned = at::AutoDispatchBelowADInplaceOrView;
+
+// While it lives, this thread's tensors are ordinary ones, and nothing records what is done with
+// them: not autograd, inference mode, torch.func, the tracer or a dispatch mode of the script's.
+class Unobserved {
+ public:
+  Unobserved() { Modes::set_state({}); }
+  ~Unobserved() { Modes::set_state(std::move(modes_)); }
+
+ private:
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using Key = c10::DispatchKey;
+
+  c10::InferenceMode inference_{false};
+  c10::NoGradGuard no_grad_;
+  c10::impl::ExcludeDispatchKeyGuard transforms_{c10::DispatchKeySet{
+      Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode, Key::Tracer}};
+  Modes modes_ = Modes::get_state();
+};
+
+// Autograd. It calls one backward a graph task.
+
+using torch::autograd::Engine;
+using torch::autograd::get_current_graph_task_exec_info;
+using torch::autograd::get_current_graph_task_id;
+using torch::autograd::get_current_graph_task_keep_graph;
+using torch::autograd::get_current_graph_task_nodes_in_graph;
+using torch::autograd::get_current_node;
+using torch::autograd::impl::grad_accumulator;
+// Autograd copies these from the caller of a backward to whichever thread runs a node.
+using Carried = at::impl::ThreadLocalPythonObjects;
+
+// A torch.autograd.Function of Python's or of an extension's. torch does not export their classes.
+inline bool is_custom(const torch::autograd::Node& node) {
+  const std::string_view type = typeid(node).name();
+  return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
+}
+
+// An accumulator remembers its parameter's shape, and whatever keeps it alive makes the parameter
+// unusable once `.data` has resized it. If that has happened, this gives it a new one.
+inline void renew_accumulator(const at::Tensor& parameter) {
+  const auto node = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  if (!node || node->input_metadata(0).is_same_shape(parameter)) return;
+  using None = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
+  torch::autograd::impl::set_grad_accumulator(parameter, None(decltype(node)()));
+}
+
+}  // namespace brigade::internals

@@ -1,0 +1,88 @@
+// The supervision that every transport gives its operations, so that a mismatch or a hang ends in
+// an error that names the rank. Each operation is numbered, recorded for the trace, and compared
+// with the peers'. The first failure becomes the fault that all later waits throw.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "device/host.h"
+#include "trace/watch.h"
+#include "transport/header.h"
+
+namespace brigade {
+
+// An operation that a tracker has numbered and recorded.
+struct Op {
+  Header header;
+  trace::Ticket ticket;
+};
+
+// When the ranks find out that they are in different operations.
+enum class HeaderCheck : std::uint8_t {
+  at_close,  // as the round ends, by Channel. It needs nothing of the transport.
+  at_once,   // the transport carries each header to the peers, and calls check_headers()
+};
+
+// One thread at a time may call queue() and take_unchecked(). Any thread may call the rest.
+class OpTracker {
+ public:
+  // `carrier` names the transport in the trace. `members` and `fault` must outlive the tracker.
+  OpTracker(const Membership& members, const std::string& carrier, HeaderCheck when, Fault& fault)
+      : log(members, carrier), members_(members), when_(when), fault_(fault) {}
+
+  Op queue(Header header);
+  // The headers since the last call that the peers have not seen, and the time of that call.
+  std::vector<Header> take_unchecked();
+  Clock::time_point last_taken() const { return taken_; }
+
+  // Sets the fault. The first call also tells the peers and writes the dump, so hold no lock.
+  void fail(std::exception_ptr error);
+  // For a transport that is being destroyed: fail() reports nothing from now on. Returns the error
+  // for the operations that are still pending.
+  std::exception_ptr close();
+  bool closed() const { return closed_; }
+
+  trace::OpLog log;  // where an operation's start and end are recorded
+
+ private:
+  const Membership& members_;
+  const HeaderCheck when_;
+  Fault& fault_;
+  std::uint64_t next_sequence_ = 0;
+  std::vector<Header> unchecked_;
+  std::atomic<Clock::time_point> taken_{};
+  std::atomic<bool> closed_{false};
+};
+
+// For a transport that works on a stream of the host. An operation is begin(), any number of
+// enqueue() and end(), all from one thread. If work throws, the rest of the stream is skipped, and
+// the device keeps its memory for good, since a network may still be writing there.
+class HostOpTracker : public OpTracker {
+ public:
+  HostOpTracker(const Membership& members, const std::string& carrier, HeaderCheck when,
+                HostDevice& device)
+      : OpTracker(members, carrier, when, device.fault()), device(device) {}
+
+  void begin(Stream stream, const Header& header);
+  void enqueue(Stream stream, std::function<void()> work);
+  // Returns the operation's post event.
+  EventPtr end(Stream stream);
+
+  // For the work on the stream: the operation that it belongs to.
+  const Header& running() const { return running_.header; }
+  bool idle() const { return pending_ == 0; }
+  // Fails, and waits until the stream is no longer at work.
+  void abort(const std::exception_ptr& error);
+
+  HostDevice& device;
+
+ private:
+  Op running_{};
+  std::atomic<int> pending_{0};
+};
+
+}  // namespace brigade

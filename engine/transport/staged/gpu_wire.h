@@ -1,0 +1,62 @@
+// What every wire for GPUs has in common. The host does not wait for their operations, so it learns
+// from timed events when each ran, and the ranks compare their headers only as the round ends.
+//
+// One thread queues operations, and any may call collect() and owes_results().
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "device/cuda/device.h"
+#include "transport/staged/wire.h"
+
+namespace brigade {
+
+class GpuWire : public Wire {
+ public:
+  OpTracker& ops() final { return ops_; }
+  // Throws the GPU's fault, if that is set.
+  void begin(Stream stream, const Header& header) final;
+  EventPtr end(Stream stream) override;
+
+ protected:
+  GpuWire(Membership members, const std::string& carrier, std::shared_ptr<cuda::Gpu> gpu)
+      : members_(std::move(members)),
+        gpu_(std::move(gpu)),
+        ops_(members_, carrier, HeaderCheck::at_close, gpu_->fault()) {}
+
+  // Of the operation that is being queued.
+  const Header& header() const { return begun_.op.header; }
+  // Records the operations that have finished, and lets go of their events. Call it now and then.
+  void collect();
+  // Whether some stream has been told to go on after an operation that has not finished.
+  bool owes_results();
+
+  const Membership members_;
+  const std::shared_ptr<cuda::Gpu> gpu_;
+  OpTracker ops_;
+
+ private:
+  class Post;
+  struct Entry {
+    Op op;
+    Clock::time_point queued;
+    std::shared_ptr<cuda::Timer> start;
+    std::shared_ptr<cuda::Timer> end{};
+    std::shared_ptr<std::atomic<bool>> handed_out{};
+  };
+
+  Entry begun_{};
+
+  std::mutex mutex_;
+  std::deque<Entry> entries_;
+  // The last end, from which the GPU's clock is carried on.
+  std::shared_ptr<cuda::Timer> anchor_;
+  Clock::time_point anchor_time_;
+  Clock::time_point looked_;
+};
+
+}  // namespace brigade
