@@ -327,6 +327,33 @@ TEST_CASE("ranks with different plans all learn which tensor and rank differ") {
   });
 }
 
+TEST_CASE("an all-gather gives every rank every block") {
+  const int ranks = GENERATE(1, 2, 5);
+  const std::size_t count = GENERATE(0, 1, 1501);
+  run_everywhere(ranks, [&](Rank& rank) {
+    Channel channel(rank.group);
+    Transport& transport = channel.transport(rank.device->id());
+    Values mine(ranks * count, -1);
+    Values all;
+    for (int r = 0; r < ranks; ++r) std::ranges::copy(integers(count, r), std::back_inserter(all));
+    std::ranges::copy(integers(count, rank.id()), mine.begin() + std::ptrdiff_t(count) * rank.id());
+    void* blocks = rank.gradient(mine).data;
+    channel.await(transport.all_gather(blocks, count * 4, rank.device->record(rank.stream())),
+                  rank.stream());
+    rank.expect(rank.read(blocks, all.size()), all);
+    channel.all_equal("");  // no rank closes its end while a peer still reads
+  });
+}
+
+TEST_CASE("texts of any length are gathered") {
+  const std::size_t longest = GENERATE(0, 5, 9000);
+  const auto text = [&](int r) { return std::string(longest * (r % 3) / 2, char('a' + r)); };
+  run_everywhere(5, [&](Rank& rank) {
+    const auto all = Channel(rank.group).all_gather(text(rank.id()));
+    rank.expect(all == std::vector{text(0), text(1), text(2), text(3), text(4)}, "every text");
+  });
+}
+
 TEST_CASE("a peer that never arrives is named, and the gradients are handed back") {
   for (const Platform& platform : platforms()) {
     std::latch over(3);

@@ -56,6 +56,11 @@ def stand_in():
     return There.apply, Back.apply
 
 
+def wait_for_the_device(there, back):
+    """Its thread runs one task at a time, so it has ended the last when it runs this backward."""
+    back(there(torch.ones((), requires_grad=True))).backward()
+
+
 class Meeting:
     """Two hooks for two threads. One raises while the other is running."""
 
@@ -93,7 +98,7 @@ def test_a_failure_on_a_devices_thread_is_over_before_the_script_clears_the_grad
                 model(data(1)).sum().backward()
         model.zero_grad(set_to_none=False)
         dist.barrier()
-        time.sleep(0.1)
+        wait_for_the_device(there, back)
         assert not any(p.grad.any() for p in model.parameters())
         assert_next_step_is_right(model)
 
@@ -113,7 +118,7 @@ def test_a_devices_thread_opens_no_round_for_a_backward_that_has_raised():
             with pytest.raises(ZeroDivisionError):
                 (back(output) + on_cpu).backward()
             assert meeting.done.wait(20)
-            time.sleep(0.2)
+            wait_for_the_device(there, back)
         dist.barrier()
         assert_next_step_is_right(model)
 

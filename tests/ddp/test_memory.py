@@ -155,19 +155,36 @@ def test_a_history_of_gradients_does_not_cost_a_mapping_for_each():
     run(check)
 
 
+def kept_by_malloc():
+    """Of 240 MiB that are used and freed."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    libc.malloc_trim(0)
+    before = mebibytes()
+    blocks = [ctypes.memset(libc.malloc(8 << 20), 1, 8 << 20) for _ in range(30)]
+    assert mebibytes() - before > 200
+    for block in blocks:
+        libc.free(block)
+    return mebibytes() - before
+
+
 def test_a_small_model_does_not_make_malloc_keep_what_a_large_batch_freed():
     def check():
-        step(brigade.DistributedDataParallel(Net()))
-        libc = ctypes.CDLL(None)
-        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-        before = mebibytes()
-        blocks = [ctypes.memset(libc.malloc(8 << 20), 1, 8 << 20) for _ in range(30)]
-        assert mebibytes() - before > 200
-        for block in blocks:
-            libc.free(block)
-        assert mebibytes() - before < 70  # glibc's own bound is 64
+        model = brigade.DistributedDataParallel(Net())
+        step(model)
+        assert kept_by_malloc() < 70  # glibc's own bound is 64
 
     run(check)
+
+
+def test_malloc_keeps_a_large_models_worth_only_while_that_is_wrapped():
+    def check():
+        model = brigade.DistributedDataParallel(nn.Linear(2**13, 2**13 + 2**11))  # 320 MiB
+        assert kept_by_malloc() > 200
+        del model
+        assert kept_by_malloc() < 70
+
+    ranks.run(check, 1)
 
 
 def test_small_tensors_that_are_kept_do_not_pin_the_freed_gradients_between_them():

@@ -66,6 +66,14 @@ def test_a_profile_saved_by_a_spreadsheet_reads_the_same(content, tmp_path):
     assert (report["gradients"], report["bytes"], report["backward_ms"]) == (5, BYTES, 12.5)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_cell_keeps_its_letters_in_any_encoding(encoding, tmp_path):
+    name = "größe.層.\U0001d464"  # the last takes two units of UTF-16
+    (tmp_path / "p.csv").write_text(f"\ufeffname,shape\na,{name}\n", encoding=encoding)
+    job = bench(tmp_path / "p.csv")
+    assert job.returncode != 0 and name in job.stderr
+
+
 def test_the_command_replays_typed_shapes_and_plots(tmp_path, capfd):
     (tmp_path / "p.csv").write_text('a,[8, 3]\nb,"(5,)"\nc, torch.Size([2, 2])\nd,7 X 2\ne,[]\n')
     arguments = ["--model", tmp_path / "p.csv", "--backward-ms", 3, "--plot", tmp_path / "p.svg"]

@@ -117,6 +117,47 @@ TEST_CASE("ranks in different operations are told both sides at once") {
   });
 }
 
+TEST_CASE("a wait with a deadline of its own does not last until the group's") {
+  for (const Platform& platform : platforms()) {
+    std::latch over(2);
+    run(platform, 2, [&](Rank& rank) {
+      Channel channel(rank.group);
+      if (rank.id() == 0) {
+        std::array<std::uint8_t, 1> flags{};
+        const EventPtr event = channel.host().allreduce_or(flags);
+        rank.expect_error<TimeoutError>([&] { event->synchronize(std::chrono::milliseconds(200)); },
+                                        {"0.2 s"});
+        channel.abort(std::make_exception_ptr(Error("enough")));
+      }
+      over.arrive_and_wait();
+    });
+  }
+}
+
+// All that a new transport on the host has to do with its tracker.
+TEST_CASE("a tracker numbers and keeps the headers, and stops at the first failure") {
+  run(shm_platform(), 1, [](Rank& rank) {
+    rank.group->watch();
+    HostDevice device(rank.group->members.wait_policy);
+    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
+    const auto stream = device.make_stream();
+    const auto submit = [&](std::function<void()> work) {
+      ops.begin(stream.get(), {OpKind::barrier, 0});
+      ops.enqueue(stream.get(), std::move(work));
+      return ops.end(stream.get());
+    };
+    std::vector<std::uint64_t> ran;
+    const auto note = [&] { ran.push_back(ops.running().sequence); };
+    submit(note);
+    submit(note)->synchronize();
+    rank.expect(ops.idle(), "nothing pending");
+    rank.expect(ops.take_unchecked().size() == 2 && ops.take_unchecked().empty(), "two headers");
+    submit([] { throw Error("the cable is cut"); });
+    rank.expect_error<Error>([&] { submit(note)->synchronize(); }, {"the cable is cut"});
+    rank.expect(ran == std::vector<std::uint64_t>{0, 1}, "only those before the failure ran");
+  });
+}
+
 TEST_CASE("a peer that has closed its end is named without waiting for the timeout") {
   run(shm_platform(), 2, [](Rank& rank) {
     Channel channel(rank.group);

@@ -2,10 +2,9 @@
 //
 // The result comes back in one of three ways:
 //
-//   swap   `.grad` stays the same tensor, but its storage is pointed at the slot, and the old
-//   memory
-//          is freed. An address that has left through data_ptr() or DLPack leaves no trace, so this
-//          needs a gradient that this backward made, and that the script cannot have seen.
+//   swap   `.grad` stays the same tensor, but its storage is pointed at the slot, which frees the
+//          old memory. An address that has left through data_ptr() or DLPack leaves no trace, so
+//          this needs a gradient that this backward made, and that the script cannot have seen.
 //   copy   the slot is copied into `.grad`
 //   view   if this rank had no gradient, `.grad` becomes a new tensor on the slot
 //
