@@ -27,6 +27,7 @@ target_link_libraries(brigade_device_cases PUBLIC brigade_engine PRIVATE brigade
 
 brigade_test(engine
   bucket/plan_test.cpp
+  bucket/round_test.cpp
   bucket/tuning_test.cpp
   core/environment_test.cpp
   core/launcher_test.cpp

@@ -53,8 +53,9 @@ void Bucket::vacate() {
   }
 }
 
-// A lease on a slot whose new gradient is elsewhere means that someone has kept an old result. The
-// bucket then leaves that its addresses, and goes on at others.
+// A slot that is still leased, while its new gradient lies elsewhere, holds an old result that the
+// caller has kept. Reducing into it would overwrite that. So the old memory stays with the leases,
+// and the bucket continues in fresh memory.
 void Bucket::move_if_leased(std::span<const Span> gradients) {
   bool kept = false;
   for (std::size_t slot = 0; slot < gradients.size(); ++slot) {

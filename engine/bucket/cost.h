@@ -1,4 +1,5 @@
-// The cost model, and the search for the cuts that it likes best.
+// The cost model, and the search for the best cuts. A cut is a place in the sequence of gradients
+// where one bucket ends and the next begins.
 //
 // Buckets take the transport one after another, each once its last gradient is ready. A transport
 // that does not overlap delays backward instead, so there the costs simply add up.

@@ -22,13 +22,13 @@ enum class GradFlag : std::uint8_t {
 
 // About the round as a whole. The PyTorch wrapper sets these.
 enum class RoundFlag : std::uint8_t {
-  model_changed = 1,        // the plan no longer fits the parameters
-  new_parameters = 2,       // some have yet to take rank 0's values
-  buffers = 4,              // the script has buffers synchronised
-  buffers_changed = 8,      // the source's have other names, types or shapes than before
-  buffers_differ = 16,      // a forward could not take the source's
-  in_forward = 32,          // the round is there only to adopt a changed model
-  in_backward = 64,         // it is not
+  model_changed = 1,    // the plan no longer fits the parameters
+  new_parameters = 2,   // some have yet to take rank 0's values
+  buffers = 4,          // the script has buffers synchronised
+  buffers_changed = 8,  // the source's have other names, types or shapes than before
+  buffers_differ = 16,  // a forward could not take the source's
+  in_forward = 32,      // the round is there only to adopt a changed model
+  in_backward = 64,     // it is a training step. With `in_forward` too, the ranks are out of step.
   other_collectives = 128,  // backward communicates by other means too
 };
 
@@ -39,12 +39,12 @@ class Flags {
         ranks_(ranks),
         bytes_(tensors() + 1 + (ranks + 7) / 8 + Channel::digest_bytes) {}
 
-  void set(std::size_t tensor, GradFlag flag) { bytes_[index_->shared(tensor)] |= bit(flag); }
+  void set(std::size_t tensor, GradFlag flag) { bytes_[index_->sorted_place(tensor)] |= bit(flag); }
   void set(RoundFlag flag) { bytes_[tensors()] |= bit(flag); }
   void set_failed(int rank) { bytes_[tensors() + 1 + rank / 8] |= 1U << rank % 8; }
 
   bool has(std::size_t tensor, GradFlag flag) const {
-    return (bytes_[index_->shared(tensor)] & bit(flag)) != 0;
+    return (bytes_[index_->sorted_place(tensor)] & bit(flag)) != 0;
   }
   bool has(RoundFlag flag) const { return (bytes_[tensors()] & bit(flag)) != 0; }
   bool any_tensor_has(GradFlag flag) const {

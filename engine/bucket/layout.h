@@ -19,7 +19,7 @@ struct SlotRef {
 // the memory that is leased stays.
 class Layout {
  public:
-  // Collective.
+  // Collective. It throws if there is no memory, or if a peer fails meanwhile.
   Layout(Channel& channel, const Plan& plan, std::size_t tensors);
   ~Layout();
 

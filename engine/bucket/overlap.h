@@ -22,7 +22,7 @@ struct GpuActivity {
   bool reducers = false;                       // whether another may take part in this backward
 };
 
-// For its reducer's thread.
+// For its reducer's thread. An exception from the probe passes through.
 class Overlap {
  public:
   // It gives nothing if the user vouches that all ranks do the same things in the same order.

@@ -2,7 +2,8 @@
 //
 // The first plan expects the gradients in the reverse order of the tensors. The second, made as the
 // first round ends, follows the order in which rank 0 got them. With Options::bucket_auto a third
-// follows, once the tuner has timed a few rounds. Cuts that the user gave are never changed.
+// follows, once the tuner has timed a few rounds. Bucket boundaries (cuts) that the user gave are
+// never changed.
 //
 // It is for its reducer's thread. A new plan is collective, and a failure there breaks the channel.
 #pragma once

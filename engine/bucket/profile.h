@@ -1,4 +1,4 @@
-// The model profile, as the C++ reducer writes it.
+// The model profile, as the C++ reducer writes it. A pure function, for any thread.
 #pragma once
 
 #include <span>

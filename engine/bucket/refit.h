@@ -1,4 +1,5 @@
-// Options name tensors and count them, and a model can change after they were given.
+// Adapts a reducer's options to a model that has changed since they were given: they may name
+// tensors that are gone, or cut after an index that no longer exists. Any thread may call it.
 #pragma once
 
 #include <span>

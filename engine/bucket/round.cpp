@@ -49,7 +49,8 @@ Round::Round(BucketReducer& reducer, RoundConfig config)
 
 Round::~Round() {
   if (state_ == State::over) return;
-  break_down(std::make_exception_ptr(Error("its reducer was destroyed in the middle of a round")));
+  abort_channel(
+      std::make_exception_ptr(Error("its reducer was destroyed in the middle of a round")));
 }
 
 template <class Step>
@@ -58,13 +59,13 @@ void Round::guarded(const Step& step) {
   try {
     step();
   } catch (const std::exception&) {
-    break_down(std::current_exception());
+    abort_channel(std::current_exception());
     throw;
   }
 }
 
 // After the abort no transport reads the gradients any more.
-void Round::break_down(const std::exception_ptr& error) {
+void Round::abort_channel(const std::exception_ptr& error) {
   state_ = State::over;
   channel_.abort(error);
   for (const Bucket& bucket : buckets_) release(bucket);
@@ -167,6 +168,9 @@ void* Round::wait(std::size_t tensor, const Readers& readers) {
   const auto& tensors = reducer_.tensors_;
   if (slot.bucket->id() >= ops_.size()) {
     const Bucket& next = buckets_[ops_.size()];
+    if (filled_ == next.plan().slots.size()) {
+      throw UsageError(cat("bucket ", next.id(), " is held until the close. Call finish()."));
+    }
     throw UsageError(cat("cannot wait for ", tensors[tensor].name, " in bucket ", slot.bucket->id(),
                          ", because bucket ", next.id(), " still lacks ",
                          tensors[next.plan().slots[filled_].tensor].name,

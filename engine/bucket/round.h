@@ -1,8 +1,8 @@
 // One averaging of a reducer's tensors, from the first gradient to the results:
 //
 //   Round round(reducer);
-//   round.ready(tensor, gradient);        // in any order; buckets leave in the plan's order
-//   RoundResult result = round.finish();  // waits for the buckets, and for the peers' flags
+//   round.ready(tensor, gradient);               // in any order; buckets leave in the plan's
+//   RoundResult result = round.finish(readers);  // waits for the buckets and the peers' flags
 //
 // All that is known about the round is in this object, and ends with it. A reducer has one at a
 // time, which is for one thread at a time.
@@ -57,7 +57,8 @@ class Round {
   Round& operator=(const Round&) = delete;
   ~Round();
 
-  // These mean what brigade::Reducer's do. None but wait() waits for a peer.
+  // These mean what brigade::Reducer's do. None but wait() waits for a peer, and that
+  // refuses a bucket that has not been launched.
   void accumulate(std::size_t tensor, Gradient gradient);
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Readers& readers);
@@ -69,14 +70,15 @@ class Round {
   // waits for any. This one launches the remaining buckets, with zeros for what is missing, and
   // sends the flags. A rank that has failed passes `abandon`, and the peers find it in their flags.
   void flush(bool abandon = false);
-  // Between the halves: makes what the GPUs' readers are given next follow this round's buckets.
+  // Between the halves: makes each GPU's reader wait for this round's buckets, so that work queued
+  // there later, such as another reducer's, cannot run beside them. The host does not wait.
   void fence(const Readers& readers);
   // The second half, which does the first if need be. It is the last call.
   RoundResult finish(const Readers& readers);
 
  private:
   enum class State : std::uint8_t { open, flushed, abandoned, over };
-  // One tensor's part.
+  // What this rank has given for one tensor.
   struct Entry {
     enum class Status : std::uint8_t { absent, accumulating, ready } status = Status::absent;
     Gradient gradient{};  // what its bucket will read: the caller's memory, or the sum in the slot
@@ -91,7 +93,7 @@ class Round {
   void collect_statistics();
   template <class Step>
   void guarded(const Step& step);
-  void break_down(const std::exception_ptr& error);
+  void abort_channel(const std::exception_ptr& error);
 
   BucketReducer& reducer_;
   Channel& channel_;

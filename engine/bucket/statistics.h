@@ -11,11 +11,11 @@
 
 namespace brigade {
 
-// What one round's passes learnt about its gradients. It shares the tables that they write, so
+// What the kernels measured while they reduced a round's gradients. It shares their tables, so
 // making one waits for nothing, and it outlives the round and the reducer.
 struct RoundStatistics {
   struct Entry {
-    // Null if no rank had a gradient, or the passes did not see the whole of it.
+    // Null if no rank had a gradient, or the kernels did not see the whole of it.
     std::shared_ptr<const Statistics> local;
     std::shared_ptr<const Statistics> reduced;
     // Of what this rank added after the tensor was ready. `local` lacks these parts.

@@ -11,7 +11,7 @@ namespace brigade {
 
 // Times the gradients of one round, from its start, for that round's thread. The time between
 // pause_at() and resume() is the reducer's own and is left out, so the result does not depend on
-// the cuts.
+// the buckets' sizes. Waiting for a device that has failed throws its error.
 class Stopwatch {
  public:
   explicit Stopwatch(std::size_t tensors) : seconds_(tensors, -1) {}

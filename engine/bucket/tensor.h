@@ -1,4 +1,4 @@
-// A plain value.
+// The description of a tensor that plans and rounds work from. A plain value, with no gradient.
 #pragma once
 
 #include <brigade/reducer.h>
@@ -11,7 +11,7 @@ namespace brigade {
 struct TensorEntry : TensorSpec {
   DType wire = type;
   // Whatever else must be equal on all ranks for the elements to line up, in words: "shape [3, 4]".
-  std::string layout{};
+  std::string arrangement{};
   // A tensor outside the plan has no slot, but the ranks can still agree on facts about it.
   bool planned = true;
 };

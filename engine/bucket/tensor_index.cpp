@@ -76,7 +76,7 @@ void throw_first_difference(Channel& channel, const std::string& mine) {
 
 TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
                          const Options& options)
-    : sorted_(tensors.size()), shared_index_(tensors.size()) {
+    : sorted_(tensors.size()), sorted_place_(tensors.size()) {
   for (const TensorEntry& tensor : tensors) names.push_back(tensor.name);
   std::iota(sorted_.begin(), sorted_.end(), 0);
   std::sort(sorted_.begin(), sorted_.end(),
@@ -91,13 +91,13 @@ TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
   std::vector<DeviceId> devices;
   for (std::size_t place = 0; place < sorted_.size(); ++place) {
     const TensorEntry& tensor = tensors[sorted_[place]];
-    shared_index_[sorted_[place]] = place;
+    sorted_place_[sorted_[place]] = place;
     facts.emplace(
         cat("tensor ", tensor.name),
         cat(tensor.count, " x ", name_of(tensor.type),
             tensor.wire == tensor.type ? "" : cat(" sent as ", name_of(tensor.wire)), " on ",
-            describe_device(tensor.device, devices), tensor.layout.empty() ? "" : ", ",
-            tensor.layout, tensor.planned ? "" : ", not in a bucket"));
+            describe_device(tensor.device, devices), tensor.arrangement.empty() ? "" : ", ",
+            tensor.arrangement, tensor.planned ? "" : ", not in a bucket"));
   }
   for (std::size_t id = 0; options.plan && id < options.plan->buckets.size(); ++id) {
     for (const auto& tensor : options.plan->buckets[id]) {
@@ -109,7 +109,7 @@ TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
 
 std::vector<std::size_t> TensorIndex::adopt_order(Channel& channel,
                                                   std::vector<std::size_t> order) const {
-  for (std::size_t& index : order) index = channel.members().rank == 0 ? shared_index_[index] : 0;
+  for (std::size_t& index : order) index = channel.members().rank == 0 ? sorted_place_[index] : 0;
   channel.allreduce_or<std::size_t>(order);
   for (std::size_t& index : order) index = sorted_.at(index);
   return order;

@@ -30,7 +30,7 @@ class TensorIndex {
   // Collective: verifies that the ranks have the same tensors and options.
   TensorIndex(Channel& channel, std::span<const TensorEntry> tensors, const Options& options);
 
-  std::size_t shared(std::size_t tensor) const { return shared_index_[tensor]; }
+  std::size_t sorted_place(std::size_t tensor) const { return sorted_place_[tensor]; }
   // Rank 0's order, in this rank's indices. Collective.
   std::vector<std::size_t> adopt_order(Channel& channel, std::vector<std::size_t> order) const;
 
@@ -38,7 +38,7 @@ class TensorIndex {
 
  private:
   std::vector<std::size_t> sorted_;
-  std::vector<std::size_t> shared_index_;
+  std::vector<std::size_t> sorted_place_;
 };
 
 }  // namespace brigade

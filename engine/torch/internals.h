@@ -68,10 +68,10 @@ using Unversioned = at::AutoDispatchBelowADInplaceOrView;
 
 // While it lives, this thread's tensors are ordinary ones, and nothing records what is done with
 // them: not autograd, inference mode, torch.func, the tracer or a dispatch mode of the script's.
-class Unobserved {
+class NoModesGuard {
  public:
-  Unobserved() { Modes::set_state({}); }
-  ~Unobserved() { Modes::set_state(std::move(modes_)); }
+  NoModesGuard() { Modes::set_state({}); }
+  ~NoModesGuard() { Modes::set_state(std::move(modes_)); }
 
  private:
   using Modes = c10::impl::TorchDispatchModeTLS;

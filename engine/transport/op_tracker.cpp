@@ -19,11 +19,11 @@ std::vector<Header> OpTracker::take_unchecked() {
 
 void OpTracker::fail(std::exception_ptr error) {
   fault_.set(std::move(error));
-  if (!closed_) log.fail(fault_.error());
+  if (!shut_down_) log.fail(fault_.error());
 }
 
-std::exception_ptr OpTracker::close() {
-  closed_ = true;
+std::exception_ptr OpTracker::shut_down() {
+  shut_down_ = true;
   return std::make_exception_ptr(
       Error(cat("group \"", members_.name, "\" was closed with an operation unfinished")));
 }

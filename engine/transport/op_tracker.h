@@ -1,6 +1,7 @@
 // The supervision that every transport gives its operations, so that a mismatch or a hang ends in
 // an error that names the rank. Each operation is numbered, recorded for the trace, and compared
-// with the peers'. The first failure becomes the fault that all later waits throw.
+// with the peers'. The first failure is kept as the transport's `Fault`, and all later waits throw
+// it.
 #pragma once
 
 #include <atomic>
@@ -35,16 +36,18 @@ class OpTracker {
       : log(members, carrier), members_(members), when_(when), fault_(fault) {}
 
   Op queue(Header header);
-  // The headers since the last call that the peers have not seen, and the time of that call.
+  // With HeaderCheck::at_close: the headers of the operations queued since the last call, which
+  // Channel compares with the peers'. last_taken() is the time of the last call.
   std::vector<Header> take_unchecked();
   Clock::time_point last_taken() const { return taken_; }
 
-  // Sets the fault. The first call also tells the peers and writes the dump, so hold no lock.
+  // Sets the fault. The first call also tells the peers and writes the trace to a file, so the
+  // caller must hold no lock.
   void fail(std::exception_ptr error);
   // For a transport that is being destroyed: fail() reports nothing from now on. Returns the error
   // for the operations that are still pending.
-  std::exception_ptr close();
-  bool closed() const { return closed_; }
+  std::exception_ptr shut_down();
+  bool is_shut_down() const { return shut_down_; }
 
   trace::OpLog log;  // where an operation's start and end are recorded
 
@@ -55,7 +58,7 @@ class OpTracker {
   std::uint64_t next_sequence_ = 0;
   std::vector<Header> unchecked_;
   std::atomic<Clock::time_point> taken_{};
-  std::atomic<bool> closed_{false};
+  std::atomic<bool> shut_down_{false};
 };
 
 // For a transport that works on a stream of the host. An operation is begin(), any number of

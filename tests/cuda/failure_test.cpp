@@ -150,6 +150,9 @@ TEST_CASE("held launches wait for the close, whether or not the peers hold their
     round.ready(1, gradients[1]);
     round.ready(0, gradients[0]);
     rank.expect(fake::counts().collectives == before + 2 * rank.id(), "launches only if not held");
+    if (rank.id() == 0) {
+      rank.expect_error<UsageError>([&] { round.wait(1, own_stream(rank)); }, {"0 is held"});
+    }
     const RoundResult result = round.finish(own_stream(rank));
     rank.expect(rank.read(result.layout->slot(0).address(), 4), Values(4, 0.5));
   });
@@ -226,6 +229,23 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
             {"is in bucket allreduce #4 (256 x bf16", "on its GPU within 2 s"});
       },
       2s);
+}
+
+TEST_CASE("aborting a channel frees the GPU's stream without waiting for the deadline") {
+  std::optional<fake::Troubled> troubled;
+  run_everywhere(
+      1,
+      [&](Rank& rank) {
+        rank.group->members.log = {};
+        Channel channel(rank.group);
+        Transport& transport = channel.transport(rank.device->id());
+        void* data = rank.gradient(Values(4, 1)).data;
+        troubled.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true});
+        const EventPtr event = transport.broadcast(data, 16, 0, rank.device->record(rank.stream()));
+        channel.abort(std::make_exception_ptr(Error("given up")));
+        rank.expect_error<Error>([&] { event->synchronize(); }, {"given up"});
+      },
+      5s);
 }
 
 TEST_CASE("an asynchronous NCCL error frees the stream without waiting for the deadline") {

@@ -1,4 +1,6 @@
 // What the host's transports promise beyond the reducer's own behaviour.
+#include <sys/mman.h>
+
 #include <cstring>
 #include <latch>
 #include <numeric>
@@ -155,6 +157,38 @@ TEST_CASE("a tracker numbers and keeps the headers, and stops at the first failu
     submit([] { throw Error("the cable is cut"); });
     rank.expect_error<Error>([&] { submit(note)->synchronize(); }, {"the cable is cut"});
     rank.expect(ran == std::vector<std::uint64_t>{0, 1}, "only those before the failure ran");
+  });
+}
+
+TEST_CASE("after a failure the memory that a network may still write to is never unmapped") {
+  run(shm_platform(), 1, [](Rank& rank) {
+    HostDevice device(rank.group->members.wait_policy);
+    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
+    auto memory = device.allocate(1);
+    std::byte* address = memory.get();
+    ops.enqueue(nullptr, [] { throw Error("the cable is cut"); });
+    memory.reset();
+    unsigned char state = 0;
+    rank.expect(mincore(address, 1, &state) == 0, "the page still mapped");
+  });
+}
+
+TEST_CASE("a tracker's abort returns only when the running work has ended") {
+  run(shm_platform(), 1, [](Rank& rank) {
+    HostDevice device(rank.group->members.wait_policy);
+    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
+    std::latch running(1);
+    std::atomic<bool> ended{false};
+    const auto stream = device.make_stream();
+    ops.enqueue(stream.get(), [&] {
+      running.count_down();
+      while (!device.fault().is_set()) std::this_thread::yield();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));  // it is slow to stop
+      ended = true;
+    });
+    running.wait();
+    ops.abort(std::make_exception_ptr(Error("given up")));
+    rank.expect(ended, "the work ended");
   });
 }
 

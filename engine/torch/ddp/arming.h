@@ -6,7 +6,7 @@
 // span of a synchronised forward averages, armed or not. One that only crosses spans of no_sync()
 // does not, unless the reducer was armed after them: a script for stock may count on that.
 //
-// It is used under its reducer's lock, but for the calls that say otherwise.
+// It is used under its reducer's lock, but for the calls that say otherwise. No call fails.
 #pragma once
 
 #include <atomic>
@@ -19,8 +19,9 @@ namespace brigade::ddp {
 
 class Arming {
  public:
-  // Stock has no reducer that `sums`, and a sum taken twice is wrong. So there no_sync() holds
-  // whatever comes after it.
+  // `sums` is average=False. Reducing a gradient twice leaves a mean as it is, but multiplies a
+  // sum. So with sums a forward under no_sync() never averages, even if a synchronised one follows
+  // it.
   explicit Arming(bool sums) : sums_(sums) {}
 
   // After a forward that recorded gradients, on its thread. `first_node` is autograd's sequence
@@ -49,7 +50,7 @@ class Arming {
   std::atomic<State> state_{State::unarmed};
   std::atomic<bool> has_spans_{false};
   std::deque<NodeSpan> synchronized_;
-  std::deque<NodeSpan> unsynchronized_;  // that still hold
+  std::deque<NodeSpan> unsynchronized_;  // that no later synchronised forward has overruled
 };
 
 }  // namespace brigade::ddp

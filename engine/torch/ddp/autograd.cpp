@@ -45,10 +45,10 @@ bool reached_python(const at::Tensor& tensor) {
 class Backward {
  public:
   ~Backward() {
-    if (!listeners_.empty()) abandon();
+    if (!pending_.empty()) abandon();
   }
 
-  static void join(std::shared_ptr<Listener> listener) {
+  static void add_to_running(std::shared_ptr<PendingClose> pending) {
     // Autograd offers no place to keep something for one backward.
     static std::mutex mutex;
     static std::map<int, std::weak_ptr<Backward>> running;
@@ -64,26 +64,31 @@ class Backward {
     const std::lock_guard adding(backward->mutex_);
     // Only a thread that lags behind a failure gets this error, and autograd drops it.
     if (!on_failure([backward] { backward->abandon(); })) throw Error("backward has failed.");
-    backward->listeners_.push_back(std::move(listener));
+    pending->guaranteed = python_call_depth() > 0;
+    backward->pending_.push_back(std::move(pending));
   }
 
  private:
   void abandon() {
     const WithoutGil unlocked;
     const std::lock_guard lock(abandoning_);  // two callers can fail at once, and both must wait
-    close(true);  // an error here must not hide the one that is on its way to the user
+    // An error here must not hide the one that is on its way to the user. If it has broken the
+    // channel, the wrapper's next use throws it.
+    close(true);
   }
 
-  std::vector<std::shared_ptr<Listener>> take() {
+  std::vector<std::shared_ptr<PendingClose>> take() {
     const std::lock_guard lock(mutex_);
-    return std::exchange(listeners_, {});
+    return std::exchange(pending_, {});
   }
 
   static void end(const std::shared_ptr<Backward>& backward) {
     if (const auto outer = internals::get_current_node()) {
-      // That node started this backward. Its hooks run in the outer one.
+      // That node started this backward. Its hooks run in the outer one, unless it raises first.
+      const std::lock_guard lock(backward->mutex_);
+      for (const auto& pending : backward->pending_) pending->guaranteed = python_call_depth() > 1;
       outer->add_post_hook(std::make_unique<After>([backward](const variable_list&) {
-        for (auto& listener : backward->take()) join(std::move(listener));
+        for (auto& pending : backward->take()) add_to_running(std::move(pending));
       }));
     } else if (const auto error = backward->close(false)) {
       keeping_error_types([&] { std::rethrow_exception(error); });
@@ -92,14 +97,18 @@ class Backward {
 
   // Every listener is closed, whatever befalls the others. Returns the first error.
   std::exception_ptr close(bool abandon) {
-    auto listeners = take();
-    std::sort(listeners.begin(), listeners.end(),
-              [](const auto& a, const auto& b) { return a->order() < b->order(); });
+    auto all = take();
+    std::ranges::sort(all, {}, [](const auto& pending) { return pending->listener->order(); });
     std::exception_ptr first;
     const auto each = [&](const auto& step) {
-      for (const auto& listener : listeners) {
+      for (const auto& pending : all) {
         try {
-          step(*listener);
+          if (pending->cancelled) {
+            throw UsageError(
+                "a backward that C++ started was still running when another thread called the "
+                "wrapper, so its gradients were not averaged. Let the backward end first.");
+          }
+          step(*pending->listener);
         } catch (const std::exception&) {
           if (!first) first = std::current_exception();
         }
@@ -112,7 +121,7 @@ class Backward {
 
   std::mutex abandoning_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Listener>> listeners_;
+  std::vector<std::shared_ptr<PendingClose>> pending_;
 };
 
 }  // namespace
@@ -150,9 +159,10 @@ void AccumulatorHooks::attach(const at::Tensor& parameter,
         if (arrival.gradient.defined()) {
           arrival.reached_python = reached_python(arrival.gradient);
           // A later hook on this node is given it too.
-          arrival.reached_script = any_foreign(owner->post_hooks()) ||
-                                   (arrival.reached_python && (!owner->tensor_pre_hooks().empty() ||
-                                                               any_foreign(owner->pre_hooks())));
+          arrival.reached_user_code =
+              any_foreign(owner->post_hooks()) ||
+              (arrival.reached_python &&
+               (!owner->tensor_pre_hooks().empty() || any_foreign(owner->pre_hooks())));
         }
         tell(listener, [&](Listener& alive) { alive.after_accumulation(id, arrival); });
       },
@@ -183,11 +193,12 @@ bool AccumulatorHooks::is_shared() const {
 }
 
 void watch_output(const at::Tensor& output, const Forward& forward,
-                  const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token) {
+                  const std::weak_ptr<Listener>& listener,
+                  const std::shared_ptr<void>& keep_alive) {
   // Changing a view in place cuts its own node out of the graph, but not its base's.
-  if (output.is_view()) watch_output(internals::base_of(output), forward, listener, token);
+  if (output.is_view()) watch_output(internals::base_of(output), forward, listener, keep_alive);
   if (!output.grad_fn()) return;
-  output.grad_fn()->add_pre_hook(std::make_unique<Before>([forward, listener, token] {
+  output.grad_fn()->add_pre_hook(std::make_unique<Before>([forward, listener, keep_alive] {
     tell(listener, [&](Listener& alive) { alive.on_output(forward); });
   }));
 }
@@ -199,8 +210,10 @@ void refuse_compiled_autograd() {
       "without it.");
 }
 
-void close_after_backward(std::shared_ptr<Listener> listener) {
-  Backward::join(std::move(listener));
+std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener) {
+  const std::shared_ptr<PendingClose> pending(new PendingClose{std::move(listener)});
+  Backward::add_to_running(pending);
+  return pending;
 }
 
 }  // namespace brigade::ddp

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -30,7 +31,7 @@ struct Forward {
 struct Arrival {
   const at::Tensor& gradient;  // it may be undefined
   bool reached_python = false;
-  bool reached_script = false;  // through a hook on the parameter
+  bool reached_user_code = false;  // through a hook on the parameter
 };
 
 // What autograd tells a reducer. Calls come from any of autograd's threads, without the GIL.
@@ -40,7 +41,7 @@ class Listener {
 
   virtual void before_accumulation(Identity parameter) = 0;
   virtual void after_accumulation(Identity parameter, const Arrival& arrival) = 0;
-  // A backward, or autograd.grad, has reached a watched output.
+  // A backward, or autograd.grad, has reached an output that was given to watch_output().
   virtual void on_output(const Forward& forward) = 0;
   // Whether it may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
@@ -72,13 +73,24 @@ class AccumulatorHooks {
   std::unique_ptr<Attachment> attachment_;
 };
 
-// The hook holds `token` for as long as the output's graph lives.
+// The hook holds `keep_alive` for as long as the output's graph lives.
 void watch_output(const at::Tensor& output, const Forward& forward,
-                  const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& token);
+                  const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& keep_alive);
+
+// A listener's place in the backward that will close it. It lives until that has happened.
+struct PendingClose {
+  const std::shared_ptr<Listener> listener;
+  // Whether the close is sure to come before the backward's caller gets control back. It is not if
+  // C++ started the backward: after an error, that closes only once autograd frees it.
+  std::atomic<bool> guaranteed{false};
+  // The listener has taken the backward for failed, and closed by itself. If the backward ends well
+  // after all, it throws.
+  std::atomic<bool> cancelled{false};
+};
 
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant
 // checkpointing, when the outermost one ends. A backward that raises closes it as abandoned, and
 // one that has raised already makes this throw.
-void close_after_backward(std::shared_ptr<Listener> listener);
+std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener);
 
 }  // namespace brigade::ddp

@@ -122,7 +122,7 @@ void bind_reducer(py::module_& module) {
       .def("has_grown", &Self::has_grown, no_gil)
       .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
-      .def("drop_hold", &Self::drop_hold, no_gil)
+      .def("drop_keep_alive", &Self::drop_keep_alive, no_gil)
       .def_property_readonly("armed", &Self::armed)
       .def_property_readonly("rounds", &Self::rounds);
 
@@ -179,8 +179,9 @@ void bind_reducer(py::module_& module) {
   def_locked("clear_join", [](Replica& self) { self.join.reset(); });
   def_locked("has_join", [](Replica& self) { return self.join.has_value(); });
   def_locked("plan", [](Replica& self) {
-    return self.engine ? std::optional(encode_plan(self.engine->planner().describe()))
-                       : std::nullopt;
+    return self.bucket_reducer
+               ? std::optional(encode_plan(self.bucket_reducer->planner().describe()))
+               : std::nullopt;
   });
   def_locked("transport", [](Replica& self, const at::Tensor& parameter) {
     return self.channel->transport(device_id(parameter.device())).name();

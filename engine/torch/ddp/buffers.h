@@ -2,7 +2,8 @@
 //
 // Stock broadcasts them there, so every rank must run every forward. Here rank 0 sends them through
 // a mailbox, and does not wait for its peers. Each of them reads one message in each training
-// forward. When rank 0's round opens, it answers the forwards that it never ran.
+// forward. When rank 0's round opens, it also unblocks any peer that has run more forwards than it
+// has, and waits for a message that would never come.
 //
 // Any other forward may be a validation that one rank runs alone, so it must not wait. It takes
 // rank 0's buffers from a private copy, which the close of each round renews. That copy also keeps

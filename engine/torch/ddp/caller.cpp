@@ -26,7 +26,7 @@ class BackwardCall : public c10::SafePyObject {
     return std::static_pointer_cast<BackwardCall>(Carried::get(call_key));
   }
 
-  bool is_nested() const { return outer_ != nullptr; }
+  int depth() const { return outer_ ? outer_->depth() + 1 : 1; }
 
   bool add(const Cleanup& cleanup) {
     if (outer_ && !outer_->add(cleanup)) return false;
@@ -68,9 +68,9 @@ pybind11::cpp_function with_cleanup(pybind11::object run_backward) {
       }};
 }
 
-bool is_nested_backward() {
+int python_call_depth() {
   const auto call = BackwardCall::current();
-  return call && call->is_nested();
+  return call ? call->depth() : 0;
 }
 
 bool on_failure(const Cleanup& cleanup) {

@@ -3,6 +3,8 @@
 // Autograd has no hook for that. It skips its callbacks after an error, and with GPUs the error
 // reaches the caller while other threads still hold the backward. What they did then would race the
 // script, which may already be clearing the gradients, and would be queued on the wrong stream.
+//
+// Any thread may call these. A cleanup must not throw, since the backward's own error comes next.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -14,8 +16,9 @@ namespace brigade::ddp {
 // Wraps the `run_backward` of autograd's engine, through which Python starts every backward.
 pybind11::cpp_function with_cleanup(pybind11::object run_backward);
 
-// From one of autograd's hooks: whether a node of another backward has started the running one.
-bool is_nested_backward();
+// From one of autograd's hooks: how many backwards that Python started are running, one inside the
+// other. Under a reentrant checkpoint it is 2, and in a backward that C++ started it is 0.
+int python_call_depth();
 
 using Cleanup = std::function<void()>;
 

@@ -75,13 +75,13 @@ class CommHook::Pending final : public Event {
 
 CommHook::CommHook(pybind11::object hook) : hook_(share(std::move(hook))) {}
 
-std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model, const BucketReducer& engine,
+std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model, const BucketReducer& reducer,
                                                          Channel& channel) {
-  std::vector<at::Tensor> tensors(engine.tensors().size());
+  std::vector<at::Tensor> tensors(reducer.tensors().size());
   for (const Parameter& parameter : model.parameters()) {
     if (parameter.has_slot) tensors[parameter.index] = parameter.tensor;
   }
-  return [this, &channel, tensors, buckets = engine.planner().layout()->buckets()](Reduction job) {
+  return [this, &channel, tensors, buckets = reducer.planner().layout()->buckets()](Reduction job) {
     const Bucket& bucket = buckets[job.bucket];
     std::vector<at::Tensor> parameters;
     for (const Slot& slot : bucket.plan().slots) parameters.push_back(tensors[slot.tensor]);

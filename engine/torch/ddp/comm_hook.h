@@ -18,7 +18,7 @@ class CommHook {
   explicit CommHook(pybind11::object hook);
 
   // For RoundConfig::reduce.
-  std::function<EventPtr(Reduction)> reducer_for(Model& model, const BucketReducer& engine,
+  std::function<EventPtr(Reduction)> reducer_for(Model& model, const BucketReducer& reducer,
                                                  Channel& channel);
 
  private:

@@ -1,4 +1,6 @@
-// Replicas that start equal and get the same gradients must stay equal, bit for bit.
+// Finds replicas whose weights have drifted apart, for `check_replicas_every`. Those that start
+// equal and get the same gradients must stay equal, bit for bit. A round's close calls it, under
+// the reducer's lock.
 #pragma once
 
 #include <vector>

@@ -9,7 +9,8 @@
 
 namespace brigade::ddp {
 
-// It warns once, and is idle from then on. It is used under its reducer's lock.
+// It warns once, and is idle from then on. It is used under its reducer's lock, and an error of
+// torch's in a checksum abandons the round.
 class EditCheck {
  public:
   EditCheck() = default;

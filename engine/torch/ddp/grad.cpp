@@ -40,7 +40,7 @@ void Grad::after_accumulation(const at::Tensor& part, bool part_was_seen) {
             parameter.grad().is_alias_of(part);
 }
 
-Gradient Grad::hand_over(SlotRef slot, bool watched, bool shared) {
+Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
   const at::Tensor& gradient = parameter.grad();
   parameter.require_averageable();
   if (!is_plain(gradient)) {
@@ -54,16 +54,16 @@ Gradient Grad::hand_over(SlotRef slot, bool watched, bool shared) {
                          ", but in the forward pass the parameter had shape ",
                          c10::IntArrayRef(parameter.sizes), " on ", parameter.device, "."));
   }
-  // The engine gets a copy of what the script could still write to. It also gets one of a watched
+  // The engine gets a copy of what the script could still write to. It also gets one of a visible
   // gradient that lives in its slot, which would otherwise change under the script's eyes.
-  const bool exposed = watched && (shown_ || internals::was_seen(gradient) ||
+  const bool exposed = visible && (shown_ || internals::was_seen(gradient) ||
                                    gradient.const_data_ptr() == slot.address());
   const bool direct = !exposed && !shared && fits_slot(gradient);
   const at::Tensor source = direct ? gradient : slot_shaped_copy(gradient);
   handed_ = gradient;
   handed_version_ = internals::version_of(gradient);
   source_ = source.storage();
-  if (watched) baseline_ = source;
+  if (visible) baseline_ = source;
   return describe(source);
 }
 
@@ -87,7 +87,7 @@ bool Grad::was_edited() const {
          (handed_.storage().use_count() <= 2 && internals::version_of(handed_) != handed_version_);
 }
 
-void Grad::try_swap(SlotRef slot, std::uint64_t step) {
+void Grad::try_swap(SlotRef slot, std::uint64_t round) {
   if (!source_ || !source_.is_alias_of(handed_.storage())) return;
   // A gradient that the script zeroed in place is in its slot since an earlier round.
   if (handed_.data_ptr() != slot.address()) {
@@ -98,24 +98,24 @@ void Grad::try_swap(SlotRef slot, std::uint64_t step) {
         source_.nbytes() != handed_.nbytes() || handed_.numel() == 0) {
       return;
     }
-    Lease lease = parameter.try_lease(slot, step);
+    Lease lease = parameter.try_lease(slot, round);
     if (!lease) return;
     point_at(slot, std::move(lease), source_);
   }
   source_ = {};
 }
 
-void Grad::deliver(SlotRef slot, std::uint64_t step) {
+void Grad::deliver(SlotRef slot, std::uint64_t round) {
   // The script may have views of the gradient that a copy has replaced.
   if (grew_ && baseline_.defined()) baseline_.variable_data().copy_(view_of(slot));
   baseline_.reset();
-  if (handed_over()) try_swap(slot, step);
+  if (handed_over()) try_swap(slot, round);
   const auto takes_no_copy = [&] {
     return internals::is_lazy_zero(handed_) ||
            at::has_internal_overlap(handed_) == at::MemOverlap::Yes;
   };
   if (!handed_over() || (source_ && takes_no_copy())) {
-    const Lease lease = parameter.try_lease(slot, step);
+    const Lease lease = parameter.try_lease(slot, round);
     handed_ = lease ? view_of(slot) : view_of(slot).clone();
   } else if (source_) {
     handed_.variable_data().copy_(view_of(slot));

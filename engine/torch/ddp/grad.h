@@ -27,10 +27,10 @@ class Grad {
   // How often that has been.
   int parts() const { return parts_; }
 
-  // Returns the dense `.grad` for the engine to read, and keeps its memory alive. It is `watched`
+  // Returns the dense `.grad` for the engine to read, and keeps its memory alive. It is `visible`
   // if the script may read or write it before backward ends, and `shared` if another reducer has it
   // too.
-  Gradient hand_over(SlotRef slot, bool watched, bool shared);
+  Gradient hand_over(SlotRef slot, bool visible, bool shared);
   bool handed_over() const { return handed_.defined(); }
   // What `.grad` has gained since.
   std::optional<Gradient> late_part();
@@ -39,10 +39,11 @@ class Grad {
   bool was_dropped() const;
   bool was_edited() const;
 
-  // Swaps if that is safe. The engine must have released the gradient. `step` numbers the round.
-  void try_swap(SlotRef slot, std::uint64_t step);
+  // Swaps if that is safe. The engine must have released the gradient. `round` is the round's
+  // number.
+  void try_swap(SlotRef slot, std::uint64_t round);
   // Makes `.grad` the slot's result, in whichever way is left.
-  void deliver(SlotRef slot, std::uint64_t step);
+  void deliver(SlotRef slot, std::uint64_t round);
 
   Parameter& parameter;
 
@@ -61,7 +62,7 @@ class Grad {
   std::int64_t handed_version_ = 0;
   c10::Storage
       source_;  // what the engine reads: its memory or a copy. Null once it has the result.
-  at::Tensor baseline_;  // the same as a tensor, if `.grad` is watched
+  at::Tensor baseline_;  // the same as a tensor, if `.grad` is visible
   bool grew_ = false;    // autograd has added to `.grad` since
   at::Tensor late_;      // what it added
 };

@@ -25,14 +25,14 @@ NodeSpan NodeSpan::since(std::uint64_t begin) {
 
 // A nested backward cannot see the graph around it, which runs the script at least to start it.
 Graph::Graph() : retained_(internals::get_current_graph_task_keep_graph()) {
-  runs_script_ = is_nested_backward();
+  runs_user_code_ = python_call_depth() > 1;
   const auto read = [&](torch::autograd::Node& node) {
     nodes_.emplace_back(node.thread_id(), node.sequence_nr());
-    runs_script_ |= has_foreign_hooks(node);
+    runs_user_code_ |= has_foreign_hooks(node);
     if (!internals::is_custom(node)) return;
     const bool compiled = node.name().starts_with("CompiledFunction");
     compiled_ |= compiled;
-    runs_script_ |= !compiled;
+    runs_user_code_ |= !compiled;
   };
   for (auto* node : *internals::get_current_graph_task_nodes_in_graph()) read(*node);
   // That set lacks a lone root.

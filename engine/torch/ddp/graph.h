@@ -31,14 +31,14 @@ class Graph {
   bool is_retained() const { return retained_; }
   // Whether it has hooks that are not brigade's, or autograd functions that torch.compile did not
   // make. Those can read and change any gradient or weight while backward runs.
-  bool runs_script() const { return runs_script_; }
+  bool runs_user_code() const { return runs_user_code_; }
   // Whether torch.compile made part of it.
   bool is_compiled() const { return compiled_; }
 
  private:
   std::vector<std::pair<std::uint64_t, std::uint64_t>> nodes_;  // thread and number, ascending
   bool retained_;
-  bool runs_script_ = false;
+  bool runs_user_code_ = false;
   bool compiled_ = false;
 };
 

@@ -8,8 +8,8 @@ namespace brigade::ddp {
 
 // The swap frees gradients during backward, and glibc would hand their pages to the kernel, only to
 // fault them in again for the next layer. That costs as much as averaging them. This has it keep
-// that many freed bytes for reuse, in the whole process, unless the user has tuned malloc. When the
-// last result has been dropped, it keeps no more than it could have by itself.
+// `bytes` of freed memory for reuse, in the whole process, unless the user has tuned malloc. Once
+// every handle that this returns is gone, the limits go back into the range of glibc's own.
 std::shared_ptr<void> keep_freed_memory(std::size_t bytes);
 
 // Small allocations that live long cut the freed gradients' memory into pieces that glibc neither

@@ -17,6 +17,7 @@ class Listener;
 
 [[noreturn]] void refuse_compiled_autograd();
 
+// Runs before its node, and leaves the gradients as they are.
 struct Before final : torch::autograd::FunctionPreHook {
   using Gradients = torch::autograd::variable_list;
 
@@ -31,6 +32,7 @@ struct Before final : torch::autograd::FunctionPreHook {
   std::function<void()> call;
 };
 
+// Runs after its node. `listener` lets the reducers that share a parameter find each other.
 struct After final : torch::autograd::FunctionPostHook {
   using Gradients = torch::autograd::variable_list;
 
@@ -48,6 +50,7 @@ struct After final : torch::autograd::FunctionPostHook {
   std::weak_ptr<Listener> listener;
 };
 
+// Whether one of a node's hooks is not brigade's.
 template <class Hook>
 bool any_foreign(const std::vector<std::unique_ptr<Hook>>& hooks) {
   using Ours = std::conditional_t<std::is_base_of_v<Hook, Before>, Before, After>;

@@ -80,8 +80,8 @@ void Model::sync_new(Channel& channel, int source) {
   sync_tensors(channel, std::move(tensors), source);
 }
 
-void Model::match(const BucketReducer& engine) {
-  const auto planned = engine.tensors();
+void Model::match(const BucketReducer& reducer) {
+  const auto planned = reducer.tensors();
   std::unordered_map<std::string_view, std::size_t> indices;
   for (std::size_t i = 0; i < planned.size(); ++i) indices.emplace(planned[i].name, i);
   matched_ = parameters_.size() == planned.size();
@@ -89,8 +89,8 @@ void Model::match(const BucketReducer& engine) {
     const TensorEntry& now = parameter.entry;
     const auto found = indices.find(now.name);
     const TensorEntry* then = found == indices.end() ? nullptr : &planned[found->second];
-    const bool same = then != nullptr && then->layout == now.layout && then->wire == now.wire &&
-                      then->device == now.device;
+    const bool same = then != nullptr && then->arrangement == now.arrangement &&
+                      then->wire == now.wire && then->device == now.device;
     parameter.index = same ? found->second : Parameter::unknown;
     parameter.has_slot = same && then->planned;
     matched_ &= same;
@@ -104,9 +104,9 @@ std::unique_ptr<BucketReducer> Model::plan(const std::shared_ptr<Channel>& chann
     entries.emplace_back(parameter.entry).planned =
         parameter.has_slot || parameter.wants_slot() || (needs && needs(parameter));
   }
-  auto engine = std::make_unique<BucketReducer>(channel, std::move(entries), options_);
-  match(*engine);
-  return engine;
+  auto reducer = std::make_unique<BucketReducer>(channel, std::move(entries), options_);
+  match(*reducer);
+  return reducer;
 }
 
 }  // namespace brigade::ddp

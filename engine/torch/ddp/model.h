@@ -37,7 +37,7 @@ class Model {
   void sync_new(Channel& channel, int source);
 
   // Finds the parameters in a plan that may have been made for another state of the model.
-  void match(const BucketReducer& engine);
+  void match(const BucketReducer& reducer);
   bool matched() const { return matched_; }
   // Collective. An engine with a slot for each parameter that has or wants one, or that a peer
   // `needs` one for. Throws a MismatchError if the ranks' models differ.

@@ -30,9 +30,9 @@ Parameter::Parameter(const ParameterInfo& info)
   entry = {{name, c10::isComplexType(type) ? 2 * count : count,
             number_type(type).value_or(DType::fp32),
             device.is_cuda() ? device_id(device) : DeviceId{}, info.normalization}};
-  entry.layout = cat(type, " of shape ", c10::IntArrayRef(sizes));
+  entry.arrangement = cat(type, " of shape ", c10::IntArrayRef(sizes));
   if (is_strided(tensor) && !tensor.is_contiguous()) {
-    entry.layout += cat(" and strides ", c10::IntArrayRef(strides));
+    entry.arrangement += cat(" and strides ", c10::IntArrayRef(strides));
   }
 }
 
@@ -57,9 +57,9 @@ void Parameter::require_averageable() const {
 // If the last lease is still alive, the script has kept that gradient. Its bucket has then moved,
 // and left a mapping behind. A script that did so at every step would run out of mappings, so each
 // time it does, leases pause four times as long.
-Lease Parameter::try_lease(SlotRef slot, std::uint64_t step) {
-  if (!std::exchange(lease_, {}).expired()) paused_until_ = step + (pause_ *= 4);
-  if (step < paused_until_) return nullptr;
+Lease Parameter::try_lease(SlotRef slot, std::uint64_t round) {
+  if (!std::exchange(lease_, {}).expired()) paused_until_ = round + (pause_ *= 4);
+  if (round < paused_until_) return nullptr;
   Lease lease = slot.lease();
   lease_ = lease;
   return lease;

@@ -39,7 +39,7 @@ class Parameter {
   }
 
   // A lease for a gradient that is to live in the slot, or null if it must be copied instead.
-  Lease try_lease(SlotRef slot, std::uint64_t step);
+  Lease try_lease(SlotRef slot, std::uint64_t round);
 
   const std::string name;
   const at::Tensor tensor;
@@ -61,7 +61,7 @@ class Parameter {
  private:
   bool sparse_;
   std::weak_ptr<void> lease_;  // of the last gradient that was put into a slot
-  std::uint64_t pause_ = 1;    // in steps
+  std::uint64_t pause_ = 1;    // in rounds
   std::uint64_t paused_until_ = 0;
 };
 

@@ -21,13 +21,13 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   const std::lock_guard lock(mutex_);
   order_ = ++connections;
   Channel& channel = *(replica_.channel = std::make_shared<Channel>(std::move(group)));
-  replica_.engine = replica_.model->plan(replica_.channel);
+  replica_.bucket_reducer = replica_.model->plan(replica_.channel);
   sync_tensors(channel, std::move(state), 0);
   // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
   attach_hooks({});
 
   std::size_t bytes = 0;
-  for (const BucketPlan& bucket : replica_.engine->planner().layout()->plan())
+  for (const BucketPlan& bucket : replica_.bucket_reducer->planner().layout()->plan())
     bytes += bucket.shape().bytes();
   if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
   if (channel.members().size() == 1) return;
@@ -43,9 +43,9 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
 void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
   const std::lock_guard lock(mutex_);
   if (replica_.channel->members().size() == 1) return;
-  const auto buckets = replica_.engine->planner().layout()->buckets();
+  const auto buckets = replica_.bucket_reducer->planner().layout()->buckets();
   const DeviceId device = buckets.empty() ? DeviceId{} : buckets.front().plan().device;
-  const Unobserved unobserved;
+  const NoModesGuard no_modes;
   replica_.buffers =
       std::make_unique<Buffers>(replica_.channel, store, device, unwrapped(state.buffers));
 }
@@ -63,7 +63,7 @@ void AutogradReducer::track(std::unique_ptr<Model> model) {
   if (round_) return;  // another thread has begun a backward since tracks()
   model->follow(*replica_.model);
   replica_.model = std::move(model);
-  if (replica_.engine) replica_.model->match(*replica_.engine);
+  if (replica_.bucket_reducer) replica_.model->match(*replica_.bucket_reducer);
 }
 
 bool AutogradReducer::has_grown(const std::vector<NamedTensor>& candidates) {
@@ -82,7 +82,7 @@ void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& c
     return buffer.tensor.key_set().has_any(c10::functorch_transforms_ks);
   };
   if (std::ranges::any_of(state.buffers, is_transformed)) return;
-  const Unobserved unobserved;
+  const NoModesGuard no_modes;
   call(*replica_.buffers, unwrapped(state.buffers));
 }
 
@@ -100,14 +100,15 @@ void AutogradReducer::add_forward(const ForwardRecord& record) {
   if (!round_) model_in_doubt_ = record.candidates.has_value();
   attach_hooks(candidates);
 
-  std::shared_ptr<Hold> hold;
+  std::shared_ptr<KeepAlive> keep_alive;
   if (record.synchronizes) {
-    if (!(hold = hold_.lock())) hold_ = hold = std::make_shared<Hold>(Hold{token_, nullptr});
-    hold->reducer = shared_from_this();
+    if (!(keep_alive = keep_alive_.lock()))
+      keep_alive_ = keep_alive = std::make_shared<KeepAlive>(KeepAlive{engagement_, nullptr});
+    keep_alive->reducer = shared_from_this();
   }
   const Forward forward = describe(record);
   for (const at::Tensor& output : record.outputs) {
-    watch_output(output, forward, weak_from_this(), hold);
+    watch_output(output, forward, weak_from_this(), keep_alive);
   }
 }
 
@@ -151,9 +152,9 @@ Forward AutogradReducer::describe(const ForwardRecord& record) {
   return {!any_trains ? frozen : any_frozen ? partial : whole, candidates};
 }
 
-void AutogradReducer::drop_hold() {
+void AutogradReducer::drop_keep_alive() {
   const std::lock_guard lock(mutex_);
-  if (const auto hold = std::exchange(hold_, {}).lock()) hold->reducer.reset();
+  if (const auto keep_alive = std::exchange(keep_alive_, {}).lock()) keep_alive->reducer.reset();
 }
 
 // During a backward. It gets a round where it crosses the output of a synchronised forward, or else
@@ -208,8 +209,8 @@ void AutogradReducer::follow_model() {
 
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
-  close_after_backward(shared_from_this());
-  round_.emplace(replica_, AutogradRound::Cause::backward, token_);
+  pending_close_ = close_after_backward(shared_from_this());
+  round_.emplace(replica_, AutogradRound::Cause::backward, engagement_);
   read(graph);
 }
 
@@ -235,7 +236,7 @@ void AutogradReducer::finish() {
 void AutogradReducer::run_empty_round(AutogradRound::Cause cause) {
   const std::lock_guard lock(mutex_);
   if (round_ || inside_backward() || getpid() != replica_.process) return;
-  round_.emplace(replica_, cause, token_);
+  round_.emplace(replica_, cause, engagement_);
   const auto end = c10::make_scope_exit([&] { end_round(); });
   round_->open();
   round_->flush(false);
@@ -245,19 +246,28 @@ void AutogradReducer::run_empty_round(AutogradRound::Cause cause) {
 void AutogradReducer::close_stale_round() {
   const std::lock_guard lock(mutex_);
   if (!round_ || round_is(State::flushed) || inside_backward()) return;
+  if (const auto pending = pending_close_.lock()) {
+    if (pending->guaranteed) return;  // so the backward is running, on another thread
+    pending->cancelled = true;
+  }
   const auto end = c10::make_scope_exit([&] { end_round(); });
   round_->flush(true);
   round_->finish();
+  // The script may have cleared the gradients already, and the close has just written them.
+  throw RoundAborted(
+      "a backward that C++ started had left its averaging unfinished, and that has only now ended. "
+      "Clear the gradients, and repeat this call.");
 }
 
-// A step uses up what the forwards before it had announced.
+// As on stock DDP, one averaging answers all the forwards before it. So the reducer is no longer
+// armed, Join's announcement is over, and the outputs stop keeping the reducer alive.
 void AutogradReducer::end_round() {
   const bool was_step = round_->was_step();
   round_.reset();
   if (!was_step) return;
   arming_.disarm();
   replica_.join.reset();
-  drop_hold();
+  drop_keep_alive();
 }
 
 }  // namespace brigade::ddp

@@ -14,15 +14,17 @@
 
 namespace brigade::ddp {
 
-// What a forward that recorded gradients has left.
+// What Python reports about one forward that ran with gradients enabled.
 struct ForwardRecord {
   std::vector<at::Tensor> outputs;
   // Autograd's sequence number from before it. Without one, a framework is arming by hand.
   std::optional<std::uint64_t> first_node;
   bool synchronizes = true;  // false under no_sync()
   bool trains = true;        // the module is in training mode
-  // If the module did not hold the tracked parameters: the nn.Parameters that it held. Those that
-  // are still there when a backward comes are tracked then. torch.func.functional_call's are gone.
+  // Set if the module's parameters were not the tracked ones: either the script has changed the
+  // model, or torch.func.functional_call has lent it other tensors for this forward. These are the
+  // nn.Parameters that it held. Backward tells the two cases apart, by whether they are still
+  // there.
   std::optional<std::vector<NamedTensor>> candidates;
 };
 
@@ -48,36 +50,39 @@ class AutogradReducer final : public Listener,
   bool tracks(const ModuleState& state);
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(std::unique_ptr<Model> model);
-  // Whether the script has added or resized one of these nn.Parameters before a forward. If a
-  // forward has made one itself since the last round, no rank can count on the others to stop here.
+  // Before a training forward: whether the script has added or resized one of these nn.Parameters,
+  // so that the ranks must meet to take rank 0's values. It is false if a forward has created one
+  // since the last round. Ranks may run different numbers of forwards, so the close handles that.
   bool has_grown(const std::vector<NamedTensor>& candidates);
   // Collective. A round with no gradients, for a Cause other than a backward.
   void run_empty_round(AutogradRound::Cause cause);
 
   // As a forward starts: has `call` work on the module's buffers, unless none are synchronised.
-  // A `collective` call is left out inside backward, where the peers would no longer answer it.
+  // A `collective` call is skipped while a round is open: the peers are in their backward too, and
+  // would not take part.
   using BufferCall = std::function<void(Buffers&, const Buffers::List&)>;
   void with_buffers(const ModuleState& state, const BufferCall& call, bool collective = false);
-  // As it ends.
+  // As a forward ends.
   void add_forward(const ForwardRecord& record);
 
   // Neither takes the lock.
   bool armed() const { return arming_.armed(); }
-  std::uint64_t rounds() const { return replica_.rounds; }
-  // For an owner that is gone. The outputs of a synchronised forward keep the reducer alive until
-  // the next round, so that their backward still averages. No other backward does.
+  std::uint64_t rounds() const { return replica_.rounds_completed; }
+  // For when the script drops the wrapper. The backward of its last synchronised forward still
+  // averages, since that forward's outputs keep the reducer alive. No other backward does.
   void disarm() { arming_.disarm(); }
-  // Now they do not keep it alive either.
-  void drop_hold();
+  // Stops those outputs from keeping the reducer alive.
+  void drop_keep_alive();
 
-  // Closes a round that is open outside any backward. That belongs to one that raised, and whose
-  // graph lingers.
+  // Outside backward: abandons a round that a failed backward has left open, and throws
+  // RoundAborted. Only one that C++ started can do so. A round whose backward is known to run on
+  // another thread is left alone.
   void close_stale_round();
 
   void on_output(const Forward& forward) override;
   void before_accumulation(Identity parameter) override;
   void after_accumulation(Identity parameter, const Arrival& arrival) override;
-  bool engaged() const override { return arming_.may_average() || token_.use_count() > 1; }
+  bool engaged() const override { return arming_.may_average() || engagement_.use_count() > 1; }
   void flush(bool abandon) override;
   void finish() override;
   std::uint64_t order() const override { return order_; }
@@ -99,18 +104,20 @@ class AutogradReducer final : public Listener,
   Arming arming_;
   int declined_graph_ = -1;      // the last backward that `arming_` did not admit
   bool model_in_doubt_ = false;  // a forward has seen other parameters than the tracked ones
-  std::optional<std::uint64_t> grew_after_;  // so many rounds, a forward itself made a parameter
+  // The count of rounds at the time when a forward last created a parameter.
+  std::optional<std::uint64_t> grew_after_;
 
-  // What the hooks on the outputs of synchronised forwards own.
-  struct Hold {
-    std::shared_ptr<void> token;
+  // The hooks on the outputs of synchronised forwards share one of these.
+  struct KeepAlive {
+    std::shared_ptr<void> engagement;
     std::shared_ptr<Listener> reducer;  // until the next round has closed
   };
-  // A round, and each such hook, has a copy. So its count tells whether a backward may come.
-  const std::shared_ptr<void> token_ = std::make_shared<char>();
-  std::weak_ptr<Hold> hold_;
+  // The round and every KeepAlive hold a copy. While one exists, a backward may need this reducer.
+  const std::shared_ptr<void> engagement_ = std::make_shared<char>();
+  std::weak_ptr<KeepAlive> keep_alive_;
 
   std::optional<AutogradRound> round_;
+  std::weak_ptr<PendingClose> pending_close_;  // it expires as the round closes
 };
 
 }  // namespace brigade::ddp

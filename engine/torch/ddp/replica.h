@@ -46,7 +46,7 @@ struct Replica {
 
   // Null until the ranks have met. `buffers` stays so if there are none to synchronise.
   std::shared_ptr<Channel> channel{};
-  std::unique_ptr<BucketReducer> engine{};
+  std::unique_ptr<BucketReducer> bucket_reducer{};
   std::unique_ptr<Buffers> buffers{};
   Overlap overlap{};
   EditCheck edits{};
@@ -56,11 +56,11 @@ struct Replica {
   std::optional<CommHook> comm_hook{};
   std::set<std::shared_ptr<monitor::RoundLog>> logs{};  // while there is one, statistics are taken
   double eps = 0;                                       // of those statistics
-  std::uint64_t check_every = 0;  // so many rounds, the ranks compare their weights; 0 is never
+  std::uint64_t check_every = 0;  // rounds between comparisons of the ranks' weights; 0 is never
   std::optional<JoinState> join{};
 
-  std::uint64_t steps = 0;               // rounds that have opened
-  std::atomic<std::uint64_t> rounds{0};  // and those that have gone well
+  std::uint64_t rounds_opened = 0;
+  std::atomic<std::uint64_t> rounds_completed{0};  // with no rank failing
   bool warned_of_no_gradient = false;
 };
 

@@ -14,10 +14,10 @@ constexpr std::uint64_t warm_up_rounds = 8;
 
 }  // namespace
 
-AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> token)
+AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement)
     : replica_(replica),
       cause_(cause),
-      token_(std::move(token)),
+      engagement_(std::move(engagement)),
       grads_(replica.model->parameters().begin(), replica.model->parameters().end()) {}
 
 // During backward.
@@ -25,8 +25,8 @@ AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void
 void AutogradRound::read(const Graph& graph) {
   graphs_.insert(Graph::running_id());
   compiled_ |= graph.is_compiled();
-  if (!graph.runs_script() || std::exchange(runs_script_, true)) return;
-  const Unobserved unobserved;
+  if (!graph.runs_user_code() || std::exchange(runs_user_code_, true)) return;
+  const NoModesGuard no_modes;
   weights_before_ = replica_.edits.remember(replica_.model->parameters());
 }
 
@@ -48,28 +48,28 @@ void AutogradRound::open() {
   Buffers* buffers = replica_.buffers.get();
   // Under Join, a peer may yet have forwards to run.
   if (const auto module = buffers && replica_.join ? replica_.owner.buffers() : std::nullopt) {
-    const Unobserved unobserved;
+    const NoModesGuard no_modes;
     while (buffers->take_together(unwrapped(module->buffers), false)) {
     }
   }
   if (buffers != nullptr) buffers->on_round_open();
   overlap_ = replica_.overlap.decide();
-  if (cause_ != Cause::changed_model) ++replica_.steps;
-  start_engine_round(false);
+  if (cause_ != Cause::changed_model) ++replica_.rounds_opened;
+  start_bucket_round(false);
   state_ = State::open;
 }
 
-void AutogradRound::start_engine_round(bool follow_up) {
+void AutogradRound::start_bucket_round(bool follow_up) {
   RoundConfig config{
-      .hold_gpu_buckets = overlap_.hold, .follow_up = follow_up, .step = replica_.steps};
+      .hold_gpu_buckets = overlap_.hold, .follow_up = follow_up, .step = replica_.rounds_opened};
   if (replica_.join && replica_.model->options().average) config.divisor = replica_.join->divisor;
   if (replica_.comm_hook) {
-    config.reduce =
-        replica_.comm_hook->reducer_for(*replica_.model, *replica_.engine, *replica_.channel);
+    config.reduce = replica_.comm_hook->reducer_for(*replica_.model, *replica_.bucket_reducer,
+                                                    *replica_.channel);
   } else if (!replica_.logs.empty()) {
     config.eps = replica_.eps;
   }
-  engine_round_.emplace(*replica_.engine, std::move(config));
+  bucket_round_.emplace(*replica_.bucket_reducer, std::move(config));
 }
 
 void AutogradRound::before_accumulation(const Parameter& parameter) {
@@ -79,30 +79,31 @@ void AutogradRound::before_accumulation(const Parameter& parameter) {
 
 void AutogradRound::after_accumulation(const Parameter& parameter, const Arrival& arrival) {
   Grad& grad = grad_of(parameter);
-  // All that a compiled backward makes passes through Python, but through torch's own.
+  // A gradient that Python has held may have been seen by the script. The exception is a compiled
+  // backward, whose gradients all pass through Python code that torch generated.
   grad.after_accumulation(arrival.gradient,
-                          arrival.reached_script || (arrival.reached_python && !compiled_));
+                          arrival.reached_user_code || (arrival.reached_python && !compiled_));
   if (grad.parts() >= parameter.expected_parts && parameter.has_slot && !grad.handed_over() &&
       parameter.has_dense_grad() && !is_shared(parameter)) {
     hand_over(grad);
   }
   // Swapping now frees memory while backward still needs it. But a script that reads `.grad` before
   // backward ends must find its own rank's there.
-  if (runs_script_) return;
+  if (runs_user_code_) return;
   std::erase_if(released_, [&](Grad* done) {
     if (done == &grad) return false;  // autograd refers to it while its hook runs
-    done->try_swap(replica_.engine->slot(done->parameter.index), replica_.steps);
+    done->try_swap(replica_.bucket_reducer->slot(done->parameter.index), replica_.rounds_opened);
     return true;
   });
 }
 
 void AutogradRound::hand_over(Grad& grad) {
   const std::size_t index = grad.parameter.index;
-  const bool watched = runs_script_ && state_ == State::open;
+  const bool visible = runs_user_code_ && state_ == State::open;
   Gradient gradient =
-      grad.hand_over(replica_.engine->slot(index), watched, is_shared(grad.parameter));
+      grad.hand_over(replica_.bucket_reducer->slot(index), visible, is_shared(grad.parameter));
   gradient.release = [this, &grad] { released_.push_back(&grad); };
-  engine_round_->ready(index, std::move(gradient));
+  bucket_round_->ready(index, std::move(gradient));
 }
 
 // The first half of the close: send all that is left.
@@ -113,21 +114,21 @@ void AutogradRound::flush(bool abandon) {
   if (state_ == State::entered && abandon && may_reach_parameters_) open();
   if (state_ != State::open) return;
   state_ = State::flushed;
-  const Unobserved unobserved;
+  const NoModesGuard no_modes;
   if (abandon && replica_.buffers) replica_.buffers->on_round_abandoned();
   try {
     if (!abandon) set_round_flags();
   } catch (const std::exception&) {
-    refusal_ = std::current_exception();
+    local_error_ = std::current_exception();
   }
   submit(all_grads());
   // The next reducer's communicator must not run beside this one.
-  if (overlap_.hold) engine_round_->fence(current_stream);
+  if (overlap_.hold) bucket_round_->fence(current_stream);
 }
 
 // Tells the peers what, beside the gradients, the close has to deal with.
 void AutogradRound::set_round_flags() {
-  Flags& flags = engine_round_->flags();
+  Flags& flags = bucket_round_->flags();
   Model& model = *replica_.model;
   if (!model.matched()) flags.set(RoundFlag::model_changed);
   if (std::ranges::any_of(model.parameters(), &Parameter::is_new))
@@ -150,21 +151,21 @@ void AutogradRound::submit(const Grads& grads) {
     if (cause_ != Cause::backward || parameter.index == Parameter::unknown) continue;
     try {
       if (grad->handed_over()) {
-        if (auto late = grad->late_part()) engine_round_->accumulate(parameter.index, *late);
+        if (auto late = grad->late_part()) bucket_round_->accumulate(parameter.index, *late);
       } else if (parameter.grad().defined() && parameter.grad().is_sparse()) {
         parameter.require_averageable();
-        engine_round_->flags().set(parameter.index, GradFlag::sparse);
+        bucket_round_->flags().set(parameter.index, GradFlag::sparse);
       } else if (parameter.has_slot && parameter.has_dense_grad()) {
         hand_over(*grad);
       } else if (!parameter.has_slot && parameter.wants_slot()) {
         parameter.require_averageable();
-        engine_round_->flags().set(parameter.index, GradFlag::unplanned);
+        bucket_round_->flags().set(parameter.index, GradFlag::unplanned);
       }
     } catch (const std::exception&) {
-      if (!refusal_) refusal_ = std::current_exception();
+      if (!local_error_) local_error_ = std::current_exception();
     }
   }
-  engine_round_->flush(abandoned_ || refusal_);
+  bucket_round_->flush(abandoned_ || local_error_);
 }
 
 // The second half: take the results, and do together what the flags ask for.
@@ -178,7 +179,7 @@ void AutogradRound::finish() {
         "rank did not average. If it was a training step, the ranks are now out of step: add "
         "0 * parameter.sum() to the loss.");
   }
-  const Unobserved unobserved;
+  const NoModesGuard no_modes;
   const Flags flags = deliver(all_grads());
   if (replica_.buffers) replica_.buffers->on_round_end();
   std::vector<int> failed = flags.failed_ranks();
@@ -189,9 +190,9 @@ void AutogradRound::finish() {
       (flags.has(RoundFlag::model_changed) || flags.any_tensor_has(GradFlag::unplanned))) {
     failed = replan(flags);
   }
-  if (refusal_) std::rethrow_exception(refusal_);
+  if (local_error_) std::rethrow_exception(local_error_);
   if (abandoned_) return;  // backward's own error is on its way to the script
-  if (!failed.empty()) throw replica_.engine->aborted_by(failed);
+  if (!failed.empty()) throw replica_.bucket_reducer->aborted_by(failed);
   if (flags.has(RoundFlag::in_forward) && flags.has(RoundFlag::in_backward)) {
     throw MismatchError(
         "some ranks began a training forward with new parameters while others ended a backward. "
@@ -201,21 +202,21 @@ void AutogradRound::finish() {
   if (flags.has(RoundFlag::new_parameters)) replica_.model->sync_new(*replica_.channel, source());
   if (flags.has(RoundFlag::in_forward)) return;
   if (flags.has(RoundFlag::buffers)) replica_.buffers->renew_copy(flags, buffers_, source());
-  const std::uint64_t rounds = ++replica_.rounds;
+  const std::uint64_t rounds = ++replica_.rounds_completed;
   if (rounds > warm_up_rounds) trim_grown_heap();
   if (replica_.check_every > 0 && rounds % replica_.check_every == 0) check_for_drift();
 }
 
 // Waits for the engine's round, and gives each parameter its result. Returns all ranks' flags.
 Flags AutogradRound::deliver(const Grads& grads) {
-  RoundResult result = engine_round_->finish(current_stream);
-  engine_round_.reset();
+  RoundResult result = bucket_round_->finish(current_stream);
+  bucket_round_.reset();
   const Flags& flags = result.flags;
   const bool has_gradients = cause_ == Cause::backward;
 
   const auto deliver_dense = [&](Grad& grad) {
     const bool exists = has_gradients && flags.has(grad.parameter.index, GradFlag::used);
-    if (exists) grad.deliver(result.layout->slot(grad.parameter.index), replica_.steps);
+    if (exists) grad.deliver(result.layout->slot(grad.parameter.index), replica_.rounds_opened);
     return exists;
   };
   Grads sparse;
@@ -259,9 +260,9 @@ std::vector<int> AutogradRound::replan(const Flags& flags) {
   std::erase_if(left, [&](const Grad* grad) {
     return grad->parameter.index != Parameter::unknown && !needs_slot(grad->parameter);
   });
-  replica_.engine = replica_.model->plan(replica_.channel, needs_slot);
+  replica_.bucket_reducer = replica_.model->plan(replica_.channel, needs_slot);
   if (!flags.has(RoundFlag::in_backward)) return {};
-  start_engine_round(true);
+  start_bucket_round(true);
   submit(left);
   return deliver(left).failed_ranks();
 }
@@ -270,7 +271,8 @@ std::vector<int> AutogradRound::replan(const Flags& flags) {
 void AutogradRound::check_for_drift() {
   std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(cause_ == Cause::join)};
   if (replica_.join) replica_.channel->allreduce_or<std::uint8_t>(joined);
-  if (joined[0] == 0) check_replicas(*replica_.channel, replica_.model->named(), replica_.rounds);
+  if (joined[0] == 0)
+    check_replicas(*replica_.channel, replica_.model->named(), replica_.rounds_completed);
 }
 
 Grad& AutogradRound::grad_of(const Parameter& parameter) {

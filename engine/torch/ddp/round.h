@@ -9,7 +9,8 @@
 //
 // AutogradReducer (reducer.h) decides when there is one, and calls it from autograd's threads under
 // its lock. If backward raises, or a gradient is refused, the round still closes, as abandoned. The
-// peers then throw RoundAborted, and the next round is sound.
+// peers then throw RoundAborted, and the next round is sound. Every rank's `.grad` is left with a
+// mean of incomplete gradients, which the script must clear.
 #pragma once
 
 #include <exception>
@@ -34,8 +35,8 @@ class AutogradRound {
     changed_model,  // a forward has found new parameters, which need a plan and rank 0's values
   };
 
-  // It holds the `token` for as long as it lives.
-  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> token);
+  // It holds `engagement` for as long as it lives: see AutogradReducer::engaged().
+  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement);
 
   State state() const { return state_; }
   // Whether the ranks have gone through a training step in it, well or not.
@@ -49,7 +50,8 @@ class AutogradRound {
   void after_accumulation(const Parameter& parameter, const Arrival& arrival);
 
   void open();
-  // The two halves of the close, as in the engine's Round. Only the second waits for the peers.
+  // The two halves of the close, as in the engine's Round. The first waits for no peer, unless it
+  // has to open the round under Join.
   void flush(bool abandon);
   void finish();
 
@@ -59,7 +61,7 @@ class AutogradRound {
   Grad& grad_of(const Parameter& parameter);
   Grads all_grads();
   bool is_shared(const Parameter& parameter) const;
-  void start_engine_round(bool follow_up);
+  void start_bucket_round(bool follow_up);
   void hand_over(Grad& grad);
   void set_round_flags();
   void submit(const Grads& grads);
@@ -70,26 +72,26 @@ class AutogradRound {
 
   Replica& replica_;
   const Cause cause_;
-  const std::shared_ptr<void> token_;
+  const std::shared_ptr<void> engagement_;
   State state_ = State::entered;
 
   // What is known of the backward.
   std::set<int> graphs_;
-  bool runs_script_ = false;  // see Graph
+  bool runs_user_code_ = false;  // see Graph
   bool compiled_ = false;
   bool partly_frozen_ = false;
   bool may_reach_parameters_ = false;
   Overlap::Decision overlap_;
   EditCheck::Weights weights_before_;
-  Buffers::List buffers_;  // as it left them
+  Buffers::List buffers_;  // the module's, as the backward ended
 
-  bool abandoned_ = false;      // backward raised
-  std::exception_ptr refusal_;  // why this rank could not do its part
+  bool abandoned_ = false;          // backward raised
+  std::exception_ptr local_error_;  // such as a gradient that cannot be averaged
 
   std::vector<Grad> grads_;  // one for each of the model's parameters
-  Grads released_;           // by the engine, and not yet swapped
+  Grads released_;           // the engine has read these, and they are not yet swapped
   // Last, since it reads the gradients and releases them until it is destroyed.
-  std::optional<Round> engine_round_;
+  std::optional<Round> bucket_round_;
 };
 
 }  // namespace brigade::ddp

@@ -151,7 +151,7 @@ void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root) {
 }
 
 void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) {
-  const Unobserved unobserved;
+  const NoModesGuard no_modes;
   tensors = unwrapped(std::move(tensors));
   Facts facts;
   for (const NamedTensor& named : tensors) {

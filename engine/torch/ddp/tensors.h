@@ -17,7 +17,7 @@ namespace brigade::ddp {
 
 using internals::Identity;
 using internals::identity_of;
-using internals::Unobserved;
+using internals::NoModesGuard;
 
 struct NamedTensor {
   std::string name;

@@ -16,7 +16,8 @@ struct ModuleState {
 };
 
 // Leaves out the names that are in `ignored`. It needs the GIL. Each step makes this walk up to
-// three times, and Python's own would take ten times as long.
+// three times, and Python's own would take ten times as long. An exception that the module raises
+// passes through.
 ModuleState walk(pybind11::handle module, const pybind11::set& ignored);
 
 }  // namespace brigade::ddp

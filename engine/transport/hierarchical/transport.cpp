@@ -37,7 +37,7 @@ class HierarchicalTransport final : public Transport {
 
   // An abort tells the host's other ranks that this one failed, so an idle rank just leaves.
   ~HierarchicalTransport() override {
-    const auto error = ops_.close();
+    const auto error = ops_.shut_down();
     if (!ops_.idle()) abort(error);
   }
 

@@ -67,7 +67,7 @@ Pipeline::Pipeline(Membership members, std::uint64_t channel,
 }
 
 Pipeline::~Pipeline() {
-  abort(ops_.close());
+  abort(ops_.shut_down());
   control(members_.rank).call_helper();
   helper_.join();
   for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
@@ -100,7 +100,7 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
 void Pipeline::abort(std::exception_ptr error) {
   fault_.set(std::move(error));
   std::unique_lock lock(mutex_);
-  if (!ops_.closed()) {
+  if (!ops_.is_shut_down()) {
     const auto status =
         is_a<MismatchError>(fault_.error()) ? PeerStatus::mismatched : PeerStatus::failed;
     control(members_.rank).fail(status, message_of(fault_.error()));
@@ -320,7 +320,7 @@ void Pipeline::help() {
   ControlBlock& mine = control(members_.rank);
   const WaitPolicy wait_policy{members_.wait_policy.timeout, nullptr, members_.wait_policy.explain};
   std::uint64_t front = 0;
-  while (!ops_.closed()) {
+  while (!ops_.is_shut_down()) {
     if (!mine.helper_wanted.exchange(false) && !is_neglected(front)) {
       mine.helper.prepare();
       if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::milliseconds(500));

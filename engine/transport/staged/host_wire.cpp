@@ -57,7 +57,7 @@ class HostWire final : public Wire {
   }
 
   void abort(std::exception_ptr error) override { ops_.abort(error); }
-  void close() override { ops_.abort(ops_.close()); }
+  void close() override { ops_.abort(ops_.shut_down()); }
 
  private:
   // Ctrl-C is for the thread that waits for the stream. The stream's own looks for dead ranks.

@@ -91,7 +91,7 @@ class Inherited(TorchDDP):
 
     def _remove_autograd_hooks(self) -> None:
         """As in torch, each rank keeps its own gradients from now on."""
-        self.reducer.native.drop_hold()
+        self.reducer.native.drop_keep_alive()
         self._ddp_init_helper()
         self.reducer.averages = False
 
