@@ -7,28 +7,32 @@ from support import ranks
 from support.oracle import Net, data
 
 import brigade
-from brigade._ddp.company import Lookout
 from brigade._launch import _choose_gpu
 
 
-def test_the_lookout_sees_collectives_and_other_armed_models():
+def activity(model):
+    """What the reducer is told, which shows nowhere else without a GPU."""
+    found = model.reducer._gpu_activity()
+    return found and (found.collectives, found.reducers)
+
+
+def test_the_reducer_learns_of_collectives_and_other_armed_models():
     def rank():
         first, second = (brigade.DistributedDataParallel(Net()) for _ in range(2))
         subgroup = dist.new_group([0, 1])
-        look = Lookout(first.reducer)
-        count, _ = look()
+        count, _ = activity(first)
         first(data(0)).sum().backward()
-        assert look() == (count, False)
+        assert activity(first) == (count, False)
 
         dist.all_reduce(torch.ones(1), group=subgroup)
         loss = second(data(0)).sum()
-        assert look() == (count + 1, True)
+        assert activity(first) == (count + 1, True)
         loss.backward()
-        assert look() == (count + 1, False)
+        assert activity(first) == (count + 1, False)
 
         static = brigade.DistributedDataParallel(Net(), static_graph=True)
         static(data(0)).sum().backward()
-        assert Lookout(static.reducer)() is None
+        assert activity(static) is None
 
     ranks.run(rank, 2)
 

@@ -111,6 +111,8 @@ class ModuleState:
     def buffers(self) -> _Named: ...
 
 class GpuActivity:
+    collectives: int | None
+    reducers: bool
     def __init__(self, collectives: int | None, reducers: bool, /) -> None: ...
 
 class Owner:

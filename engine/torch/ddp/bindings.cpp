@@ -93,7 +93,9 @@ void bind_values(py::module_& module) {
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
   py::class_<GpuActivity>(module, "GpuActivity")
-      .def(py::init<std::optional<std::uint64_t>, bool>());
+      .def(py::init<std::optional<std::uint64_t>, bool>())
+      .def_readonly("collectives", &GpuActivity::collectives)
+      .def_readonly("reducers", &GpuActivity::reducers);
   py::class_<Owner>(module, "Owner")
       .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers),
                     Overlap::ActivityProbe>());
