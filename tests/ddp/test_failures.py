@@ -240,3 +240,31 @@ def test_bad_options_are_refused_at_construction_without_waiting_for_peers():
 def test_a_wrapper_made_before_init_says_to_call_it():
     with pytest.raises(brigade.UsageError, match=r"Call brigade.init\(\) before"):
         DDP(Net())
+
+
+def test_a_partly_frozen_model_that_raises_before_any_gradient_stops_its_peers():
+    def check():
+        net = Net()
+        net.d.requires_grad_(False)
+        model = DDP(net)
+        guilty = dist.get_rank() == 1
+        output = model(data(0), lambda net, x: Explode.apply(net(x)) if guilty else net(x))
+        with pytest.raises(ZeroDivisionError if guilty else brigade.RoundAborted):
+            output.sum().backward()
+
+    ranks.run(check, 2)
+
+
+def test_the_monitor_raises_no_alarm_over_a_backward_that_was_abandoned():
+    def check():
+        model, alerts = DDP(Net()), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with brigade.Monitor(model, optimizer, on_alert=alerts.append):
+            output = model(data(0), lambda net, x: net.d(Explode.apply(net.a(x))))
+            with pytest.raises(ZeroDivisionError):
+                (output.sum() * torch.nan).backward()
+            model.zero_grad()
+            optimizer.step()
+        assert alerts == []
+
+    ranks.run(check, 2)

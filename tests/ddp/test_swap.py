@@ -102,3 +102,21 @@ def test_a_view_taken_before_a_late_part_sees_the_mean():
         assert_equal_on_all_ranks(net.d.bias.grad)
 
     ranks.run(check, 2)
+
+
+def test_a_gradient_that_came_in_two_parts_waits_for_both_from_then_on():
+    def twice(net, x):
+        return checkpoint(
+            net.d, checkpoint(net.d, net.a(x), use_reentrant=True), use_reentrant=True
+        )
+
+    def check():
+        model, whole = brigade.DistributedDataParallel(Net(), bucket_tensors=1), []
+        with brigade.Monitor(model, watch="local_grad", targets="d.bias") as monitor:
+            for _ in range(2):
+                model(data(0), twice).sum().backward()
+                # A rank's own gradient has figures only if no part of it was late.
+                whole.append(any(row.name == "d.bias" and row.norm for row in monitor.latest()))
+        assert whole == [False, True]
+
+    ranks.run(check, 2)
