@@ -52,17 +52,18 @@ class Trainer:
         self.model(self.batch).sin().mean().backward()
         self.optimizer.step()
 
-    def seconds(self) -> float:
-        """For one step, on the slowest rank."""
-        torch.cuda.synchronize()
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(STEPS_IN_ROUND):
-            self.step()
-        torch.cuda.synchronize()
-        seconds = torch.tensor((time.perf_counter() - start) / STEPS_IN_ROUND)
-        dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        return seconds.item()
+
+def seconds_for(step: Callable[[], object]) -> float:
+    """For one step, on the slowest rank."""
+    torch.cuda.synchronize()
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(STEPS_IN_ROUND):
+        step()
+    torch.cuda.synchronize()
+    seconds = torch.tensor((time.perf_counter() - start) / STEPS_IN_ROUND)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
 
 
 def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor, nccl: dist.ProcessGroup) -> int:
@@ -75,7 +76,7 @@ def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor, nccl: dist.ProcessG
     trainer = Trainer(wrap, module, batch)
     trainer.step()
     torch.cuda.reset_peak_memory_stats()
-    trainer.seconds()
+    seconds_for(trainer.step)
     ours = isinstance(trainer.model, brigade.DistributedDataParallel)
     unseen_by_torch = sum(g.nbytes for g in trainer.gradients()) if ours else 0
     return torch.cuda.max_memory_allocated() - before + unseen_by_torch
@@ -105,7 +106,7 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
     order = random.Random(0)  # the same on every rank
     for _ in range(rounds + 1):
         for label in order.sample(list(trainers), len(trainers)):
-            times[label].append(trainers[label].seconds())
+            times[label].append(seconds_for(trainers[label].step))
     monitor.close()
     medians = {label: statistics.median(seconds[1:]) for label, seconds in times.items()}
     if dist.get_rank() == 0:
@@ -117,6 +118,26 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
                 f"{label:20}{median * 1e3:9.2f} +- {(high - low) / 2 * 1e3:4.2f} ms"
                 f"{median / medians['stock']:7.3f} x{peak}"
             )
+
+
+def compare_updates(module: nn.Module, batch: Tensor, rounds: int) -> None:
+    """A clip and AdamW, from the same gradients."""
+    ours, theirs = (Trainer(brigade.DistributedDataParallel, module, batch) for _ in range(2))
+    mine, stock = list(ours.model.parameters()), list(theirs.model.parameters())
+    for a, b in zip(mine, stock, strict=True):
+        b.data, b.grad = a.detach().clone(), a.grad if a.grad is None else a.grad.clone()
+    fused = torch.optim.AdamW(stock, fused=True)
+    updates: dict[str, Callable[[], object]] = {
+        "torch's clip and fused AdamW": lambda: (nn.utils.clip_grad_norm_(stock, 1), fused.step()),
+        "brigade.optim.AdamW": brigade.optim.AdamW(mine, max_grad_norm=1).step,
+    }
+    times: dict[str, list[float]] = {label: [] for label in updates}
+    for _ in range(rounds + 1):
+        for label, update in updates.items():
+            times[label].append(seconds_for(update))
+    torch.testing.assert_close(mine, stock, rtol=1e-3, atol=1e-4)
+    for label, seconds in times.items() if dist.get_rank() == 0 else ():
+        print(f"{label:30}{statistics.median(seconds[1:]) * 1e3:9.2f} ms")
 
 
 def main() -> None:
@@ -134,7 +155,9 @@ def main() -> None:
 
     brigade.init()
     torch.manual_seed(dist.get_rank())
-    compare(arguments.model, *models[arguments.model](), arguments.rounds)
+    module, batch = models[arguments.model]()
+    compare(arguments.model, module, batch, arguments.rounds)
+    compare_updates(module, batch, arguments.rounds)
     dist.destroy_process_group()
 
 

@@ -102,6 +102,7 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=MODELS, default="mlp")
     parser.add_argument("--watch", choices=["grad", "optimizer"], default="grad")
+    parser.add_argument("--optimizer", choices=["torch", "brigade"], default="torch")
     parser.add_argument("--rounds", type=int, default=30, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
@@ -111,7 +112,8 @@ def main() -> None:
     torch.manual_seed(dist.get_rank())
     module, data = MODELS[arguments.model](False)
     model = brigade.DistributedDataParallel(module)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    package = brigade.optim if arguments.optimizer == "brigade" else torch.optim
+    optimizer = package.AdamW(model.parameters(), lr=1e-5, fused=True)
     mine = share_of(module)
 
     def step() -> None:
@@ -141,7 +143,9 @@ def main() -> None:
             verify(monitor, with_torch(mine, optimizer) if watch is KINDS else gradients)
         return seconds
 
-    variants = [plain, monitored, operators][: 3 if arguments.watch == "optimizer" else 2]
+    variants = [plain, monitored]
+    if (arguments.watch, arguments.optimizer) == ("optimizer", "torch"):
+        variants.append(operators)
     times: dict[Callable[[], float], list[float]] = {variant: [] for variant in variants}
     plain()
     for seed in range(arguments.rounds):

@@ -8,6 +8,7 @@ The tables go to standard output, and with the plot and the raw figures into --o
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -181,6 +182,46 @@ class Bench:
             ["model", "no averaging", "tuned stock", "stock on our backend", "brigade"], rows
         )
 
+    def whole_steps(self, model: str, *options: object, ranks: int = 2) -> dict[str, Any]:
+        return self.run("optimizer.py", "--json", "--model", model, *options, ranks=ranks)[0]
+
+    def optimizer(self) -> str:
+        rows = []
+        for model, name in MODELS.items():
+            rounds = "--rounds", 15 if model == "gpt2" else 40
+            none, theirs, ours = self.whole_steps(model, *rounds).values()
+            one = "--variants", "none", "brigade", "--no-clip", "--rounds", 9
+            alone = self.whole_steps(model, *one, ranks=1)["brigade"]["update_ratio"]
+            ratios = [spread(q, 2) for q in (theirs["step_ratio"], ours["step_ratio"], alone)]
+            states = f"{theirs['state_mib']:,.0f}, {ours['state_mib']:,.0f}"
+            rows.append([name, spread(none["step_ms"]), *ratios, states])
+        heading = ["no averaging, ms", "torch's optimizer", "brigade.optim", "one rank's update"]
+        return table(["model", *heading, "state, MiB"], rows)
+
+    def sharded(self) -> str:
+        tunings = [
+            ("zero-25", "fsdp2-layers", "deepspeed-25"),
+            ("zero-5", "fsdp2-whole", "deepspeed-200"),
+        ]
+        rows = []
+        for (model, name), backend in itertools.product(MODELS.items(), ("gloo", "brigade")):
+            options = "--backend", backend, "--rounds", 5, "--variants", "brigade"
+            runs = [list(self.whole_steps(model, *options, *one).values())[1:] for one in tunings]
+            best = (min(peer["step_ratio"][1] for peer in both) for both in zip(*runs, strict=True))
+            rows.append([name, backend, *(f"{ratio:.2f}" for ratio in best)])
+        heading = ["ZeroRedundancyOptimizer", "FSDP2", "DeepSpeed's ZeRO-1"]
+        return table(["model", "their backend", *heading], rows)
+
+    def muon(self) -> str:
+        variants = "--variants", "brigade-muon", "torch-muon"
+        ours, theirs = self.whole_steps("narrow", *variants, "--rounds", 9).values()
+        row = [
+            spread(theirs["update_ms"]),
+            spread(ours["update_ms"]),
+            spread(theirs["update_ratio"], 2),
+        ]
+        return table(["torch's Muon, ms", "brigade's", "torch / brigade"], [row])
+
     def crowded(self) -> str:
         rows = []
         for ranks in (3, 4, 8):
@@ -225,6 +266,7 @@ def plot(overheads: dict[str, list[list[float]]], path: Path) -> None:
 
 def main() -> None:
     sections = ["buckets", "statistics", "tensors", "backend", "steps", "alone", "crowded"]
+    sections += ["optimizer", "sharded", "muon"]
     parser = argparse.ArgumentParser(
         "scripts/benchmark",
         description=__doc__,

@@ -31,6 +31,16 @@ add_library(brigade_engine STATIC
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/survey.cpp
+  optimizer/agreement.cpp
+  optimizer/api.cpp
+  optimizer/arena.cpp
+  optimizer/host_worker.cpp
+  optimizer/neighbours.cpp
+  optimizer/schedule.cpp
+  optimizer/state.cpp
+  optimizer/step.cpp
+  optimizer/tensor.cpp
+  optimizer/updater.cpp
   trace/diagnosis.cpp
   trace/diagnosis_group.cpp
   trace/recorder.cpp
@@ -75,6 +85,8 @@ if(BRIGADE_HAS_CUDA)
   target_sources(brigade_engine PRIVATE
     device/cuda/device.cpp
     device/cuda/runtime.cpp
+    optimizer/gpu_arena.cpp
+    optimizer/gpu_worker.cpp
     transport/nccl/library.cpp
     transport/nccl/self_check.cpp
     transport/nccl/transport.cpp

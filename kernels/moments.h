@@ -7,6 +7,28 @@
 
 namespace brigade {
 
+// The constants of one step, which turn Adam's moments into its update.
+template <class R>
+struct AdamTerms {
+  R first = 1;   // 1 / (1 - beta1^step)
+  R second = 1;  // 1 / sqrt(1 - beta2^step)
+  R epsilon = 0;
+
+  template <class To>
+  BRIGADE_HOST_DEVICE AdamTerms<To> as() const {
+    return {To(first), To(second), To(epsilon)};
+  }
+
+  BRIGADE_HOST_DEVICE R update(R exp_avg, R exp_avg_sq) const {
+    return exp_avg * first / (std::sqrt(exp_avg_sq) * second + epsilon);
+  }
+
+  BRIGADE_HOST_DEVICE void derive(R exp_avg, R exp_avg_sq, R& step, R& ratio) const {
+    step = update(exp_avg, exp_avg_sq);
+    ratio = exp_avg * first / (std::sqrt(exp_avg_sq) * second);
+  }
+};
+
 // A run of a parameter's elements, with the constants of the step that left them so.
 struct Moments {
   const void* exp_avg = nullptr;
@@ -19,6 +41,11 @@ struct Moments {
   double second_correction = 1;  // 1 - beta2^step
   double epsilon = 0;
 
+  template <class R>
+  AdamTerms<R> terms() const {
+    return {R(1 / first_correction), R(1 / std::sqrt(second_correction)), R(epsilon)};
+  }
+
   Moments part(std::size_t first, std::size_t size) const {
     const auto advance = [first](const void* data, DType of) -> const void* {
       return data == nullptr ? nullptr : static_cast<const std::byte*>(data) + first * size_of(of);
@@ -29,25 +56,6 @@ struct Moments {
     result.gradient = advance(gradient, gradient_type);
     result.count = size;
     return result;
-  }
-};
-
-template <class R>
-struct AdamTerms {
-  R first;
-  R second;
-  R epsilon;
-
-  explicit AdamTerms(const Moments& moments)
-      : first(static_cast<R>(1 / moments.first_correction)),
-        second(static_cast<R>(1 / std::sqrt(moments.second_correction))),
-        epsilon(static_cast<R>(moments.epsilon)) {}
-
-  BRIGADE_HOST_DEVICE void derive(R exp_avg, R exp_avg_sq, R& update, R& ratio) const {
-    const R mean = exp_avg * first;
-    const R root = std::sqrt(exp_avg_sq) * second;
-    update = mean / (root + epsilon);
-    ratio = mean / root;
   }
 };
 
@@ -116,9 +124,9 @@ BRIGADE_HOST_DEVICE void derive_elements(const DeriveJob& job, const AdamTerms<R
 inline void derive_all(const DeriveJob& job) {
   const auto count = [&](int bin) { ++job.histograms[bin]; };
   if (job.moments.type == DType::fp64) {
-    derive_elements(job, AdamTerms<double>(job.moments), 0, 1, count);
+    derive_elements(job, job.moments.terms<double>(), 0, 1, count);
   } else {
-    derive_elements(job, AdamTerms<float>(job.moments), 0, 1, count);
+    derive_elements(job, job.moments.terms<float>(), 0, 1, count);
   }
 }
 

@@ -21,7 +21,7 @@ brigade_test(kernels kernels/cpu_test.cpp LIBRARIES brigade_kernels hwy::hwy)
 
 # The cases that run on every device. A program adds them to its own definition of platforms().
 add_library(brigade_device_cases OBJECT support/rig.cpp bucket/reducer_test.cpp
-  monitor/statistics_test.cpp)
+  monitor/statistics_test.cpp optimizer/optimizer_test.cpp)
 target_include_directories(brigade_device_cases PRIVATE .)
 target_link_libraries(brigade_device_cases PUBLIC brigade_engine PRIVATE brigade_warnings Catch2::Catch2)
 

@@ -63,6 +63,11 @@ float train() {
   for (float& w : weights[w1]) w = std::normal_distribution<float>(0, 2)(random);
   random.seed(world.rank() + 1);
 
+  // Each rank of a host updates a share of the weights, and gives the others the result.
+  brigade::Optimizer optimizer(reducer,
+                               {weights[w1].data(), weights[b1].data(), weights[w2].data(), weights[b2].data()},
+                               {.learning_rate = 0.01}, {.max_grad_norm = 1});
+
   float loss = 0;
   Tensors gradients;
   for (int step = 0; step <= 3000; ++step) {
@@ -78,11 +83,7 @@ float train() {
       }
     }
     reducer.finish();
-
-    for (const Tensor t : {w1, b1, w2, b2}) {
-      const auto* mean = static_cast<const float*>(reducer.result(t));
-      for (std::size_t i = 0; i < weights[t].size(); ++i) weights[t][i] -= 0.03F * mean[i];
-    }
+    optimizer.step();
     if (world.rank() == 0 && step % 500 == 0) std::printf("step %4d  loss %.5f\n", step, loss);
   }
   return loss;

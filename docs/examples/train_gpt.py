@@ -1,4 +1,4 @@
-"""Trains a small GPT twice over, on brigade and on torch's own DistributedDataParallel.
+"""Trains a small GPT twice over, on brigade, and on torch's own DistributedDataParallel and AdamW.
 
 Example:
   scripts/demo --data book.txt --steps 300
@@ -27,6 +27,7 @@ import brigade
 CONTEXT = 64
 BATCH = 4  # on each rank
 WIDTH = 256
+MAX_NORM = 1.0
 
 
 class Block(nn.Module):
@@ -65,7 +66,12 @@ class Run:
 
     def __init__(self, model: nn.parallel.DistributedDataParallel) -> None:
         self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+        self.is_stock = not isinstance(model, brigade.DistributedDataParallel)
+        self.optimizer = (
+            torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+            if self.is_stock
+            else brigade.optim.AdamW(model.parameters(), lr=1e-3, max_grad_norm=MAX_NORM)
+        )
         self.losses: list[float] = []
         self.seconds: list[float] = []
 
@@ -75,6 +81,8 @@ class Run:
         self.optimizer.zero_grad()
         loss = self.model(tokens)
         loss.backward()
+        if self.is_stock:
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
         self.optimizer.step()
         self.losses.append(loss.item())
         self.seconds.append(time.perf_counter() - start)

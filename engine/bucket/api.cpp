@@ -109,6 +109,8 @@ Reducer::~Reducer() {
   if (state_ && state_->process != getpid()) std::ignore = state_.release();
 }
 
+const BucketReducer& Reducer::engine() const { return state_->reducer; }
+
 void* Reducer::slot(std::size_t index) { return state_->reducer.slot(index).address(); }
 
 void Reducer::accumulate(std::size_t index, Gradient gradient) {

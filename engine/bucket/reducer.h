@@ -25,6 +25,7 @@ class BucketReducer {
   static void check(std::span<const TensorEntry> tensors, const Options& options);
 
   std::span<const TensorEntry> tensors() const { return tensors_; }
+  const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Planner& planner() const { return planner_; }
 
   // The tensor's slot in the open round, or in the next. Both throw a UsageError if it has none,

@@ -60,18 +60,18 @@ std::string difference(const Membership& members, int source, const Facts& first
   return {};
 }
 
-void verify_facts(Channel& channel, const Facts& facts) {
+void verify_facts(Channel& channel, const Facts& facts, const char* advice) {
   const std::string text = encode(facts);
   if (channel.all_equal(text)) return;
   const Facts first = decode(channel.broadcast(text, 0));
-  throw_first_difference(channel, difference(channel.members(), 0, first, facts));
+  throw_first_difference(channel, difference(channel.members(), 0, first, facts), advice);
 }
 
-void throw_first_difference(Channel& channel, const std::string& mine) {
+void throw_first_difference(Channel& channel, const std::string& mine, const char* advice) {
   auto all = channel.all_gather(mine);
   std::erase(all, "");
-  throw MismatchError(cat("the ranks of group \"", channel.members().name, "\" do not agree: ",
-                          all.at(0), ". Give every rank the same model and options."));
+  throw MismatchError(cat("the ranks of group \"", channel.members().name,
+                          "\" do not agree: ", all.at(0), ". ", advice));
 }
 
 TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,

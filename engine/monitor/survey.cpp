@@ -94,6 +94,13 @@ void Survey::add(std::span<const State> states, const Where& where) {
       });
 }
 
+void Survey::add(std::size_t row, const MomentStatistics& figures) {
+  const std::lock_guard lock(mutex_);
+  check(row);
+  states_.resize(values_.size());
+  states_[row].merge(figures);
+}
+
 void Survey::queue(const std::vector<Values>& tensors, double scale, const Where& where) {
   Device& device = *where.device;
   const auto table = device.allocate_statistics(tensors.size());

@@ -47,6 +47,8 @@ class Survey {
 
   void add(std::span<const Values> tensors, double scale, const Where& where);
   void add(std::span<const State> states, const Where& where);
+  // For moments that were measured as they were written.
+  void add(std::size_t row, const MomentStatistics& figures);
   void clear(std::size_t row);
   // Adds empty rows until there are so many.
   void grow(std::size_t rows);

@@ -93,6 +93,7 @@ brigade_part(ddp
 )
 
 brigade_part(monitor monitor.cpp)
+brigade_part(optim optim/bindings.cpp optim/flat.cpp optim/stepper.cpp)
 
 if(BRIGADE_HAS_MPI)
   brigade_module(_mpi mpi_module.cpp)

@@ -13,5 +13,6 @@ void bind_backend(pybind11::module_& module);
 void bind_futures(pybind11::module_& module);  // of the backend
 void bind_reducer(pybind11::module_& module);
 void bind_monitor(pybind11::module_& module);
+void bind_optimizer(pybind11::module_& module);
 
 }  // namespace brigade

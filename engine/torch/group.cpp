@@ -16,16 +16,18 @@
 
 namespace brigade {
 
+void release_gpu_cache() {
+  if (auto* cache = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA))) {
+    cache->emptyCache();
+  }
+}
+
 std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
                                   std::vector<int> global_ranks, Timeout timeout) {
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->members.wait_policy.interrupt = python_interrupt();
   group->compute_threads = at::get_num_threads();
-  group->release_gpu_cache = [] {
-    if (auto* cache = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA))) {
-      cache->emptyCache();
-    }
-  };
+  group->release_gpu_cache = release_gpu_cache;
 
   group->rendezvous = store_rendezvous(adapt_store(store), group->members);
   group->watch(python_surroundings(store));

@@ -10,6 +10,9 @@
 
 namespace brigade {
 
+// Makes torch give back the GPU memory that it holds unused.
+void release_gpu_cache();
+
 // Collective. Any number of groups may be made on one store, in the same order on every rank.
 // Call it without the GIL. Under mpirun, brigade._mpi adds connect_mpi.
 std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,

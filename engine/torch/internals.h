@@ -40,6 +40,10 @@ inline std::int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
 
+inline void bump_version(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) torch::autograd::impl::bump_version(tensor);
+}
+
 // Whether Python has ever held this very tensor. If so, the script may have its address.
 inline bool was_seen(const at::Tensor& tensor) {
   return identity_of(tensor)->pyobj_slot()->load_pyobj() != nullptr;

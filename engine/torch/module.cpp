@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   brigade::bind_backend(module);
   brigade::bind_reducer(module);
   brigade::bind_monitor(module);
+  brigade::bind_optimizer(module);
 }

@@ -148,10 +148,12 @@ void bind_monitor(py::module_& module) {
   module.attr("HISTOGRAM_BINS") = kBins;
   const py::class_<Device, std::shared_ptr<Device>> device(module, "Device");
   module.def("open_gpu", &open_gpu);
+  const py::class_<MomentStatistics> figures(module, "MomentStatistics");
   py::class_<Survey>(module, "Survey")
       .def(py::init<std::size_t, double>())
       .def("add_values", &add_values, no_gil)
       .def("add_states", &add_states, no_gil)
+      .def("add_figures", py::overload_cast<std::size_t, const MomentStatistics&>(&Survey::add))
       .def("clear", &Survey::clear, no_gil)
       .def("grow", &Survey::grow, no_gil)
       .def("take_values", &take_values)

@@ -80,7 +80,8 @@ Transport& Channel::transport(DeviceId device) {
 std::vector<std::string> Channel::all_gather(const std::string& mine) {
   std::string blocks;
   return all_gather_texts(members(), mine, blocks, [&](std::size_t bytes) {
-    await(host_->all_gather(blocks.data(), bytes, host_->device().record(nullptr)));
+    await(host_->all_gather(blocks.data(), bytes, host_->device().record(nullptr),
+                            OpKind::allgather));
   });
 }
 

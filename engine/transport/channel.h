@@ -21,6 +21,7 @@ class Channel {
   explicit Channel(std::shared_ptr<Group> group);
 
   const Membership& members() const { return group_->members; }
+  Group& group() { return *group_; }
   Transport& host() { return *host_; }
   // Collective the first time that a device is asked for.
   Transport& transport(DeviceId device);

@@ -12,9 +12,10 @@ Header::Header(OpKind operation, std::uint64_t count, std::string_view detail)
 }
 
 trace::Call call_of(const Header& header) {
-  static constexpr std::array names{"bucket allreduce", "agreement",      "allreduce", "broadcast",
-                                    "allgather",        "reduce-scatter", "barrier",   "gather",
-                                    "scatter",          "all-to-all"};
+  static constexpr std::array names{"bucket allreduce", "agreement",      "allreduce",
+                                    "broadcast",        "allgather",      "reduce-scatter",
+                                    "barrier",          "gather",         "scatter",
+                                    "all-to-all",       "optimizer step", "optimizer update"};
   const auto kind = static_cast<std::size_t>(header.operation);
   return {kind < names.size() ? names[kind] : "unknown operation",
           header.count,

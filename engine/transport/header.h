@@ -24,6 +24,8 @@ enum class OpKind : std::uint8_t {
   gather,
   scatter,
   all_to_all,
+  optimizer_step,
+  optimizer_update,
 };
 
 // Plain bytes, equal on all ranks.

@@ -95,8 +95,9 @@ class Transport {
   // Lends the caller's time to earlier calls, if it is the caller who works on them. Never waits.
   virtual void progress() {}
   virtual EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) = 0;
-  // In place: block r of `blocks` comes from rank r.
-  virtual EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) = 0;
+  // In place: block r of `blocks` comes from rank r. Errors and the trace call it by its `purpose`.
+  virtual EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
+                              OpKind purpose) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr allreduce_or(std::span<std::uint8_t> flags) = 0;
 

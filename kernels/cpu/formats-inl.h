@@ -30,6 +30,19 @@ struct Pair {
   Vec<R> b;
 };
 
+template <class R>
+HWY_INLINE Pair<R> operator+(Pair<R> x, Pair<R> y) {
+  return {hn::Add(x.a, y.a), hn::Add(x.b, y.b)};
+}
+template <class R>
+HWY_INLINE Pair<R> operator*(Pair<R> x, Pair<R> y) {
+  return {hn::Mul(x.a, y.a), hn::Mul(x.b, y.b)};
+}
+template <class R>
+HWY_INLINE Pair<R> operator*(Pair<R> x, R factor) {
+  return x * Pair<R>{hn::Set(Tag<R>(), factor), hn::Set(Tag<R>(), factor)};
+}
+
 template <class T>
 HWY_INLINE void put(Vec<T> value, T* to, bool streaming) {
   if (streaming) {
@@ -124,6 +137,34 @@ struct Bf16ToItself : Short<BFloat> {
     return hn::BitCast(kShorts, hn::OrAnd(even, odd, hn::Set(kWords, 0xffff0000)));
   }
 };
+
+// To a 16-bit type and back. fp64 stands for no rounding.
+HWY_INLINE Pair<double> round_to(DType /*type*/, Pair<double> x) { return x; }
+HWY_INLINE Pair<float> round_to(DType type, Pair<float> x) {
+  if (HWY_LIKELY(type == DType::fp64)) return x;
+  return type == DType::fp16 ? Fp16::widen(Fp16::narrow(x)) : Bf16::widen(Bf16::narrow(x));
+}
+
+// A step's elements of an array whose type is known only at run time. If R is double, it is fp64.
+template <class R>
+HWY_INLINE Pair<R> load_as(const void* array, [[maybe_unused]] DType type, std::size_t at) {
+  if constexpr (std::is_same_v<R, float>) {
+    if (type == DType::bf16) return Bf16::widen(Bf16::load(static_cast<const BFloat*>(array) + at));
+    if (type == DType::fp16) return Fp16::widen(Fp16::load(static_cast<const Half*>(array) + at));
+  }
+  return Plain<R>::load(static_cast<const R*>(array) + at);
+}
+
+template <class R>
+HWY_INLINE void store_as(Pair<R> x, void* array, [[maybe_unused]] DType type, std::size_t at) {
+  if constexpr (std::is_same_v<R, float>) {
+    if (type == DType::bf16)
+      return Bf16::store(Bf16::narrow(x), static_cast<BFloat*>(array) + at, false);
+    if (type == DType::fp16)
+      return Fp16::store(Fp16::narrow(x), static_cast<Half*>(array) + at, false);
+  }
+  Plain<R>::store(x, static_cast<R*>(array) + at, false);
+}
 
 }  // namespace brigade::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

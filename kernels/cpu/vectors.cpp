@@ -1,12 +1,6 @@
 // A pass in vectors. Highway compiles this file once per instruction set and picks one at run time.
 
-// Older sets cannot round to fp16, and newer ones add nothing to a loop that waits for memory.
-#undef HWY_DISABLED_TARGETS
-#ifdef __arm__  // 32-bit NEON has no fp64, and flushes subnormals
-#define HWY_DISABLED_TARGETS (~(HWY_EMU128 | HWY_SCALAR))
-#else
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
-#endif
+#include "kernels/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/vectors.cpp"
@@ -65,12 +59,6 @@ HWY_INLINE void write(typename Format::Raw raw, void* array, std::size_t at, boo
   auto* step = static_cast<ElementOf<Format>*>(array) + at;
   if (!streaming) prefetch_after<Format>(step);
   Format::store(raw, step, streaming);
-}
-
-HWY_INLINE Pair<double> round_to(DType /*wire*/, Pair<double> x) { return x; }
-HWY_INLINE Pair<float> round_to(DType wire, Pair<float> x) {
-  if (HWY_LIKELY(wire == DType::fp64)) return x;
-  return wire == DType::fp16 ? Fp16::widen(Fp16::narrow(x)) : Bf16::widen(Bf16::narrow(x));
 }
 
 template <class R>

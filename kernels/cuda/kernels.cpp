@@ -43,6 +43,21 @@ cudaError_t cast_some(cudaStream_t stream, const CastJob& job, std::size_t first
   return launch(stream, work);
 }
 
+// Moves leading items into `work`, for as long as they `belong` with the first. Returns their
+// blocks.
+template <class Item, class Belong>
+unsigned fill(Batch<Item>& work, std::span<const Item>& items, const Belong& belong) {
+  for (work.size = 0; work.size < std::min<std::size_t>(items.size(), work.kCapacity) &&
+                      belong(items.front(), items[work.size]);
+       ++work.size) {
+    work.items[work.size] = items[work.size];
+    work.first_block[work.size + 1] =
+        work.first_block[work.size] + divide_up(items[work.size].count, work.block_elements);
+  }
+  items = items.subspan(work.size);
+  return work.first_block[work.size];
+}
+
 }  // namespace
 
 cudaError_t cast(cudaStream_t stream, const CastJob& job) {
@@ -80,6 +95,35 @@ cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* 
 cudaError_t derive(cudaStream_t stream, const DeriveJob& job) {
   const auto blocks = divide_up(job.moments.count, std::uint64_t{kThreads} * kLoads);
   return launch(stream, job, std::min<std::uint64_t>(blocks, kMostTiles));
+}
+
+cudaError_t update(cudaStream_t stream, std::span<const Update> jobs, BlockFigures* figures,
+                   double eps) {
+  Updates work{};
+  work.block_elements = figures != nullptr ? kResultElements : kTileBytes / sizeof(float);
+  work.figures = figures;
+  work.zero_bound = zero_bound<float>(eps);
+  work.wide_zero_bound = eps;
+  while (!jobs.empty()) {
+    const unsigned blocks = fill(work, jobs, [](const Update& a, const Update& b) {
+      return (a.type == DType::fp64) == (b.type == DType::fp64);
+    });
+    if (const cudaError_t status = launch(stream, work); status != cudaSuccess) return status;
+    if (figures != nullptr) work.figures += blocks;
+  }
+  return cudaSuccess;
+}
+
+cudaError_t checksums(cudaStream_t stream, std::span<const Sample> samples, std::uint64_t* sums) {
+  Checksums work{};
+  work.block_elements = kResultElements;
+  work.sums = sums;
+  while (!samples.empty()) {
+    const unsigned blocks = fill(work, samples, [](const Sample&, const Sample&) { return true; });
+    if (const cudaError_t status = launch(stream, work); status != cudaSuccess) return status;
+    work.sums += blocks;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace brigade::cuda

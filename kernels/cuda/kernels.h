@@ -35,4 +35,16 @@ cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* 
 
 cudaError_t derive(cudaStream_t stream, const DeriveJob& job);
 
+// The next two write one result for each block, and the host merges those. An item has as many
+// blocks as this says, in a row.
+constexpr std::uint64_t kResultElements = 1 << 16;
+constexpr std::uint64_t results_for(std::uint64_t count) {
+  return (count + kResultElements - 1) / kResultElements;
+}
+
+// `figures` may be null. The jobs must not share any memory that they write.
+cudaError_t update(cudaStream_t stream, std::span<const Update> jobs, BlockFigures* figures,
+                   double eps);
+cudaError_t checksums(cudaStream_t stream, std::span<const Sample> samples, std::uint64_t* sums);
+
 }  // namespace brigade::cuda

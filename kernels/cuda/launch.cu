@@ -2,20 +2,11 @@
 // only count.
 #include "kernels/cuda/launch.h"
 
-#include <cub/block/block_reduce.cuh>
-
+#include "kernels/cuda/block.cuh"
 #include "kernels/cuda/threads.h"
 
 namespace brigade::cuda {
 namespace {
-
-// The result is thread 0's.
-template <class Value, class Merge>
-__device__ Value reduce_block(Value mine, Merge merge) {
-  using Reduce = cub::BlockReduce<Value, kThreads>;
-  __shared__ typename Reduce::TempStorage storage;
-  return Reduce(storage).Reduce(mine, merge);
-}
 
 // As many blocks as share a multiprocessor's 65536 registers without spilling any.
 template <class In, bool kMeasured>
@@ -73,14 +64,6 @@ __global__ void __launch_bounds__(kThreads) spoil(const Spoil work) {
   spoil_thread(work, threadIdx.x);
 }
 
-// Unlike <<<>>> with cudaGetLastError, this reports no earlier call's error as its own.
-template <class Work>
-cudaError_t start(void (*kernel)(Work), unsigned blocks, cudaStream_t stream, const Work& work) {
-  if (blocks == 0) return cudaSuccess;
-  void* argument = const_cast<Work*>(&work);
-  return cudaLaunchKernel(kernel, blocks, kThreads, &argument, 0, stream);
-}
-
 }  // namespace
 
 template <unsigned kCapacity>
@@ -102,9 +85,9 @@ cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
 
 cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks) {
   if (job.moments.type == DType::fp64) {
-    return start(&derive<double>, blocks, stream, {job, AdamTerms<double>(job.moments)});
+    return start(&derive<double>, blocks, stream, {job, job.moments.terms<double>()});
   }
-  return start(&derive<float>, blocks, stream, {job, AdamTerms<float>(job.moments)});
+  return start(&derive<float>, blocks, stream, {job, job.moments.terms<float>()});
 }
 
 cudaError_t launch(cudaStream_t stream, const Spoil& work) {

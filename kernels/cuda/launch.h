@@ -13,5 +13,7 @@ cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work);
 cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks);
 cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks);
 cudaError_t launch(cudaStream_t stream, const Spoil& work);
+cudaError_t launch(cudaStream_t stream, const Updates& work);
+cudaError_t launch(cudaStream_t stream, const Checksums& work);
 
 }  // namespace brigade::cuda

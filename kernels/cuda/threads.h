@@ -246,18 +246,25 @@ BRIGADE_HOST_DEVICE std::uint64_t extent(const Cast<kCapacity>& work, unsigned i
   return work.zero_gaps ? work.segments[index + 1].offset - segment.offset : segment.count;
 }
 
-template <class In, bool kMeasured, unsigned kCapacity>
-BRIGADE_HOST_DEVICE Tally<Real<In>> cast_thread(const Cast<kCapacity>& work, unsigned block,
-                                                unsigned thread) {
-  unsigned index = 0;  // of the last segment that starts at or before this block
-  for (unsigned above = work.size; above - index > 1;) {
+// The last of `size` segments that starts at or before this block.
+BRIGADE_HOST_DEVICE unsigned segment_of(const std::uint32_t* first_block, unsigned size,
+                                        unsigned block) {
+  unsigned index = 0;
+  for (unsigned above = size; above - index > 1;) {
     const unsigned middle = (index + above) / 2;
-    if (work.first_block[middle] <= block) {
+    if (first_block[middle] <= block) {
       index = middle;
     } else {
       above = middle;
     }
   }
+  return index;
+}
+
+template <class In, bool kMeasured, unsigned kCapacity>
+BRIGADE_HOST_DEVICE Tally<Real<In>> cast_thread(const Cast<kCapacity>& work, unsigned block,
+                                                unsigned thread) {
+  const unsigned index = segment_of(work.first_block, work.size, block);
   const Segment& segment = work.segments[index];
   const std::uint64_t first = (block - work.first_block[index]) * work.block_elements;
   const unsigned covered = lesser(work.block_elements, extent(work, index) - first);

@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/moments.h"
-#include "kernels/number.h"
+#include "kernels/checksum.h"
+#include "kernels/update.h"
 
 namespace brigade::cuda {
 
@@ -77,6 +77,37 @@ struct Spoil {
   const std::uint32_t* flag = nullptr;
   void* data = nullptr;
   std::uint64_t bytes = 0;
+};
+
+// Runs of elements, each of which is cut into blocks.
+template <class Item>
+struct Batch {
+  static constexpr unsigned kCapacity = 160;
+
+  std::uint32_t size = 0;
+  std::uint64_t block_elements = 0;
+  Item items[kCapacity];
+  std::uint32_t first_block[kCapacity + 1];  // the last entry says where the blocks end
+};
+
+// What one block has found in Adam's new moments, in the order of MomentStatistics.
+struct BlockFigures {
+  static constexpr unsigned kKinds = 5;
+
+  Statistics of[kKinds];
+  std::uint32_t bins[2 * kBins];  // of updates, and then of ratios
+};
+
+// Either all of its weights are fp64, or none is.
+struct Updates : Batch<Update> {
+  BlockFigures* figures = nullptr;  // one for each block; null: none are taken
+  float zero_bound = 0;
+  double wide_zero_bound = 0;
+};
+static_assert(sizeof(Updates) <= 32764);
+
+struct Checksums : Batch<Sample> {
+  std::uint64_t* sums = nullptr;  // one for each block
 };
 
 }  // namespace brigade::cuda

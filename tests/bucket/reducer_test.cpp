@@ -338,7 +338,8 @@ TEST_CASE("an all-gather gives every rank every block") {
     for (int r = 0; r < ranks; ++r) std::ranges::copy(integers(count, r), std::back_inserter(all));
     std::ranges::copy(integers(count, rank.id()), mine.begin() + std::ptrdiff_t(count) * rank.id());
     void* blocks = rank.gradient(mine).data;
-    channel.await(transport.all_gather(blocks, count * 4, rank.device->record(rank.stream())),
+    channel.await(transport.all_gather(blocks, count * 4, rank.device->record(rank.stream()),
+                                       OpKind::allgather),
                   rank.stream());
     rank.expect(rank.read(blocks, all.size()), all);
     channel.all_equal("");  // no rank closes its end while a peer still reads

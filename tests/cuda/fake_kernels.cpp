@@ -3,7 +3,7 @@
 
 #include "cuda/fake_machine.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/threads.h"
+#include "kernels/cuda/update_threads.h"
 
 namespace brigade::cuda {
 namespace {
@@ -24,6 +24,23 @@ void run(const Cast<kCapacity>& work) {
       total.merge(merge_thread(work, segment, thread));
     }
     work.results[segment] = total;
+  }
+}
+
+template <class R, bool kMeasured>
+void run(const Updates& work) {
+  for (unsigned block = work.first_block[work.size]; block-- > 0;) {
+    BlockFigures figures{};
+    const auto count = [&](int bin) { ++figures.bins[bin]; };
+    const auto mine = assignment_of(work, block);
+    for (unsigned index = 0; index < lesser(mine.end - mine.begin, kThreads); ++index) {
+      UpdateThread<R, kMeasured, decltype(count)> thread(work, block, index, count);
+      thread.run();
+      for (unsigned kind = 0; kMeasured && kind < BlockFigures::kKinds; ++kind) {
+        figures.of[kind].merge(thread.tallies[kind].statistics());
+      }
+    }
+    if (kMeasured) work.figures[block] = figures;
   }
 }
 
@@ -69,6 +86,27 @@ cudaError_t launch(cudaStream_t stream, const Spoil& work) {
     const std::uint32_t flag = std::atomic_ref(*const_cast<std::uint32_t*>(work.flag));
     for (unsigned thread = 0; thread < kThreads; ++thread) {
       spoil_thread({&flag, work.data, work.bytes}, thread);
+    }
+    return true;
+  });
+}
+
+cudaError_t launch(cudaStream_t stream, const Updates& work) {
+  return fake::Locked()->enqueue(stream, [work] {
+    with_type(work.items[0].type, [&]<class T>(T) {
+      work.figures == nullptr ? run<Real<T>, false>(work) : run<Real<T>, true>(work);
+    });
+    return true;
+  });
+}
+
+cudaError_t launch(cudaStream_t stream, const Checksums& work) {
+  return fake::Locked()->enqueue(stream, [work] {
+    for (unsigned block = 0; block < work.first_block[work.size]; ++block) {
+      work.sums[block] = 0;
+      for (unsigned thread = 0; thread < kThreads; ++thread) {
+        work.sums[block] += checksum_thread(work, block, thread);
+      }
     }
     return true;
   });

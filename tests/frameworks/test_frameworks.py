@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
+from support.optimizers import Wide
 from support.oracle import Net, assert_equal_on_all_ranks, data
 
 import brigade
@@ -147,6 +148,107 @@ def lightning(folder):
         assert module.rounds == 3
         assert trainer.callback_metrics["rank"] == 0.5
         torch.testing.assert_close(list(module.parameters()), one_process(3))
+
+
+def expect_resumed(whole, resumed, steps):
+    """Each is a model and its optimizer."""
+    ends = [[list(net.parameters()), o.state_dict()["state"]] for net, o in (whole, resumed)]
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    assert {entry["step"].item() for entry in ends[1][1].values()} == {steps}
+    assert_equal_on_all_ranks(ends[1][1][0]["exp_avg"])
+
+
+def adamw(net):
+    return brigade.optim.AdamW(net.parameters(), 0.01, max_grad_norm=0.1)
+
+
+def resume_accelerate(folder):
+    from accelerate import Accelerator
+
+    def train(steps):
+        accelerator = Accelerator(cpu=True)
+        model, optimizer = accelerator.prepare(net := Wide(), adamw(net))
+        if steps[0] > 0:
+            accelerator.load_state(folder)
+        for step in steps:
+            optimizer.zero_grad()
+            accelerator.backward(model(data(dist.get_rank(), step, shape=(3, 70))).square().mean())
+            optimizer.step()
+            if step == 1:
+                accelerator.save_state(folder)
+                accelerator.wait_for_everyone()
+        assert rounds(model) == len(steps)
+        return net, optimizer
+
+    brigade.patch()
+    expect_resumed(train(range(4)), train(range(2, 4)), 4)
+
+
+def resume_trainer(folder):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    def train(resume):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=48, n_layer=1, n_head=2))
+        arguments = TrainingArguments(
+            folder,
+            use_cpu=True,
+            max_steps=4,
+            save_steps=2,
+            max_grad_norm=0,
+            per_device_train_batch_size=1,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        dataset = [{"input_ids": row, "labels": row} for row in torch.arange(32).reshape(8, 4)]
+        trainer = Trainer(model, arguments, train_dataset=dataset, optimizers=(adamw(model), None))
+        trainer.train(resume_from_checkpoint=resume)
+        assert rounds(trainer.model_wrapped) == (2 if resume else 4)
+        return model, trainer.optimizer
+
+    brigade.init()
+    brigade.patch()
+    expect_resumed(train(None), train(f"{folder}/checkpoint-2"), 4)
+
+
+def resume_lightning(folder):
+    import lightning as L
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Wide()
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return adamw(self)
+
+    def train(epochs, resume=None):
+        trainer = L.Trainer(
+            strategy=brigade.lightning.BrigadeStrategy(),
+            accelerator="cpu",
+            devices=2,
+            precision="64-true",
+            max_epochs=epochs,
+            use_distributed_sampler=False,
+            enable_checkpointing=False,
+            logger=False,
+            enable_progress_bar=False,
+        )
+        rows = data(int(os.environ["RANK"]), shape=(8, 70))
+        trainer.fit(module := Module(), torch.utils.data.DataLoader(rows, 4), ckpt_path=resume)
+        trainer.save_checkpoint(f"{folder}/{epochs}.ckpt")
+        return module, trainer.optimizers[0]
+
+    train(1)
+    expect_resumed(train(2), train(2, f"{folder}/1.ckpt"), 4)
+
+
+@pytest.mark.parametrize("framework", [resume_accelerate, resume_trainer, resume_lightning])
+def test_a_run_with_brigades_optimizer_resumes_to_the_same_bits(framework, tmp_path):
+    run_as_under_torchrun(framework, str(tmp_path))
 
 
 def test_accelerate():

@@ -12,8 +12,9 @@ import linecache
 import sys
 
 import torch
-from generator.idioms import Address, dense, framework
+from generator.idioms import Address, dense, descend, framework
 from generator.models import WIDTH, Norm, random_from
+from generator.optimizers import Torchs
 from generator.readings import agree, read
 from support.search import Failure
 
@@ -21,10 +22,13 @@ from support.search import Failure
 class Job:
     """One rank's run of a script. An oracle's job is given what brigade's has `seen`."""
 
+    optimizer = Torchs
+
     def __init__(self, script, rank, size, seen=None):
         self.script, self.rank, self.size = script, rank, size
         self.is_oracle, self.seen = seen is not None, {} if seen is None else dict(seen)
         self.kept, self.options, self.difference = [], {}, None
+        self._optimizers = {}
         self._random, self._visits, self._muted = random_from(100 + rank), {}, False
 
     def run(self):
@@ -80,6 +84,25 @@ class Job:
                 p.grad = ours.tensor()
             elif ours is not None:
                 p.grad.data.copy_(ours.tensor())
+
+    def optimize(self, net, name):
+        """A step of the optimizer of that name, if the ranks are alike. Shows the weights."""
+        place, own = self.place("optimize"), ignored(net)
+        key = place, "Alike", 0
+        if not self.is_oracle:
+            shared = [p for name, p in net.named_parameters() if name not in own]
+            self.seen[key] = self.are_alike([(read(p), read(p.grad)) for p in shared])
+        if not (self.seen.pop(key) if self.is_oracle else self.seen[key]):
+            return descend(net)
+        optimizer = self._optimizers.setdefault(name, self.optimizer(name))
+        optimizer.step(
+            net, {p for name, p in net.named_parameters() if name in own}, self.all_reduce
+        )
+        for name, p in net.named_parameters():
+            if (
+                ours := self._show((place, "Weight" if name in own else "Mean", name), p)
+            ) is not None:
+                p.data.copy_(ours.tensor())
 
     def see(self, net, buffers_on=None):
         """Shows everything, but buffers only on those ranks, if they are given."""

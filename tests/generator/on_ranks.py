@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from generator.idioms import register_hook
 from generator.job import Job
+from generator.optimizers import Ours
 from torch.distributed.algorithms.join import Join, _JoinConfig
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel as StockDDP
@@ -29,12 +30,18 @@ class OnRanks(Job):
     def barrier(self):
         dist.barrier(self.group)
 
+    def are_alike(self, value):
+        values = [None] * self.size
+        dist.all_gather_object(values, repr(value))
+        return len(set(values)) == 1
+
     def join(self, model, **options):
         return Join([model], **options)
 
 
 class OnBrigade(OnRanks):
     wrapper, aborted = brigade.DistributedDataParallel, brigade.RoundAborted
+    optimizer = Ours
 
     def _wrap(self, wrapper, net, group=None, hook=None, plan=None, **options):
         self.group = None if group is None else gloo()

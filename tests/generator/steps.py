@@ -2,6 +2,7 @@
 
 from generator import gradients
 from generator.forwards import Forward, begin, write_loss
+from generator.optimizers import OPTIMIZERS
 from generator.script import SPARSE, Stock, by_rank
 
 
@@ -12,7 +13,15 @@ def step(script, plain=False):
     script.pick(_shapes(script, plain))(script)
     script.see()
     if script.one_in(2):
-        script.write("descend(net)")
+        script.write(script.choose(_updates(script)))
+
+
+def _updates(script):
+    """An optimizer that the script has used is the likeliest, as it has a state."""
+    names = [name for name in OPTIMIZERS if "sgd" in name or not script.layers(SPARSE)]
+    lines = [f"job.optimize(net, {name!r})" for name in names]
+    used = [line for line in lines if any(line in written for written in script.lines)]
+    return ["descend(net)"] * 3 + lines + used * 8
 
 
 def simple_step(script):

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/update.h"
 #include "kernels/oracle.h"
 
 namespace brigade::oracle {
@@ -49,6 +50,70 @@ void check_pack(const Values& values, DType from, DType to, double divisor, std:
     require_same(destination.values(), expected);
     require_statistics(before, values, kEps);
     require_statistics(after, expected, 2 * kEps);
+  });
+}
+
+// Everything that an update writes, with the arrays in the order of Update's fields.
+std::vector<Values> updated(Update job, std::size_t piece, MomentStatistics* figures) {
+  const DType real = job.type == fp64 ? fp64 : fp32;
+  const bool has_master = size_of(job.type) < size_of(job.state_type);
+  Values squares = sample(job.state_type, job.count, 3, true);
+  for (double& x : squares) x = std::abs(x);
+  Values masters = sample(real, job.count, 4);
+  Values values = masters;  // most masters round to their weights
+  for (std::size_t i = 0; i < job.count; i += 5) values[i] = 1;
+  std::array arrays{Array(job.type, values, 1),
+                    Array(job.gradient_type, sample(job.gradient_type, job.count, 1, true)),
+                    Array(job.state_type, sample(job.state_type, job.count, 2), 3),
+                    Array(job.state_type, squares),
+                    Array(job.state_type, Values(job.count, 0.3)),
+                    Array(real, masters),
+                    Array(job.type, Values(job.count))};
+  const bool adam = job.formula == Formula::adam;
+  job.weights = arrays[0].data();
+  job.gradient = arrays[1].data();
+  job.first = arrays[2].data();
+  job.second = adam ? arrays[3].data() : nullptr;
+  job.largest = adam && job.type != fp32 ? arrays[4].data() : nullptr;
+  job.master = has_master ? arrays[5].data() : nullptr;
+  for (std::size_t at = 0; at < job.count; at += piece) {
+    Update part = job.part(at, std::min(piece, job.count - at));
+    part.copy = arrays[6].data(at);
+    cpu::update(part, figures, kEps);
+  }
+  std::vector<Values> results;
+  for (const Array& array : arrays) results.push_back(array.values());
+  return results;
+}
+
+TEST_CASE("an update and its figures are the same in vectors as one element at a time") {
+  const auto types = GENERATE(std::array{fp32, fp32, fp32}, std::array{fp64, fp64, fp64},
+                              std::array{bf16, bf16, bf16}, std::array{fp16, fp16, fp16},
+                              std::array{bf16, fp32, fp32}, std::array{fp16, fp16, fp32});
+  const Formula formula = GENERATE(Formula::adam, Formula::sgd);
+  CAPTURE(name_of(types[0]), name_of(types[2]), formula);
+  const Update job{.formula = formula, .type = types[0], .gradient_type = types[1],
+                   .state_type = types[2], .count = 1101,
+                   .terms = {-0.7, 0.1, 0.99, 0.3, 0.9, 0.1, 0.8, 0.2, formula == Formula::sgd, {1.1, 1.2, 1e-3}}};
+  MomentStatistics single;
+  const auto expected = updated(job, 1, &single);
+  require_same(expected[6], expected[0]);
+  on_every_instruction_set([&] {
+    MomentStatistics figures;
+    for (MomentStatistics* wanted : {&figures, static_cast<MomentStatistics*>(nullptr)}) {
+      const auto found = updated(job, job.count, wanted);
+      for (std::size_t i = 0; i < found.size(); ++i) require_same(found[i], expected[i]);
+    }
+    if (formula != Formula::adam) return;
+    require_statistics(figures.of[MomentStatistics::exp_avg], expected[2], kEps);
+    require_statistics(figures.of[MomentStatistics::exp_avg_sq], expected[3], kEps);
+    REQUIRE((figures.updates == single.updates && figures.ratios == single.ratios));
+    for (std::size_t kind = 0; kind < MomentStatistics::kinds; ++kind) {
+      const auto exact = [](const Statistics& s) {
+        return std::tuple(s.count, s.zeros, s.nans, s.infs, s.min, s.max);
+      };
+      REQUIRE(exact(figures.of[kind]) == exact(single.of[kind]));
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <brigade/communicator.h>
 #include <brigade/error.h>
+#include <brigade/optimizer.h>
 #include <brigade/reducer.h>
 #include <brigade/types.h>
 

@@ -22,6 +22,8 @@
 
 namespace brigade {
 
+class BucketReducer;
+
 struct TensorSpec {
   std::string name;  // ranks match their tensors by it
   std::size_t count = 0;
@@ -117,6 +119,9 @@ class BRIGADE_API Reducer {
   void record_profile(std::string path);
 
  private:
+  friend class Optimizer;
+  const BucketReducer& engine() const;
+
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -6,7 +6,7 @@ from brigade import _version_check
 
 __version__ = _version_check.require()  # it imports torch, which loads the libraries that _C links
 
-from brigade import _backend, _hangs, monitor
+from brigade import _backend, _hangs, monitor, optim
 from brigade._C import Error, MismatchError, PeerError, RoundAborted, TimeoutError, UsageError
 from brigade._ddp.patch import patch
 from brigade._ddp.plan import Plan
@@ -31,6 +31,7 @@ __all__ = [
     "get_logger",
     "init",
     "monitor",
+    "optim",
     "patch",
     "record_profile",
 ]

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.utils import _to_kwargs
 from torch.jit import _recursive
 from torch.nn.parallel.distributed import _find_tensors
+from torch.optim._muon import muon as muon
 from torch.utils import _pytree
 
 # What _patches.py replaces for a while: the owner, and the attribute's name.
@@ -57,7 +58,8 @@ LOCAL_TENSOR = "_local_tensor"
 IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
 EXPORTING_FLAG = "_is_exporting_flag"
 
-# A GradScaler, and a ZeroRedundancyOptimizer.
+# Optimizers, a GradScaler, and a ZeroRedundancyOptimizer.
+UNSCALES = "_step_supports_amp_scaling"
 scaler_states = attrgetter("_per_optimizer_states")
 overlaps_with_ddp = attrgetter("_overlap_with_ddp")
 parameter_ranks = attrgetter("_param_to_rank")
@@ -68,6 +70,11 @@ timeout_of = attrgetter("_timeout")  # a backend's options
 store_of = c10d._get_process_group_store
 device_for_objects = c10d._get_object_coll_device
 wrap_for_debugging = c10d._create_process_group_wrapper
+
+
+def without_hooks(step: Any) -> Any:
+    """An optimizer's class gets its hooks around `step` when its first instance is made."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
 def process_groups() -> list[Any]:

@@ -180,6 +180,7 @@ void AutogradReducer::on_output(const Forward& forward) {
 void AutogradReducer::before_accumulation(Identity parameter) {
   const std::lock_guard lock(mutex_);
   const int graph_id = Graph::running_id();
+  replica_.accumulated_since_round = true;
   if (!round_) {
     if (!arming_.may_average() || declined_graph_ == graph_id) return;
     follow_model();
@@ -257,6 +258,15 @@ void AutogradReducer::close_stale_round() {
   throw RoundAborted(
       "a backward that C++ started had left its averaging unfinished, and that has only now ended. "
       "Clear the gradients, and repeat this call.");
+}
+
+std::unique_lock<std::recursive_mutex> AutogradReducer::lock_for_step() {
+  std::unique_lock lock(mutex_);
+  close_stale_round();
+  if (!round_) return lock;
+  throw UsageError(
+      "brigade.optim cannot step during a backward, as the gradients are not averaged until that "
+      "ends. Call step() after backward().");
 }
 
 // As on stock DDP, one averaging answers all the forwards before it. So the reducer is no longer

@@ -79,6 +79,9 @@ class AutogradReducer final : public Listener,
   // another thread is left alone.
   void close_stale_round();
 
+  // For an optimizer, whose step uses the channel. Throws a UsageError if a round is open.
+  std::unique_lock<std::recursive_mutex> lock_for_step();
+
   void on_output(const Forward& forward) override;
   void before_accumulation(Identity parameter) override;
   void after_accumulation(Identity parameter, const Arrival& arrival) override;

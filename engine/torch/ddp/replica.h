@@ -13,6 +13,7 @@
 
 #include "bucket/overlap.h"
 #include "monitor/round_log.h"
+#include "optimizer/updater.h"
 #include "torch/ddp/autograd.h"
 #include "torch/ddp/buffers.h"
 #include "torch/ddp/comm_hook.h"
@@ -50,7 +51,8 @@ struct Replica {
   std::unique_ptr<Buffers> buffers{};
   Overlap overlap{};
   EditCheck edits{};
-  std::shared_ptr<void> heap_tuning{};  // see heap.h
+  std::shared_ptr<void> heap_tuning{};            // see heap.h
+  std::unique_ptr<optimizer::Updater> updater{};  // null until brigade.optim has taken a step
 
   // These change between rounds, on all ranks alike.
   std::optional<CommHook> comm_hook{};
@@ -61,6 +63,10 @@ struct Replica {
 
   std::uint64_t rounds_opened = 0;
   std::atomic<std::uint64_t> rounds_completed{0};  // with no rank failing
+  // For an optimizer: a number for the last of those, which grows through all wrappers' rounds, and
+  // whether a backward has added to a gradient since without averaging.
+  std::uint64_t latest_round = 0;
+  bool accumulated_since_round = false;
   bool warned_of_no_gradient = false;
 };
 

@@ -203,6 +203,9 @@ void AutogradRound::finish() {
   if (flags.has(RoundFlag::in_forward)) return;
   if (flags.has(RoundFlag::buffers)) replica_.buffers->renew_copy(flags, buffers_, source());
   const std::uint64_t rounds = ++replica_.rounds_completed;
+  static std::atomic<std::uint64_t> rounds_of_all{0};
+  replica_.latest_round = ++rounds_of_all;
+  replica_.accumulated_since_round = false;
   if (rounds > warm_up_rounds) trim_grown_heap();
   if (replica_.check_every > 0 && rounds % replica_.check_every == 0) check_for_drift();
 }

@@ -48,7 +48,8 @@ at::Tensor all_gather_rows(Channel& channel, const at::Tensor& mine, c10::IntArr
   Transport& transport = channel.transport(id);
   Stream stream = current_stream(id);
   const EventPtr pre = transport.device().record(stream);
-  channel.await(transport.all_gather(blocks.data_ptr(), blocks[0].nbytes(), pre), stream);
+  channel.await(transport.all_gather(blocks.data_ptr(), blocks[0].nbytes(), pre, OpKind::allgather),
+                stream);
   std::vector<at::Tensor> rows = blocks.unbind();
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = rows[i].narrow(0, 0, sizes[i]);
   return at::cat(rows);

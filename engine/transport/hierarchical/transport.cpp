@@ -79,9 +79,9 @@ class HierarchicalTransport final : public Transport {
   }
 
   // Within each host, along the first rail, and from its ranks to the others.
-  EventPtr all_gather(void* blocks, std::size_t bytes, EventPtr pre) override {
+  EventPtr all_gather(void* blocks, std::size_t bytes, EventPtr pre, OpKind purpose) override {
     pre->block(stream_.get());
-    return run({OpKind::allgather, bytes}, false, [=, this](int) {
+    return run({purpose, bytes}, false, [=, this](int) {
       locally(shm::allgather_blocks(topology_.host, blocks, bytes, neighbours_));
       if (leads()) rail_->gather_hosts(static_cast<std::byte*>(blocks), bytes, neighbours_);
       locally(shm::broadcast(topology_.host, blocks, bytes * members_.size(), 0, "state"));

@@ -189,10 +189,12 @@ std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vect
 }
 
 std::shared_ptr<Task> allgather_blocks(Pipeline& pipeline, void* blocks, std::size_t bytes,
-                                       std::span<const int> indices) {
+                                       std::span<const int> indices, OpKind purpose) {
   std::vector<void*> outputs;
   for (const int index : indices) outputs.push_back(at(blocks, index * bytes));
-  return allgather(pipeline, outputs[pipeline.members().rank], outputs, bytes, "state");
+  return std::make_shared<Spread>(Header(purpose, bytes, "bytes of state"),
+                                  slicing_for(pipeline, bytes, 1, 1),
+                                  outputs[pipeline.members().rank], outputs);
 }
 
 std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t bytes, int root,

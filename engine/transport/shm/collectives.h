@@ -37,7 +37,8 @@ std::shared_ptr<Task> allgather(Pipeline& pipeline, const void* input, std::vect
                                 std::size_t bytes, std::string_view type);
 // The same in place, where the block of this pipeline's rank r is number `indices[r]` of `blocks`.
 std::shared_ptr<Task> allgather_blocks(Pipeline& pipeline, void* blocks, std::size_t bytes,
-                                       std::span<const int> indices);
+                                       std::span<const int> indices,
+                                       OpKind purpose = OpKind::allgather);
 std::shared_ptr<Task> broadcast(Pipeline& pipeline, void* data, std::size_t bytes, int root,
                                 std::string_view type);
 // A barrier may stand for an operation that goes another way, so that its header is checked.

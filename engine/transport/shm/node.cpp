@@ -71,11 +71,11 @@ std::string try_together(Group& group, std::string trouble, const Step& step) {
 }
 
 // Gives the node its FdExchange and pipeline, or returns why some host cannot. Collective.
-std::string share_memory(Group& group, const Placement& placement, Node& node,
-                         std::string trouble) {
+std::string share_memory(Group& group, const Placement& placement, Node& node, Reach reach,
+                         int chunks, std::string trouble) {
   Membership members = group.members.part(placement.neighbours);
   // Across hosts it is a stream's thread that waits here, on parts of a task that it traces itself.
-  if (placement.hosts > 1) {
+  if (placement.hosts > 1 && reach == Reach::many_hosts) {
     members.wait_policy.interrupt = nullptr;
     members.watch = nullptr;
   }
@@ -84,7 +84,7 @@ std::string share_memory(Group& group, const Placement& placement, Node& node,
 
   // Every rank must have a cache line in each stage.
   const std::size_t stage_bytes =
-      std::max(group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
+      std::max(chunks * group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
   const std::size_t bytes = Pipeline::control_bytes(stage_bytes);
   Segment segment;
   trouble = try_together(group, trouble, [&] {
@@ -116,7 +116,7 @@ void report(const Group& group, const std::string& trouble) {
 
 }  // namespace
 
-std::unique_ptr<Node> connect(Group& group, Reach reach) {
+std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks) {
   const TransportChoice choice = group.environment.transport;
   auto node = std::make_unique<Node>();
   std::string trouble;
@@ -145,7 +145,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach) {
   node->threads = group.environment.threads.value_or(
       std::clamp(spare_cores(group, mine, placement.peers), 0, most_threads_unasked));
   const bool was_able = trouble.empty();
-  trouble = share_memory(group, placement, *node, trouble);
+  trouble = share_memory(group, placement, *node, reach, chunks, trouble);
   if (!trouble.empty()) {
     if (was_able) group.members.suspect_death();
     report(group, trouble);

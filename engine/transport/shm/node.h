@@ -25,11 +25,16 @@ struct Node {
 };
 
 // The groups that the caller has a use for a node in.
-enum class Reach : std::uint8_t { one_host, many_hosts };
+enum class Reach : std::uint8_t {
+  one_host,
+  many_hosts,  // where a transport's own thread runs the node's tasks, as parts of larger ones
+  each_host,   // where each host's tasks are operations of their own
+};
 
 // Collective. Returns null, on every rank, if host tensors must all go by a network: the ranks are
 // beyond `reach` or each alone on its host, BRIGADE_TRANSPORT names a network, or sharing memory
 // failed (with a warning). If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
-std::unique_ptr<Node> connect(Group& group, Reach reach = Reach::one_host);
+// A stage of its pipeline holds so many of the group's `chunks`.
+std::unique_ptr<Node> connect(Group& group, Reach reach = Reach::one_host, int chunks = 1);
 
 }  // namespace brigade::shm

@@ -124,10 +124,11 @@ class ShmTransport final : public Transport {
     return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);
   }
 
-  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) override {
+  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
+                      OpKind purpose) override {
     pre->synchronize();
     const auto ranks = first_ranks(pipeline_.members().size());
-    return run(allgather_blocks(pipeline_, blocks, block_bytes, ranks), Driver::caller);
+    return run(allgather_blocks(pipeline_, blocks, block_bytes, ranks, purpose), Driver::caller);
   }
 
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {

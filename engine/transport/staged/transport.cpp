@@ -94,9 +94,10 @@ class StagedTransport final : public Transport {
     return wire_->end(stream());
   }
 
-  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre) override {
+  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
+                      OpKind purpose) override {
     pre->block(stream());
-    wire_->begin(stream(), {OpKind::allgather, block_bytes});
+    wire_->begin(stream(), {purpose, block_bytes});
     wire_->all_gather_any(stream(), blocks, block_bytes);
     return wire_->end(stream());
   }

@@ -56,6 +56,10 @@ class ModuleTracker:
         wrapper = self._wrapper()
         return wrapper is not None and bool(wrapper.broadcast_buffers and wrapper.modules_buffers)
 
+    @property
+    def joining(self) -> bool:
+        return (wrapper := self._wrapper()) is not None and bool(wrapper._joining())  # type: ignore[operator]
+
     def walk(self) -> _C.ModuleState:
         if (wrapper := self._wrapper()) is not None:
             self.module = wrapper.module
@@ -183,6 +187,11 @@ class ModuleTracker:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"brigade's reducer has no {name}, which is private to torch's own.")
+
+
+def connected() -> list[tuple[_C.Reducer, bool]]:
+    """The reducers that have met their peers, and whether each is under Join."""
+    return [(tracker.native, tracker.joining) for tracker in _connected]
 
 
 def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:

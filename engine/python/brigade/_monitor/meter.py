@@ -60,6 +60,11 @@ class Meter:
             batch.add((row, *of_moments, *of_gradient, m.numel(), *_constants(moments)), m, v, g)
         batch.send()
 
+    def add_figures(self, row: int, figures: _C.MomentStatistics, dtype: torch.dtype) -> None:
+        """For moments that have been measured already."""
+        self._types[row] = TYPE_CODES[dtype]
+        self._survey.add_figures(row, figures)
+
     def grow(self, rows: int) -> None:
         """Adds empty rows until there are so many."""
         self._survey.grow(rows)

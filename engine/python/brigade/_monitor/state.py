@@ -82,6 +82,8 @@ class State:
         if self._groups != (groups := self._count_groups()) and not self._peers.apart:
             self._groups = groups
             self._parameters.assign()
+        if self._fused:
+            self._adapter._measure_in_update(self._eps)
         of_gradients = {kind: m for kind, m in self._plain.items() if m.of == "grad"}
         if not of_gradients and "direction" not in self._fused:
             return
@@ -109,7 +111,7 @@ class State:
         for kind, metric in self._plain.items():
             if metric.of != "grad":
                 self._measure(kind, metric, ((h, self._source(h, metric.of)) for h in mine))
-        histograms = self._measure_moments(mine) if self._fused else {}
+        histograms = self._measure_moments(self._add_figures(mine)) if self._fused else {}
 
         kinds = list(self._tables)
         tables, types = (np.stack(arrays) for arrays in zip(*self._tables.values(), strict=True))
@@ -163,6 +165,21 @@ class State:
         self._meter.add((held.row, values(held, tensor)) for held, tensor in tensors)
         _, types = self._tables[kind] = self._meter.take()
         types[unreadable] = UNREADABLE
+
+    def _add_figures(self, mine: list[Held]) -> list[Held]:
+        """Takes what the update has measured itself. Returns the rest of this rank's work."""
+        parameters, done = self._parameters, set()
+        together = [] if self._peers.apart else sorted(self._peers.ranks)
+        for held in parameters.held:
+            if not parameters.wanted[held.row]:
+                continue
+            if (found := self._adapter._figures(held.parameter)) is None:
+                continue
+            (figures, ranks), moment = found
+            if sorted(ranks) == together if ranks else parameters.counted(held):
+                self._meter.add_figures(held.row, figures, moment.dtype)
+                done.add(held)
+        return [held for held in mine if held not in done]
 
     def _measure_moments(self, mine: list[Held]) -> dict[str, Array]:
         lacking: dict[str, dict[int, int]] = {kind: {} for kind in MOMENT_KINDS}  # codes by row

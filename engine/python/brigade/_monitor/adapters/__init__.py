@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from brigade._C import UsageError
-from brigade._monitor.adapters import deepspeed, megatron, pytorch
+from brigade._monitor.adapters import deepspeed, megatron, pytorch, sharded
 from brigade._monitor.adapters.base import Adapter, lineage
+from brigade._optim.base import Sharded
 
 Factory = Callable[[Any], Adapter]
 
 # Other packages' classes go by name, so that none has to be imported.
 _factories: dict[type | str, Factory] = {
+    Sharded: sharded.ShardedAdapter,
     "torch.ZeroRedundancyOptimizer": pytorch.ZeroRedundancyAdapter,
     "deepspeed.BF16_Optimizer": deepspeed.BF16Adapter,
     "deepspeed.DeepSpeedZeroOptimizer": deepspeed.Zero1And2Adapter,

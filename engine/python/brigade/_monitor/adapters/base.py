@@ -105,6 +105,13 @@ class Adapter:
             return surround(self.optimizer, "step", before, lambda _: after(True))
         return _StepHooks(self.optimizer, before, after).remove
 
+    def _measure_in_update(self, eps: float) -> None:
+        """Asks the coming update for `_figures`."""
+
+    def _figures(self, parameter: nn.Parameter) -> tuple[Any, Tensor] | None:
+        """What the last update found in the moments, if it looked, and a tensor of their type."""
+        return None
+
     def _inner(self) -> Any:
         """The optimizer that has the state."""
         return self.optimizer

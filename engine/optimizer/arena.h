@@ -1,0 +1,61 @@
+// The memory for optimizer states that were placed in one step: a block on each rank of a host.
+//
+// A rank writes only its own block, and only in a step that all of them have agreed to take. So
+// between two of its steps a rank can read its peers' blocks with no help from their programs. The
+// blocks are shared memory, which lasts until the last rank that maps it is gone.
+//
+// One thread at a time may call it. If a step has failed half way, every read throws an Error.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "transport/shm/control_block.h"
+#include "transport/transport.h"
+
+namespace brigade::optimizer {
+
+class Arena {
+ public:
+  // The start of each view. It is zeroed memory, and is never constructed.
+  struct Header {
+    std::atomic<std::uint64_t> begun;  // updates of this block
+    // For a block on a GPU, whose view is a copy: after which update that was made, and after which
+    // a peer wants it. `owner` says whether anyone is left to make it.
+    std::atomic<std::uint64_t> copied;
+    std::atomic<std::uint64_t> wanted;
+    shm::ControlBlock owner;
+  };
+  using Views = std::vector<std::shared_ptr<std::byte>>;
+
+  // Each member has a view: a Header, and then its block.
+  Arena(Membership members, Views views);
+  virtual ~Arena() = default;
+
+  int rank() const { return members_.rank; }
+  // This rank's block, on its device.
+  virtual std::byte* own() const { return block(rank()); }
+  // These two wait. `values` is on the host.
+  virtual void write(ByteRange range, const void* values);
+  void read(int rank, ByteRange range, void* values);
+
+  // Around each step's work on the block, which has been queued on `stream` by the end.
+  void begin_update() { header(rank()).begun = updates_ + 1; }
+  virtual void end_update(Stream /*stream*/) { ++updates_; }
+  // For a process that ends without destroying this: lets the peers read its block afterwards.
+  virtual void leave_copy() {}
+
+ protected:
+  Header& header(int rank) const { return *reinterpret_cast<Header*>(views_[rank].get()); }
+  std::byte* block(int rank) const { return views_[rank].get() + sizeof(Header); }
+  virtual void fetch(int rank, ByteRange range, void* values);
+
+  Membership members_;
+  std::atomic<std::uint64_t> updates_{0};  // that have ended
+
+ private:
+  Views views_;
+};
+
+}  // namespace brigade::optimizer

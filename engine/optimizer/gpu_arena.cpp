@@ -1,0 +1,97 @@
+#include "optimizer/gpu_arena.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "core/thread.h"
+
+namespace brigade::optimizer {
+
+GpuArena::GpuArena(Membership members, Views views, std::shared_ptr<cuda::Gpu> gpu,
+                   std::size_t bytes)
+    : Arena(std::move(members), std::move(views)),
+      gpu_(std::move(gpu)),
+      bytes_(bytes),
+      memory_(gpu_->allocate(bytes)),
+      stream_(gpu_->make_stream()) {
+  if (members_.size() == 1) return;
+  server_ = start_thread<std::jthread>("serving an optimizer's state",
+                                       [this](const std::stop_token& stop) { serve(stop); });
+}
+
+GpuArena::~GpuArena() {
+  server_.request_stop();
+  header(rank()).owner.helper.wake();
+}
+
+void GpuArena::copy(void* destination, const void* source, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  // First, because a copy to pageable memory would wait with no deadline.
+  if (updated_) updated_->synchronize();
+  gpu_->copy(stream_.get(), destination, source, bytes);
+  gpu_->record(stream_.get())->synchronize();
+}
+
+void GpuArena::write(ByteRange range, const void* values) {
+  copy(own() + range.offset, values, range.size);
+}
+
+void GpuArena::end_update(Stream stream) {
+  const std::lock_guard lock(mutex_);
+  updated_ = gpu_->record(stream);
+  ++updates_;
+  header(rank()).owner.helper.wake();  // a faster peer may have asked already
+}
+
+void GpuArena::leave_copy() {
+  const std::lock_guard lock(mutex_);
+  Header& mine = header(rank());
+  if (members_.size() == 1 || mine.copied == updates_ || mine.begun != updates_) return;
+  copy(block(rank()), own(), bytes_);
+  mine.copied = updates_.load();
+}
+
+void GpuArena::serve(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "brigade-state");
+  Header& mine = header(rank());
+  mine.owner.arrive();
+  try {
+    while (true) {
+      mine.owner.helper.prepare();
+      if (stop.stop_requested()) break;
+      if (mine.wanted == updates_) leave_copy();
+      mine.owner.helper.sleep(std::chrono::seconds(1));
+    }
+    leave_copy();
+  } catch (const std::exception& error) {
+    mine.owner.fail(shm::PeerStatus::failed, error.what());
+  }
+  mine.owner.depart();
+}
+
+void GpuArena::fetch(int rank, ByteRange range, void* values) {
+  if (rank == this->rank()) return copy(values, own() + range.offset, range.size);
+  // All are asked at once, so that they copy side by side.
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    if (peer == this->rank() || header(peer).copied >= updates_) continue;
+    header(peer).wanted = updates_.load();
+    header(peer).owner.helper.wake();
+  }
+  Header& theirs = header(rank);
+  const std::string need =
+      cat(members_.describe(members_.rank), " needs the optimizer's state from the GPU of ",
+          members_.describe(rank));
+  const auto has_come = [&] {
+    const shm::PeerStatus status = theirs.owner.status();
+    if (theirs.copied >= updates_) return true;
+    if (status <= shm::PeerStatus::present) return false;
+    throw PeerError(cat(need, ", which has ended without leaving a copy. ", theirs.owner.reason()));
+  };
+  Fault fault;
+  wait_until(
+      has_come, [&] { return need + ", which did not answer"; }, members_.wait_policy, fault);
+  Arena::fetch(rank, range, values);
+}
+
+}  // namespace brigade::optimizer

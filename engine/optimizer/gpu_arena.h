@@ -1,0 +1,41 @@
+// An arena whose blocks are on GPUs. A rank's view is then only a copy of its block, which a thread
+// of its own renews when a peer asks, and once more before the block is freed.
+//
+// A read throws a PeerError if that rank is gone and has left no copy.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "device/cuda/device.h"
+#include "optimizer/arena.h"
+
+namespace brigade::optimizer {
+
+class GpuArena final : public Arena {
+ public:
+  // The view of a rank that is alone needs only its Header.
+  GpuArena(Membership members, Views views, std::shared_ptr<cuda::Gpu> gpu, std::size_t bytes);
+  ~GpuArena() override;
+
+  std::byte* own() const override { return memory_.get(); }
+  void write(ByteRange range, const void* values) override;
+  void end_update(Stream stream) override;
+  void leave_copy() override;
+
+ private:
+  void fetch(int rank, ByteRange range, void* values) override;
+  void copy(void* destination, const void* source, std::size_t bytes);
+  void serve(const std::stop_token& stop);
+
+  const std::shared_ptr<cuda::Gpu> gpu_;
+  const std::size_t bytes_;
+  const std::shared_ptr<std::byte> memory_;
+  const std::shared_ptr<void> stream_;
+  std::recursive_mutex mutex_;  // for the stream, and the event
+  EventPtr updated_;
+  std::jthread server_;
+};
+
+}  // namespace brigade::optimizer

@@ -1,0 +1,30 @@
+// One step of an optimizer, behind both the public C++ class and brigade.optim.
+//
+//   agree (agreement.h)    compare what the ranks have, and add up the norm
+//   place (updater.h)      cut each new tensor's state into a slice for each rank of the host
+//   update (worker.h)      each rank updates its slices, and takes the other weights from its peers
+//
+// It is for the thread that uses the parts' channels. Nothing changes until all parts have agreed.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "optimizer/updater.h"
+
+namespace brigade::optimizer {
+
+// The tensors that one channel has averaged, or those that are this rank's own.
+struct Part {
+  Updater* updater = nullptr;
+  std::vector<Tensor> tensors{};  // in the same order on all ranks
+  bool in_doubt = false;          // this rank's gradients may not be the averaged ones
+};
+
+// Collective. The parts are in the same order on all ranks, and the last has the most ranks. If
+// there is a max_grad_norm, it returns one norm for all of those: each part counts once, so the
+// tensors that are a rank's own count for each rank.
+std::optional<double> step(std::span<Part> parts, const StepOptions& options);
+
+}  // namespace brigade::optimizer

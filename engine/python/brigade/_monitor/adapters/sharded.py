@@ -1,0 +1,34 @@
+"""brigade's own optimizers, which measure their moments as they write them."""
+
+from torch import Tensor, nn
+
+from brigade._monitor.adapters.base import Moments, moments_in
+from brigade._monitor.adapters.pytorch import TorchAdapter
+from brigade._optim.base import Figures
+from brigade._optim.states import MASTER
+
+
+class ShardedAdapter(TorchAdapter):
+    """Any rank can read any part of the state, so to the rest of the monitor it is replicated."""
+
+    def master(self, parameter: nn.Parameter) -> Tensor | None:
+        if not self.optimizer.master_weights:
+            return parameter
+        master: Tensor = self.optimizer._states().peek(parameter).get(MASTER, parameter)
+        return master.where(master.to(parameter.dtype) == parameter, parameter)
+
+    def moments(self, parameter: nn.Parameter) -> Moments | None:
+        if self.optimizer._keys.steps is None:
+            return None
+        return moments_in(self.optimizer._states().peek(parameter), self._group_of(parameter))
+
+    def steps_taken(self) -> int:
+        return int(self.optimizer._states().steps())
+
+    def _measure_in_update(self, eps: float) -> None:
+        self.optimizer._engine.figures_eps = eps
+
+    def _figures(self, parameter: nn.Parameter) -> tuple[Figures, Tensor] | None:
+        engine = self.optimizer._engine
+        figures = engine.figures.get(parameter)
+        return figures and (figures, engine.states.kept[parameter].template)

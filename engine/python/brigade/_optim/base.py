@@ -1,0 +1,199 @@
+"""What the optimizers have in common. engine/optimizer/step.h explains a step."""
+
+import collections
+import functools
+import multiprocessing.util
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from brigade import _C, _torch
+from brigade._ddp import tracker
+from brigade._optim.states import Kept, Keys, States, plain
+
+# This rank's part of the statistics of a parameter's moments, and the ranks that have parts.
+Figures = tuple[_C.MomentStatistics, list[int]]
+
+
+class Engine:
+    """What one optimizer keeps beside torch's attributes. It is not pickled or copied."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.stepper = _C.Stepper()
+        self.states = States(keys)
+        # A monitor sets the first before a step, and finds the second after it.
+        self.figures_eps: float | None = None
+        self.figures: dict[Tensor, Figures] = {}
+        # Unlike atexit, this also runs as a process of mp.spawn ends.
+        multiprocessing.util.Finalize(self, _leave_copies, (self.states.kept,), exitpriority=0)
+
+
+def _leave_copies(kept: dict[Tensor, Kept]) -> None:
+    """A peer may save the state after this rank has gone, and its GPU's memory with it."""
+    for one in kept.values():
+        one.native.leave_copy()
+
+
+class Sharded(torch.optim.Optimizer):
+    """Comes before one of torch's optimizers among a class's bases, and replaces its step."""
+
+    _keys: ClassVar[Keys]
+    _custom: Callable[..., None] | None = None  # see Custom in engine/torch/optim/stepper.h
+
+    grad_norm: Tensor | None = None
+
+    def __init__(
+        self,
+        params: Any,
+        *args: Any,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.max_grad_norm = max_grad_norm
+        self.master_weights = master_weights
+        super().__init__(params, *args, **kwargs)
+        self._check_options()
+        self._offer_to_unscale()
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        """All that the update depends on, as plain values."""
+        raise NotImplementedError
+
+    def _for_kernel(self, values: dict[str, Any]) -> _C.Hyperparameters:
+        raise NotImplementedError
+
+    def _check_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Raises for a sparse or complex one, if torch's class does."""
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._keys)
+
+    def _states(self) -> States:
+        """load_state_dict() and scripts put plain dictionaries in its place."""
+        states = self._engine.states
+        if self.state is not states:
+            states.replace(self.state)
+            self.state = states  # type: ignore[assignment]
+        states.master_weights = self.master_weights
+        return states
+
+    def _check_options(self) -> None:
+        limit = self.max_grad_norm
+        is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
+        if limit is not None and not (is_number and limit > 0):
+            raise _C.UsageError(f"max_grad_norm must be a positive number or None, not {limit!r}.")
+        if not isinstance(self.master_weights, bool):
+            raise _C.UsageError(f"master_weights must be a bool, not {self.master_weights!r}.")
+        if self.defaults.get("differentiable") and (limit is not None or self.master_weights):
+            raise _C.UsageError(
+                "differentiable=True runs torch's own step, which has no max_grad_norm and no "
+                "master_weights. Leave those out."
+            )
+
+    def _offer_to_unscale(self) -> None:
+        """Otherwise GradScaler does that, as frameworks that clip for themselves expect."""
+        if self.max_grad_norm is not None or self.master_weights or self.defaults.get("fused"):
+            setattr(self, _torch.UNSCALES, True)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Collective, among the ranks that have averaged the gradients."""
+        self._check_options()
+        if self.defaults.get("differentiable"):
+            return _torch.without_hooks(super().step.__func__)(self, closure)  # type: ignore[attr-defined]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    def _update(self) -> None:
+        engine, states = self._engine, self._states()
+        eps, engine.figures_eps, engine.figures = engine.figures_eps, None, {}
+        parameters, items, groups = [], [], []
+        for index, group in enumerate(self.param_groups):
+            values = self._hyperparameters(group)
+            text = ", ".join(f"{name}={value!r}" for name, value in values.items())
+            groups.append((self._for_kernel(values), text))
+            parameters += group["params"]
+            for place, parameter in enumerate(group["params"]):
+                if (gradient := parameter.grad) is not None:
+                    self._check_gradient(parameter, gradient)
+                    items.append((parameter, index, place, states.before_step(parameter)))
+
+        # GradScaler sets these two.
+        scale, skip = getattr(self, "grad_scale", None), bool(getattr(self, "found_inf", False))
+        norm, natives, figures = engine.stepper.step(
+            tracker.connected(),
+            parameters,
+            items,
+            groups,
+            self.master_weights,
+            self._custom,
+            self.max_grad_norm,
+            1.0 if scale is None else float(scale),
+            skip,
+            eps,
+        )
+        self.grad_norm = None if norm is None else _as_tensor(norm, parameters)
+        if not skip:
+            updated = [item[0] for item in items]
+            states.after_step(updated, natives)
+            engine.figures = dict(zip(updated, figures, strict=bool(figures)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state, in torch's format. Any one rank may call it. Later steps leave it be."""
+        with self._engine.states.snapshot():
+            result = super().state_dict()
+        if isinstance(result.get("state"), dict):
+            result["state"] = {key: plain(entry) for key, entry in result["state"].items()}
+        return result
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Every rank must load the same before the next step."""
+        if not self.master_weights:
+            return super().load_state_dict(state_dict)
+        # torch rounds each tensor to its parameter's type. These hooks are the innermost.
+        given: list[dict[str, Any]] = []
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: given.append(final)),
+            self.register_load_state_dict_post_hook(
+                lambda _: self._unround(given[0]), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _unround(self, given: dict[str, Any]) -> None:
+        for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
+            for index, parameter in zip(saved["params"], group["params"], strict=True):
+                for key, values in given["state"].get(index, {}).items():
+                    if key in self._keys.of_arrays(master=True) and isinstance(values, Tensor):
+                        self.state[parameter][key] = values.to(parameter.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._engine.states.snapshot():
+            entries = {key: plain(entry) for key, entry in self.state.items()}
+        return {
+            **super().__getstate__(),
+            "state": collections.defaultdict(dict, entries),
+            "max_grad_norm": self.max_grad_norm,
+            "master_weights": self.master_weights,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._offer_to_unscale()
+
+
+def _as_tensor(norm: float, parameters: list[Tensor]) -> Tensor:
+    """Of the first parameter's device, and of its type if that is wider than fp32."""
+    value = torch.tensor(norm, dtype=torch.float64, device="cpu")
+    like = parameters[0] if parameters else value
+    dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
+    return value.to(like.device, dtype, non_blocking=True)
