@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import ctypes
 import io
 import os
 import pickle
@@ -155,6 +156,7 @@ def test_an_entry_or_a_tensor_that_the_script_holds_stays_up_to_date():
 
 def kibibytes_of_this_rank():
     """Shared pages count as a part for each process that has touched them."""
+    ctypes.CDLL(None).malloc_trim(0)
     return int(re.findall(r"^Pss:\s+(\d+)", Path("/proc/self/smaps_rollup").read_text(), re.M)[0])
 
 
@@ -182,8 +184,7 @@ def test_a_rank_holds_its_share_of_the_state_and_no_copy_once_it_has_been_read_o
         del state, entry
         expect_a_third()
 
-    # So that malloc gives back what is freed.
-    ranks.run(check, 3, env={"MALLOC_MMAP_THRESHOLD_": "65536"})
+    ranks.run(check, 3)
 
 
 @pytest.mark.any_device

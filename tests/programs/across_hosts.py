@@ -29,11 +29,11 @@ def batch(step, of):
     return torch.randn(2, 600, generator=torch.manual_seed(10 * step + of))
 
 
-def descend(model, inputs):
+def descend(model, inputs, optimizer=None):
     model(inputs).square().mean().backward()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter -= 1e-3 * parameter.grad
+    if optimizer is None:
+        nn.utils.clip_grad_norm_(model.parameters(), 5)
+    (optimizer or torch.optim.SGD(model.parameters(), 1e-3)).step()
     model.zero_grad()
 
 
@@ -42,8 +42,9 @@ def train(**options):
     wrapper = brigade.DistributedDataParallel(network(seed=rank), **options)
     start = network(seed=0).double()
     alone = copy.deepcopy(start)
+    optimizer = brigade.optim.SGD(wrapper.parameters(), 1e-3, max_grad_norm=5)
     for step in range(6):
-        descend(wrapper, batch(step, rank))
+        descend(wrapper, batch(step, rank), optimizer)
         descend(alone, torch.cat([batch(step, r) for r in range(size)]).double())
     ours, theirs, first = (
         nn.utils.parameters_to_vector(m.parameters()).double() for m in (wrapper, alone, start)

@@ -57,7 +57,7 @@ class Sharded(torch.optim.Optimizer):
         self.master_weights = master_weights
         super().__init__(params, *args, **kwargs)
         self._check_options()
-        self._offer_to_unscale()
+        self._take_over()
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         """All that the update depends on, as plain values."""
@@ -95,8 +95,9 @@ class Sharded(torch.optim.Optimizer):
                 "master_weights. Leave those out."
             )
 
-    def _offer_to_unscale(self) -> None:
-        """Otherwise GradScaler does that, as frameworks that clip for themselves expect."""
+    def _take_over(self) -> None:
+        self._states()
+        # Otherwise GradScaler unscales, as frameworks that clip for themselves expect.
         if self.max_grad_norm is not None or self.master_weights or self.defaults.get("fused"):
             setattr(self, _torch.UNSCALES, True)
 
@@ -170,11 +171,12 @@ class Sharded(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _unround(self, given: dict[str, Any]) -> None:
-        for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
-            for index, parameter in zip(saved["params"], group["params"], strict=True):
-                for key, values in given["state"].get(index, {}).items():
-                    if key in self._keys.of_arrays(master=True) and isinstance(values, Tensor):
-                        self.state[parameter][key] = values.to(parameter.device)
+        with self._engine.states.snapshot():
+            for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
+                for index, parameter in zip(saved["params"], group["params"], strict=True):
+                    for key, values in given["state"].get(index, {}).items():
+                        if key in self._keys.of_arrays(master=True) and isinstance(values, Tensor):
+                            self.state[parameter][key] = values.to(parameter.device)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._engine.states.snapshot():
@@ -188,7 +190,7 @@ class Sharded(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._offer_to_unscale()
+        self._take_over()
 
 
 def _as_tensor(norm: float, parameters: list[Tensor]) -> Tensor:

@@ -112,7 +112,7 @@ class States(MutableMapping[Any, Any]):
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
         """A state that turns out to be what it was stays in place, so one rank alone may load it."""
-        entries = dict(entries)
+        entries = {k: Entry(v) if isinstance(v, dict) else v for k, v in entries.items()}
         for key in [key for key in self if key not in entries]:
             del self[key]
         self.update(entries)
