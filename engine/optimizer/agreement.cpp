@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t sampled = 32;
 
 struct Checksums {
-  std::uint64_t state = 0;  // of one that is about to be placed
+  std::uint64_t state = 0;  // 0 if it is in place, and 1 if there is none
   std::uint64_t gradient = 0;
   std::uint64_t weights = 0;
 };
@@ -44,7 +44,8 @@ std::vector<Checksums> take_checksums(const Part& part, bool in_doubt, const Ste
   for (std::size_t i = 0; i < sums.size(); ++i) {
     const Tensor& tensor = part.tensors[i];
     const bool fresh = !part.updater->has_placed(tensor);
-    if (fresh && tensor.state) sums[i].state = static_cast<WholeState&>(*tensor.state).checksum();
+    if (fresh)
+      sums[i].state = tensor.state ? static_cast<WholeState&>(*tensor.state).checksum() : 1;
     auto& [samples, results] = wanted[tensor.device];
     samples.push_back(
         sample_of(tensor.gradient, tensor.gradient_type, tensor.count, fresh || in_doubt, turn));
@@ -140,8 +141,8 @@ std::uint64_t digest_of(const Part& part, std::span<const Checksums> sums,
   verify(
       "the optimizer's state for",
       [&](const Tensor& tensor, const Checksums& sum) {
-        return cat("at step ", exactly(steps_of(tensor)),
-                   sum.state != 0 ? ", loaded or edited, with " + show(sum.state) : "");
+        return cat("at step ", exactly(steps_of(tensor)), sum.state == 1 ? ", empty" : "",
+                   sum.state > 1 ? ", loaded or edited, with " + show(sum.state) : "");
       },
       "Load or edit the state on every rank alike.");
   verify(

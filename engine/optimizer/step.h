@@ -23,8 +23,8 @@ struct Part {
 };
 
 // Collective. The parts are in the same order on all ranks, and the last has the most ranks. If
-// there is a max_grad_norm, it returns one norm for all of those: each part counts once, so the
-// tensors that are a rank's own count for each rank.
+// there is a max_grad_norm, it returns one norm for all of those ranks, in which an averaged
+// gradient counts once, and every rank's own gradients count.
 std::optional<double> step(std::span<Part> parts, const StepOptions& options);
 
 }  // namespace brigade::optimizer

@@ -57,7 +57,7 @@ struct Tensor {
   void count_step() const;
 };
 
-// The same on all ranks, but for the last two.
+// The ranks check that their first three are equal.
 struct StepOptions {
   std::optional<double> max_grad_norm{};
   double loss_scale = 1;  // the gradients are so many times too large

@@ -5,6 +5,7 @@
 #include "bucket/overlap.h"
 #include "bucket/round.h"
 #include "cuda/fake.h"
+#include "device/cuda/device.h"
 #include "support/rig.h"
 
 namespace brigade::test {
@@ -49,6 +50,55 @@ TEST_CASE(
   expect_refusal({.memory = 1 << 20}, {"cannot allocate 4 MiB", "out of memory", "smaller batch"});
   expect_refusal({.gpu_with_bad_arithmetic = 1},
                  {"rank 1: the self-check of cuda:1 failed", "sum of fp32 is wrong at element 25"});
+}
+
+// Two tensors, of which the second takes many all-gathers.
+struct Descent {
+  explicit Descent(Rank& rank)
+      : rank(rank),
+        reducer(rank.communicator(), rank.specs({5, count})),
+        weights{rank.gradient(Values(5)).data, rank.gradient(Values(count)).data},
+        optimizer(
+            reducer, weights,
+            {.algorithm = Hyperparameters::Algorithm::sgd, .learning_rate = 1, .momentum = 1}) {}
+
+  void backward() {
+    reducer.ready(1, rank.gradient(integers(count, 0)));
+    reducer.ready(0, rank.gradient(Values(5, 1)));
+    reducer.finish(rank.stream());
+  }
+
+  static constexpr std::size_t count = 9000;
+  Rank& rank;
+  Reducer reducer;
+  std::vector<void*> weights;
+  Optimizer optimizer;
+};
+
+TEST_CASE("an optimizer's weights travel within each host, and its steps may change streams") {
+  const int before = fake::live_objects();
+  const Platform hosts = hosts_platform("aabbbc");
+  const auto prepare = [&](Group& group) {
+    hosts.prepare(group);
+    return std::make_shared<cuda::Gpu>(group.members.rank, group.members.wait_policy);
+  };
+  run({"GPUs on three hosts", prepare}, 6, [](Rank& rank) {
+    Descent descent(rank);
+    const auto other = rank.device->make_stream();
+    descent.backward();
+    descent.optimizer.step(rank.stream());
+    descent.optimizer.step(other.get());
+    const fake::Counts steady = fake::counts();
+    descent.optimizer.step(rank.stream());
+    const fake::Counts after = fake::counts();
+    rank.expect(after.allocations == steady.allocations, "no allocation in a steady step");
+    rank.expect((after.collectives > steady.collectives) == (rank.id() < 5),
+                "all-gathers only where a host has several ranks");
+    Values expected = integers(Descent::count, 0);
+    for (double& value : expected) value = 0 - value * (1 + 2 + 3);
+    rank.expect(rank.read(descent.weights[1], Descent::count), expected);
+  });
+  CHECK(fake::live_objects() == before);
 }
 
 TEST_CASE("when memory runs out, the framework's cache is emptied before the error") {

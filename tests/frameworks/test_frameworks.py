@@ -222,6 +222,9 @@ def resume_lightning(folder):
         def training_step(self, batch):
             return self.net(batch).square().mean()
 
+        def on_train_batch_end(self, *_):
+            assert self.optimizers().grad_norm > 0
+
         def configure_optimizers(self):
             return adamw(self)
 

@@ -96,7 +96,10 @@ class Job:
             return descend(net)
         optimizer = self._optimizers.setdefault(name, self.optimizer(name))
         optimizer.step(
-            net, {p for name, p in net.named_parameters() if name in own}, self.all_reduce
+            net,
+            lambda norm: self._show((place, "Mean", "the norm"), norm, torch.float32),
+            {p for name, p in net.named_parameters() if name in own},
+            self.all_reduce,
         )
         for name, p in net.named_parameters():
             if (

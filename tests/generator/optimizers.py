@@ -15,7 +15,7 @@ OPTIMIZERS = {
 
 
 class Kept:
-    """It takes new parameters as further groups, and starts afresh if one of its own has changed."""
+    """New parameters become further groups. It starts afresh if one of its own has changed."""
 
     def __init__(self, name):
         self.kind, self.options = OPTIMIZERS[name]
@@ -46,9 +46,11 @@ class Ours(Kept):
     def make(self, parameters):
         return getattr(brigade.optim, self.kind)(parameters, **self.options)
 
-    def step(self, net, *_):
+    def step(self, net, show_norm, *_):
         if self.follow(net):
             self.optimizer.step()
+            if self.optimizer.grad_norm is not None:
+                show_norm(self.optimizer.grad_norm.double())
 
 
 class Torchs(Kept):
@@ -69,8 +71,8 @@ class Torchs(Kept):
         return getattr(torch.optim, self.kind)(parameters, **self.options)
 
     @torch.no_grad()
-    def step(self, net, own, all_reduce):
-        """`own` has the parameters that are not averaged."""
+    def step(self, net, show_norm, own, all_reduce):
+        """`own` has the parameters that are not averaged. Once shown, brigade's norm is used."""
         parameters = self.follow(net)
         gradients = {p: p.grad.to_dense() for p in parameters if p.grad is not None}
         factor = 1
@@ -79,7 +81,8 @@ class Torchs(Kept):
             for p, gradient in gradients.items():
                 squares[int(p in own)] += gradient.to(torch.complex128).abs().square().sum()
             all_reduce(squares[1:])
-            factor = min(1, self.clip / (squares.sum().sqrt().item() + 1e-6))
+            ours = show_norm(norm := squares.sum().sqrt())
+            factor = min(1, self.clip / ((ours.tensor() if ours else norm).item() + 1e-6))
         for p in parameters:
             copy = self.copies[p]
             copy.copy_(copy.where(copy.to(p.dtype) == p, p) if self.master else p)

@@ -200,6 +200,11 @@ def test_bad_options(options, words):
         brigade.optim.AdamW(Wide().parameters(), **options)
 
 
+def test_a_group_cannot_have_a_limit_of_its_own():
+    with pytest.raises(brigade.UsageError, match="for a whole optimizer"):
+        brigade.optim.AdamW([{"params": Wide().parameters(), "max_grad_norm": 1}])
+
+
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_parameters_that_cannot_be_updated_are_refused_before_any_is():
     def refused(words, *others, kind="AdamW"):

@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import select
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,64 @@ def test_a_state_dict_of_one_rank_is_a_snapshot_and_may_be_loaded_by_it_alone():
         pair.assert_same_state()
         if dist.get_rank() == 1:
             torch.testing.assert_close(kept["state"], then, rtol=0, atol=0)
+
+    ranks.run(check, 2)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_reading_the_state_changes_neither_a_snapshot_nor_a_loaded_checkpoint(reads_first):
+    pair = Pair("AdamW", wrap=lambda net: net)
+    pair.step()
+    held = [pair.ours.state[pair.net.a.weight]] if reads_first else []
+    kept = pair.ours.state_dict()
+    then = copy.deepcopy(kept["state"])
+    for _ in range(2):
+        held.append(pair.ours.state[pair.net.a.weight]["exp_avg"])
+        pair.step()
+        torch.testing.assert_close(kept["state"], then, rtol=0, atol=0)
+        pair.ours.load_state_dict(kept)
+        pair.theirs.load_state_dict(copy.deepcopy(kept))
+
+
+def test_one_rank_may_look_for_a_state_that_sgd_does_not_have():
+    def check():
+        pair = Pair("SGD", momentum=0)
+        pair.step()
+        if dist.get_rank() == 0:
+            assert pair.ours.state[pair.net.a.weight] == {}
+        pair.train(2)
+
+    ranks.run(check, 2)
+
+
+def test_the_count_of_steps_is_exact_under_a_default_type_of_16_bits():
+    def check():
+        torch.set_default_dtype(torch.bfloat16)
+        (p := torch.ones(2, requires_grad=True)).grad = torch.ones(2)
+        optimizer = brigade.optim.Adam([p])
+        for _ in range(259):
+            optimizer.step()
+        assert optimizer.state_dict()["state"][0]["step"].item() == 259
+
+    ranks.run(check, 1)
+
+
+def test_a_step_that_ends_in_ctrl_c_is_in_the_state():
+    def check():
+        pair = Pair("AdamW")
+        pair.step()
+        pair.backward()
+        pair.ours.state[pair.net.a.weight]["step"] += 0
+
+        def interrupt(frame, event, function):
+            if event == "c_return" and function.__name__ == "step":
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            pair.ours.step()
+        pair.follow()
+        pair.assert_same_state()
 
     ranks.run(check, 2)
 

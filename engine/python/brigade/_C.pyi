@@ -230,5 +230,6 @@ class Stepper:
         loss_scale: float,
         skip: bool,
         figures_eps: float | None,
+        new_states: list[OptimizerState],
         /,
-    ) -> tuple[float | None, list[OptimizerState], list[tuple[MomentStatistics, list[int]]]]: ...
+    ) -> tuple[float | None, list[tuple[MomentStatistics, list[int]]]]: ...

@@ -77,7 +77,7 @@ py::tuple take_step(optim::Stepper& self, const Wrappers& reducers,
                     const std::vector<std::pair<Hyperparameters, std::string>>& groups,
                     bool master_weights, const optim::Custom& custom,
                     std::optional<double> max_grad_norm, double loss_scale, bool skip,
-                    std::optional<double> eps) {
+                    std::optional<double> eps, const py::list& states) {
   std::vector<optim::Wrapper> wrappers;
   for (const auto& [reducer, joining] : reducers) wrappers.push_back({reducer, joining});
   std::vector<optim::Item> items;
@@ -92,13 +92,12 @@ py::tuple take_step(optim::Stepper& self, const Wrappers& reducers,
     const py::gil_scoped_release unlocked;
     norm = self.step(wrappers, parameters, items, std::move(request));
   }
-  py::list states;
   py::list figures;
   for (const optim::Item& item : items) {
-    states.append(item.state);
+    if (!skip) states.attr("append")(item.state);
     if (item.figures) figures.append(py::make_tuple(*item.figures, item.ranks));
   }
-  return py::make_tuple(norm, states, figures);
+  return py::make_tuple(norm, figures);
 }
 
 }  // namespace

@@ -26,8 +26,8 @@ struct Source {
   std::string name{};
 };
 
-// Until a wrapper's first round, the ranks may not be in step: torch.distributed.checkpoint fills
-// an empty optimizer by a step with no backward.
+// A wrapper counts from its first round. Before that the ranks need not be in step, as when
+// torch.distributed.checkpoint fills an empty optimizer by a step with no backward.
 std::unordered_map<Identity, Source> find_sources(const std::vector<Wrapper>& wrappers,
                                                   const std::vector<at::Tensor>& parameters) {
   std::unordered_map<Identity, Source> sources;

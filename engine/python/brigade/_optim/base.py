@@ -1,7 +1,6 @@
 """What the optimizers have in common. engine/optimizer/step.h explains a step."""
 
 import collections
-import functools
 import multiprocessing.util
 import numbers
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from brigade import _C, _torch
 from brigade._ddp import tracker
-from brigade._optim.states import Kept, Keys, States, plain
+from brigade._optim.states import Kept, Keys, States
 
 # This rank's part of the statistics of a parameter's moments, and the ranks that have parts.
 Figures = tuple[_C.MomentStatistics, list[int]]
@@ -43,7 +42,9 @@ class Sharded(torch.optim.Optimizer):
     _keys: ClassVar[Keys]
     _custom: Callable[..., None] | None = None  # see Custom in engine/torch/optim/stepper.h
 
-    grad_norm: Tensor | None = None
+    # With a value in the class, Lightning's proxy, which is a subclass, would look no further.
+    grad_norm: Tensor | None
+    _engine: Engine
 
     def __init__(
         self,
@@ -69,10 +70,6 @@ class Sharded(torch.optim.Optimizer):
     def _check_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         """Raises for a sparse or complex one, if torch's class does."""
 
-    @functools.cached_property
-    def _engine(self) -> Engine:
-        return Engine(self._keys)
-
     def _states(self) -> States:
         """load_state_dict() and scripts put plain dictionaries in its place."""
         states = self._engine.states
@@ -89,6 +86,9 @@ class Sharded(torch.optim.Optimizer):
             raise _C.UsageError(f"max_grad_norm must be a positive number or None, not {limit!r}.")
         if not isinstance(self.master_weights, bool):
             raise _C.UsageError(f"master_weights must be a bool, not {self.master_weights!r}.")
+        for group in self.param_groups:
+            for name in group.keys() & {"max_grad_norm", "master_weights"}:
+                raise _C.UsageError(f"{name} is for a whole optimizer, and cannot be a group's.")
         if self.defaults.get("differentiable") and (limit is not None or self.master_weights):
             raise _C.UsageError(
                 "differentiable=True runs torch's own step, which has no max_grad_norm and no "
@@ -96,8 +96,11 @@ class Sharded(torch.optim.Optimizer):
             )
 
     def _take_over(self) -> None:
-        self._states()
-        # Otherwise GradScaler unscales, as frameworks that clip for themselves expect.
+        if not hasattr(self, "_engine"):
+            self._engine, self.grad_norm = Engine(self._keys), None
+        if not self.defaults.get("differentiable"):
+            self._states()
+        # Frameworks refuse to clip for an optimizer that unscales, so it does only where it must.
         if self.max_grad_norm is not None or self.master_weights or self.defaults.get("fused"):
             setattr(self, _torch.UNSCALES, True)
 
@@ -130,31 +133,31 @@ class Sharded(torch.optim.Optimizer):
 
         # GradScaler sets these two.
         scale, skip = getattr(self, "grad_scale", None), bool(getattr(self, "found_inf", False))
-        norm, natives, figures = engine.stepper.step(
-            tracker.connected(),
-            parameters,
-            items,
-            groups,
-            self.master_weights,
-            self._custom,
-            self.max_grad_norm,
-            1.0 if scale is None else float(scale),
-            skip,
-            eps,
-        )
+        updated, natives = [item[0] for item in items], list[_C.OptimizerState]()
+        try:
+            norm, figures = engine.stepper.step(
+                tracker.connected(),
+                parameters,
+                items,
+                groups,
+                self.master_weights,
+                self._custom,
+                self.max_grad_norm,
+                1.0 if scale is None else float(scale),
+                skip,
+                eps,
+                natives,
+            )
+        finally:  # a Ctrl-C during the call is raised as it returns, with the step taken
+            if natives:
+                states.after_step(updated, natives)
         self.grad_norm = None if norm is None else _as_tensor(norm, parameters)
-        if not skip:
-            updated = [item[0] for item in items]
-            states.after_step(updated, natives)
-            engine.figures = dict(zip(updated, figures, strict=bool(figures)))
+        engine.figures = dict(zip(updated, figures, strict=bool(figures)))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, in torch's format. Any one rank may call it. Later steps leave it be."""
         with self._engine.states.snapshot():
-            result = super().state_dict()
-        if isinstance(result.get("state"), dict):
-            result["state"] = {key: plain(entry) for key, entry in result["state"].items()}
-        return result
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must load the same before the next step."""
@@ -171,16 +174,14 @@ class Sharded(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _unround(self, given: dict[str, Any]) -> None:
-        with self._engine.states.snapshot():
-            for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
-                for index, parameter in zip(saved["params"], group["params"], strict=True):
-                    for key, values in given["state"].get(index, {}).items():
-                        if key in self._keys.of_arrays(master=True) and isinstance(values, Tensor):
-                            self.state[parameter][key] = values.to(parameter.device)
+        for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
+            for index, parameter in zip(saved["params"], group["params"], strict=True):
+                if index in given["state"]:
+                    self._engine.states.load(parameter, given["state"][index])
 
     def __getstate__(self) -> dict[str, Any]:
         with self._engine.states.snapshot():
-            entries = {key: plain(entry) for key, entry in self.state.items()}
+            entries = dict(self.state.items())
         return {
             **super().__getstate__(),
             "state": collections.defaultdict(dict, entries),
@@ -194,8 +195,7 @@ class Sharded(torch.optim.Optimizer):
 
 
 def _as_tensor(norm: float, parameters: list[Tensor]) -> Tensor:
-    """Of the first parameter's device, and of its type if that is wider than fp32."""
-    value = torch.tensor(norm, dtype=torch.float64, device="cpu")
-    like = parameters[0] if parameters else value
-    dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
-    return value.to(like.device, dtype, non_blocking=True)
+    """On the first parameter's device, in fp32 unless one of them is wider."""
+    wide = {torch.float64, torch.complex128} & {parameter.dtype for parameter in parameters}
+    value = torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device="cpu")
+    return value.to(parameters[0].device, non_blocking=True) if parameters else value

@@ -1,7 +1,13 @@
 """An optimizer's `state`, whose tensors are cut among the ranks of a host.
 
-Reading an entry gathers whole copies of its tensors. The next step takes back whatever the script
-has changed in them, and lets them go, unless the script still holds one: that is brought up to date.
+An entry is in one of three conditions:
+
+    cut      its tensors are in the engine, and the entry holds only keys of the script's own
+    loaded   it holds whole tensors from a checkpoint, on the host
+    lent     the script has asked for it, so it holds whole copies on the parameter's device
+
+Whole tensors take precedence over the engine's. A parameter's next step takes them in, and leaves
+its entry cut, unless the script still holds the entry or a tensor: those are brought up to date.
 """
 
 import contextlib
@@ -13,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brigade import _C
+from brigade import _C, _torch
 
 MASTER = "master_weight"
 
@@ -51,22 +57,31 @@ class States(MutableMapping[Any, Any]):
         self.master_weights = False
         self.kept: dict[Tensor, Kept] = {}
         self._entries: dict[Any, Any] = {}
-        self._whole: set[Any] = set()  # the entries that have their tensors, and decide over `kept`
-        self._lent: set[Any] = set()  # of those, the ones that the script has asked for
+        self._whole: set[Any] = set()  # loaded or lent
+        self._lent: set[Any] = set()
         self._lends = True
+        # The tensors of the latest snapshot since the last step, with their versions at the time.
+        self._copies: dict[Tensor, dict[str, tuple[Tensor, int]]] = {}
 
     def __getitem__(self, key: Any) -> Any:
-        if self._lends:
-            self._lent.add(key)
-        return self._gather(key)
+        if not self._lends:
+            return self._copy(key)
+        entry = self._gather(key)
+        if key not in self._lent and isinstance(key, Tensor):
+            entry.update(self._tensors_in(entry, key.device))  # so that a checkpoint stays as it is
+        self._lent.add(key)
+        return entry
 
     def __setitem__(self, key: Any, entry: Any) -> None:
         self._entries[key] = entry
         self._whole.add(key)
+        self._lent.add(key)
+        self._copies.pop(key, None)
 
     def __delitem__(self, key: Any) -> None:
         del self._entries[key]
         self.kept.pop(key, None)
+        self._copies.pop(key, None)
         self._whole.discard(key)
         self._lent.discard(key)
 
@@ -84,10 +99,13 @@ class States(MutableMapping[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self.snapshot():
-            return dict, ({key: plain(entry) for key, entry in self.items()},)
+            return dict, (self.copy(),)
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(self.items())
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
         return super().pop(key) if key in self else {}.pop(key, *default)
@@ -103,7 +121,7 @@ class States(MutableMapping[Any, Any]):
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
-        """What is read meanwhile is not brought up to date by later steps."""
+        """Meanwhile, entries are read as copies on the host, which later steps leave alone."""
         lends, self._lends = self._lends, False
         try:
             yield
@@ -111,18 +129,29 @@ class States(MutableMapping[Any, Any]):
             self._lends = lends
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
-        """A state that turns out to be what it was stays in place, so one rank alone may load it."""
-        entries = {k: Entry(v) if isinstance(v, dict) else v for k, v in entries.items()}
+        """A state that turns out to be unchanged stays in place, so one rank alone may load it."""
+        entries = dict(entries)
         for key in [key for key in self if key not in entries]:
             del self[key]
-        self.update(entries)
-        self._lent.clear()
+        for key, entry in entries.items():
+            self[key] = Entry(entry) if isinstance(key, Tensor) else entry
+            self.load(key, entry)
+
+    def load(self, key: Any, values: Mapping[str, Any]) -> None:
+        """Puts the arrays among a checkpoint's `values` into an entry that replace() has made."""
+        if isinstance(key, Tensor):
+            arrays = self._keys.of_arrays(master=True).keys() & values.keys()
+            tensors = {name: values[name] for name in arrays if isinstance(values[name], Tensor)}
+            self._entries[key].update({name: tensor.cpu() for name, tensor in tensors.items()})
+            self._lent.discard(key)
 
     def peek(self, parameter: Tensor) -> dict[str, Any]:
         """A copy that nothing keeps."""
-        if parameter in self._whole or parameter not in self.kept:
-            return dict(self._entries.get(parameter, {}))
-        return self._read(parameter, {})
+        self._take_edits(parameter)
+        entry = dict(self._entries.get(parameter, {}))
+        if parameter in self.kept and parameter not in self._whole:
+            entry |= self._read(parameter, parameter.device)
+        return entry
 
     def steps(self) -> float:
         """The most that any parameter has taken."""
@@ -135,14 +164,22 @@ class States(MutableMapping[Any, Any]):
         return max((*loaded, *placed), default=0)
 
     def before_step(self, parameter: Tensor) -> _C.OptimizerState | None:
+        if self._copies:
+            self._take_edits(parameter)
         kept = self.kept.get(parameter)
         fits = kept is not None and kept.form == self._form_of(parameter)
         if parameter not in self._whole and (kept is None or fits):
-            return kept and kept.native
+            return kept.native if kept else None
         loaded = self._load(parameter, self._gather(parameter))
-        return kept.native if kept and fits and loaded and loaded.equals(kept.native) else loaded
+        if kept is None or not fits:
+            return loaded
+        unchanged = (loaded or _C.OptimizerState(0, [None] * 4)).equals(kept.native)
+        return kept.native if unchanged else loaded
 
     def after_step(self, parameters: list[Tensor], natives: list[_C.OptimizerState]) -> None:
+        for parameter in list(self._copies):
+            self._take_edits(parameter)
+        self._copies.clear()
         for parameter, native in zip(parameters, natives, strict=True):
             if (kept := self.kept.get(parameter)) is None or kept.native is not native:
                 self.kept[parameter] = kept = self._describe(parameter, native)
@@ -165,24 +202,56 @@ class States(MutableMapping[Any, Any]):
         return Kept(native, self._form_of(parameter), template, self._keys.of_arrays(master))
 
     def _gather(self, key: Any) -> Any:
+        self._take_edits(key)
         if key not in self._whole:
-            found = self._read(key, {}) if key in self.kept else {}
+            found = self._read(key, key.device) if key in self.kept else {}
             self._entries.setdefault(key, Entry()).update(found)
             self._whole.add(key)
         return self._entries[key]
 
-    def _read(self, parameter: Tensor, into: Mapping[str, Any]) -> dict[str, Any]:
-        """Where `into` has a tensor of the same name, that gets the values."""
+    def _copy(self, key: Any) -> Any:
+        if not isinstance(key, Tensor):
+            return self._entries[key]
+        self._take_edits(key)
+        entry = self._entries[key]
+        cut = key in self.kept and key not in self._whole
+        tensors = self._read(key, "cpu") if cut else self._tensors_in(entry, "cpu")
+        self._copies[key] = {name: (t, _torch.version_of(t)) for name, t in tensors.items()}
+        return {**tensors, **entry, **tensors}
+
+    def _take_edits(self, key: Any) -> None:
+        """torch's state_dict() is no copy, so scripts load a checkpoint by writing into it."""
+        copies = self._copies.get(key, {})
+        edited = {name: t for name, (t, then) in copies.items() if _torch.version_of(t) != then}
+        if edited:
+            del self._copies[key]
+            entry = self._gather(key)
+            entry.update(self._tensors_in(edited, key.device if key in self._lent else "cpu"))
+            self._copies[key] = {name: (t, _torch.version_of(t)) for name, (t, _) in copies.items()}
+
+    def _tensors_in(self, entry: Mapping[str, Any], device: torch.device | str) -> dict[str, Any]:
+        """Copies of those that the engine keeps. The count of steps stays on the host."""
+        places = dict.fromkeys(self._keys.of_arrays(master=True), device)
+        if self._keys.steps:
+            places[self._keys.steps] = "cpu"
+        with torch.inference_mode(False):
+            return {
+                name: values.detach().to(places[name], copy=True)
+                for name, values in entry.items()
+                if name in places and isinstance(values, Tensor)
+            }
+
+    def _read(self, parameter: Tensor, device: torch.device | str) -> dict[str, Any]:
         kept, found = self.kept[parameter], {}
-        with torch.inference_mode(False), torch.no_grad():
-            if self._keys.steps and kept.native.steps:
-                found[self._keys.steps] = torch.tensor(kept.native.steps, device="cpu")
+        with torch.inference_mode(False):
+            if self._keys.steps and (steps := kept.native.steps):
+                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                found[self._keys.steps] = torch.tensor(steps, dtype=dtype, device="cpu")
             for key, array in kept.arrays.items():
                 if kept.native.has(array):
-                    values = torch.empty_like(kept.template, device="cpu")
-                    kept.native.read(array, values)
-                    found[key] = values.to(parameter.device)
-            return {key: into[key].copy_(v) if key in into else v for key, v in found.items()}
+                    kept.native.read(array, values := torch.empty_like(kept.template, device="cpu"))
+                    found[key] = values.to(device)
+        return found
 
     def _load(self, parameter: Tensor, entry: Mapping[str, Any]) -> _C.OptimizerState | None:
         wanted = self._describe(parameter, None)
@@ -191,20 +260,20 @@ class States(MutableMapping[Any, Any]):
             if (values := entry.get(key)) is not None:
                 arrays[array] = _like(wanted.template, values, key)
         steps = float(arrays[0] is not None)
-        if (key := self._keys.steps) is not None:
-            needed = [name for name in (key, *self._keys.arrays[:2]) if name]
+        if (counter := self._keys.steps) is not None:
+            needed = [name for name in (counter, *self._keys.arrays[:2]) if name]
             lacking = [name for name in needed if entry.get(name) is None]
             if 0 < len(lacking) < len(needed):
                 raise _C.UsageError(
                     f"the optimizer's state for a parameter of shape {list(parameter.shape)} lacks "
                     f"{' and '.join(lacking)}. Was it saved by another kind of optimizer?"
                 )
-            steps = float(entry.get(key, 0))
+            steps = float(entry.get(counter, 0))
         return _C.OptimizerState(steps, arrays) if any(a is not None for a in arrays) else None
 
     def _let_go(self, parameter: Tensor) -> None:
-        """Drops the entry's tensors, unless that shows that the script holds it or one of them."""
-        own = {self._keys.steps, *self.kept[parameter].arrays}
+        """Cuts the entry. If weak references then show that the script holds a part, it is lent."""
+        own = {self._keys.steps, *self._keys.of_arrays(master=True)}
         entry = self._entries[parameter]
         self._entries[parameter] = Entry({k: v for k, v in entry.items() if k not in own})
         self._whole.discard(parameter)
@@ -219,12 +288,13 @@ class States(MutableMapping[Any, Any]):
             self._entries[parameter] = alive
         elif not held:
             return self._lent.discard(parameter)
-        self._entries[parameter].update(self._read(parameter, held))
+        for key, values in self._read(parameter, parameter.device).items():
+            old = held.get(key)
+            fits = old is not None and (old.shape, old.dtype) == (values.shape, values.dtype)
+            if old is not None and fits:
+                old.detach().copy_(values)
+            self._entries[parameter][key] = old if fits else values
         self._whole.add(parameter)
-
-
-def plain(entry: Any) -> Any:
-    return dict(entry) if isinstance(entry, Entry) else entry
 
 
 def _is_dense(value: object) -> bool:

@@ -12,7 +12,7 @@ Factory = Callable[[Any], Adapter]
 
 # Other packages' classes go by name, so that none has to be imported.
 _factories: dict[type | str, Factory] = {
-    Sharded: sharded.ShardedAdapter,
+    Sharded: sharded.adapter,
     "torch.ZeroRedundancyOptimizer": pytorch.ZeroRedundancyAdapter,
     "deepspeed.BF16_Optimizer": deepspeed.BF16Adapter,
     "deepspeed.DeepSpeedZeroOptimizer": deepspeed.Zero1And2Adapter,

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from brigade._monitor.adapters.base import Moments, moments_in
 from brigade._monitor.adapters.pytorch import TorchAdapter
-from brigade._optim.base import Figures
+from brigade._optim.base import Figures, Sharded
 from brigade._optim.states import MASTER
 
 
@@ -32,3 +32,8 @@ class ShardedAdapter(TorchAdapter):
         engine = self.optimizer._engine
         figures = engine.figures.get(parameter)
         return figures and (figures, engine.states.kept[parameter].template)
+
+
+def adapter(optimizer: Sharded) -> TorchAdapter:
+    """A differentiable step is torch's own."""
+    return (TorchAdapter if optimizer.defaults.get("differentiable") else ShardedAdapter)(optimizer)
