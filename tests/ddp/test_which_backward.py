@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
-from support.oracle import Net, assert_next_step_is_right, check_rule_one, data
+from support.oracle import Alone, Net, assert_next_step_is_right, check_rule_one, data
 from support.stock import compare
 from torch import nn
 from torch.func import functional_call, grad, vmap
+from torch.utils.checkpoint import checkpoint
 
 from brigade import DistributedDataParallel as DDP
 
@@ -250,3 +251,22 @@ def test_a_frozen_first_forward_arms_the_reducer_as_on_stock():
         return [p.grad for p in model.parameters()]
 
     compare(scenario)
+
+
+def test_with_sums_an_earlier_no_sync_forward_stays_local_if_it_ends_in_a_nested_backward():
+    def nested(net, x):
+        return checkpoint(net.b, net.a(x), use_reentrant=True)
+
+    def train(model, rank):
+        with model.no_sync():
+            first = model(data(rank, 1), nested).sum()
+        second = model(data(rank, 2), "ab").sum()
+        first.backward()
+        second.backward()
+        return model.module.b.weight.grad
+
+    def check():
+        found = train(DDP(Net(), average=False), dist.get_rank())
+        torch.testing.assert_close(found, sum(train(Alone(Net()), rank) for rank in range(2)))
+
+    ranks.run(check, 2)

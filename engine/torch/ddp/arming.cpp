@@ -12,7 +12,7 @@ constexpr std::size_t most_spans = 1024;
 }  // namespace
 
 void Arming::add_forward(std::uint64_t first_node, bool synchronizes) {
-  if (!synchronizes && !armed() && !sums_) return;
+  if (!synchronizes && !follows_no_sync()) return;
   auto& spans = synchronizes ? synchronized_ : unsynchronized_;
   spans.push_back(NodeSpan::since(first_node));
   if (spans.size() > most_spans) spans.pop_front();

@@ -30,9 +30,11 @@ class Arming {
   // For a framework that arms the reducer itself. No span overrules that.
   void arm_by_hand() { arm(State::by_hand); }
 
-  // Any thread may call these three.
+  // Any thread may call these four.
   void disarm() { state_ = State::unarmed; }
   bool armed() const { return state_ != State::unarmed; }
+  // Whether a forward under no_sync() could yet keep a backward from averaging.
+  bool follows_no_sync() const { return armed() || sums_; }
   bool may_average() const { return armed() || has_spans_; }
 
   // Whether this backward averages. If no_sync() stops it, the arming is used up.

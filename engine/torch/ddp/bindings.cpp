@@ -126,6 +126,7 @@ void bind_reducer(py::module_& module) {
       .def("disarm", &Self::disarm)
       .def("drop_keep_alive", &Self::drop_keep_alive, no_gil)
       .def_property_readonly("armed", &Self::armed)
+      .def_property_readonly("follows_no_sync", &Self::follows_no_sync)
       .def_property_readonly("rounds", &Self::rounds);
 
   reducer.def("set_comm_hook", [](Self& self, py::object function) {

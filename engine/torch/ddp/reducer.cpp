@@ -96,9 +96,11 @@ void AutogradReducer::add_forward(const ForwardRecord& record) {
   } else {
     arming_.arm_by_hand();
   }
-  if (!arming_.armed()) return;
-  if (!round_) model_in_doubt_ = record.candidates.has_value();
-  attach_hooks(candidates);
+  if (!arming_.follows_no_sync()) return;
+  if (arming_.armed()) {
+    if (!round_) model_in_doubt_ = record.candidates.has_value();
+    attach_hooks(candidates);
+  }
 
   std::shared_ptr<KeepAlive> keep_alive;
   if (record.synchronizes) {

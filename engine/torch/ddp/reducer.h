@@ -65,8 +65,9 @@ class AutogradReducer final : public Listener,
   // As a forward ends.
   void add_forward(const ForwardRecord& record);
 
-  // Neither takes the lock.
+  // These three do not take the lock.
   bool armed() const { return arming_.armed(); }
+  bool follows_no_sync() const { return arming_.follows_no_sync(); }
   std::uint64_t rounds() const { return replica_.rounds_completed; }
   // For when the script drops the wrapper. The backward of its last synchronised forward still
   // averages, since that forward's outputs keep the reducer alive. No other backward does.

@@ -124,7 +124,7 @@ class ModuleTracker:
             first_node = _torch.next_node_number()
         if self._trains():
             self.last_training_synchronized = synchronizes
-        matters = synchronizes or self.native.armed
+        matters = synchronizes or self.native.follows_no_sync
         outputs = find_outputs(output, self.module, first_node) if matters else []
         self._add_forward(outputs, first_node, synchronizes)
 
