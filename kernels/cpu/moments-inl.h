@@ -49,11 +49,13 @@ class MomentTally {
     const std::size_t count = end - begin;
     for (std::size_t kind = 0; kind < kinds_of(job); ++kind) {
       const R* values = values_[kind].data();
+      const R scale = kind == Kind::exp_avg_sq ? 0x1p40 : 1;  // it holds squares already
       auto block = Block<R>::empty();
       for (std::size_t at = 0; at < count; at += kStep) {
-        block.add(Plain<R>::load(values + at), tallies_[kind].bound());
+        const Pair<R> x = Plain<R>::load(values + at);
+        block.add(x, x * scale, tallies_[kind].bound());
       }
-      tallies_[kind].template add<Plain<R>>(block, values, count);
+      tallies_[kind].template add<Plain<R>>(block, values, count, scale);
     }
     for (std::size_t at = 0; at < count; at += kCopies) {
 #pragma GCC unroll 4

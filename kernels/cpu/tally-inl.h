@@ -41,11 +41,13 @@ struct Block {
     return {infinity<R>(), hn::Neg(infinity<R>()), hn::Zero(Tag<R>()), hn::Zero(Tag<R>()), 0};
   }
 
-  HWY_INLINE void add(Pair<R> x, Vec<R> zero_bound) {
+  HWY_INLINE void add(Pair<R> x, Vec<R> zero_bound) { add(x, x, zero_bound); }
+  // For values that are often too small to square: `scaled` is them times a power of two.
+  HWY_INLINE void add(Pair<R> x, Pair<R> scaled, Vec<R> zero_bound) {
     min = hn::Min(min, hn::Min(x.a, x.b));
     max = hn::Max(max, hn::Max(x.a, x.b));
     sum = hn::Add(sum, hn::Add(x.a, x.b));
-    squares = hn::MulAdd(x.a, x.a, hn::MulAdd(x.b, x.b, squares));
+    squares = hn::MulAdd(scaled.a, scaled.a, hn::MulAdd(scaled.b, scaled.b, squares));
     zeros += hn::CountTrue(Tag<R>(), hn::Lt(hn::Abs(x.a), zero_bound)) +
              hn::CountTrue(Tag<R>(), hn::Lt(hn::Abs(x.b), zero_bound));
   }
@@ -78,15 +80,17 @@ class Tally {
 
   HWY_INLINE Vec<R> bound() const { return bound_; }
 
-  // `data` holds the `count` elements that went into `block`.
+  // `data` holds the `count` elements that went into `block`, whose squares were of `scale` times
+  // them.
   template <class Format>
   HWY_INLINE void add(const Block<R>& block, const typename Format::Element* data,
-                      std::size_t count) {
+                      std::size_t count, double scale = 1) {
     if (HWY_UNLIKELY(!block.sound())) return add_with_care<Format>(data, count);
     min_ = hn::Min(min_, block.min);
     max_ = hn::Max(max_, block.max);
     sum_ = hn::Add(sum_, fold(block.sum));
-    squares_ = hn::Add(squares_, fold(block.squares));
+    squares_ =
+        hn::MulAdd(fold(block.squares), hn::Set(Tag<double>(), 1 / (scale * scale)), squares_);
     zeros_ += block.zeros;
   }
 
