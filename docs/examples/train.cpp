@@ -64,9 +64,9 @@ float train() {
   random.seed(world.rank() + 1);
 
   // Each rank of a host updates a share of the weights, and gives the others the result.
-  brigade::Optimizer optimizer(reducer,
-                               {weights[w1].data(), weights[b1].data(), weights[w2].data(), weights[b2].data()},
-                               {.learning_rate = 0.01}, {.max_grad_norm = 1});
+  brigade::Optimizer optimizer(
+      reducer, {weights[w1].data(), weights[b1].data(), weights[w2].data(), weights[b2].data()},
+      {.learning_rate = 0.01}, {.max_grad_norm = 1});
 
   float loss = 0;
   Tensors gradients;

@@ -92,9 +92,14 @@ TEST_CASE("an update and its figures are the same in vectors as one element at a
                               std::array{bf16, fp32, fp32}, std::array{fp16, fp16, fp32});
   const Formula formula = GENERATE(Formula::adam, Formula::sgd);
   CAPTURE(name_of(types[0]), name_of(types[2]), formula);
-  const Update job{.formula = formula, .type = types[0], .gradient_type = types[1],
-                   .state_type = types[2], .count = 1101,
-                   .terms = {-0.7, 0.1, 0.99, 0.3, 0.9, 0.1, 0.8, 0.2, formula == Formula::sgd, {1.1, 1.2, 1e-3}}};
+  const Update job{
+      .formula = formula,
+      .type = types[0],
+      .gradient_type = types[1],
+      .state_type = types[2],
+      .count = 1101,
+      .terms = {
+          -0.7, 0.1, 0.99, 0.3, 0.9, 0.1, 0.8, 0.2, formula == Formula::sgd, {1.1, 1.2, 1e-3}}};
   MomentStatistics single;
   const auto expected = updated(job, 1, &single);
   require_same(expected[6], expected[0]);

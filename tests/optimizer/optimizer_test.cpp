@@ -38,7 +38,8 @@ struct Textbook {
     double squares = 0;
     for (std::size_t t = 0; t < sizes.size(); ++t) {
       if (!is_used(t, step)) continue;
-      means[t] = mean_over(ranks, [&](int rank) { return own_gradient(rank, t, step); }, type);
+      means[t] = mean_over(
+          ranks, [&](int rank) { return own_gradient(rank, t, step); }, type);
       for (const double g : means[t]) squares += g * g;
     }
     const double clip = std::min(1.0, max_norm / (std::sqrt(squares) + 1e-6));
@@ -143,7 +144,8 @@ void check_training(const Platform& platform, const Case& one) {
     for (int step = 0; step < 3; ++step) {
       const auto norm = trainer.step(optimizer, step);
       const auto limit = one.options.max_grad_norm;
-      const double expected = textbook.step(one.ranks, step, one.type, limit.value_or(oracle::kInf));
+      const double expected =
+          textbook.step(one.ranks, step, one.type, limit.value_or(oracle::kInf));
       rank.expect(limit ? std::abs(norm.value_or(0) / expected - 1) < 1e-5 : !norm, "the norm");
     }
     for (std::size_t t = 0; t < sizes.size(); ++t) {
@@ -151,7 +153,8 @@ void check_training(const Platform& platform, const Case& one) {
       ends[rank.id()].insert(ends[rank.id()].end(), found.begin(), found.end());
       expect_close(rank, found, textbook.tensors[t].weights, one.type);
       if (!one.options.master_weights) continue;
-      expect_close(rank, floats(optimizer.state(t).master), textbook.tensors[t].weights, DType::fp32);
+      expect_close(rank, floats(optimizer.state(t).master), textbook.tensors[t].weights,
+                   DType::fp32);
     }
   });
   for (const Values& end : ends) {
@@ -172,14 +175,11 @@ TEST_CASE("weights follow the formulas, and are the same bits on every rank") {
   });
   const auto damped = with(sgd, [](auto& h) { h.momentum = h.dampening = 0.5; });
   const auto nesterov = with(sgd, [](auto& h) { h.momentum = 0.9, h.nesterov = true; });
-  const std::vector<Case> cases{{1, DType::fp32, adamw, {10}},
-                                {1, DType::fp16, amsgrad, {10, true}},
-                                {2, DType::fp32, adamw},
-                                {2, DType::bf16, adamw, {10, true}},
-                                {2, DType::fp16, sgd},
-                                {3, DType::fp64, amsgrad, {1e6}},
-                                {3, DType::bf16, damped},
-                                {5, DType::fp32, nesterov, {10}}};
+  const std::vector<Case> cases{
+      {1, DType::fp32, adamw, {10}}, {1, DType::fp16, amsgrad, {10, true}},
+      {2, DType::fp32, adamw},       {2, DType::bf16, adamw, {10, true}},
+      {2, DType::fp16, sgd},         {3, DType::fp64, amsgrad, {1e6}},
+      {3, DType::bf16, damped},      {5, DType::fp32, nesterov, {10}}};
   const std::size_t index = GENERATE(range(0, 8));
   INFO("case " << index);
   for (const Platform& platform : platforms()) check_training(platform, cases.at(index));
@@ -199,7 +199,8 @@ TEST_CASE("one rank reads the whole state, also after its peers have gone, and o
       trainer->step(*optimizer, 0);
       if (rank.id() == 0) {
         textbook.step(ranks, 0, DType::fp32);
-        expect_close(rank, floats(optimizer->state(1).first), textbook.tensors[1].first, DType::fp32);
+        expect_close(rank, floats(optimizer->state(1).first), textbook.tensors[1].first,
+                     DType::fp32);
         asked.count_down();
       }
       asked.wait();  // so the peers' own threads have done nothing for it
@@ -295,7 +296,8 @@ TEST_CASE("bad arguments to the optimizer are refused") {
     Trainer trainer(rank);
     const auto refused = [&](const std::vector<void*>& weights, const Hyperparameters& h,
                              const OptimizerOptions& options, const char* words) {
-      rank.expect_error<UsageError>([&] { Optimizer(trainer.reducer, weights, h, options); }, {words});
+      rank.expect_error<UsageError>([&] { Optimizer(trainer.reducer, weights, h, options); },
+                                    {words});
     };
     refused({trainer.weights[0]}, {}, {}, "6 tensors");
     refused(std::vector(6, trainer.weights[1]), {}, {}, "overlap");
