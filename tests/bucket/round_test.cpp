@@ -13,10 +13,10 @@ const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
 const Readers on_host = [](DeviceId) { return nullptr; };
 
 BucketReducer make_reducer(Rank& rank, const std::vector<std::size_t>& counts,
-                           Options options = {}) {
+                           const Options& options = {}) {
   std::vector<TensorEntry> entries;
   for (const auto& spec : rank.specs(counts)) entries.push_back({spec});
-  return {std::make_shared<Channel>(rank.group), entries, std::move(options)};
+  return {std::make_shared<Channel>(rank.group), entries, options};
 }
 
 // Of a page that is mapped.

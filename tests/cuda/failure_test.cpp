@@ -15,10 +15,10 @@ using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
 
 BucketReducer make_reducer(Rank& rank, const std::vector<std::size_t>& counts,
-                           Options options = {}) {
+                           const Options& options = {}) {
   std::vector<TensorEntry> entries;
   for (const auto& spec : rank.specs(counts)) entries.push_back({spec});
-  return {std::make_shared<Channel>(rank.group), entries, std::move(options)};
+  return {std::make_shared<Channel>(rank.group), entries, options};
 }
 
 Readers own_stream(Rank& rank) {
