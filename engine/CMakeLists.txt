@@ -87,6 +87,7 @@ if(BRIGADE_HAS_CUDA)
     device/cuda/runtime.cpp
     optimizer/gpu_arena.cpp
     optimizer/gpu_worker.cpp
+    transport/nccl/communicator.cpp
     transport/nccl/library.cpp
     transport/nccl/self_check.cpp
     transport/nccl/transport.cpp

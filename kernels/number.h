@@ -133,9 +133,9 @@ struct Divisor {
 
 // The bound for which |x| < bound says of any R what |x| < eps does.
 template <class R>
-R zero_bound(double eps) {
+BRIGADE_HOST_DEVICE R zero_bound(double eps) {
   const auto bound = static_cast<R>(eps);
-  return bound < eps ? std::nextafter(bound, std::numeric_limits<R>::infinity()) : bound;
+  return bound < eps ? std::nextafter(bound, R{INFINITY}) : bound;
 }
 
 }  // namespace brigade

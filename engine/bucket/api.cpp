@@ -35,7 +35,9 @@ struct OpenRound : Round {
 struct Reducer::State {
   State(const std::shared_ptr<Group>& group, std::vector<TensorEntry> tensors,
         const Options& options)
-      : reducer(std::make_shared<Channel>(group), std::move(tensors), options) {}
+      : reducer(std::make_shared<Channel>(group), std::move(tensors), options) {
+    reducer.reserve();
+  }
 
   OpenRound& open() {
     if (round) return *round;

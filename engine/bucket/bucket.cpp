@@ -22,7 +22,7 @@ Bucket::Bucket(std::size_t id, BucketPlan plan, Transport& transport,
       plan_(std::move(plan)),
       transport_(&transport),
       memory_(std::move(memory)),
-      leases_(fresh_leases()),
+
       slot_leases_(plan_.slots.size()),
       log_(std::move(log)) {}
 
@@ -35,11 +35,16 @@ ByteRange Bucket::range_of(std::size_t slot) const {
   return {plan_.slots[slot].offset * width, plan_.slots[slot].count * width};
 }
 
-std::shared_ptr<Leases> Bucket::fresh_leases() const {
-  return std::make_shared<Leases>(memory_->block(), plan_.shape().bytes(), plan_.device);
+std::span<const Stream> Bucket::readers() {
+  if (leases_) {
+    for (Stream stream : leases_->take_readers()) remember(readers_, stream);
+  }
+  return readers_;
 }
 
 Lease Bucket::lease(std::size_t slot) {
+  if (!leases_)
+    leases_ = std::make_shared<Leases>(memory_->block(), plan_.shape().bytes(), plan_.device);
   Lease lease = slot_leases_[slot].lock();
   if (!lease) slot_leases_[slot] = lease = leases_->lease(range_of(slot));
   return lease;
@@ -47,7 +52,7 @@ Lease Bucket::lease(std::size_t slot) {
 
 void Bucket::vacate() {
   try {
-    if (!post_ || post_->done()) leases_->retire();
+    if (leases_ && (!post_ || post_->done())) leases_->retire();
   } catch (const std::exception&) {
     // The reduction failed, so a peer or a network may still be using the memory.
   }
@@ -65,7 +70,7 @@ void Bucket::move_if_leased(std::span<const Span> gradients) {
   if (!kept) return;
   log_.debug("bucket ", id_, " moves to fresh memory, as an earlier gradient is still in use");
   memory_->retire(leases_->ranges());
-  std::exchange(leases_, fresh_leases())->retire();
+  std::exchange(leases_, nullptr)->retire();
   std::ranges::fill(slot_leases_, std::weak_ptr<void>());
 }
 
@@ -74,15 +79,18 @@ BucketOp::BucketOp(Bucket& bucket, std::vector<Span> gradients, std::vector<Stre
     : bucket_(&bucket), producers_(std::move(producers)) {
   const BucketPlan& plan = bucket.plan();
   bucket.move_if_leased(gradients);
+  bucket.memory_->block();  // here, since a transport may ask for it on another thread
   if (settings.eps) {
-    local = {bucket.device().allocate_statistics(plan.slots.size()), *settings.eps};
-    reduced = {bucket.device().allocate_statistics(plan.slots.size()), *settings.eps};
+    for (Readings* readings : {&local, &reduced}) {
+      *readings = {bucket.device().allocate_statistics(plan.slots.size()), *settings.eps,
+                   settings.eps_factor};
+    }
   }
   Reduction job = reduction(0, std::move(gradients), settings);
   job.local = local;
   // The pre events: the gradients must be complete, and the last results no longer being read.
   for (Stream stream : producers_) remember(bucket.readers_, stream);
-  for (Stream stream : bucket.readers_) job.pre.push_back(bucket.device().record(stream));
+  for (Stream stream : bucket.readers()) job.pre.push_back(bucket.device().record(stream));
   bucket.readers_.clear();
 
   bucket.post_ =
@@ -126,7 +134,7 @@ Reduction BucketOp::reduction(std::size_t first_slot, std::vector<Span> spans,
   Reduction job{bucket_->memory_.get(), bucket_->id(),   first_slot,
                 std::move(spans),       plan.type,       plan.wire,
                 settings.accumulate,    settings.divisor};
-  if (reduced.table) job.reduced = {reduced.at(first_slot), reduced.eps};
+  if (reduced.table) job.reduced = {reduced.at(first_slot), reduced.eps, reduced.eps_factor};
   return job;
 }
 

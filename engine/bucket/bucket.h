@@ -19,7 +19,8 @@ namespace brigade {
 struct LaunchSettings {
   int divisor = 1;
   Accumulate accumulate{};
-  std::optional<double> eps{};  // with a value, statistics are taken
+  std::optional<double> eps{};        // with a value, statistics are taken
+  const float* eps_factor = nullptr;  // see Readings
   // Takes the transport's place, if set.
   std::function<EventPtr(Reduction)> reduce{};
 };
@@ -34,7 +35,7 @@ class Bucket {
   Device& device() const { return transport_->device(); }
   std::byte* address(std::size_t slot) const;
   // The streams that were given the last results. Whatever writes to a slot must follow them.
-  std::span<const Stream> readers() const { return readers_; }
+  std::span<const Stream> readers();
 
   // Keeps the slot's result at its address, whatever later rounds do: see leases.h.
   Lease lease(std::size_t slot);
@@ -45,14 +46,13 @@ class Bucket {
   friend class BucketOp;
 
   ByteRange range_of(std::size_t slot) const;
-  std::shared_ptr<Leases> fresh_leases() const;
   void move_if_leased(std::span<const Span> gradients);
 
   std::size_t id_;
   BucketPlan plan_;
   Transport* transport_;
   std::unique_ptr<BucketMemory> memory_;
-  std::shared_ptr<Leases> leases_;
+  std::shared_ptr<Leases> leases_;  // on the present block; null until it has one
   std::vector<std::weak_ptr<void>> slot_leases_;
   Log log_;
   // What is still using the memory, also after the round that it belonged to.

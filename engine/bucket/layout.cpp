@@ -35,6 +35,10 @@ Layout::~Layout() {
   for (Bucket& bucket : buckets_) bucket.vacate();
 }
 
+void Layout::reserve() {
+  for (const Bucket& bucket : buckets_) bucket.address(0);
+}
+
 std::vector<std::vector<std::size_t>> Layout::contents() const {
   std::vector<std::vector<std::size_t>> tensors(buckets_.size());
   for (const Bucket& bucket : buckets_) {

@@ -23,6 +23,9 @@ class Layout {
   Layout(Channel& channel, const Plan& plan, std::size_t tensors);
   ~Layout();
 
+  // Takes the memory of the buckets that have put that off.
+  void reserve();
+
   std::span<Bucket> buckets() { return buckets_; }
   SlotRef slot(std::size_t tensor) const { return slots_[tensor]; }
   Plan plan() const;

@@ -10,12 +10,13 @@ namespace brigade {
 Leases::Leases(std::shared_ptr<std::byte> block, std::size_t bytes, DeviceId device)
     : block_(std::move(block)), bytes_(bytes), device_(device) {}
 
+struct Leases::Holder {
+  ~Holder() { leases->end(entry); }
+  std::shared_ptr<Leases> leases;
+  Ranges::const_iterator entry;
+};
+
 Lease Leases::lease(ByteRange range) {
-  struct Holder {
-    ~Holder() { leases->end(entry); }
-    std::shared_ptr<Leases> leases;
-    Ranges::const_iterator entry;
-  };
   std::unique_lock lock(mutex_);
   const auto entry = leased_.emplace(range.offset, range.size);
   lock.unlock();
@@ -27,6 +28,17 @@ std::vector<ByteRange> Leases::ranges() {
   std::vector<ByteRange> ranges;
   for (const auto& [offset, size] : leased_) ranges.push_back({offset, size});
   return ranges;
+}
+
+void Leases::add_reader(const Lease& lease, Stream stream) {
+  Leases& leases = *static_cast<Holder*>(lease.get())->leases;
+  const std::lock_guard lock(leases.mutex_);
+  leases.readers_.insert(stream);
+}
+
+std::set<Stream> Leases::take_readers() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(readers_, {});
 }
 
 void Leases::retire() {

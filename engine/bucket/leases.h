@@ -27,12 +27,18 @@ class Leases : public std::enable_shared_from_this<Leases> {
   // The ranges of two leases are equal, or do not overlap.
   Lease lease(ByteRange range);
   std::vector<ByteRange> ranges();
+  // Says that a GPU's stream reads the leased memory, and may still do so after the lease ends.
+  static void add_reader(const Lease& lease, Stream stream);
+  // Those since the last call.
+  std::set<Stream> take_readers();
   // Says that only the leases need the block. On the host, the pages that none of them covers go
   // back to the system, now and as each ends. So a lease costs about its own size.
   void retire();
 
  private:
   using Ranges = std::multiset<std::pair<std::size_t, std::size_t>>;  // offsets and sizes
+
+  struct Holder;
 
   void end(Ranges::const_iterator entry);
   void free_gap_before(Ranges::const_iterator next) const;
@@ -42,6 +48,7 @@ class Leases : public std::enable_shared_from_this<Leases> {
   const DeviceId device_;
   std::mutex mutex_;
   Ranges leased_;
+  std::set<Stream> readers_;
   bool frees_pages_ = false;
 };
 

@@ -46,6 +46,15 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       view_(channel_->members(), index_->names),
       planner_(*channel_, tensors_, *index_, view_, options) {}
 
+void BucketReducer::reserve() {
+  try {
+    planner_.layout()->reserve();
+  } catch (const std::exception&) {
+    channel_->abort(std::current_exception());
+    throw;
+  }
+}
+
 SlotRef BucketReducer::slot(std::size_t tensor) const {
   channel_->check();
   if (tensor >= tensors_.size()) {
@@ -75,8 +84,13 @@ SlotRef BucketReducer::slot(std::size_t tensor, const Gradient& gradient) const 
     throw UsageError(cat("the gradient of ", spec.name, " comes with a stream, but the plan has ",
                          "that tensor on the host."));
   }
-  const DeviceId found =
-      spec.count > 0 ? place.bucket->device().locate(gradient.data) : spec.device;
+  DeviceId found = spec.device;
+  try {
+    if (spec.count > 0) found = place.bucket->device().locate(gradient.data);
+  } catch (const Error&) {  // of the GPU, and not of the argument
+    channel_->abort(std::current_exception());
+    throw;
+  }
   if (found != spec.device) {
     throw UsageError(cat("the gradient of ", spec.name, " is on ", name_of(found),
                          ", but the plan has that tensor on ", name_of(spec.device),

@@ -24,6 +24,9 @@ class BucketReducer {
   // Throws the UsageError that the constructor would, without communicating.
   static void check(std::span<const TensorEntry> tensors, const Options& options);
 
+  // See Layout::reserve(). A failure breaks the channel, so that the peers learn of it.
+  void reserve();
+
   std::span<const TensorEntry> tensors() const { return tensors_; }
   const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Planner& planner() const { return planner_; }

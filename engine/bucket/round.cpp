@@ -23,7 +23,8 @@ void add_into(SlotRef slot, const Gradient& gradient, bool first) {
 
 LaunchSettings settings_for(RoundConfig& config, const Options& options, int ranks) {
   return {config.divisor.value_or(options.average ? ranks : 1), options.accumulate,
-          config.eps ? config.eps : options.statistics_eps, std::move(config.reduce)};
+          config.eps ? config.eps : options.statistics_eps, config.eps_factor,
+          std::move(config.reduce)};
 }
 
 }  // namespace
@@ -32,12 +33,15 @@ Round::Round(BucketReducer& reducer, RoundConfig config)
     : reducer_(reducer),
       channel_(*reducer.channel_),
       settings_(settings_for(config, reducer.planner_.options(), channel_.members().size())),
-      hold_gpu_buckets_(config.hold_gpu_buckets),
+      hold_gpu_buckets_(std::move(config.hold_gpu_buckets)),
       result_{reducer.planner_.layout(),
               {reducer.index_, channel_.members().size()},
               settings_.divisor},
       buckets_(result_.layout->buckets()),
       entries_(reducer.tensors_.size()) {
+  // Now, since taking GPU memory waits for the streams. Later they may be in a collective of the
+  // backward's own, which a failed peer would never join.
+  reducer.reserve();
   result_.statistics.names = {reducer.index_, &reducer.index_->names};
   result_.statistics.follow_up = config.follow_up;
   if (settings_.eps) result_.statistics.entries.resize(entries_.size());
@@ -130,15 +134,18 @@ void Round::add_to_sum(std::size_t tensor, SlotRef slot, const Gradient& gradien
 void Round::advance() {
   while (true) {
     while (released_ < ops_.size() && ops_[released_].poll()) release(buckets_[released_++]);
-    if (ops_.size() == buckets_.size()) return;
+    if (has_launched_all()) return;
     Bucket& next = buckets_[ops_.size()];
     const auto& slots = next.plan().slots;
     while (filled_ < slots.size() &&
            entries_[slots[filled_].tensor].status == Entry::Status::ready) {
       ++filled_;
     }
-    const bool held = hold_gpu_buckets_ && next.plan().device.kind == DeviceId::Kind::cuda;
-    if (state_ == State::open && (filled_ < slots.size() || held)) return;
+    const auto held = [&] {
+      return next.plan().device.kind == DeviceId::Kind::cuda && hold_gpu_buckets_ &&
+             hold_gpu_buckets_();
+    };
+    if (state_ == State::open && (filled_ < slots.size() || held())) return;
     launch(next);
   }
 }
@@ -258,7 +265,7 @@ void Round::reduce_late(const Readers& readers) {
     Stream reader = readers(device.id());
     device.record(reader)->block(gradient.stream);
     if (settings_.eps) {
-      const Readings readings{device.allocate_statistics(1), *settings_.eps};
+      const Readings readings{device.allocate_statistics(1), *settings_.eps, settings_.eps_factor};
       device.measure(gradient.stream,
                      {{{gradient.data, 0, gradient.count}}, gradient.type, readings});
       result_.statistics.entries[tensor].late.push_back(readings.table);

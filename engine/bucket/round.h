@@ -29,9 +29,10 @@ struct RoundConfig {
   // In place of what the reducer's options say.
   std::optional<int> divisor{};
   std::optional<double> eps{};
+  const float* eps_factor = nullptr;            // see Readings
   std::function<EventPtr(Reduction)> reduce{};  // in place of the transport
-  bool hold_gpu_buckets = false;                // until flush(): see overlap.h
-  bool timed = false;                           // fills RoundResult::seconds
+  std::function<bool()> hold_gpu_buckets{};  // asked as each is due, until flush(): see overlap.h
+  bool timed = false;                        // fills RoundResult::seconds
   // It reduces what the round before had no slots for, so its order is not one to plan by.
   bool follow_up = false;
   std::optional<std::int64_t> step{};  // its number in the trace; by default, the next
@@ -63,6 +64,7 @@ class Round {
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Readers& readers);
 
+  bool has_launched_all() const { return ops_.size() == buckets_.size(); }
   // This rank's, until flush() sends them.
   Flags& flags() { return result_.flags; }
 
@@ -98,7 +100,7 @@ class Round {
   BucketReducer& reducer_;
   Channel& channel_;
   const LaunchSettings settings_;
-  const bool hold_gpu_buckets_;
+  const std::function<bool()> hold_gpu_buckets_;
   RoundResult result_;
   const std::span<Bucket> buckets_;
   State state_ = State::open;

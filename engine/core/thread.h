@@ -63,6 +63,17 @@ std::future<Result> run_with_timeout(std::function<Result()> call,
   return result;
 }
 
+// The same for a destructor, which may not throw. If no thread can be had, this one makes the call.
+inline bool finish_within(std::chrono::milliseconds limit, const std::function<void()>& call) {
+  try {
+    return run_with_timeout<void>(call, limit).wait_for(std::chrono::seconds(0)) ==
+           std::future_status::ready;
+  } catch (const Error&) {
+    call();
+    return true;
+  }
+}
+
 template <class Result>
 bool is_ready(const std::future<Result>& result) {
   return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;

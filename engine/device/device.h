@@ -6,6 +6,7 @@
 #include <brigade/communicator.h>
 #include <brigade/types.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -38,6 +39,9 @@ struct Span {
 struct Readings {
   std::shared_ptr<Statistics> table;  // from Device::allocate_statistics; null: none are taken
   double eps = 0;
+  // For a GPU: a number in its memory, read as the kernel runs, by which `eps` is multiplied. It is
+  // a loss scale, which the host would have to wait for.
+  const float* eps_factor = nullptr;
 
   std::shared_ptr<Statistics> at(std::size_t span) const { return {table, table.get() + span}; }
 };
@@ -82,6 +86,14 @@ struct MeasureJob {
   DType type{};
   Readings readings{};
 };
+
+// A framework's source of GPU memory, so that brigade's counts in its accounts and can come from
+// its cache. It throws an Error if there is none left. Without one, memory comes from cudaMalloc.
+struct GpuBlock {
+  std::shared_ptr<void> memory;
+  Stream stream = nullptr;  // it is free once the work that this has now is done
+};
+using GpuAllocator = std::function<GpuBlock(int gpu, std::size_t bytes)>;
 
 // Calls that take a stream queue their work on it. Their memory must outlive that work.
 class Device {

@@ -1,5 +1,6 @@
 #include "monitor/round_log.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace brigade::monitor {
@@ -11,9 +12,10 @@ constexpr std::size_t most_backwards = 256;
 }  // namespace
 
 void RoundLog::set_rows(const std::vector<std::string>& names) {
-  rows_.clear();
+  std::unordered_map<std::string, std::size_t> rows;
+  for (const std::string& name : names) rows.emplace(name, rows.size());
+  rows_ = std::make_shared<const decltype(rows)>(std::move(rows));
   names_.reset();
-  for (const std::string& name : names) rows_.emplace(name, rows_.size());
 }
 
 void RoundLog::add(RoundStatistics round) {
@@ -26,20 +28,44 @@ void RoundLog::add(RoundStatistics round) {
 template <class Visit>
 void RoundLog::for_each_row(const Backward& backward, const Visit& visit) {
   for (const RoundStatistics& round : backward) {
-    round.wait();
     if (names_ != round.names) {
       names_ = round.names;
       rows_of_names_.clear();
       for (const std::string& name : *names_) {
-        const auto found = rows_.find(name);
-        rows_of_names_.push_back(found == rows_.end() ? rows_.size() : found->second);
+        const auto found = rows_->find(name);
+        rows_of_names_.push_back(found == rows_->end() ? rows_->size() : found->second);
       }
     }
     for (std::size_t tensor = 0; tensor < round.entries.size(); ++tensor) {
       const std::size_t row = rows_of_names_[tensor];
-      if (row < rows_.size() && round.entries[tensor].reduced) visit(row, round.entries[tensor]);
+      if (row < rows_->size() && round.entries[tensor].reduced) visit(row, round.entries[tensor]);
     }
   }
+}
+
+std::shared_ptr<RoundLog> RoundLog::detach() {
+  const std::lock_guard lock(mutex_);
+  if (backwards_.empty()) return nullptr;
+  for_each_row(backwards_.back(), [](auto&&...) {});  // so that the names are looked up only once
+  auto log = std::make_shared<RoundLog>(std::vector<std::string>{});
+  log->rows_ = rows_;
+  log->names_ = names_;
+  log->rows_of_names_ = rows_of_names_;
+  log->backwards_.swap(backwards_);
+  return log;
+}
+
+std::vector<std::size_t> RoundLog::absent() {
+  const std::lock_guard lock(mutex_);
+  std::vector<bool> present(rows_->size());
+  if (!backwards_.empty()) {
+    for_each_row(backwards_.back(), [&](std::size_t row, const auto&) { present[row] = true; });
+  }
+  std::vector<std::size_t> rows;
+  for (std::size_t row = 0; row < present.size(); ++row) {
+    if (!present[row]) rows.push_back(row);
+  }
+  return rows;
 }
 
 std::vector<RoundLog::Row> RoundLog::take() {
@@ -50,8 +76,10 @@ std::vector<RoundLog::Row> RoundLog::take() {
   }
   origin_.reset();
   if (backwards.empty()) return {};
+  for (const Backward& backward : backwards)
+    std::ranges::for_each(backward, &RoundStatistics::wait);
 
-  std::vector<Row> rows(rows_.size());
+  std::vector<Row> rows(rows_->size());
   for_each_row(backwards.back(), [&](std::size_t row, const RoundStatistics::Entry& entry) {
     rows[row] = {true, !entry.late.empty(), *entry.reduced, *entry.local};
   });

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -32,6 +33,11 @@ class RoundLog {
   // Any thread may call it.
   void add(RoundStatistics round);
 
+  // Moves the rounds so far into a log of their own, with the same rows. Null if there are none.
+  std::shared_ptr<RoundLog> detach();
+  // The rows that take() would not find present. It does not wait.
+  std::vector<std::size_t> absent();
+
   // Waits for the rounds so far, and forgets them. Returns the last backward's rows, or nothing.
   std::vector<Row> take();
   // After take(): the first row, in backward order, in which this rank's own gradient was not
@@ -53,7 +59,7 @@ class RoundLog {
   bool finite(const Backward& backward);
   void find_origin(const Backward& backward);
 
-  std::unordered_map<std::string, std::size_t> rows_;
+  std::shared_ptr<const std::unordered_map<std::string, std::size_t>> rows_;
   // The row of each of those names, which change only with the model.
   std::shared_ptr<const std::vector<std::string>> names_;
   std::vector<std::size_t> rows_of_names_;

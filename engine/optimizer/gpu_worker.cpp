@@ -18,9 +18,9 @@ namespace {
 
 class GpuWorker final : public Worker {
  public:
-  GpuWorker(DeviceId device, Membership alone, const std::function<void()>& release_cache)
+  GpuWorker(DeviceId device, Membership alone, const GpuAllocator& gpu_allocator)
       : alone_(std::move(alone)),
-        gpu_(std::make_shared<cuda::Gpu>(device.index, alone_.wait_policy, release_cache)) {}
+        gpu_(std::make_shared<cuda::Gpu>(device.index, alone_.wait_policy, gpu_allocator)) {}
 
   monitor::Survey::Where where(const StepOptions& options) override {
     return {gpu_, begin(options)};
@@ -164,8 +164,8 @@ class GpuWorker final : public Worker {
 }  // namespace
 
 std::unique_ptr<Worker> make_gpu_worker(DeviceId device, const Membership& alone,
-                                        const std::function<void()>& release_cache) {
-  return std::make_unique<GpuWorker>(device, alone, release_cache);
+                                        const GpuAllocator& gpu_allocator) {
+  return std::make_unique<GpuWorker>(device, alone, gpu_allocator);
 }
 
 }  // namespace brigade::optimizer

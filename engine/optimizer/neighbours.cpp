@@ -38,7 +38,7 @@ Transport& Neighbours::transport(DeviceId device) {
     Group host(members().name, members().rank, members().global_ranks, {});
     host.members = members();
     host.scratch_bytes = group().scratch_bytes;
-    host.release_gpu_cache = group().release_gpu_cache;
+    host.gpu_allocator = group().gpu_allocator;
     host.on_broken_gradients = group().on_broken_gradients;
     gpus_.emplace(device, nccl::make_transport(host, device, [this](const std::string& mine) {
                     std::string blocks;

@@ -49,19 +49,19 @@ Updater::Updater(std::shared_ptr<Channel> channel)
     : id_(new_id()),
       channel_(std::move(channel)),
       alone_(channel_->members().part(std::array{rank()})),
-      release_gpu_cache_(channel_->group().release_gpu_cache) {}
+      gpu_allocator_(channel_->group().gpu_allocator) {}
 
-Updater::Updater(WaitPolicy wait_policy, std::function<void()> release_gpu_cache)
+Updater::Updater(WaitPolicy wait_policy, GpuAllocator gpu_allocator)
     : id_(new_id()),
       alone_{.global_ranks = {0}, .wait_policy = std::move(wait_policy)},
-      release_gpu_cache_(std::move(release_gpu_cache)) {}
+      gpu_allocator_(std::move(gpu_allocator)) {}
 
 Worker& Updater::worker(DeviceId device) {
   auto& worker = workers_[device];
   if (worker) return *worker;
   if (device.kind == DeviceId::Kind::host) return *(worker = make_host_worker(alone_));
 #ifdef BRIGADE_HAS_CUDA
-  return *(worker = make_gpu_worker(device, alone_, release_gpu_cache_));
+  return *(worker = make_gpu_worker(device, alone_, gpu_allocator_));
 #else
   throw UsageError(cat("a tensor is on ", name_of(device), ", but brigade was built without CUDA. ",
                        "Put the CUDA Toolkit's nvcc on PATH, and build it again."));

@@ -17,7 +17,7 @@ class Updater {
  public:
   explicit Updater(std::shared_ptr<Channel> channel);
   // For tensors that are this rank's own.
-  Updater(WaitPolicy wait_policy, std::function<void()> release_gpu_cache);
+  Updater(WaitPolicy wait_policy, GpuAllocator gpu_allocator);
 
   Channel* channel() const { return channel_.get(); }
   int rank() const { return channel_ ? channel_->members().rank : 0; }
@@ -42,7 +42,7 @@ class Updater {
   const std::uint64_t id_;
   const std::shared_ptr<Channel> channel_;
   const Membership alone_;
-  const std::function<void()> release_gpu_cache_;
+  const GpuAllocator gpu_allocator_;
   std::uint64_t turns_ = 0;
   std::optional<std::unique_ptr<Neighbours>> neighbours_;  // empty until the first update
   std::map<DeviceId, std::unique_ptr<Worker>> workers_;

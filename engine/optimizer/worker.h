@@ -33,6 +33,6 @@ class Worker {
 std::unique_ptr<Worker> make_host_worker(const Membership& alone);
 // Only in a build with CUDA.
 std::unique_ptr<Worker> make_gpu_worker(DeviceId device, const Membership& alone,
-                                        const std::function<void()>& release_cache);
+                                        const GpuAllocator& gpu_allocator);
 
 }  // namespace brigade::optimizer

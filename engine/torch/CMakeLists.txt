@@ -82,6 +82,7 @@ brigade_part(ddp
   ddp/grad.cpp
   ddp/graph.cpp
   ddp/heap.cpp
+  ddp/leased.cpp
   ddp/mailbox.cpp
   ddp/model.cpp
   ddp/parameter.cpp

@@ -1,7 +1,7 @@
 #include "torch/group.h"
 
 #include <ATen/Parallel.h>
-#include <c10/core/CachingDeviceAllocator.h>
+#include <ATen/ops/empty.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -12,13 +12,22 @@
 #include "torch/bindings.h"
 #include "torch/gil.h"
 #include "torch/gloo.h"
+#include "torch/internals.h"
 #include "torch/trace.h"
 
 namespace brigade {
 
-void release_gpu_cache() {
-  if (auto* cache = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA))) {
-    cache->emptyCache();
+GpuBlock allocate_on_gpu(int gpu, std::size_t bytes) {
+  const internals::NoModesGuard no_modes;
+  const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+  try {
+    const at::Tensor block =
+        at::empty({static_cast<std::int64_t>(bytes)}, at::dtype(at::kByte).device(device));
+    return {{block.data_ptr(), [held = block.storage()](void*) {}},
+            internals::current_cuda_stream(device)};
+  } catch (const c10::OutOfMemoryError& error) {
+    throw Error(cat("cannot allocate ", describe_bytes(bytes), " on ", device, ": ",
+                    error.what_without_backtrace()));
   }
 }
 
@@ -27,7 +36,7 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->members.wait_policy.interrupt = python_interrupt();
   group->compute_threads = at::get_num_threads();
-  group->release_gpu_cache = release_gpu_cache;
+  group->gpu_allocator = allocate_on_gpu;
 
   group->rendezvous = store_rendezvous(adapt_store(store), group->members);
   group->watch(python_surroundings(store));
@@ -50,6 +59,10 @@ void bind_group(pybind11::module_& module) {
                              [](const Group& group) { return group.members.global_ranks; })
       .def_property_readonly("timeout",
                              [](const Group& group) { return group.members.wait_policy.timeout; })
+      .def("configure_nccl",
+           [](Group& group, std::map<std::string, int> numbers, std::string net_name) {
+             group.nccl_settings = {std::move(numbers), std::move(net_name)};
+           })
       .def(
           "all_gather",
           [](Group& group, const std::string& mine) { return group.rendezvous->all_gather(mine); },

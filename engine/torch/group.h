@@ -10,8 +10,8 @@
 
 namespace brigade {
 
-// Makes torch give back the GPU memory that it holds unused.
-void release_gpu_cache();
+// From torch's allocator: see GpuAllocator.
+GpuBlock allocate_on_gpu(int gpu, std::size_t bytes);
 
 // Collective. Any number of groups may be made on one store, in the same order on every rank.
 // Call it without the GIL. Under mpirun, brigade._mpi adds connect_mpi.

@@ -6,7 +6,9 @@
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/record_stream_ops.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -16,6 +18,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <optional>
 #include <string_view>
 #include <typeinfo>
 #include <utility>
@@ -65,6 +68,28 @@ inline const auto make_sparse = [](auto&&... parts) {
 
 inline void* current_cuda_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+}
+
+// The current stream of the current GPU, if the process has used that. Asking makes no context.
+inline std::optional<c10::Stream> cuda_stream_in_use() {
+  const auto& hooks = at::detail::getCUDAHooks();
+  if (!hooks.hasCUDA()) return std::nullopt;
+  const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+  if (!hooks.hasPrimaryContext(cuda.getDevice().index())) return std::nullopt;
+  return cuda.getStream(cuda.getDevice());
+}
+
+// For a kernel at the dispatcher's key BackendSelect, to pass the call on.
+inline void record_stream_below_select(c10::DispatchKeySet keys, at::Tensor& tensor,
+                                       c10::Stream stream) {
+  const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  at::_ops::record_stream::redispatch(keys & below, tensor, stream);
+}
+
+// Whether something follows this storage without owning it, as CUDA graph trees do their outputs.
+inline bool is_followed(const c10::Storage& storage) {
+  using Pointer = c10::intrusive_ptr<c10::StorageImpl>;
+  return Pointer::reclaim_copy(storage.unsafeGetStorageImpl()).weak_use_count() > 1;
 }
 
 // While it lives, nothing counts versions or minds a tensor from inference mode.

@@ -161,6 +161,8 @@ void bind_monitor(py::module_& module) {
   py::class_<RoundLog, std::shared_ptr<RoundLog>>(module, "RoundLog")
       .def(py::init<const std::vector<std::string>&>())
       .def("set_rows", &RoundLog::set_rows)
+      .def("detach", &RoundLog::detach)
+      .def("absent", &RoundLog::absent)
       .def("take", &take_rounds)
       .def("origin", &origin);
   py::class_<SpikeDetector>(module, "SpikeDetector")

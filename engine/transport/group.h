@@ -5,15 +5,23 @@
 
 #include <cstdlib>
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "core/environment.h"
 #include "core/membership.h"
 #include "core/rendezvous.h"
+#include "device/device.h"
 #include "trace/watch.h"
 #include "transport/network.h"
 
 namespace brigade {
+
+// What the user has configured for NCCL's communicators.
+struct NcclSettings {
+  std::map<std::string, int> numbers;  // by their names in torch's NCCLConfig
+  std::string net_name;
+};
 
 // A set of ranks and the means to connect them. Whoever knows the launcher fills it in.
 struct Group {
@@ -36,8 +44,8 @@ struct Group {
   std::string host;      // stands in for the machine's name, unless it is empty
   // How many threads this rank computes with. Cores beyond those are spare.
   int compute_threads = 1;
-  // Makes the framework give back the GPU memory that it holds unused. It may be empty.
-  std::function<void()> release_gpu_cache;
+  GpuAllocator gpu_allocator;
+  NcclSettings nccl_settings;
   // Called when a GPU's collective is given up on after its result was handed out. Kernels that are
   // queued will then spoil the weights, and the program would not know before it saved them.
   std::function<void()> on_broken_gradients = [] { std::_Exit(EXIT_FAILURE); };

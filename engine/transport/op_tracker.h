@@ -36,6 +36,7 @@ class OpTracker {
       : log(members, carrier), members_(members), when_(when), fault_(fault) {}
 
   Op queue(Header header);
+  std::uint64_t queued() const { return next_sequence_; }
   // With HeaderCheck::at_close: the headers of the operations queued since the last call, which
   // Channel compares with the peers'. last_taken() is the time of the last call.
   std::vector<Header> take_unchecked();

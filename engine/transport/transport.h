@@ -30,7 +30,8 @@ struct BucketShape {
 class BucketMemory {
  public:
   virtual ~BucketMemory() = default;
-  // Whoever holds a copy of this pointer keeps its addresses valid.
+  // Whoever holds a copy of this pointer keeps its addresses valid. The first call may allocate,
+  // and throw; the reducer's thread makes it.
   virtual const std::shared_ptr<std::byte>& block() const = 0;
   // Leaves the present block to its other holders, with the `kept` ranges intact, and goes on at
   // new addresses with undefined contents. Peers take no part. No reduction may be in flight.

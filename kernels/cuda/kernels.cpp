@@ -24,6 +24,7 @@ cudaError_t cast_some(cudaStream_t stream, const CastJob& job, std::size_t first
       .measure = job.measure,
       .zero_bound = zero_bound<float>(job.eps),
       .wide_zero_bound = job.eps,
+      .eps_factor = job.eps_factor,
       .partials = job.partials,
       .results = job.measure == Measure::nothing ? nullptr : job.results + first};
   work.size = size;

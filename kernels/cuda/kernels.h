@@ -23,8 +23,9 @@ struct CastJob {
 
   Measure measure = Measure::nothing;
   double eps = 0;
-  Statistics* partials = nullptr;  // device memory for kMostBlocks, which this stream alone uses
-  Statistics* results = nullptr;   // one for each segment
+  const float* eps_factor = nullptr;  // in device memory; null or 0 counts as 1
+  Statistics* partials = nullptr;     // device memory for kMostBlocks, which this stream alone uses
+  Statistics* results = nullptr;      // one for each segment
 };
 cudaError_t cast(cudaStream_t stream, const CastJob& job);
 

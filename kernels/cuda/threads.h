@@ -149,7 +149,8 @@ class Caster {
                                (segment.offset + first) * size_of(options.destination_type)),
         thread_(thread),
         unchanged_(static_cast<const void*>(source_) == destination_ &&
-                   divisor_of<R>(options).value == 1) {}
+                   divisor_of<R>(options).value == 1),
+        zero_bound_(kMeasured ? zero_bound_of(options) : 0) {}
 
   // Whole vectors if both sides are aligned, and one element at a time otherwise.
   BRIGADE_HOST_DEVICE void cast(unsigned count) {
@@ -170,6 +171,13 @@ class Caster {
   BRIGADE_HOST_DEVICE const Tally<R>& tally() const { return tally_; }
 
  private:
+  static BRIGADE_HOST_DEVICE R zero_bound_of(const CastOptions& options) {
+    if (options.eps_factor != nullptr && *options.eps_factor != 0) {
+      return zero_bound<R>(options.wide_zero_bound * *options.eps_factor);
+    }
+    return std::is_same_v<R, double> ? static_cast<R>(options.wide_zero_bound) : options.zero_bound;
+  }
+
   // Neighbouring threads take neighbouring vectors, and all loads are issued before any is used.
   template <unsigned kWidth>
   BRIGADE_HOST_DEVICE void sweep(unsigned begin, unsigned end) {
@@ -214,8 +222,7 @@ class Caster {
     }
     if constexpr (kMeasured) {
       if (options_.measure == Measure::source) after = before;
-      tally_.add(after, std::is_same_v<R, double> ? static_cast<R>(options_.wide_zero_bound)
-                                                  : options_.zero_bound);
+      tally_.add(after, zero_bound_);
     }
   }
 
@@ -236,6 +243,7 @@ class Caster {
   char* destination_;
   unsigned thread_;
   bool unchanged_;
+  R zero_bound_;
   Tally<R> tally_ = Tally<R>::empty();
 };
 

@@ -45,6 +45,7 @@ struct CastOptions {
   Measure measure = Measure::nothing;
   float zero_bound = 0;
   double wide_zero_bound = 0;
+  const float* eps_factor = nullptr;
   Statistics* partials = nullptr;  // one for each block
   Statistics* results = nullptr;   // one for each segment
 };

@@ -2,9 +2,8 @@
 #include <barrier>
 #include <optional>
 
-#include "bucket/overlap.h"
 #include "bucket/round.h"
-#include "cuda/fake.h"
+#include "cuda/support.h"
 #include "device/cuda/device.h"
 #include "support/rig.h"
 
@@ -13,17 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
-
-BucketReducer make_reducer(Rank& rank, const std::vector<std::size_t>& counts,
-                           const Options& options = {}) {
-  std::vector<TensorEntry> entries;
-  for (const auto& spec : rank.specs(counts)) entries.push_back({spec});
-  return {std::make_shared<Channel>(rank.group), entries, options};
-}
-
-Readers own_stream(Rank& rank) {
-  return [&rank](DeviceId) { return rank.stream(); };
-}
 
 // Two ranks, of which rank r asks for `gpus[r]`, must both be refused.
 void expect_refusal(const fake::Trouble& trouble, const Words& words,
@@ -88,9 +76,9 @@ TEST_CASE("an optimizer's weights travel within each host, and its steps may cha
     descent.backward();
     descent.optimizer.step(rank.stream());
     descent.optimizer.step(other.get());
-    const fake::Counts steady = fake::counts();
+    const fake::Counts steady = fake::counts(rank.id());
     descent.optimizer.step(rank.stream());
-    const fake::Counts after = fake::counts();
+    const fake::Counts after = fake::counts(rank.id());
     rank.expect(after.allocations == steady.allocations, "no allocation in a steady step");
     rank.expect((after.collectives > steady.collectives) == (rank.id() < 5),
                 "all-gathers only where a host has several ranks");
@@ -101,13 +89,79 @@ TEST_CASE("an optimizer's weights travel within each host, and its steps may cha
   CHECK(fake::live_objects() == before);
 }
 
-TEST_CASE("when memory runs out, the framework's cache is emptied before the error") {
-  std::optional<fake::Troubled> full;
+TEST_CASE("buckets come from the framework's allocator, and go back after their last reader") {
   run_everywhere(1, [&](Rank& rank) {
-    rank.group->release_gpu_cache = [&] { full.reset(); };
-    full.emplace(fake::Trouble{.memory = 1 << 20});
-    const Reducer reducer(rank.communicator(), rank.specs({1 << 20}));
-    rank.expect(!full, "the cache released");
+    std::atomic<std::size_t> lent = 0;
+    rank.group->gpu_allocator = [&](int, std::size_t bytes) {
+      auto block = rank.device->allocate(bytes);
+      // The framework's stream is still writing to it.
+      cudaSetDevice(0);
+      cudaMemsetAsync(block.get(), 0xff, bytes, static_cast<cudaStream_t>(rank.stream()));
+      lent += bytes;
+      return GpuBlock{{block.get(), [&lent, block, bytes](void*) { lent -= bytes; }},
+                      rank.stream()};
+    };
+    {
+      Reducer reducer(rank.communicator(), rank.specs({1 << 16}));
+      rank.expect(lent >= 4 << 16, "the bucket counted");
+      reducer.ready(0, rank.gradient(Values(1 << 16, 3)));
+      reducer.finish(rank.stream());
+      rank.expect(rank.read(reducer.result(0), 1 << 16), Values(1 << 16, 3));
+    }
+    rank.expect(lent == 0, "all of it returned");
+  });
+}
+
+TEST_CASE("the user's settings reach NCCL") {
+  run_everywhere(1, [](Rank& rank) {
+    rank.group->nccl_settings = {{{"max_ctas", 4}, {"traffic_class", 9}}, "Socket"};
+    const Reducer reducer(rank.communicator(), rank.specs({4}));
+  });
+  const ncclConfig_t config = fake::last_config();
+  CHECK(config.maxCTAs == 4);
+  CHECK(config.trafficClass == 9);
+  CHECK(config.minCTAs == NCCL_CONFIG_UNDEF_INT);
+  CHECK(config.netName == std::string("Socket"));
+}
+
+TEST_CASE("the next round waits for a stream that was recorded on a lease") {
+  run_everywhere(1, [](Rank& rank) {
+    auto reducer = make_gpu_reducer(rank, {4});
+    const std::array gradients{rank.gradient(Values(4, 1)), rank.gradient(Values(4, 2))};
+    const auto step = [&](const Gradient& gradient) {
+      Round round(reducer);
+      round.ready(0, {gradient.data, 4, DType::fp32, rank.stream()});
+      round.finish(own_stream(rank));
+    };
+    step(gradients[0]);
+    const auto side = rank.device->make_stream();
+    rank.device->record(rank.stream())->synchronize();
+    std::array<float, 4> read{};
+    auto slow = fake::occupy(static_cast<cudaStream_t>(side.get()));
+    rank.device->copy(side.get(), read.data(), reducer.slot(0).address(), sizeof read);
+    Leases::add_reader(reducer.slot(0).lease(), side.get());
+    step(gradients[1]);
+    const EventPtr done = rank.device->record(rank.stream());
+    for (int look = 0; look < 100; ++look) done->done();  // the GPU runs all that it can
+    slow.reset();
+    rank.device->record(side.get())->synchronize();
+    rank.expect(Values(read.begin(), read.end()), Values(4, 1));
+  });
+}
+
+TEST_CASE("what counts as zero follows a loss scale that only the GPU knows") {
+  run_everywhere(2, [](Rank& rank) {
+    auto reducer = make_gpu_reducer(rank, {4});
+    void* scale = rank.gradient({1}).data;
+    for (const auto& [factor, zeros] : {std::pair{4.0, 2U}, {8.0, 3U}, {0.0, 1U}}) {
+      rank.write(scale, {factor});
+      Round round(reducer, {.eps = 1, .eps_factor = static_cast<float*>(scale)});
+      round.ready(0, rank.gradient({0.5, 3, 4, 8}));
+      const RoundStatistics statistics = round.finish(own_stream(rank)).statistics;
+      statistics.wait();
+      rank.expect(statistics.entries[0].local->zeros == zeros, "the zeros of the own gradient");
+      rank.expect(statistics.entries[0].reduced->zeros == zeros, "the zeros of the mean");
+    }
   });
 }
 
@@ -159,9 +213,9 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
     together.arrive_and_wait();
     {
       const fake::Frozen frozen;  // a step that polled for the GPU would now never end
-      const fake::Counts first = fake::counts();
+      const fake::Counts first = fake::counts(rank.id());
       step();
-      const fake::Counts last = fake::counts();
+      const fake::Counts last = fake::counts(rank.id());
       rank.expect(last.waits == first.waits, "no wait");
       rank.expect(last.allocations == first.allocations, "no allocation");
       rank.expect(last.casts == first.casts + 4, "one pack and one mean for each bucket");
@@ -175,9 +229,9 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
 TEST_CASE("a healthy communicator is not aborted, which would drop what it has yet to send") {
   const int before = fake::live_objects();
   run_everywhere(2, [](Rank& rank) {
-    const int aborts = fake::counts().aborts;
+    const int aborts = fake::counts(rank.id()).aborts;
     { const Reducer dropped(rank.communicator(), rank.specs({4})); }
-    rank.expect(fake::counts().aborts == aborts, "no abort");
+    rank.expect(fake::counts(rank.id()).aborts == aborts, "no abort");
   });
   CHECK(fake::live_objects() == before);
 }
@@ -185,66 +239,16 @@ TEST_CASE("a healthy communicator is not aborted, which would drop what it has y
 TEST_CASE("events are used again") {
   run_everywhere(1, [](Rank& rank) {
     rank.device->record(rank.stream());
-    const int made = fake::counts().events;
+    const int made = fake::counts(rank.id()).events;
     for (int i = 0; i < 10; ++i) rank.device->record(rank.stream());
-    rank.expect(fake::counts().events == made, "no new event");
-  });
-}
-
-TEST_CASE("held launches wait for the close, whether or not the peers hold theirs") {
-  run_everywhere(2, [](Rank& rank) {
-    auto reducer = make_reducer(rank, {4, 4}, {.bucket_tensors = 1});
-    Round round(reducer, {.hold_gpu_buckets = rank.id() == 0});
-    const std::array gradients{rank.gradient(Values(4, rank.id())), rank.gradient(Values(4, 3))};
-    const int before = fake::counts().collectives;
-    round.ready(1, gradients[1]);
-    round.ready(0, gradients[0]);
-    rank.expect(fake::counts().collectives == before + 2 * rank.id(), "launches only if not held");
-    if (rank.id() == 0) {
-      rank.expect_error<UsageError>([&] { round.wait(1, own_stream(rank)); }, {"0 is held"});
-    }
-    const RoundResult result = round.finish(own_stream(rank));
-    rank.expect(rank.read(result.layout->slot(0).address(), 4), Values(4, 0.5));
-  });
-}
-
-TEST_CASE("buckets leave during backward only where no other collective can come between") {
-  run_everywhere(2, [](Rank& rank) {
-    auto reducer = make_reducer(rank, {4});
-    std::optional<GpuActivity> activity = GpuActivity{0};
-    Overlap overlap([&] { return activity; }, {});
-    const auto overlaps = [&](bool with_collective = false) {
-      const Gradient gradient = rank.gradient(Values(4, rank.id()));
-      const int before = fake::counts().collectives;
-      const auto decision = overlap.decide();
-      Round round(reducer, {.hold_gpu_buckets = decision.hold});
-      round.ready(0, gradient);
-      const bool launched = fake::counts().collectives > before;
-      if (with_collective) ++*activity->collectives;
-      if (overlap.saw_collectives(decision)) round.flags().set(RoundFlag::other_collectives);
-      round.flush();
-      round.fence(own_stream(rank));
-      rank.expect(rank.read(reducer.slot(0).address(), 4), Values(4, 0.5));
-      overlap.learn(round.finish(own_stream(rank)).flags.has(RoundFlag::other_collectives));
-      return launched;
-    };
-    rank.expect(!overlaps(), "the first round held");
-    ++*activity->collectives;
-    rank.expect(overlaps(), "overlap, since collectives between rounds do not count");
-    activity->reducers = true;
-    rank.expect(!overlaps(), "a round held beside another reducer");
-    activity->reducers = false;
-    rank.expect(overlaps(rank.id() == 1), "overlap again without it");
-    rank.expect(!overlaps() && !overlaps(), "every rank holding, once one has seen a collective");
-    activity.reset();
-    rank.expect(overlaps(), "overlap if the user vouches for the order");
+    rank.expect(fake::counts(rank.id()).events == made, "no new event");
   });
 }
 
 TEST_CASE("GPU operations that differ between ranks are named at the close") {
   const bool extra = GENERATE(false, true);
   run_everywhere(2, [&](Rank& rank) {
-    auto reducer = make_reducer(rank, {4});
+    auto reducer = make_gpu_reducer(rank, {4});
     Round round(reducer, {.divisor = !extra && rank.id() == 1 ? 1 : 2});
     round.ready(0, rank.gradient(Values(4, 1)));
     if (extra && rank.id() == 1) {
@@ -276,7 +280,7 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
         rank.expect(rank.read(reducer.result(0), 256, DType::bf16), Values(256, oracle::kNan));
         rank.expect_error<TimeoutError>(
             [&] { reducer.finish(rank.stream()); },
-            {"is in bucket allreduce #4 (256 x bf16", "on its GPU within 2 s"});
+            {"is in bucket allreduce #8 (256 x bf16", "on its GPU within 2 s"});
       },
       2s);
 }

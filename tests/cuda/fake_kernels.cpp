@@ -48,8 +48,8 @@ void run(const Updates& work) {
 
 template <unsigned kCapacity>
 cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work) {
-  ++fake::this_thread().counts.casts;
-  return fake::Locked()->enqueue(stream, [work] {
+  ++fake::Locked()->counts().casts;
+  return fake::Locked()->launch("kernels", stream, [work] {
     with_type(work.source_type, [&]<class In>(In) {
       work.measure == Measure::nothing ? run<In, false>(work) : run<In, true>(work);
     });
@@ -61,8 +61,8 @@ template cudaError_t launch(cudaStream_t, const Cast<kManySegments>&);
 
 cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
   const fake::Locked machine;
-  const bool bad = machine->trouble.gpu_with_bad_arithmetic == fake::this_thread().gpu;
-  return machine->enqueue(stream, [=] {
+  const bool bad = machine->trouble.gpu_with_bad_arithmetic == machine->gpu();
+  return machine->launch("kernels", stream, [=] {
     const std::uint64_t threads = std::uint64_t{blocks} * kThreads;
     with_type(work.type, [&]<class T>(T) {
       for (std::uint64_t thread = 0; thread < threads; ++thread) {
@@ -75,14 +75,14 @@ cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks) {
 }
 
 cudaError_t launch(cudaStream_t stream, const DeriveJob& job, unsigned blocks) {
-  return fake::Locked()->enqueue(stream, [=] {
+  return fake::Locked()->launch("kernels", stream, [=] {
     if (blocks > 0) derive_all(job);
     return true;
   });
 }
 
 cudaError_t launch(cudaStream_t stream, const Spoil& work) {
-  return fake::Locked()->enqueue(stream, [work] {
+  return fake::Locked()->launch("kernels", stream, [work] {
     const std::uint32_t flag = std::atomic_ref(*const_cast<std::uint32_t*>(work.flag));
     for (unsigned thread = 0; thread < kThreads; ++thread) {
       spoil_thread({&flag, work.data, work.bytes}, thread);
@@ -92,7 +92,7 @@ cudaError_t launch(cudaStream_t stream, const Spoil& work) {
 }
 
 cudaError_t launch(cudaStream_t stream, const Updates& work) {
-  return fake::Locked()->enqueue(stream, [work] {
+  return fake::Locked()->launch("kernels", stream, [work] {
     with_type(work.items[0].type, [&]<class T>(T) {
       work.figures == nullptr ? run<Real<T>, false>(work) : run<Real<T>, true>(work);
     });
@@ -101,7 +101,7 @@ cudaError_t launch(cudaStream_t stream, const Updates& work) {
 }
 
 cudaError_t launch(cudaStream_t stream, const Checksums& work) {
-  return fake::Locked()->enqueue(stream, [work] {
+  return fake::Locked()->launch("kernels", stream, [work] {
     for (unsigned block = 0; block < work.first_block[work.size]; ++block) {
       work.sums[block] = 0;
       for (unsigned thread = 0; thread < kThreads; ++thread) {

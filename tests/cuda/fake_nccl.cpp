@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <iterator>
@@ -38,8 +39,16 @@ using Meeting = std::map<int, std::pair<Call, Bytes>>;
 
 struct Clique {
   int joined = 0;
+  int left = 0;
+  std::map<int, int> connected;  // how many ranks have come to connect each algorithm
   std::vector<std::deque<std::shared_ptr<Meeting>>> ahead;  // that each rank has yet to call
 };
+
+// NCCL chooses by size. The tests' sizes are tiny, and so are these ranges.
+int algorithm_for(const Call& call) {
+  const int range = call.bytes <= 2048 ? 0 : call.bytes <= 6000 ? 1 : 2;
+  return call.kind == Kind::all_reduce ? range : 0;
+}
 
 DType type_of(ncclDataType_t type) {
   if (type == ncclFloat32) return DType::fp32;
@@ -92,19 +101,56 @@ struct ncclComm {
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
   std::function<void()> in_progress{};  // what the last call has yet to queue
   int calls = 0;
+  std::set<int> algorithms{};  // that it has connected
+  int inside = 0;              // threads
 };
 
 namespace {
 
+// Whether the GPU lets this collective run. If so, it holds the GPU until it is taken out.
+bool has_room(brigade::fake::Machine& machine, int gpu, const void* collective) {
+  if (machine.trouble.implicit_order && machine.collectives[gpu].front() != collective)
+    return false;
+  return !machine.trouble.one_collective ||
+         machine.running.try_emplace(gpu, collective).first->second == collective;
+}
+
+void take_out(brigade::fake::Machine& machine, int gpu, const void* collective) {
+  std::erase(machine.collectives[gpu], collective);
+  std::erase_if(machine.running, [&](const auto& entry) {
+    return entry.first == gpu && entry.second == collective;
+  });
+}
+
+// Ranks that are processes do not wait for each other here.
+bool connect(Locked& machine, ncclComm_t comm, int algorithm) {
+  if (!comm->algorithms.insert(algorithm).second) return true;
+  ++machine->counts().connections;
+  const int& come = ++comm->clique->connected[algorithm];
+  if (!comm->blocking || !machine->folder.empty()) return true;
+  ++comm->inside;
+  const bool all = machine.wait_for_peers([&] { return come == std::ssize(comm->clique->ahead); });
+  --comm->inside;
+  return all;
+}
+
 ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const void* from,
                         void* to) {
-  const Locked machine;
-  ++brigade::fake::this_thread().counts.collectives;
+  Locked machine;
+  brigade::fake::Counts& counts = machine->counts();
+  ++counts.collectives;
+  ++counts.launches;
+  if (!comm->blocking) ++counts.threads;
   const brigade::fake::Trouble& trouble = machine->trouble;
   if (comm->in_progress) return ncclInvalidUsage;
+  if (machine->fails("nccl's collectives")) return ncclSystemError;
   if (trouble.nccl_rank == comm->rank && trouble.call_result != ncclSuccess) {
     return trouble.call_result;
   }
+  ++comm->inside;
+  const bool launched = machine.wait_for_peers([&] { return !trouble.calls_block; });
+  --comm->inside;
+  if (!launched || !connect(machine, comm, algorithm_for(call))) return ncclRemoteError;
   auto& ahead = comm->clique->ahead;
   if (ahead[comm->rank].empty()) {
     const auto fresh = std::make_shared<Meeting>();
@@ -117,8 +163,7 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
   const std::string prefix = machine->folder.empty()
                                  ? ""
                                  : machine->folder + "/nccl-" + std::to_string(comm->calls++) + "-";
-  const Work work = [=, &trouble, rank = comm->rank, aborted = comm->aborted] {
-    if (*aborted) return true;
+  const Work exchange = [=, &trouble, rank = comm->rank] {
     if (trouble.nccl_rank == rank && (trouble.stuck || trouble.async_error != ncclSuccess)) {
       return false;
     }
@@ -129,6 +174,13 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Call call, const v
     const auto same = [&](const auto& arrival) { return arrival.second.first == call; };
     if (meeting->size() < size || !std::ranges::all_of(*meeting, same)) return false;
     receive(*meeting, call, rank, static_cast<char*>(to));
+    return true;
+  };
+  const int gpu = machine->gpu();
+  machine->collectives[gpu].push_back(meeting.get());
+  const Work work = [=, &state = *machine.operator->(), aborted = comm->aborted] {
+    if (!*aborted && !(has_room(state, gpu, meeting.get()) && exchange())) return false;
+    take_out(state, gpu, meeting.get());
     return true;
   };
   comm->in_progress = [&queue = machine->stream(stream).queue, work] { queue.push_back(work); };
@@ -150,6 +202,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return "the fake's last word
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Locked machine;
+  if (machine->fails(__func__)) return ncclSystemError;
   static int next = 0;
   *id = {};
   std::memcpy(id->internal + 100, &++next, sizeof next);
@@ -158,21 +211,28 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  if (config->blocking != 0 && size > 1) return ncclInvalidArgument;
-  const Locked machine;
+  Locked machine;
+  if (machine->fails(__func__)) return ncclSystemError;
+  machine->last_config = *config;
+  machine->last_net_name = config->netName != nullptr ? config->netName : "";
+  machine->last_config.netName = machine->last_net_name.c_str();
   static std::map<std::string, std::shared_ptr<Clique>> forming;
   const auto found =
       forming.try_emplace({id.internal, sizeof id}, std::make_shared<Clique>()).first;
-  *comm = new ncclComm{found->second, rank, config->blocking != 0};
+  *comm = new ncclComm{found->second, rank, config->blocking != 0 && !machine->trouble.nonblocking};
   found->second->ahead.resize(size);
   if (!machine->folder.empty()) found->second->joined = size - 1;
   if (++found->second->joined == size) forming.erase(found);
   ++machine->live_objects;
-  return (*comm)->blocking ? ncclSuccess : ncclInProgress;
+  if (!(*comm)->blocking) return ncclInProgress;
+  const Clique& clique = *(*comm)->clique;
+  return machine.wait_for_peers([&] { return clique.joined == size; }) ? ncclSuccess
+                                                                       : ncclRemoteError;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Locked machine;
+  if (machine->fails(__func__)) return ncclSystemError;
   if (comm->in_progress && machine->random() % 2 == 0) std::exchange(comm->in_progress, {})();
   const bool busy = comm->in_progress || comm->clique->joined < std::ssize(comm->clique->ahead);
   *state = busy ? ncclInProgress : ncclSuccess;
@@ -180,10 +240,13 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t /*comm*/) { return ncclInProgress; }
-
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Locked machine;
+  Locked machine;
+  if (comm->inside > 0) std::abort();  // it would be freed under that thread
+  Clique& clique = *comm->clique;
+  ++clique.left;
+  machine.wait_for_peers(
+      [&] { return !machine->trouble.leaving_waits || clique.left == std::ssize(clique.ahead); });
   delete comm;
   --machine->live_objects;
   return ncclSuccess;
@@ -193,7 +256,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   {
     const Locked machine;
     *comm->aborted = true;
-    ++brigade::fake::this_thread().counts.aborts;
+    ++machine->counts().aborts;
   }
   return ncclCommDestroy(comm);
 }

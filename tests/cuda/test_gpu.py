@@ -3,8 +3,10 @@
 import copy
 import gc
 import re
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -379,9 +381,148 @@ def test_a_peer_that_never_arrives_leaves_the_gpu_usable():
     on_gpus(rank, timeout=20)
 
 
+def test_a_rank_that_fails_under_spawn_ends_the_job_with_its_traceback(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("spawned.py"), tmp_path / "store"]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert finished.returncode != 0
+    assert "ZeroDivisionError: the script's own" in finished.stderr
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 2])
+def test_a_backward_that_skips_a_sync_batch_norm_ends_the_job_and_frees_the_gpus(steps_before):
+    def fail(_):
+        raise ZeroDivisionError
+
+    def rank():
+        module = nn.Sequential(nn.Linear(6, 6), nn.SyncBatchNorm(6), nn.Linear(6, 6))
+        model = brigade.DistributedDataParallel(module.to(GPU, torch.float64))
+        train(model, steps_before, batch)
+        if fails := dist.get_rank() == 1:
+            module[1].register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
+        with pytest.raises(ZeroDivisionError if fails else brigade.PeerError):
+            train(model, 1, batch)
+        torch.cuda.synchronize()
+
+    on_gpus(rank)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs a GPU beside the ranks' two")
+def test_a_rank_that_never_chose_a_gpu_has_a_context_on_its_own_alone():
+    def rank():
+        own = 1 + dist.get_rank()
+        model = brigade.DistributedDataParallel(Net().to(own))
+        train(model, 3, lambda *seed: data(*seed).to(own))
+        del model
+        gc.collect()
+        return [gpu for gpu in range(3) if torch._C._cuda_hasPrimaryContext(gpu)]
+
+    assert ranks.run(rank, 2) == [[1], [2]]
+
+
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
+def test_a_recorded_stream_reads_a_gradient_before_the_next_step_overwrites_it(allocator):
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
+    finished = ranks.launch("torchrun", 1, __file__, allocator, env=environment)
+    assert finished.returncode == 0, finished.stderr
+
+
+def read_on_a_side_stream(allocator):
+    """In a process of its own, since torch chooses its allocator as it is imported."""
+    assert torch.cuda.get_allocator_backend() == allocator
+    brigade.init()
+    layer = nn.Linear(1000, 1, bias=False, device=GPU)
+    model, side, read = brigade.DistributedDataParallel(layer), torch.cuda.Stream(), []
+    for step in range(5):
+        model(torch.full((1000,), step, dtype=torch.float32, device=GPU)).backward()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            delay()
+            read.append(layer.weight.grad.clone())
+        layer.weight.grad.record_stream(side)
+        model.zero_grad()
+    torch.cuda.synchronize()
+    assert [values.unique().tolist() for values in read] == [[step] for step in range(5)]
+
+
+def test_a_barrier_waits_for_the_gpu():
+    def rank():
+        for _ in range(10):
+            delay()
+        dist.barrier()
+        assert torch.cuda.current_stream().query()
+
+    on_gpus(rank)
+
+
+def test_torch_counts_the_buckets_and_a_new_plan_takes_no_third_copy():
+    def rank():
+        layers = nn.ModuleList(nn.Linear(2048, 2048, bias=False, device=GPU) for _ in range(8))
+        copy_bytes = 8 * layers[0].weight.nbytes
+        backwards = nn.Sequential(*layers)
+        backwards.forward = lambda x: sum(layer(x) for layer in reversed(layers))
+        x = torch.ones(1, 2048, device=GPU)
+        layers[0](x).sum().backward()  # cuBLAS takes its workspace
+        layers.zero_grad()
+        before = torch.cuda.memory_allocated()
+        model = brigade.DistributedDataParallel(backwards, bucket_tensors=3)
+        assert torch.cuda.memory_allocated() - before >= copy_bytes
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            model.zero_grad()
+            model(x).sum().backward()
+        assert torch.cuda.max_memory_allocated() - before < 2.2 * copy_bytes
+
+    on_gpus(rank)
+
+
+def test_metrics_a_checkpoints_thread_and_a_second_model_leave_overlap_on(capfd):
+    def rank():
+        first, second = (brigade.DistributedDataParallel(Net().to(GPU)) for _ in range(2))
+        saving = dist.new_group(backend="gloo")
+        for step in range(4):
+            loss = second(first(batch(step))).sum()
+            first.module.a.weight.register_hook(lambda _: dist.barrier(saving))
+            metric = dist.all_reduce(loss.detach().clone(), async_op=True)
+            loss.backward()
+            metric.wait()
+        torch.cuda.synchronize()
+
+    on_gpus(rank, env={"BRIGADE_LOG": "info"})
+    assert "held back" not in "".join(capfd.readouterr())
+
+
+def test_a_monitored_and_scaled_step_returns_before_the_gpu_has_run_it():
+    def rank():
+        model = brigade.DistributedDataParallel(Net(dtype=torch.float32).to(GPU))
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        monitor = brigade.Monitor(model, optimizer, eps=0.01)
+        scaler = torch.amp.GradScaler(init_scale=4, growth_interval=1)
+        x = batch(0, dtype=torch.float32)
+        for step in range(5):
+            optimizer.zero_grad()
+            for _ in range(20 if step == 4 else 0):
+                delay()
+            before_step = torch.cuda.current_stream().record_event()
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert not before_step.query()
+        (record,) = (record for record in monitor.latest() if record.name == "a.weight")
+        gradient = model.module.a.weight.grad  # which the fused update has unscaled
+        assert record.step == 5
+        assert record.norm == pytest.approx(gradient.norm().item(), rel=1e-5)
+        assert record.zero_fraction == pytest.approx((gradient.abs() < 0.01).float().mean().item())
+
+    on_gpus(rank)
+
+
 def test_init_gives_each_rank_its_own_gpu():
     program = "import brigade, torch; brigade.init(); print(f'<{torch.cuda.current_device()}>')"
     finished = ranks.launch("torchrun", 2, "--no-python", sys.executable, "-c", program)
     assert finished.returncode == 0, finished.stderr
     expected = ["0", "1" if torch.cuda.device_count() > 1 else "0"]
     assert sorted(re.findall(r"<(\d+)>", finished.stdout)) == expected
+
+
+if __name__ == "__main__":
+    read_on_a_side_stream(sys.argv[1])

@@ -1,40 +1,220 @@
 """The parts of the GPU path in Python that can run without a GPU."""
 
+import re
+import sys
+import threading
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, data
+from torch.distributed import distributed_c10d as c10d
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import brigade
+from brigade import _C, _backend, _nccl
 from brigade._launch import _choose_gpu
+
+
+def stand_in_for_nccl():
+    """Gives the groups made from now on a Gloo in place of NCCL. Returns what it is asked to do."""
+    calls, made, gloo = [], [], dist.ProcessGroupGloo
+
+    class StandIn(gloo):
+        Options = dist.ProcessGroupNCCL.Options
+
+        def __init__(self, store, rank, size, options):
+            super().__init__(store, rank, size, timedelta(seconds=30))
+            self.given = options
+            made.append(self)
+
+        options = property(lambda self: self.given)
+
+    abort = _C.abort_together
+    _C.abort_together = lambda all, grace: (
+        calls.append((len(all), grace.seconds)) or abort(all, grace)
+    )
+    StandIn._add_ephemeral_timeout = lambda *_: calls.append("_add_ephemeral_timeout")
+    dist.ProcessGroupNCCL, torch.cuda.device_count = StandIn, lambda: 1
+    return calls
+
+
+needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
 
 
 def activity(model):
     """What the reducer is told, which shows nowhere else without a GPU."""
     found = model.reducer._gpu_activity()
-    return found and (found.collectives, found.reducers)
+    return found.collectives, found.reducers, found.vouched
 
 
-def test_the_reducer_learns_of_collectives_and_other_armed_models():
+@needs_nccl
+def test_the_reducer_learns_of_gpu_collectives_and_other_armed_models():
     def rank():
         first, second = (brigade.DistributedDataParallel(Net()) for _ in range(2))
+        on_gloo = dist.new_group(backend="gloo")
+        stand_in_for_nccl()
         subgroup = dist.new_group([0, 1])
-        count, _ = activity(first)
         first(data(0)).sum().backward()
-        assert activity(first) == (count, False)
+        assert activity(first) == (0, False, False)
 
-        dist.all_reduce(torch.ones(1), group=subgroup)
+        for group in (None, subgroup, on_gloo):  # as a checkpoint's thread does
+            saving = threading.Thread(
+                target=dist.all_reduce, args=(torch.ones(1),), kwargs={"group": group}
+            )
+            saving.start()
+            saving.join()
+        assert activity(first) == (0, False, False)
+
+        _nccl.backend_of(subgroup).allreduce([torch.ones(1)]).wait()
         loss = second(data(0)).sum()
-        assert activity(first) == (count + 1, True)
+        assert activity(first) == (1, True, False)
         loss.backward()
-        assert activity(first) == (count + 1, False)
-
-        static = brigade.DistributedDataParallel(Net(), static_graph=True)
-        static(data(0)).sum().backward()
-        assert activity(static) is None
+        assert activity(first) == (1, False, False)
+        assert activity(brigade.DistributedDataParallel(Net(), static_graph=True))[2]
 
     ranks.run(rank, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "launched", "ordered"),
+    [(None, 0, True), (None, 1, False), ("1", 1, True), ("0", 0, False)],
+)
+def test_launches_are_ordered_unless_the_user_refuses_or_nccl_has_begun(
+    monkeypatch, given, launched, ordered
+):
+    monkeypatch.setattr(_nccl.os, "environ", {} if given is None else {_nccl.ORDER: given})
+    monkeypatch.setattr(_nccl, "collectives", lambda: launched)
+    monkeypatch.setattr(_nccl, "_ordered_in_time", None)
+    _nccl.order_launches()
+    assert _nccl.launches_are_ordered() == ordered
+    assert _nccl.os.environ == {_nccl.ORDER: given or "1"}
+
+
+@needs_nccl
+@pytest.mark.parametrize(
+    ("end", "grace"), [(_backend._end_groups, 5), (lambda: c10d._abort_process_group(), 0)]
+)
+def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace):
+    def rank():
+        calls = stand_in_for_nccl()
+        dist.new_group(), dist.new_group()
+        end()
+        return calls
+
+    assert ranks.run(rank, 2) == [[(2, grace)]] * 2
+
+
+def test_an_earlier_exception_at_a_prompt_does_not_abort_the_groups():
+    def rank():
+        if dist.get_rank() == 1:
+            sys.ps1, sys.last_value = ">>> ", ZeroDivisionError()
+            dist.all_reduce(torch.ones(1), async_op=True)
+            dist.all_reduce(torch.ones(1), async_op=True)
+            return _backend._end_groups()
+        threading.Event().wait(0.5)  # so that rank 1's are still pending as it exits
+        for _ in range(2):
+            dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert ranks.run(rank, 2) == [2, None]
+
+
+def set_timeouts_and_options():
+    calls = stand_in_for_nccl()
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.max_ctas, options.config.net_name = 4, "Socket"
+    group = dist.new_group(pg_options=options)
+    numbers, network = _nccl.settings_of(group)
+    assert (numbers["max_ctas"], network) == (4, "Socket")
+    assert _nccl.settings_of(dist.group.WORLD) == ({}, "")
+    brigade.DistributedDataParallel(Net(), process_group=group)
+
+    c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=1))
+    assert calls == ["_add_ephemeral_timeout"]
+    c10d._set_pg_timeout(timedelta(seconds=77), group)
+    return group._get_backend(torch.device("cpu")).options._timeout
+
+
+@needs_nccl
+def test_torchs_timeout_calls_and_nccl_options_reach_brigades_groups():
+    assert ranks.run(set_timeouts_and_options, 2) == [timedelta(seconds=77)] * 2
+
+
+def test_record_stream_on_a_swapped_gradient_comes_to_brigade_and_on_others_to_torch():
+    def rank():
+        _C.prepare_gpu_leases(True)
+        model = brigade.DistributedDataParallel(Net())
+        model(data(0)).sum().backward()
+        stream = torch.Stream(stream_id=0, device_index=0, device_type=1)
+        with pytest.raises(RuntimeError, match="a stream of cuda:0 for a gradient on cpu"):
+            model.module.a.weight.grad[1:].record_stream(stream)
+        with pytest.raises(NotImplementedError, match="'CPU' backend"):
+            torch.ones(1).record_stream(stream)
+
+    ranks.run(rank, 1)
+
+
+def test_a_gradient_whose_storage_is_followed_as_cuda_graph_trees_do_keeps_its_memory():
+    def rank():
+        from torch._dynamo.backends.common import aot_autograd
+
+        followed = []
+
+        def following(graph, _):
+            def run(*inputs):
+                outputs = graph(*inputs)
+                for output in filter(torch.is_tensor, outputs):
+                    followed.append((StorageWeakRef(output.untyped_storage()), output.data_ptr()))
+                return outputs
+
+            return run
+
+        layer = torch.nn.Linear(6, 6, bias=False, dtype=torch.float64)
+        backend = aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=following)
+        model = brigade.DistributedDataParallel(torch.compile(layer, backend=backend))
+        model(data(dist.get_rank())).sum().backward()
+        ((storage, address),) = followed
+        assert not storage.expired()
+        assert layer.weight.grad.data_ptr() == address
+        mean = (data(0).sum(0) + data(1).sum(0)) / 2
+        torch.testing.assert_close(layer.weight.grad, mean.expand(6, 6))
+
+    ranks.run(rank, 2)
+
+
+def both(first, second):
+    second(first(data(0))).sum().backward()
+
+
+def one_of_two(first, second):
+    second(data(0))
+    first(data(0)).sum().backward()
+
+
+def through_a_frozen_one(first, second):
+    second.requires_grad_(False)
+    second(first(data(0))).sum().backward()
+
+
+def with_a_penalty(first, second):
+    second(data(0))
+    (first(data(0)).sum() + second.module.a.weight.sum()).backward()
+
+
+@pytest.mark.parametrize(
+    ("script", "follows"),
+    [(both, True), (with_a_penalty, True), (one_of_two, False), (through_a_frozen_one, False)],
+)
+def test_a_model_follows_a_later_one_only_in_a_backward_that_reaches_both(capfd, script, follows):
+    def rank():
+        script(*(brigade.DistributedDataParallel(Net()) for _ in range(2)))
+
+    ranks.run(rank, 2, env={"BRIGADE_LOG": "debug"})
+    told = re.findall(r"wrapped model (\d) follows 1 more", "".join(capfd.readouterr()))
+    assert told == (["1"] if follows else [])
 
 
 @pytest.mark.parametrize(

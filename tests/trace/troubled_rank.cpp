@@ -84,6 +84,7 @@ std::shared_ptr<Group> join(Script& script) {
 #endif
 #ifdef BRIGADE_HAS_CUDA
   fake::span_processes(script.folder);
+  group->scratch_bytes = 2048;  // it sets the sizes of the self-check, which here go through files
 #endif
   return group;
 }

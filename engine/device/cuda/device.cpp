@@ -9,10 +9,44 @@
 #include <vector>
 
 #include "core/text.h"
+#include "core/thread.h"
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/kernels.h"
 
 namespace brigade::cuda {
+
+namespace {
+
+// cudaFree waits for all of a GPU's work, which may include another communicator's kernel that is
+// stuck. An error that is on its way to the user must get past that.
+struct Freeing : std::enable_shared_from_this<Freeing> {
+  Freeing(int gpu, std::chrono::milliseconds timeout) : gpu(gpu), timeout(timeout) {}
+
+  // Owns `data`, and in the end calls `free` with it.
+  template <class T, class Free>
+  std::shared_ptr<T> own(T* data, Free free) {
+    return {data, [self = shared_from_this(), free](T* held) { self->run([=] { free(held); }); }};
+  }
+
+  void run(const std::function<void()>& free) {
+    using namespace std::chrono_literals;
+    const auto limit = stuck ? 0ms : fault.is_set() ? std::min(timeout, 1000ms) : timeout;
+    const bool done = finish_within(limit, [self = shared_from_this(), free] {
+      std::unique_lock(self->pinned).unlock();
+      const Current current(self->gpu);
+      free();
+    });
+    if (!done) stuck = true;
+  }
+
+  const int gpu;
+  const std::chrono::milliseconds timeout;
+  Fault fault;
+  std::mutex pinned;
+  std::atomic<bool> stuck{false};
+};
+
+}  // namespace
 
 // Making or freeing an event is slow, and pinned memory stalls the GPU, so both are used again.
 struct Gpu::State {
@@ -25,7 +59,8 @@ struct Gpu::State {
 
   const int gpu;
   const WaitPolicy wait_policy;
-  Fault fault;
+  const std::shared_ptr<Freeing> freeing = std::make_shared<Freeing>(gpu, wait_policy.timeout);
+  Fault& fault = freeing->fault;
   std::mutex mutex;
   std::map<unsigned, std::vector<cudaEvent_t>> spare_events;               // by flags
   std::map<std::size_t, std::vector<std::shared_ptr<void>>> spare_tables;  // by capacity
@@ -111,8 +146,8 @@ class Gpu::TimedMark final : public Timer, public Pooled {
   }
 };
 
-Gpu::Gpu(int index, const WaitPolicy& wait_policy, std::function<void()> release_cache)
-    : index_(index), release_cache_(std::move(release_cache)) {
+Gpu::Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator)
+    : index_(index), allocator_(std::move(allocator)) {
   require_gpu(index);
   // A wire's own deadline should come first, because its error can name the operation.
   state_ =
@@ -121,6 +156,8 @@ Gpu::Gpu(int index, const WaitPolicy& wait_policy, std::function<void()> release
 }
 
 Fault& Gpu::fault() { return state_->fault; }
+
+std::unique_lock<std::mutex> Gpu::pin() { return std::unique_lock(state_->freeing->pinned); }
 
 DeviceId Gpu::locate(const void* data) const {
   const Current current(index_);
@@ -133,22 +170,22 @@ DeviceId Gpu::locate(const void* data) const {
 std::shared_ptr<std::byte> Gpu::allocate(std::size_t bytes) {
   const Current current(index_);
   bytes = std::max<std::size_t>(bytes, 1);
-  void* data = nullptr;
-  cudaError_t status = cudaMalloc(&data, bytes);
-  if (status == cudaErrorMemoryAllocation && release_cache_) {
-    cudaGetLastError();
-    release_cache_();
-    status = cudaMalloc(&data, bytes);
+  GpuBlock block{nullptr, zeroing_stream_.get()};
+  if (allocator_) {
+    block = allocator_(index_, bytes);
+  } else {
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes), index_, cat("allocate ", describe_bytes(bytes)).c_str());
+    block.memory = {data, cudaFree};
   }
-  check(status, index_, cat("allocate ", describe_bytes(bytes)).c_str());
-  // Nobody knows which streams have read a bucket, and cudaFree waits for them all.
-  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(data),
-                                    [gpu = index_](std::byte* start) {
-                                      const Current owner(gpu);
-                                      cudaFree(start);
-                                    });
-  zero(zeroing_stream_.get(), data, bytes);
-  record(zeroing_stream_.get())->synchronize();
+  // Nobody knows which streams have read a bucket, so it is freed after them all.
+  auto* data = static_cast<std::byte*>(block.memory.get());
+  auto memory = state_->freeing->own(data, [held = new auto(std::move(block.memory))](std::byte*) {
+    cudaDeviceSynchronize();
+    delete held;
+  });
+  zero(block.stream, data, bytes);
+  record(block.stream)->synchronize();
   return memory;
 }
 
@@ -157,10 +194,7 @@ std::shared_ptr<void> Gpu::allocate_mapped(std::size_t bytes) const {
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), index_, "pin host memory for use");
   std::memset(data, 0, bytes);
-  return {data, [gpu = index_](void* start) {
-            const Current owner(gpu);
-            cudaFreeHost(start);
-          }};
+  return state_->freeing->own(data, cudaFreeHost);
 }
 
 // A reducer may drop a table before its kernel has run. Its later kernels all follow that one, so
@@ -188,11 +222,10 @@ std::shared_ptr<void> Gpu::make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), index_,
         "make a stream");
-  return {stream, [gpu = index_](cudaStream_t dropped) {
-            const Current owner(gpu);
-            cudaStreamSynchronize(dropped);
-            cudaStreamDestroy(dropped);
-          }};
+  return state_->freeing->own(stream, [](cudaStream_t dropped) {
+    cudaStreamSynchronize(dropped);
+    cudaStreamDestroy(dropped);
+  });
 }
 
 EventPtr Gpu::record(Stream stream) {
@@ -262,6 +295,7 @@ void Gpu::cast(Stream stream, CastJob& job, const Readings& readings) {
     job.partials = reinterpret_cast<Statistics*>(partials.get());
     job.results = readings.table.get();
     job.eps = readings.eps;
+    job.eps_factor = readings.eps_factor;
   } else {
     job.measure = Measure::nothing;
   }

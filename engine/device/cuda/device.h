@@ -1,6 +1,7 @@
 // One GPU as a device. Only allocating and freeing memory make the host wait for it.
 //
 // Any thread may call it. A CUDA call that fails throws an Error that names the GPU and the cure.
+// Freeing has a deadline like any other wait, and after that goes on in the background.
 #pragma once
 
 #include <functional>
@@ -26,14 +27,15 @@ class Timer {
 
 class Gpu final : public Device {
  public:
-  // `release_cache` is called when memory runs out, to get back what a framework holds unused.
-  Gpu(int index, const WaitPolicy& wait_policy, std::function<void()> release_cache = {});
+  Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator = {});
 
   // Once it is set, events throw it: what the streams do from then on cannot be trusted.
   Fault& fault();
   // Zeroed host memory that kernels can reach at the same address.
   std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
   std::shared_ptr<Timer> time(Stream stream);
+  // While it is held, no memory or stream is freed. It is for a thread that may be given up on.
+  std::unique_lock<std::mutex> pin();
 
   DeviceId id() const override { return DeviceId::cuda(index_); }
   std::size_t alignment() const override { return 256; }
@@ -59,7 +61,7 @@ class Gpu final : public Device {
   void cast(Stream stream, CastJob& job, const Readings& readings);
 
   int index_;
-  std::function<void()> release_cache_;
+  GpuAllocator allocator_;
   std::shared_ptr<State> state_;  // events and tables may outlive the device
   std::shared_ptr<void> zeroing_stream_;
   std::mutex mutex_;

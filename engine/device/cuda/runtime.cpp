@@ -49,6 +49,18 @@ std::string cure_for(cudaError_t status) {
   }
 }
 
+// From the driver, which is not linked, so that brigade also loads where there is none. Null then.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* found = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr);
+#else
+  cudaGetDriverEntryPoint(name, &found, cudaEnableDefault, nullptr);
+#endif
+  return reinterpret_cast<Function*>(found);
+}
+
 }  // namespace
 
 void check(cudaError_t status, int gpu, const char* action) {
@@ -79,14 +91,15 @@ std::string uuid_of(int gpu) {
   return text;
 }
 
-Current::Current(int gpu) : gpu_(gpu), previous_(gpu) {
-  cudaGetDevice(&previous_);
-  // Even if it is the current one: on a new thread, that is what binds its context.
+Current::Current(int gpu) {
+  static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  if (get != nullptr) get(&previous_);
   cudaSetDevice(gpu);
 }
 
 Current::~Current() {
-  if (previous_ != gpu_) cudaSetDevice(previous_);
+  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  if (set != nullptr) set(previous_);
 }
 
 }  // namespace brigade::cuda

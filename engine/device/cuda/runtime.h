@@ -1,6 +1,7 @@
 // Small things that every caller of the CUDA runtime needs.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <string>
@@ -17,6 +18,9 @@ void require_gpu(int gpu);
 std::string uuid_of(int gpu);
 
 // Makes a GPU the calling thread's current one for a while. A failure shows in the next call.
+//
+// It puts back the driver's context, and not the runtime's device. A thread that has chosen none
+// reads 0 for that, and cudaSetDevice(0) would make a context there.
 class Current {
  public:
   explicit Current(int gpu);
@@ -25,8 +29,7 @@ class Current {
   ~Current();
 
  private:
-  int gpu_;
-  int previous_;
+  CUcontext previous_ = nullptr;
 };
 
 inline cudaStream_t native(void* stream) { return static_cast<cudaStream_t>(stream); }

@@ -1,12 +1,12 @@
 """Registers the "brigade" backend with torch.distributed."""
 
 import atexit
-import sys
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from brigade import _C, _torch
+from brigade import _C, _hangs, _nccl, _torch
 from brigade._group import chosen
 from brigade._patches import Patch
 
@@ -14,6 +14,7 @@ from brigade._patches import Patch
 def register() -> None:
     dist.Backend.register_backend("brigade", _create, extended_api=True, devices=["cpu", "cuda"])
     atexit.register(_end_groups)
+    _nccl.order_launches()
 
 
 def _keeping_order(collect_all: Any) -> Any:
@@ -21,7 +22,46 @@ def _keeping_order(collect_all: Any) -> Any:
     return lambda futures: _C.ordered_like(collect_all(futures), futures)
 
 
-_collect_in_order = Patch(*_torch.COLLECT_ALL, _keeping_order)
+def _aborting_together(abort: Any) -> Any:
+    def call(group: Any = None) -> None:
+        if group is None or group is dist.group.WORLD:
+            _nccl.abort(list(_ours()))
+        abort(group)
+
+    return call
+
+
+def _setting_ours(set_timeout: Any) -> Any:
+    def call(timeout: timedelta, group: Any = None) -> None:
+        backend = _ours().get(group or dist.group.WORLD)
+        backend.set_timeout(timeout) if backend else set_timeout(timeout, group)
+
+    return call
+
+
+def _extending_ours(extend: Any) -> Any:
+    def call(timeout: timedelta) -> None:
+        extend(timeout)
+        for backend in _ours().values():
+            if backend.nccl is not None:
+                _torch.extend_timeout(backend.nccl, timeout)
+
+    return call
+
+
+_patches = [
+    Patch(*_torch.COLLECT_ALL, _keeping_order),
+    # torch does these three only for backends of its own classes.
+    Patch(*_torch.ABORT_GROUP, _aborting_together),
+    Patch(*_torch.SET_TIMEOUT, _setting_ours),
+    Patch(*_torch.EXTEND_TIMEOUTS, _extending_ours),
+]
+
+
+def _ours() -> dict[Any, _C.Backend]:
+    """The groups on this backend."""
+    every = ((group, _torch.backends_of(group).values()) for group in _torch.process_groups())
+    return {group: one for group, some in every for one in some if isinstance(one, _C.Backend)}
 
 
 def _create(group: Any, options: Any) -> dist.ProcessGroup:
@@ -46,14 +86,18 @@ def _create(group: Any, options: Any) -> dist.ProcessGroup:
             backend, group.group_id, group.store, group.group_rank, group.group_size, group.timeout
         )
     made = _C.make_process_group(group.store, backend, front)
-    _collect_in_order.hold(dist.group.WORLD or made)  # no group outlasts the default one
+    for patch in _patches:
+        patch.hold(dist.group.WORLD or made)  # no group outlasts the default one
     return made
 
 
 def _end_groups() -> None:
-    """Ends our threads while they can still take the GIL, and tells the peers that we left."""
-    raised = hasattr(sys, "last_value")
-    for group in _torch.process_groups():
-        for backend in _torch.backends_of(group).values():
-            if isinstance(backend, _C.Backend):
-                (backend.abort if raised else backend.shutdown)()
+    """Ends our threads while they can still take the GIL, and tells the peers that we left.
+
+    Nothing shows whether sys.exit() was given a failure. Destroying an NCCL communicator would then
+    wait for peers that go on, with no deadline. So it is aborted, as torch does with its own.
+    """
+    ours, raised = _ours(), _hangs.fatal_error() is not None
+    _nccl.abort(list(ours), grace=0 if raised else 5)  # a peer may need this rank's last collective
+    for backend in ours.values():
+        (backend.abort if raised else backend.leave)()

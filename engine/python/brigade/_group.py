@@ -5,7 +5,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from brigade import _C, _torch
+from brigade import _C, _nccl, _torch
 from brigade._launch import mpi_world
 
 
@@ -32,6 +32,7 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
         dist.get_process_group_ranks(process_group),
         _timeout_of(process_group),
     )
+    group.configure_nccl(*_nccl.settings_of(process_group))
     if (mpi := mpi_world()) is not None:
         mpi.serve(group)
     return group

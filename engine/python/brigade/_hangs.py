@@ -27,9 +27,13 @@ def stacks() -> str:
     )
 
 
+def fatal_error() -> BaseException | None:
+    """The exception that is ending the program. At a prompt, one ends nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 def _at_exit() -> None:
-    # At a prompt, an exception ends nothing.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = fatal_error()
     words = ""
     if error is not None:
         summary = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")

@@ -5,6 +5,7 @@ wrapper also overrides private methods of the class that it derives from: see _d
 engine/torch/internals.h is the same for C++.
 """
 
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,9 @@ from torch.utils import _pytree
 # What _patches.py replaces for a while: the owner, and the attribute's name.
 AUTOGRAD_ENGINE = torch.autograd.Variable, "_execution_engine"
 COLLECT_ALL = torch._C, "_collect_all"
+ABORT_GROUP = c10d, "_abort_process_group"
+EXTEND_TIMEOUTS = c10d, "_add_ephemeral_timeout_for_all_pgs"
+SET_TIMEOUT = c10d, "_set_pg_timeout"
 CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
 
 # Autograd. Nodes are numbered as they are made, and a backward's id is negative outside any.
@@ -60,6 +64,7 @@ EXPORTING_FLAG = "_is_exporting_flag"
 
 # Optimizers, a GradScaler, and a ZeroRedundancyOptimizer.
 UNSCALES = "_step_supports_amp_scaling"
+loss_scale = attrgetter("_scale")  # a tensor, from the first scale() on
 scaler_states = attrgetter("_per_optimizer_states")
 overlaps_with_ddp = attrgetter("_overlap_with_ddp")
 parameter_ranks = attrgetter("_param_to_rank")
@@ -88,11 +93,10 @@ def backends_of(group: Any) -> dict[torch.device, Any]:
     return {device: getattr(one, "wrapped_pg", one) for device, one in backends.items()}
 
 
-def gpu_collectives() -> int | None:
-    """How many all groups have started. None if some backend does not count."""
-    gpu = torch.device("cuda")
-    groups = [group for group in process_groups() if gpu in group._device_types]
-    try:
-        return sum(group._get_backend(gpu)._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:
-        return None
+def collectives_of(backend: Any) -> int:
+    """How many it has started. A backend that does not count raises a RuntimeError."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def extend_timeout(backend: Any, by: timedelta) -> None:
+    backend._add_ephemeral_timeout(by)

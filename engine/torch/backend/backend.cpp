@@ -115,7 +115,7 @@ Backend::Backend(const TorchStore& store, std::string name, int rank, std::vecto
 
 Backend::~Backend() {
   try {
-    shutdown();
+    end(true);
   } catch (const std::exception& error) {
     group_->members.log.warning("group \"", group_->members.name,
                                 "\" did not end cleanly: ", error.what());
@@ -126,7 +126,12 @@ void Backend::meet() {
   group_->rendezvous->consult("", [](auto all) { return std::vector<std::string>(all.size()); });
 }
 
-void Backend::shutdown() {
+c10::intrusive_ptr<c10d::Backend> Backend::nccl() {
+  const auto links = links_if_open();
+  return links ? links->nccl : nullptr;
+}
+
+void Backend::end(bool with_nccl) {
   const WithoutGil released;
   const auto links = links_if_open();
   if (!links) return;
@@ -136,7 +141,7 @@ void Backend::shutdown() {
     abort();
     throw;
   }
-  if (links->nccl) links->nccl->shutdown();
+  if (links->nccl && with_nccl) links->nccl->shutdown();
   const std::lock_guard lock(mutex_);
   links_.reset();
 }

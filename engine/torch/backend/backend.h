@@ -55,8 +55,12 @@ class Backend final : public c10d::Backend {
   // group wait for its members, so the ranks that are about to make one meet here first.
   void meet();
   // Both end the group. The first lets pending operations finish, and the second fails them.
-  void shutdown() override;
+  void shutdown() override { end(true); }
   void abort() override;
+  // For a process that exits: shutdown(), but NCCL's part is left to the caller to abort.
+  void leave() { end(false); }
+  // torch's own backend, which takes the CUDA tensors. Null without a GPU, and after the end.
+  c10::intrusive_ptr<c10d::Backend> nccl();
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -105,6 +109,7 @@ class Backend final : public c10d::Backend {
     bool on_nccl = false;
   };
 
+  void end(bool with_nccl);
   // Every operation passes here, whoever carries it out.
   WorkPtr launch(Operation operation, const Delegate& delegate = {});
   WorkPtr launch_in_turn(std::shared_ptr<Links> links, Operation operation);

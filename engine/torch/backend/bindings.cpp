@@ -3,6 +3,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "torch/backend/nccl.h"
 #include "torch/backend/process_group.h"
 
 namespace brigade {
@@ -14,6 +15,7 @@ void bind_backend(pybind11::module_& module) {
   using Options = c10::intrusive_ptr<Backend::Options>;
 
   bind_futures(module);
+  module.def("abort_together", &backend::abort_together, py::call_guard<py::gil_scoped_release>());
 
   // split_group deep-copies the parent's options.
   py::class_<BackendOptions, Backend::Options, c10::intrusive_ptr<BackendOptions>>(module,
@@ -33,6 +35,8 @@ void bind_backend(pybind11::module_& module) {
       }))
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("meet", &Backend::meet, py::call_guard<py::gil_scoped_release>())
+      .def("leave", &Backend::leave)
+      .def_property_readonly("nccl", &Backend::nccl)
       // new_group calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 

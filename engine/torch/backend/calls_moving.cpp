@@ -6,6 +6,7 @@
 
 #include "torch/backend/arguments.h"
 #include "torch/backend/backend.h"
+#include "torch/internals.h"
 
 namespace brigade::backend {
 namespace {
@@ -259,7 +260,23 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   auto operation = make_operation(OpType::BARRIER, "brigade:barrier", options);
   if (has_nccl_ && (!options.device_ids.empty() || getBoundDeviceId()))
     operation.device = at::kCUDA;
-  operation.on_host = [](Collectives& host, Staging&) { host.barrier(); };
+  // Scripts count on NCCL's barrier to wait for the work that they have queued on their GPUs.
+  const auto stream =
+      has_nccl_ && operation.device == at::kCPU ? internals::cuda_stream_in_use() : std::nullopt;
+  const auto queued = stream ? std::make_shared<c10::Event>(at::kCUDA) : nullptr;
+  if (stream) queued->record(*stream);
+  const auto timeout = operation.timeout.count() > 0 ? operation.timeout : timeout_.load();
+  operation.on_host = [queued, timeout, group = group_](Collectives& host, Staging&) {
+    if (Fault fault; queued) {
+      const Membership& members = group->members;
+      const auto late = [&] {
+        return members.describe(members.rank) +
+               " is in a barrier, but its GPU did not finish its work";
+      };
+      wait_until([&] { return queued->query(); }, late, members.wait_policy.within(timeout), fault);
+    }
+    host.barrier();
+  };
   return launch(std::move(operation),
                 [&](c10d::Backend& nccl, Staging&) { return nccl.barrier(options); });
 }

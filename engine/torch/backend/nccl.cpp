@@ -1,5 +1,6 @@
 #include "torch/backend/nccl.h"
 
+#include "core/thread.h"
 #include "torch/internals.h"
 
 #include <pybind11/chrono.h>
@@ -27,6 +28,27 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
   chosen.attr("group_name") = members.name;
   const auto made = type(own_store, members.rank, members.size(), chosen);
   return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>());
+}
+
+// An abort can wait for another communicator's kernel, so all must begin before any is waited for.
+// NCCL's own grouping of calls does not do that: it is for one thread, and torch aborts on another.
+void abort_together(const std::vector<c10d::Backend*>& backends, std::chrono::milliseconds grace) {
+  using namespace std::chrono_literals;
+  try {
+    const auto stream = grace > 0ms ? internals::cuda_stream_in_use() : std::nullopt;
+    const auto deadline = Clock::now() + grace;
+    while (stream && !stream->query() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
+  } catch (const c10::Error&) {
+    // The GPU has failed, so its work will not finish.
+  }
+  std::vector<std::future<void>> aborts;
+  aborts.reserve(backends.size());
+  for (c10d::Backend* backend : backends) {
+    const auto held = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend);
+    aborts.push_back(run_with_timeout<void>([held] { held->abort(); }, 0ms));
+  }
+  const auto deadline = Clock::now() + 10s;
+  for (const auto& abort : aborts) abort.wait_until(deadline);
 }
 
 }  // namespace brigade::backend

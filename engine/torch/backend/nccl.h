@@ -13,4 +13,8 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
     const TorchStore& store, Membership members,
     const c10::intrusive_ptr<c10d::Backend::Options>& options);
 
+// Frees the streams that wait in these backends' collectives, for good. The current stream gets
+// `grace` to finish first. Call it without the GIL; it ends by a deadline.
+void abort_together(const std::vector<c10d::Backend*>& backends, std::chrono::milliseconds grace);
+
 }  // namespace brigade::backend

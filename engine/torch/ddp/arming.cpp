@@ -28,9 +28,14 @@ void Arming::arm(State state) {
 
 bool Arming::admits(const Graph& graph) {
   const auto crossed = [&](const NodeSpan& span) { return graph.crosses(span); };
-  if (state_ == State::by_hand || std::ranges::any_of(synchronized_, crossed)) return true;
+  if (state_ == State::by_hand || is_crossed_by(graph)) return true;
   if (std::ranges::any_of(unsynchronized_, crossed)) disarm();
   return armed();
+}
+
+bool Arming::is_crossed_by(const Graph& graph) const {
+  return std::ranges::any_of(synchronized_,
+                             [&](const NodeSpan& span) { return graph.crosses(span); });
 }
 
 void Arming::spend(const Graph& graph) {

@@ -39,6 +39,8 @@ class Arming {
 
   // Whether this backward averages. If no_sync() stops it, the arming is used up.
   bool admits(const Graph& graph);
+  // Whether it goes through a synchronised forward.
+  bool is_crossed_by(const Graph& graph) const;
   // Forgets the forwards that an averaging backward frees. What is left of those, such as a cached
   // view of a weight, may turn up in any later graph.
   void spend(const Graph& graph);

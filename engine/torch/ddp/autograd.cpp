@@ -98,7 +98,8 @@ class Backward {
   // Every listener is closed, whatever befalls the others. Returns the first error.
   std::exception_ptr close(bool abandon) {
     auto all = take();
-    std::ranges::sort(all, {}, [](const auto& pending) { return pending->listener->order(); });
+    std::ranges::sort(all, std::greater(),
+                      [](const auto& pending) { return pending->listener->order(); });
     std::exception_ptr first;
     const auto each = [&](const auto& step) {
       for (const auto& pending : all) {
@@ -179,6 +180,11 @@ bool AccumulatorHooks::is_target() const {
   if (plan == nullptr || plan->empty()) return true;
   const auto found = plan->find(attachment_->node.get());
   return found != plan->end() && found->second.needed_;
+}
+
+bool AccumulatorHooks::is_reached() const {
+  return is_target() &&
+         internals::get_current_graph_task_nodes_in_graph()->contains(attachment_->node.get());
 }
 
 bool AccumulatorHooks::is_shared() const {

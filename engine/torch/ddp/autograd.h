@@ -46,8 +46,8 @@ class Listener {
   // Whether it may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
 
-  // The two halves of the close. All listeners of a backward are flushed, then all finished, by
-  // `order`.
+  // The two halves of the close. All listeners of a backward are flushed, then all finished, the
+  // highest `order` first.
   virtual void flush(bool abandon) = 0;
   virtual void finish() = 0;
   virtual std::uint64_t order() const = 0;
@@ -65,6 +65,8 @@ class AccumulatorHooks {
   void attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener);
   // False if the running backward is only for other tensors: autograd.grad, or backward(inputs=).
   bool is_target() const;
+  // Whether the running backward's own graph leads there, and it is a target.
+  bool is_reached() const;
   // Whether another engaged listener has hooks there too.
   bool is_shared() const;
 

@@ -10,6 +10,7 @@
 #include "bucket/saved_plan.h"
 #include "core/system.h"
 #include "torch/ddp/caller.h"
+#include "torch/ddp/leased.h"
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
 
@@ -93,12 +94,14 @@ void bind_values(py::module_& module) {
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
   py::class_<GpuActivity>(module, "GpuActivity")
-      .def(py::init<std::optional<std::uint64_t>, bool>())
+      .def(py::init<std::optional<std::uint64_t>, bool, bool, bool>())
       .def_readonly("collectives", &GpuActivity::collectives)
-      .def_readonly("reducers", &GpuActivity::reducers);
+      .def_readonly("reducers", &GpuActivity::reducers)
+      .def_readonly("ordered", &GpuActivity::ordered)
+      .def_readonly("vouched", &GpuActivity::vouched);
   py::class_<Owner>(module, "Owner")
-      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers),
-                    Overlap::ActivityProbe>());
+      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers), Overlap::ActivityProbe,
+                    decltype(Owner::abort_collectives)>());
 }
 
 }  // namespace
@@ -107,6 +110,7 @@ void bind_reducer(py::module_& module) {
   bind_values(module);
   module.def("write_file", &write_file);
   module.def("overwrite", &overwrite);
+  module.def("prepare_gpu_leases", &prepare_gpu_leases);
   module.def("with_cleanup", &with_cleanup);
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
@@ -170,9 +174,11 @@ void bind_reducer(py::module_& module) {
     sync_tensors(*self.channel, tensors, root);
   });
 
-  def_locked("observe", [](Replica& self, const Log& log, double eps) {
+  def_locked("observe", [](Replica& self, const Log& log, double eps,
+                           const std::optional<at::Tensor>& factor) {
     self.logs.insert(log);
     self.eps = eps;
+    self.eps_factor = factor.value_or(at::Tensor());
   });
   def_locked("unobserve", [](Replica& self, const Log& log) { self.logs.erase(log); });
   def_locked("check_replicas_every", [](Replica& self, std::uint64_t n) { self.check_every = n; });

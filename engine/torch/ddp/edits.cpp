@@ -27,29 +27,34 @@ EditCheck::Weights EditCheck::remember(std::span<const Parameter> parameters) {
   return weights;
 }
 
-void EditCheck::check(std::span<const Grad> grads, const Weights& before) {
+void EditCheck::check(std::span<const Grad> grads, Weights& before) {
   for (std::size_t i = 0; i < grads.size() && !warned_; ++i) {
     const Parameter& parameter = grads[i].parameter;
-    const char* edit = nullptr;
     if (grads[i].was_dropped()) {
-      edit = "drops the gradient of ";
+      warn("drops the gradient of ", parameter);
     } else if (grads[i].was_edited()) {
-      edit = "changes the finished gradient of ";
-    } else if (i < before.size()) {
-      const auto& [version, checksum] = before[i];
-      const at::Tensor now = checksum.defined() ? sum_of_bits(parameter.tensor) : checksum;
-      if (version != internals::version_of(parameter.tensor) ||
-          (now.defined() && !now.equal(checksum))) {
-        edit = "changes the weight ";
-      }
+      warn("changes the finished gradient of ", parameter);
+    } else if (i < before.size() && before[i].version != internals::version_of(parameter.tensor)) {
+      warn("changes the weight ", parameter);
+    } else if (i < before.size() && before[i].checksum.defined()) {
+      before[i].later_checksum = sum_of_bits(parameter.tensor);
     }
-    if (edit == nullptr) continue;
-    warned_ = true;
-    log_.warning(
-        "the script ", edit, parameter.name, " inside backward, where gradients are not ",
-        "yet averaged. If it updates weights from them there, the replicas drift apart. Do ",
-        "it after backward; check_replicas_every=N tells whether they have drifted.");
   }
+}
+
+void EditCheck::check_values(std::span<const Grad> grads, const Weights& weights) {
+  for (std::size_t i = 0; i < weights.size() && !warned_; ++i) {
+    const at::Tensor& later = weights[i].later_checksum;
+    if (later.defined() && !later.equal(weights[i].checksum))
+      warn("changes the weight ", grads[i].parameter);
+  }
+}
+
+void EditCheck::warn(const char* edit, const Parameter& parameter) {
+  warned_ = true;
+  log_.warning("the script ", edit, parameter.name, " inside backward, where gradients are not ",
+               "yet averaged. If it updates weights from them there, the replicas drift apart. Do ",
+               "it after backward; check_replicas_every=N tells whether they have drifted.");
 }
 
 }  // namespace brigade::ddp

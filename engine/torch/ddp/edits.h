@@ -19,15 +19,21 @@ class EditCheck {
   struct Weight {
     std::int64_t version = 0;
     at::Tensor checksum;
+    at::Tensor later_checksum{};
   };
   using Weights = std::vector<Weight>;
 
   // In a round whose backward turns out to run code of the script's.
   Weights remember(std::span<const Parameter> parameters);
   // At the end of every backward that did not fail. `before` is that, or else empty.
-  void check(std::span<const Grad> grads, const Weights& before);
+  void check(std::span<const Grad> grads, Weights& before);
+  // The rest of that, once the ranks know that no backward has failed. It waits for the GPU, which
+  // until then may be stuck in a collective that a failed rank has skipped.
+  void check_values(std::span<const Grad> grads, const Weights& weights);
 
  private:
+  void warn(const char* edit, const Parameter& parameter);
+
   Log log_;
   bool warned_ = false;
   std::uint64_t rounds_ = 0;

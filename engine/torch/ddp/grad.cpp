@@ -7,17 +7,9 @@
 
 #include <utility>
 
+#include "torch/ddp/leased.h"
+
 namespace brigade::ddp {
-namespace {
-
-// The storage's deleter holds the lease.
-void point_at(SlotRef slot, Lease lease, const c10::Storage& storage) {
-  storage.set_data_ptr_noswap({slot.address(), new Lease(std::move(lease)),
-                               [](void* held) { delete static_cast<Lease*>(held); },
-                               storage.device()});
-}
-
-}  // namespace
 
 // The engine may be reading a gradient that was handed over, so what comes late must go elsewhere:
 // into a tensor of its own, or, where the script could tell, into a copy of the whole.
@@ -98,6 +90,7 @@ void Grad::try_swap(SlotRef slot, std::uint64_t round) {
         source_.nbytes() != handed_.nbytes() || handed_.numel() == 0) {
       return;
     }
+    if (internals::is_followed(source_)) return;
     Lease lease = parameter.try_lease(slot, round);
     if (!lease) return;
     point_at(slot, std::move(lease), source_);

@@ -5,6 +5,8 @@
 
 #include <utility>
 
+#include "torch/ddp/leased.h"
+
 namespace brigade::ddp {
 namespace {
 
@@ -59,7 +61,7 @@ void Parameter::require_averageable() const {
 // time it does, leases pause four times as long.
 Lease Parameter::try_lease(SlotRef slot, std::uint64_t round) {
   if (!std::exchange(lease_, {}).expired()) paused_until_ = round + (pause_ *= 4);
-  if (round < paused_until_) return nullptr;
+  if (round < paused_until_ || !may_lease(device)) return nullptr;
   Lease lease = slot.lease();
   lease_ = lease;
   return lease;

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 #include <utility>
 
@@ -10,18 +11,33 @@
 
 namespace brigade::ddp {
 
+namespace {
+
 using State = AutogradRound::State;
+
+// All reducers of the process, in the order in which they connected. That is collective, so any two
+// are in the same order on all their ranks.
+struct Connected {
+  std::mutex mutex;
+  std::uint64_t count = 0;
+  std::map<std::uint64_t, std::weak_ptr<AutogradReducer>> reducers;
+} connected;
+
+}  // namespace
 
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
     : replica_{std::move(model), std::move(owner)}, arming_(!replica_.model->options().average) {}
 
 void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state) {
-  // Connecting is collective, so any two reducers connect in the same order on all their ranks.
-  static std::atomic<std::uint64_t> connections{0};
   const std::lock_guard lock(mutex_);
-  order_ = ++connections;
+  {
+    const std::lock_guard listing(connected.mutex);
+    std::erase_if(connected.reducers, [](const auto& entry) { return entry.second.expired(); });
+    connected.reducers[order_ = ++connected.count] = weak_from_this();
+  }
   Channel& channel = *(replica_.channel = std::make_shared<Channel>(std::move(group)));
   replica_.bucket_reducer = replica_.model->plan(replica_.channel);
+  replica_.bucket_reducer->reserve();
   sync_tensors(channel, std::move(state), 0);
   // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
   attach_hooks({});
@@ -32,12 +48,14 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
   if (channel.members().size() == 1) return;
   replica_.edits = EditCheck(channel.members().log);
-  // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
-  const auto if_at_risk = [&replica = replica_] {
-    return replica.channel->has_gpus() && !replica.comm_hook ? replica.owner.gpu_activity()
-                                                             : std::nullopt;
+  const auto on_gpus = [&replica = replica_] {
+    auto activity = replica.channel->has_gpus() ? replica.owner.gpu_activity() : std::nullopt;
+    // A communication hook's collectives are torch's own, so it is as safe as under torch's
+    // wrapper.
+    if (activity && replica.comm_hook) activity->vouched = true;
+    return activity;
   };
-  replica_.overlap = Overlap(if_at_risk, channel.members().log);
+  replica_.overlap = Overlap(on_gpus, channel.members().log);
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
@@ -109,6 +127,7 @@ void AutogradReducer::add_forward(const ForwardRecord& record) {
     keep_alive->reducer = shared_from_this();
   }
   const Forward forward = describe(record);
+  any_trainable_ |= record.synchronizes && forward.kind != Forward::Kind::frozen;
   for (const at::Tensor& output : record.outputs) {
     watch_output(output, forward, weak_from_this(), keep_alive);
   }
@@ -210,10 +229,52 @@ void AutogradReducer::follow_model() {
   if (std::exchange(model_in_doubt_, false)) replica_.owner.follow_model();
 }
 
+// Several reducers in one backward launch their GPU buckets in the order of the close, so that all
+// ranks call their communicators in one order. The last to be wrapped goes first, since it usually
+// is nearest to the loss. These two do not wait for a reducer that another thread is using.
+
+bool AutogradReducer::may_join(const Graph& graph) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || (round_ && !round_is(State::entered))) return true;
+  const auto is_reached = [](const auto& entry) { return entry.second.is_reached(); };
+  if ((round_ || arming_.may_average()) && std::ranges::any_of(replica_.hooks, is_reached))
+    return true;
+  // The script's code may start a nested backward, whose graph cannot be seen from here.
+  return any_trainable_ && (graph.runs_user_code() || arming_.is_crossed_by(graph));
+}
+
+bool AutogradReducer::has_launched_all() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && round_ && round_->has_launched_all();
+}
+
+std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
+  std::vector<std::weak_ptr<AutogradReducer>> ahead;
+  {
+    const std::lock_guard listing(connected.mutex);
+    const auto& all = connected.reducers;
+    for (auto next = all.upper_bound(order_); next != all.end(); ++next)
+      ahead.push_back(next->second);
+  }
+  std::erase_if(ahead, [&](const auto& weak) {
+    const auto other = weak.lock();
+    return !other || !other->may_join(graph);
+  });
+  if (ahead.empty()) return {};
+  replica_.channel->members().log.debug("wrapped model ", order_, " follows ", ahead.size(),
+                                        " more in this backward");
+  return [ahead] {
+    return std::ranges::any_of(ahead, [](const auto& weak) {
+      const auto other = weak.lock();
+      return other && !other->has_launched_all();
+    });
+  };
+}
+
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
   pending_close_ = close_after_backward(shared_from_this());
-  round_.emplace(replica_, AutogradRound::Cause::backward, engagement_);
+  round_.emplace(replica_, AutogradRound::Cause::backward, engagement_, turn_in(graph));
   read(graph);
 }
 
@@ -278,6 +339,7 @@ void AutogradReducer::end_round() {
   round_.reset();
   if (!was_step) return;
   arming_.disarm();
+  any_trainable_ = false;
   replica_.join.reset();
   drop_keep_alive();
 }

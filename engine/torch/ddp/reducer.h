@@ -96,6 +96,9 @@ class AutogradReducer final : public Listener,
   void attach_hooks(const std::vector<NamedTensor>& candidates);
   Forward describe(const ForwardRecord& record);
   void follow_model();
+  bool may_join(const Graph& graph);
+  bool has_launched_all();
+  std::function<bool()> turn_in(const Graph& graph);
   void enter(const Graph& graph);
   void read(const Graph& graph);
   void end_round();
@@ -107,6 +110,7 @@ class AutogradReducer final : public Listener,
   // What the forwards have shown.
   Arming arming_;
   int declined_graph_ = -1;      // the last backward that `arming_` did not admit
+  bool any_trainable_ = false;   // a synchronised forward since the last round could train
   bool model_in_doubt_ = false;  // a forward has seen other parameters than the tracked ones
   // The count of rounds at the time when a forward last created a parameter.
   std::optional<std::uint64_t> grew_after_;

@@ -30,6 +30,8 @@ struct Owner {
   // The module as it is now, if its buffers are to be synchronised.
   std::function<std::optional<ModuleState>()> buffers;
   Overlap::ActivityProbe gpu_activity;
+  // Aborts torch's own NCCL communicators.
+  std::function<void()> abort_collectives;
 };
 
 // What the ranks have announced under Join, for the next round alone.
@@ -58,6 +60,7 @@ struct Replica {
   std::optional<CommHook> comm_hook{};
   std::set<std::shared_ptr<monitor::RoundLog>> logs{};  // while there is one, statistics are taken
   double eps = 0;                                       // of those statistics
+  at::Tensor eps_factor{};                              // see Readings; it may be undefined
   std::uint64_t check_every = 0;  // rounds between comparisons of the ranks' weights; 0 is never
   std::optional<JoinState> join{};
 

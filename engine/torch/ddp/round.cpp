@@ -14,10 +14,13 @@ constexpr std::uint64_t warm_up_rounds = 8;
 
 }  // namespace
 
-AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement)
+AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement,
+                             std::function<bool()> waits_for_turn)
     : replica_(replica),
       cause_(cause),
       engagement_(std::move(engagement)),
+      waits_for_turn_(std::move(waits_for_turn)),
+      overlap_(replica.overlap.decide()),
       grads_(replica.model->parameters().begin(), replica.model->parameters().end()) {}
 
 // During backward.
@@ -53,23 +56,37 @@ void AutogradRound::open() {
     }
   }
   if (buffers != nullptr) buffers->on_round_open();
-  overlap_ = replica_.overlap.decide();
   if (cause_ != Cause::changed_model) ++replica_.rounds_opened;
   start_bucket_round(false);
   state_ = State::open;
 }
 
 void AutogradRound::start_bucket_round(bool follow_up) {
-  RoundConfig config{
-      .hold_gpu_buckets = overlap_.hold, .follow_up = follow_up, .step = replica_.rounds_opened};
+  RoundConfig config{.hold_gpu_buckets = [this] { return holds_gpu_buckets(); },
+                     .follow_up = follow_up,
+                     .step = replica_.rounds_opened};
   if (replica_.join && replica_.model->options().average) config.divisor = replica_.join->divisor;
   if (replica_.comm_hook) {
     config.reduce = replica_.comm_hook->reducer_for(*replica_.model, *replica_.bucket_reducer,
                                                     *replica_.channel);
   } else if (!replica_.logs.empty()) {
     config.eps = replica_.eps;
+    if (const at::Tensor& factor = replica_.eps_factor; factor.defined()) {
+      // The model may have moved since the monitor last looked.
+      const auto is_there = [&](const Parameter& one) { return one.device == factor.device(); };
+      if (std::ranges::all_of(replica_.model->parameters(), is_there))
+        config.eps_factor = factor.const_data_ptr<float>();
+    }
   }
   bucket_round_.emplace(*replica_.bucket_reducer, std::move(config));
+}
+
+bool AutogradRound::holds_gpu_buckets() {
+  if (overlap_.hold || !overlap_.at_start) return overlap_.hold;
+  if (!waits_for_turn_ || !waits_for_turn_()) return false;
+  replica_.overlap.tell("a model that was wrapped later has yet to send its gradients",
+                        "Wrap models in the order of the forward.");
+  return true;
 }
 
 void AutogradRound::before_accumulation(const Parameter& parameter) {
@@ -183,8 +200,12 @@ void AutogradRound::finish() {
   const Flags flags = deliver(all_grads());
   if (replica_.buffers) replica_.buffers->on_round_end();
   std::vector<int> failed = flags.failed_ranks();
+  if (!failed.empty() && !replica_.overlap.in_step(overlap_, *replica_.channel)) {
+    end_skipped_collectives(failed);
+  }
   if (failed.empty() && flags.has(RoundFlag::in_backward)) {
     replica_.overlap.learn(flags.has(RoundFlag::other_collectives));
+    replica_.edits.check_values(grads_, weights_before_);
   }
   if (failed.empty() &&
       (flags.has(RoundFlag::model_changed) || flags.any_tensor_has(GradFlag::unplanned))) {
@@ -208,6 +229,19 @@ void AutogradRound::finish() {
   replica_.accumulated_since_round = false;
   if (rounds > warm_up_rounds) trim_grown_heap();
   if (replica_.check_every > 0 && rounds % replica_.check_every == 0) check_for_drift();
+}
+
+// Some GPU waits in a collective that a failed rank never made. If the script went on, that rank's
+// next collective would be taken for it.
+void AutogradRound::end_skipped_collectives(std::span<const int> failed) {
+  const Membership& members = replica_.channel->members();
+  const std::string message = cat(
+      "backward failed on ", members.describe(failed),
+      " and skipped GPU collectives that other ranks have begun, as SyncBatchNorm's. torch's NCCL "
+      "groups have been aborted, so the job cannot go on. See the error on that rank.");
+  replica_.owner.abort_collectives();
+  if (!abandoned_ && !local_error_) throw PeerError(message);
+  members.log.error(message);
 }
 
 // Waits for the engine's round, and gives each parameter its result. Returns all ranks' flags.

@@ -36,11 +36,15 @@ class AutogradRound {
   };
 
   // It holds `engagement` for as long as it lives: see AutogradReducer::engaged().
-  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement);
+  // `waits_for_turn` says whether another reducer's GPU buckets have yet to go first.
+  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement,
+                std::function<bool()> waits_for_turn = {});
 
   State state() const { return state_; }
   // Whether the ranks have gone through a training step in it, well or not.
   bool was_step() const { return state_ == State::flushed && cause_ != Cause::changed_model; }
+
+  bool has_launched_all() const { return bucket_round_ && bucket_round_->has_launched_all(); }
 
   // What autograd has shown. A reentrant checkpoint adds a graph of its own.
   bool has_read(int graph_id) const { return graphs_.contains(graph_id); }
@@ -62,17 +66,21 @@ class AutogradRound {
   Grads all_grads();
   bool is_shared(const Parameter& parameter) const;
   void start_bucket_round(bool follow_up);
+  bool holds_gpu_buckets();
   void hand_over(Grad& grad);
   void set_round_flags();
   void submit(const Grads& grads);
   Flags deliver(const Grads& grads);
   std::vector<int> replan(const Flags& flags);
   void check_for_drift();
+  void end_skipped_collectives(std::span<const int> failed);
   int source() const { return replica_.join ? replica_.join->source : 0; }
 
   Replica& replica_;
   const Cause cause_;
   const std::shared_ptr<void> engagement_;
+  const std::function<bool()> waits_for_turn_;
+  const Overlap::Decision overlap_;
   State state_ = State::entered;
 
   // What is known of the backward.
@@ -81,7 +89,6 @@ class AutogradRound {
   bool compiled_ = false;
   bool partly_frozen_ = false;
   bool may_reach_parameters_ = false;
-  Overlap::Decision overlap_;
   EditCheck::Weights weights_before_;
   Buffers::List buffers_;  // the module's, as the backward ended
 

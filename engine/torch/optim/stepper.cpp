@@ -76,7 +76,7 @@ void make_custom(optimizer::Tensor& tensor, const Flat& flat, std::size_t group,
 
 }  // namespace
 
-Stepper::Stepper() : own_({Environment::read().timeout, python_interrupt()}, release_gpu_cache) {}
+Stepper::Stepper() : own_({Environment::read().timeout, python_interrupt()}, allocate_on_gpu) {}
 
 std::optional<double> Stepper::step(const std::vector<Wrapper>& wrappers,
                                     const std::vector<at::Tensor>& parameters,

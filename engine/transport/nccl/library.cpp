@@ -53,7 +53,6 @@ Library Library::load() {
   find(handle, "ncclGetUniqueId", library.get_unique_id);
   find(handle, "ncclCommInitRankConfig", library.init_rank_config);
   find(handle, "ncclCommGetAsyncError", library.get_async_error);
-  find(handle, "ncclCommFinalize", library.finalize);
   find(handle, "ncclCommDestroy", library.destroy);
   find(handle, "ncclCommAbort", library.abort);
   find(handle, "ncclAllReduce", library.all_reduce);

@@ -124,6 +124,31 @@ class Check {
     expect("allreduce", type, bucket.block().get(), convert(total, type, 2));
   }
 
+  // NCCL chooses its algorithm by size, and connects each as it is first used. That waits for the
+  // peers and takes memory, so it had better happen here than in a backward.
+  void large_allreduce(std::size_t count, BucketMemory& bucket) {
+    std::byte* data = bucket.block().get();
+    upload(data, convert({static_cast<float>(members_.rank + 1)}, DType::fp32));
+    for (std::size_t done = sizeof(float), bytes = count * done; done < bytes; done *= 2) {
+      device_.copy(stream(), data + done, data, std::min(done, bytes - done));
+    }
+    const Readings result = readings(1);
+    transport_
+        .reduce({.memory = &bucket,
+                 .spans = {{data, 0, count}},
+                 .type = DType::fp32,
+                 .wire = DType::fp32,
+                 .accumulate = Accumulate::native,
+                 .reduced = result,
+                 .pre = {device_.record(stream())}})
+        ->synchronize();
+    const double sum = 0.5 * members_.size() * (members_.size() + 1);
+    const Statistics& found = *result.table;
+    const double error = std::max(found.max - sum, sum - found.min);  // rounding, in a huge job
+    if (!failure_.empty() || (found.nans == 0 && error <= 1e-4 * sum)) return;
+    failure_ = cat("the allreduce of ", count, " x fp32 is wrong");
+  }
+
   // A rank goes on after a wrong answer, because its peers wait for it in the allreduces.
   const std::string& failure() const { return failure_; }
 
@@ -182,10 +207,12 @@ class Check {
 
 }  // namespace
 
-std::string self_check(Transport& transport, const Membership& members) {
-  const BucketShape shape{short_length, 1, DType::fp64, DType::fp64};
+std::string self_check(Transport& transport, const Group& group) {
+  // 64 MiB, by which NCCL has come to its algorithm for the largest sizes.
+  const std::size_t most = 4 * group.scratch_bytes / sizeof(float);
+  const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
-  Check check(transport, members);
+  Check check(transport, group.members);
   for (const DType type : types) {
     // Each of the four is a kernel of its own.
     check.casts(type, short_length, 9, false);
@@ -196,6 +223,9 @@ std::string self_check(Transport& transport, const Membership& members) {
     if (size_of(type) > 2) check.derive(type);
   }
   for (const DType type : types) check.allreduce(type, *buckets[0]);
+  for (std::size_t count = most; group.members.size() > 1 && count > short_length; count /= 2) {
+    check.large_allreduce(count, *buckets[0]);
+  }
   return check.failure();
 }
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/membership.h"
+#include "transport/group.h"
 #include "transport/transport.h"
 
 namespace brigade::nccl {
@@ -13,6 +13,6 @@ namespace brigade::nccl {
 //
 // It also loads each kernel, which CUDA otherwise does at its first launch. That can wait for the
 // whole GPU, and so for a collective in flight.
-std::string self_check(Transport& transport, const Membership& members);
+std::string self_check(Transport& transport, const Group& group);
 
 }  // namespace brigade::nccl

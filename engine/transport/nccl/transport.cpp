@@ -15,7 +15,8 @@ namespace {
 
 using Fields = std::vector<std::string>;
 
-// Runs `step` on every rank and gathers what it returns. If it throws anywhere, so do all.
+// Runs `step` on every rank and gathers what it returns. If it throws anywhere, so do all, with the
+// cause: a rank's own error comes before those of the ranks that were left waiting for it.
 std::vector<Fields> together(const Membership& members, const AllGather& all_gather,
                              const std::function<Fields()>& step) {
   Fields mine;
@@ -23,12 +24,16 @@ std::vector<Fields> together(const Membership& members, const AllGather& all_gat
     mine = step();
     mine.emplace_back();
   } catch (const Error& error) {
-    mine = {error.what()};
+    const auto caught = std::current_exception();
+    mine = {error.what(),
+            is_a<PeerError>(caught) || is_a<TimeoutError>(caught) ? "waited" : "failed"};
   }
   std::vector<Fields> all;
   for (const std::string& text : all_gather(join_fields(mine))) all.push_back(split_fields(text));
-  for (int rank = 0; rank < members.size(); ++rank) {
-    if (!all[rank].back().empty()) throw Error(cat(members.describe(rank), ": ", all[rank].back()));
+  for (const char* outcome : {"failed", "waited"}) {
+    for (int rank = 0; rank < members.size(); ++rank) {
+      if (all[rank].back() == outcome) throw Error(cat(members.describe(rank), ": ", all[rank][0]));
+    }
   }
   return all;
 }
@@ -60,12 +65,16 @@ void require_compatible(const Membership& members, const std::vector<Fields>& al
 std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
                                           const AllGather& all_gather) {
   const Membership& members = group.members;
-  std::shared_ptr<cuda::Gpu> gpu;
-  Library library{};
+  std::unique_ptr<Transport> transport;
+  NcclWire* wire = nullptr;
   ncclUniqueId id{};
   const auto all = together(members, all_gather, [&] {
-    gpu = std::make_shared<cuda::Gpu>(device.index, members.wait_policy, group.release_gpu_cache);
-    library = Library::load();
+    const auto gpu =
+        std::make_shared<cuda::Gpu>(device.index, members.wait_policy, group.gpu_allocator);
+    const Library library = Library::load();
+    auto made = std::make_unique<NcclWire>(group, gpu, library);
+    wire = made.get();
+    transport = make_staged_transport(group, gpu, std::move(made));
     const cuda::Current current(device.index);
     const ncclResult_t result = members.rank == 0 ? library.get_unique_id(&id) : ncclSuccess;
     if (result != ncclSuccess) {
@@ -78,9 +87,15 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
   require_compatible(members, all);
   all[0][unique_id].copy(id.internal, sizeof id);
 
-  auto transport = make_staged_transport(group, gpu, make_wire(group, gpu, library, id));
-  const std::string failure = self_check(*transport, members);
   together(members, all_gather, [&] {
+    std::string failure;
+    try {
+      wire->connect(group, id);
+      failure = self_check(*transport, group);
+    } catch (const std::exception&) {
+      transport->abort(std::current_exception());  // which tells the peers that wait in NCCL
+      throw;
+    }
     if (failure.empty()) return Fields{};
     throw Error(cat("the self-check of ", name_of(device), " failed: ", failure,
                     ". Training there would be wrong. Suspect the card, its driver or the network, "

@@ -7,18 +7,22 @@
 namespace brigade {
 namespace {
 
+// It takes its memory when that is first asked for. So a new plan costs nothing until the next
+// round, by when the old plan's results have usually been dropped.
 class DeviceBucket final : public BucketMemory {
  public:
-  DeviceBucket(Device& device, std::size_t bytes)
-      : device_(device), bytes_(bytes), block_(device.allocate(bytes)) {}
+  DeviceBucket(Device& device, std::size_t bytes) : device_(device), bytes_(bytes) {}
 
-  const std::shared_ptr<std::byte>& block() const override { return block_; }
-  void retire(std::span<const ByteRange> /*kept*/) override { block_ = device_.allocate(bytes_); }
+  const std::shared_ptr<std::byte>& block() const override {
+    if (!block_) block_ = device_.allocate(bytes_);
+    return block_;
+  }
+  void retire(std::span<const ByteRange> /*kept*/) override { block_.reset(); }
 
  private:
   Device& device_;
   std::size_t bytes_;
-  std::shared_ptr<std::byte> block_;
+  mutable std::shared_ptr<std::byte> block_;
 };
 
 class StagedTransport final : public Transport {

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from brigade import _C, _torch
+from brigade import _C, _nccl, _torch
 from brigade._ddp.options import Options
 from brigade._ddp.outputs import find_outputs
 from brigade._ddp.parameters import Described, Named, describe, following, true_parameters
@@ -43,7 +43,8 @@ class ModuleTracker:
         self.last_training_synchronized = True
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
-        owner = _C.Owner(follow_model, _weakly(self._buffers), _weakly(self._gpu_activity))
+        activity = _weakly(self._gpu_activity)
+        owner = _C.Owner(follow_model, _weakly(self._buffers), activity, _nccl.abort)
         self.native = _C.Reducer(*self._describe(self.walk().parameters, changed), changed, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
@@ -167,14 +168,15 @@ class ModuleTracker:
     def _buffers(self) -> _C.ModuleState | None:
         return self.walk() if self.syncs_buffers else None
 
-    def _gpu_activity(self) -> _C.GpuActivity | None:
-        """None if the script vouches for its order: see engine/bucket/overlap.h."""
-        if (wrapper := self._wrapper()) is not None and wrapper.static_graph:
-            return None
+    def _gpu_activity(self) -> _C.GpuActivity:
+        """See engine/bucket/overlap.h."""
+        vouched = (wrapper := self._wrapper()) is not None and bool(wrapper.static_graph)
         others = any(other is not self and other.native.armed for other in _connected)
-        return _C.GpuActivity(_torch.gpu_collectives(), others)
+        return _C.GpuActivity(_nccl.collectives(), others, _nccl.launches_are_ordered(), vouched)
 
     def _describe(self, parameters: Named, changed: bool) -> tuple[Described, _C.Options]:
+        if any(parameter.is_cuda for _, parameter in parameters):
+            _C.prepare_gpu_leases(torch.cuda.get_allocator_backend() == "native")
         options = self.options.for_engine(self.module, [name for name, _ in parameters], changed)
         return describe(parameters, self.module), options
 

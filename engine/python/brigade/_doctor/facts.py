@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from brigade import _C, _built
+from brigade import _C, _built, _nccl
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -32,6 +32,8 @@ class Facts:
     has_driver: bool
     gpus: tuple[str, ...]  # that torch sees
     gpu: str  # the UUID of the current one, or empty
+    launches_ordered: bool = True  # NCCL's
+    launches_block: bool = False  # CUDA's
 
     @staticmethod
     def here() -> "Facts":
@@ -52,6 +54,8 @@ class Facts:
             Path("/proc/driver/nvidia/version").exists(),
             tuple(map(torch.cuda.get_device_name, range(count))),
             str(torch.cuda.get_device_properties(None).uuid) if count else "",
+            _nccl.launches_are_ordered(),
+            os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
         )
 
 

@@ -89,55 +89,64 @@ class Gradients:
 
     def expect_backward(self) -> None:
         """Tells the fused pass what counts as zero at the present loss scale."""
-        if self._log is not None:
-            self._wrapper.reducer.native.observe(self._log, self._eps * self._scaling.of_backward())
+        if self._log is None:
+            return
+        factor = self._scaling.on_device()
+        if factor is None or not factor.is_cuda or self._devices != {factor.device}:
+            factor, scale = None, self._scaling.of_backward()
+        else:
+            scale = self._adapter.loss_scale()
+        self._wrapper.reducer.native.observe(self._log, self._eps * scale, factor)
 
-    def read(self) -> Reading:
-        """Collective, unless the fused pass has taken everything. Starts the next step afresh."""
+    def read(self) -> Callable[[], Reading]:
+        """Collective, unless the fused pass has taken everything. Starts the next step afresh.
+
+        The result is not collective. Only it waits for what the fused pass has taken.
+        """
         new = self._follow_model()
         if not self._scaling.confirm():
             self._drop_early()
             self.expect_backward()
-        taken = self._log.take(self._scaling.of_backward()) if self._log is not None else None
-        if taken is None:
+        log = self._log.detach() if self._log is not None else None
+        if log is None:
             self._follow_wrapper()
             if len(self._hooked) < len(self._parameters.held):
                 self._drop_early()
-            return self._measure(self._parameters.held)
+            measured = self._measure(self._parameters.held)
+            return lambda: measured
 
-        assert self._log is not None
-        table, local, absent, late = taken
+        absent, scale, types = log.absent(), self._scaling.now(), self._types
+        fused = functools.cache(lambda: _take_fused(log, scale.value(), types))
         # What has been replaced or resized since backward is not what the pass saw.
         for held in new:
-            if held.parameter.grad is None or table[held.row, COUNT] != _values_in(held):
+            reading = fused()
+            if held.parameter.grad is None or reading.table[held.row, COUNT] != _values_in(held):
                 absent.append(held.row)
-                table[held.row] = local[held.row] = records.empty_table(1)
-        types = self._types.copy()
-        types[absent] = MISSING
-        local_types = types.copy()
-        local_types[late] = MISSING
-        reading = Reading(table, types, not_finite(table), local, local_types, self._log.origin())
+                reading.table[held.row] = reading.local[held.row] = records.empty_table(1)
+                reading.types[held.row] = reading.local_types[held.row] = MISSING
+                reading.bad[held.row] = False
         unhooked = (self._unhooked.get(row) for row in absent)
         if strays := {held.path for held in unhooked if held and held.parameter.grad is not None}:
             self._strays |= strays  # sparse, or averaged by a communication hook
             self._hook()
             self._name_rows()
             self._drop_early()
-        if self._hooked or len(self._parameters.held) < len(table):  # or another rank has some
+        if self._hooked or len(self._parameters.held) < len(types):  # or another rank has some
+            reading = fused()
             rest = self._measure(self._hooked)
             rows = rest.types != UNSEEN
-            table[rows], types[rows] = rest.table[rows], rest.types[rows]
+            reading.table[rows], reading.types[rows] = rest.table[rows], rest.types[rows]
             reading.bad |= rest.bad
             reading.produced = reading.produced or rest.produced
             reading.seen = rest.seen
-        return reading
+        return fused
 
     def forget(self) -> None:
         """The step was left out."""
         self._drop_early()
         self._arrivals.take([], 0)
         if self._log is not None:
-            self._log.take(1)
+            self._log.detach()
 
     def _follow_model(self) -> list[Held]:
         """Updates the parameter table, and returns the parameters that are new in this step."""
@@ -202,6 +211,7 @@ class Gradients:
         for held in self._parameters.held:
             paths[held.row], self._types[held.row] = held.path, TYPE_CODES[held.dtype]
         self._log.set_rows(paths)
+        self._devices = {held.parameter.device for held in self._parameters.held}
         self._unhooked = {held.row: held for held in set(self._parameters.held) - set(self._hooked)}
 
     def _after_backward(self) -> None:
@@ -287,6 +297,17 @@ class Gradients:
         table[others], types[others] = records.empty_table(1), UNSEEN
         self._peers.merge(table, largest=(types, bad, highest, lowest, stale))
         return seen, bad, bool(stale[0]) or np.allclose(highest, -lowest, rtol=1e-5, atol=0)
+
+
+def _take_fused(log: _C.RoundLog, scale: float, all_types: Array) -> Reading:
+    taken = log.take(scale)
+    assert taken is not None
+    table, local, absent, late = taken
+    types = all_types.copy()
+    types[absent] = MISSING
+    local_types = types.copy()
+    local_types[late] = MISSING
+    return Reading(table, types, not_finite(table), local, local_types, log.origin())
 
 
 def _values_in(held: Held) -> int:

@@ -1,7 +1,9 @@
 """brigade.Monitor."""
 
+import contextlib
 import dataclasses
 import logging
+import multiprocessing.util
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,9 +14,9 @@ import torch.distributed as dist
 from torch import nn
 
 from brigade import _logging
-from brigade._C import MismatchError, UsageError
+from brigade._C import Error, MismatchError, UsageError
 from brigade._ddp import wrapper as ddp
-from brigade._monitor import alerts
+from brigade._monitor import alerts, later
 from brigade._monitor.activations import Activations
 from brigade._monitor.adapters import adapter_for, unwrapped
 from brigade._monitor.gradients import Gradients, Reading
@@ -24,11 +26,22 @@ from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import ACTIVATION_KINDS, Alert, Block, NonFiniteError, Record
-from brigade._monitor.scaling import Scaling
+from brigade._monitor.scaling import Scale, Scaling
 from brigade._monitor.state import State
 from brigade._monitor.wrappers import find_wrappers
 
 log = logging.getLogger("brigade.monitor")
+
+
+@dataclasses.dataclass
+class _Queued:
+    """A step that the host has left to the GPU. It is checked as the next one begins."""
+
+    step: int
+    read: Callable[[], Reading]
+    scale: Scale
+    unpublished: bool  # it is one to record, and has not been
+    updated: bool | later.Later = False
 
 
 class Monitor:
@@ -100,6 +113,11 @@ class Monitor:
         self._first = 1  # of this run's steps
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._latest: list[Block] = []
+        self._queued: _Queued | None = None
+        # The ranks confer about a NaN, so all must look for one at the same point.
+        asks = on_alert is not None or options.on_nonfinite == "raise"
+        behind = fused is not None and any(map(later.runs_behind, module.parameters()))
+        self._runs_ahead = all(peers.gather(behind and not asks).values())
         self._omissions = Omissions(parameters, peers.leads)
         self._repeats = alerts.Repeats()
         self._spikes = alerts.Spikes(parameters, spike) if spike is not None else None
@@ -113,15 +131,21 @@ class Monitor:
             options.watch, parameters, self._omissions, eps, self._may_record, scaling.of_backward
         )
         self._undo = [scaling.close, self._gradients.close, self._activations.close]
+        if self._runs_ahead:  # unlike atexit, this also runs in a child that was forked
+            self._undo.append(
+                multiprocessing.util.Finalize(None, self._at_exit, (), None, 0).cancel
+            )
         if optimizer is not None:
             self._undo.append(adapter.attach(self._before_update, self._after_update))
 
     def latest(self) -> list[Record]:
         """The records of the last step that was recorded, which are the same on every rank."""
+        self._publish_queued()
         return [Record(*row) for block in self._latest for row in block.rows()]
 
     def flush(self) -> None:
         """Waits until the records so far are in the files."""
+        self._publish_queued()
         if self._output is not None:
             self._output.flush()
 
@@ -129,6 +153,8 @@ class Monitor:
         """Stops monitoring, and flushes. Call it on all ranks, between the same two steps."""
         while self._undo:
             self._undo.pop()()
+        self._peers.parted = True
+        self._check_queued()
         self.flush()
 
     def __enter__(self) -> "Monitor":
@@ -136,6 +162,12 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _at_exit(self) -> None:
+        self._peers.parted = True
+        writing = self._output.at_exit() if self._output else contextlib.nullcontext()
+        with writing, contextlib.suppress(Error):  # which is why the script is ending
+            self._check_queued()
 
     def _open(self, out: Any, tensorboard: bool) -> tuple[Output | None, int]:
         """One rank writes. If it cannot, all of them raise."""
@@ -156,6 +188,7 @@ class Monitor:
         self._taken, self._first = taken, taken + 1
 
     def _may_record(self) -> bool:
+        self._count_queued()
         return self._taken is None or self._options.records(self._taken + 1, self._first)
 
     def _next_step(self) -> int:
@@ -172,29 +205,59 @@ class Monitor:
             self._after_update(True)
 
     def _before_update(self) -> None:
-        step = self._next_step()
+        self._check_queued()
+        step, records = self._next_step(), self._may_record()
         with torch.no_grad():
-            reading = self._gradients.read()
+            read = self._gradients.read()
             self._due = []
-            if self._may_record():
-                self._due = self._gradient_blocks(step, reading) + self._activations.blocks(step)
-                self._state.before_update(self._scaling.of_step())
-            elif step == self._first:
+            if not records and step == self._first:
                 self._activations.forget()
-        self._check(step, reading)
+            if self._runs_ahead and (not records or set(self._options.watch) == {"grad"}):
+                self._queued = _Queued(step, read, self._scaling.now(), records)
+                return
+            if records:
+                self._due = self._gradient_blocks(step, read()) + self._activations.blocks(step)
+                self._state.before_update(self._scaling.of_step())
+        self._check(step, read(), self._scaling.now())
 
-    def _after_update(self, updated: bool) -> None:
+    def _after_update(self, updated: bool | later.Later) -> None:
         if self._due is None:
             return
-        if updated:
+        if self._queued is not None:
+            self._queued.updated = updated
+        elif updated:
             step = self._next_step()
             if self._may_record():
                 with torch.no_grad():
                     self._publish(self._due + self._state.after_update(step))
-            self._taken = step
-            if self._output is not None:
-                self._output.reached(step)
+            self._reach(step)
         self._end_step()
+
+    def _reach(self, step: int) -> None:
+        self._taken = step
+        if self._output is not None:
+            self._output.reached(step)
+
+    # These three wait for the GPU's last step. By the next one it has a backward to go on with.
+
+    def _count_queued(self) -> None:
+        if (queued := self._queued) and self._taken != queued.step and queued.updated:
+            self._reach(queued.step)
+
+    def _publish_queued(self) -> None:
+        self._count_queued()
+        if (queued := self._queued) and queued.unpublished:
+            reading = queued.read()
+            if queued.updated or (reading.bad.any() and not queued.scale.handles_overflow()):
+                queued.unpublished = False
+                self._publish(self._gradient_blocks(queued.step, reading))
+
+    def _check_queued(self) -> None:
+        """Collective."""
+        self._publish_queued()
+        if queued := self._queued:
+            self._queued = self._due = None
+            self._check(queued.step, queued.read(), queued.scale)
 
     def _end_step(self) -> None:
         self._due = None
@@ -203,7 +266,7 @@ class Monitor:
 
     def _skipped(self) -> None:
         """GradScaler has left a step out."""
-        if not self._scaling.handles_overflow():
+        if not self._scaling.now().handles_overflow():
             self._before_update()
         self._gradients.forget()
         self._activations.forget()
@@ -218,13 +281,14 @@ class Monitor:
             blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
         return blocks
 
-    def _check(self, step: int, reading: Reading) -> None:
+    def _check(self, step: int, reading: Reading, scale: Scale) -> None:
         if not reading.bad.any():
             self._alert(self._spikes.check(step, reading) if self._spikes else None)
-        elif not self._scaling.handles_overflow():
+        elif not scale.handles_overflow():
             alert = alerts.nonfinite(step, reading, self._parameters, self._peers)
-            self._publish(self._due or [])  # there may be no update
-            self._due = []
+            if self._due:  # there may be no update
+                self._publish(self._due)
+                self._due = []
             self._alert(alert)
             if self._options.on_nonfinite == "raise":
                 self._end_step()

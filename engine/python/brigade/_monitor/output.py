@@ -1,10 +1,11 @@
 """Writes a run's files, off the training thread."""
 
+import contextlib
 import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,18 @@ class Output:
         thread.join(_FLUSH_SECONDS)
         if thread.is_alive():
             log.warning("%s has not taken its records within %d s.", self._folder, _FLUSH_SECONDS)
+
+    @contextlib.contextmanager
+    def at_exit(self) -> Iterator[None]:
+        """Writes what is added meanwhile on this thread, since Python may start no more."""
+        self.flush()
+        with self._lock:
+            if idle := self._thread is None:
+                self._thread = threading.current_thread()
+        yield
+        self._hurry.set()
+        if idle:
+            self._run()
 
     def _start(self) -> None:
         if self._thread is None:

@@ -22,11 +22,12 @@ class Peers:
         self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if started else [0]
         self.rank = dist.get_rank() if started else 0
         self.leads = self.rank == self.ranks[0]
+        self.parted = False  # the monitor is ending, which the others may not know
 
     @property
     def apart(self) -> bool:
         """Once a model has been in a Join, its ranks' steps differ, and they cannot confer."""
-        return self._wrapper is not None and bool(_torch.has_joined(self._wrapper))
+        return self.parted or (self._wrapper is not None and bool(_torch.has_joined(self._wrapper)))
 
     @property
     def alone(self) -> bool:

@@ -4,6 +4,7 @@ Nothing leads from a model or an optimizer to its GradScaler. So while a monitor
 class's `scale` and `update` tell the monitor of each call, and do what they always do.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,11 +14,31 @@ import torch
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from brigade import _torch
+from brigade._monitor import later
 from brigade._monitor.adapters.base import Adapter
 from brigade._patches import Patch
 
 _listeners: list["Scaling"] = []
 _patches: dict[tuple[type, str], Patch] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """One backward's. Its methods may wait for the GPU."""
+
+    of_scaler: float | later.Later | None  # None without a GradScaler
+    of_optimizer: float
+    optimizer_handles_overflow: bool
+
+    def value(self) -> float:
+        """How many times too large backward makes the gradients."""
+        of_scaler = 1.0 if self.of_scaler is None else float(self.of_scaler)
+        return of_scaler * self.of_optimizer or 1.0  # a scale can decay to nothing
+
+    def handles_overflow(self) -> bool:
+        """What is still not finite at a scale below 1 is no overflow, and would never end."""
+        scaled = self.of_scaler is not None and float(self.of_scaler) >= 1
+        return scaled or self.optimizer_handles_overflow
 
 
 class Scaling:
@@ -34,7 +55,7 @@ class Scaling:
         self._on_scale = on_scale
         self._on_skip = on_skip
         self._scaler: GradScaler | None = None  # that has scaled a loss since the last step
-        self._scale = 1.0
+        self._scale: float | later.Later | None = None
         self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
         _listeners.append(self)
         self._releases = [patch.hold(self) for patch in _patches_of(GradScaler)]
@@ -44,9 +65,16 @@ class Scaling:
         for release in self._releases:
             release()
 
+    def now(self) -> Scale:
+        return Scale(self._scale, self._adapter.loss_scale(), self._adapter.handles_overflow())
+
     def of_backward(self) -> float:
         """How many times too large backward makes the gradients."""
-        return self._scale * self._adapter.loss_scale() or 1.0  # a scale can decay to nothing
+        return self.now().value()
+
+    def on_device(self) -> torch.Tensor | None:
+        """The GradScaler's part of that, if the host would have to wait for it."""
+        return _torch.loss_scale(self._scaler) if isinstance(self._scale, later.Later) else None
 
     def of_step(self) -> float:
         """How many times too large they are as the optimizer's step begins."""
@@ -61,12 +89,8 @@ class Scaling:
         self.reset()
         return False
 
-    def handles_overflow(self) -> bool:
-        """What is still not finite at a scale below 1 is no overflow, and would never end."""
-        return (self._scaler is not None and self._scale >= 1) or self._adapter.handles_overflow()
-
     def reset(self) -> None:
-        self._scaler, self._scale = None, 1.0
+        self._scaler = self._scale = None
 
     def _states(self) -> list[dict[str, Any]]:
         states = _torch.scaler_states(self._scaler) if self._scaler else {}
@@ -74,7 +98,9 @@ class Scaling:
 
     def _before_scale(self, scaler: GradScaler) -> None:
         if scaler not in self._others:
-            self._scaler, self._scale = scaler, scaler.get_scale()
+            scale = _torch.loss_scale(scaler)
+            behind = scale is not None and later.runs_behind(scale)
+            self._scaler, self._scale = scaler, later.Later(scale) if behind else scaler.get_scale()
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from brigade import _torch
+from brigade._monitor import later
 
 Undo = Callable[[], None]
 
@@ -203,7 +204,7 @@ class _StepHooks:
     """torch's step hooks. A step that calls its base class's runs them twice."""
 
     def __init__(
-        self, optimizer: Any, before: Callable[[], None], after: Callable[[bool], None]
+        self, optimizer: Any, before: Callable[[], None], after: Callable[[Any], None]
     ) -> None:
         self._before = before
         self._after = after
@@ -247,7 +248,9 @@ class _StepHooks:
         self._depth -= 1
         if self._depth == 0:
             # A fused optimizer under GradScaler is called after an overflow too, and does nothing.
-            self._after(not getattr(optimizer, "found_inf", False))
+            found: Any = getattr(optimizer, "found_inf", False)
+            behind = isinstance(found, Tensor) and later.runs_behind(found)
+            self._after(later.Later(found == 0) if behind else not found)
 
 
 def _steps_under_way(optimizer: Any) -> int:
