@@ -6,7 +6,6 @@ Example:
 
 import argparse
 import copy
-import gc
 import random
 import statistics
 import time
@@ -66,25 +65,9 @@ def seconds_for(step: Callable[[], object]) -> float:
     return seconds.item()
 
 
-def peak_bytes(wrap: Wrap, module: nn.Module, batch: Tensor, nccl: dist.ProcessGroup) -> int:
-    """Of tensors and buckets, beyond what was there before. NCCL's buffers are left out."""
-    torch.cuda.synchronize()
-    time.sleep(0.5)  # torch's watchdog sees that the last variant's collectives have ended
-    dist.all_reduce(torch.ones(1, device=GPU), group=nccl)  # and its group lets go of their buckets
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    trainer = Trainer(wrap, module, batch)
-    trainer.step()
-    torch.cuda.reset_peak_memory_stats()
-    seconds_for(trainer.step)
-    ours = isinstance(trainer.model, brigade.DistributedDataParallel)
-    unseen_by_torch = sum(g.nbytes for g in trainer.gradients()) if ours else 0
-    return torch.cuda.max_memory_allocated() - before + unseen_by_torch
-
-
-def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
+def variants() -> dict[str, Wrap]:
     nccl = dist.new_group(backend="nccl")
-    wraps: dict[str, Wrap] = {
+    return {
         "stock": lambda m: StockDDP(m, process_group=nccl),
         "stock, bucket views": lambda m: StockDDP(
             m, process_group=nccl, gradient_as_bucket_view=True
@@ -92,8 +75,18 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
         "brigade": brigade.DistributedDataParallel,
         "no averaging": lambda m: m,
     }
-    Trainer(wraps["no averaging"], module, batch)  # the libraries take their workspaces
-    memory = {label: peak_bytes(wrap, module, batch, nccl) for label, wrap in wraps.items()}
+
+
+def report_memory(label: str, module: nn.Module, batch: Tensor) -> None:
+    """Since the process began, so through the second plan too. Without NCCL's buffers."""
+    seconds_for(Trainer(variants()[label], module, batch).step)
+    if dist.get_rank() == 0:
+        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        print(f"{label}: a peak of {allocated >> 20} MiB, with {reserved >> 20} MiB reserved")
+
+
+def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
+    wraps = variants()
     trainers = {label: Trainer(wrap, module, batch) for label, wrap in wraps.items()}
     watched = trainers["brigade, monitored"] = Trainer(wraps["brigade"], module, batch)
     monitor = brigade.Monitor(watched.model, watched.optimizer)
@@ -113,10 +106,9 @@ def compare(name: str, module: nn.Module, batch: Tensor, rounds: int) -> None:
         print(f"\n{name}, {dist.get_world_size()} ranks; gradients agree within {error:.1e}")
         for label, median in medians.items():
             low, _, high = statistics.quantiles(times[label][1:])
-            peak = f"{memory[label] / 2**20:8.0f} MiB" if label in memory else ""
             print(
                 f"{label:20}{median * 1e3:9.2f} +- {(high - low) / 2 * 1e3:4.2f} ms"
-                f"{median / medians['stock']:7.3f} x{peak}"
+                f"{median / medians['stock']:7.3f} x"
             )
 
 
@@ -147,6 +139,9 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=models, default="transformer")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--memory", choices=["stock", "brigade"], help="measure only the peak memory, of this one"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error(f"--rounds must be 2 or more, not {arguments.rounds}")
@@ -156,8 +151,11 @@ def main() -> None:
     brigade.init()
     torch.manual_seed(dist.get_rank())
     module, batch = models[arguments.model]()
-    compare(arguments.model, module, batch, arguments.rounds)
-    compare_updates(module, batch, arguments.rounds)
+    if arguments.memory:
+        report_memory(arguments.memory, module, batch)
+    else:
+        compare(arguments.model, module, batch, arguments.rounds)
+        compare_updates(module, batch, arguments.rounds)
     dist.destroy_process_group()
 
 

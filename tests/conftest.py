@@ -3,6 +3,8 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
 # For every process that a test starts: one thread a rank, and traffic on loopback alone.
 os.environ.update(
     OMP_NUM_THREADS="1",
@@ -20,3 +22,13 @@ atexit.register(shutil.rmtree, os.environ["BRIGADE_TRACE_DIR"], ignore_errors=Tr
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="K/N: every Nth test, from the one at index K")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, parts = map(int, config.getoption("--part").split("/"))
+    items[:] = items[first::parts]
