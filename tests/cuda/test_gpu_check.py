@@ -58,6 +58,12 @@ def test_nothing_is_tried_without_a_build_or_without_cuda(check, program):
     assert set(named(verdicts, "")) <= {"configure", "build", "CUDA runs"}
 
 
+def test_torchs_tests_do_not_pass_by_skipping(check):
+    status, verdicts = check(python3='case "$*" in *cuda*) exit 1;; esac')
+    assert (status, named(verdicts, "FAILED")) == (1, ["torch sees a GPU"])
+    assert not [name for name in named(verdicts, "") if "the wrapper" in name]
+
+
 def test_a_hang_ends_with_the_budget_and_the_report_is_written_meanwhile(check, tmp_path):
     hang = 'case "$*" in *gpu_step.py) cp gpu-report.txt so-far; exec sleep 1000;; esac'
     status, verdicts = check(budget=15, python3=hang)
