@@ -99,15 +99,16 @@ def test_statistics_that_the_script_averages_after_an_epoch_give_stocks_checkpoi
 def test_two_forwards_through_batchnorm_and_one_backward():
     def scenario(wrap):
         model = wrap(normed())
-        # In torch 2.11 stock DDP's broadcast counts as an edit of what the first forward has saved.
-        spared = () if isinstance(model, DDP) else tuple(model.buffers())
+        if not isinstance(model, DDP):  # in torch 2.11 its broadcast counts as an edit
+            sync, buffers = model._sync_buffers, tuple(model.buffers())
 
-        def loss(i):
-            with torch.autograd._unsafe_preserve_version_counter(spared):
-                return model(data(dist.get_rank(), i)).square().sum()
+            def unversioned():
+                with torch.autograd._unsafe_preserve_version_counter(buffers):
+                    sync()
 
+            model._sync_buffers = unversioned
         for _ in range(2):
-            (loss(0) + loss(1)).backward()
+            sum(model(data(dist.get_rank(), i)).square().sum() for i in range(2)).backward()
         return buffers_of(model), [p.grad for p in model.parameters()]
 
     compare(scenario)
