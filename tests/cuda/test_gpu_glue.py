@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace)
     def rank():
         calls = stand_in_for_nccl()
         dist.new_group(), dist.new_group()
-        end()
+        with mock.patch.object(_C.Backend, "shutdown") as destroy:  # which would wait for peers
+            end()
+        destroy.assert_not_called()
         return calls
 
     assert ranks.run(rank, 2) == [[(2, grace)]] * 2
@@ -127,10 +130,13 @@ def set_timeouts_and_options():
     options = dist.ProcessGroupNCCL.Options()
     options.config.max_ctas, options.config.net_name = 4, "Socket"
     group = dist.new_group(pg_options=options)
-    numbers, network = _nccl.settings_of(group)
-    assert (numbers["max_ctas"], network) == (4, "Socket")
-    assert _nccl.settings_of(dist.group.WORLD) == ({}, "")
+    told, configure = [], _C.Group.configure_nccl
+    _C.Group.configure_nccl = lambda to, *what: told.append(what) or configure(to, *what)
     brigade.DistributedDataParallel(Net(), process_group=group)
+    brigade.DistributedDataParallel(Net())
+    (numbers, network), of_world = told
+    assert (numbers["max_ctas"], network) == (4, "Socket")
+    assert of_world == ({}, "")
 
     c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=1))
     assert calls == ["_add_ephemeral_timeout"]
