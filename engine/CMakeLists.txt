@@ -84,6 +84,7 @@ set_source_files_properties(
 if(BRIGADE_HAS_CUDA)
   target_sources(brigade_engine PRIVATE
     device/cuda/device.cpp
+    device/cuda/host_copier.cpp
     device/cuda/runtime.cpp
     optimizer/gpu_arena.cpp
     optimizer/gpu_worker.cpp

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/thread.h"
@@ -14,7 +15,7 @@ GpuArena::GpuArena(Membership members, Views views, std::shared_ptr<cuda::Gpu> g
       gpu_(std::move(gpu)),
       bytes_(bytes),
       memory_(gpu_->allocate(bytes)),
-      stream_(gpu_->make_stream()) {
+      copier_(*gpu_, std::min<std::size_t>(bytes, 4 << 20)) {
   if (members_.size() == 1) return;
   server_ = start_thread<std::jthread>("serving an optimizer's state",
                                        [this](const std::stop_token& stop) { serve(stop); });
@@ -25,16 +26,16 @@ GpuArena::~GpuArena() {
   header(rank()).owner.helper.wake();
 }
 
-void GpuArena::copy(void* destination, const void* source, std::size_t bytes) {
+void GpuArena::download(ByteRange range, void* values) {
   const std::lock_guard lock(mutex_);
-  // First, because a copy to pageable memory would wait with no deadline.
   if (updated_) updated_->synchronize();
-  gpu_->copy(stream_.get(), destination, source, bytes);
-  gpu_->record(stream_.get())->synchronize();
+  copier_.download(values, own() + range.offset, range.size);
 }
 
 void GpuArena::write(ByteRange range, const void* values) {
-  copy(own() + range.offset, values, range.size);
+  const std::lock_guard lock(mutex_);
+  if (updated_) updated_->synchronize();
+  copier_.upload(own() + range.offset, values, range.size);
 }
 
 void GpuArena::end_update(Stream stream) {
@@ -48,7 +49,7 @@ void GpuArena::leave_copy() {
   const std::lock_guard lock(mutex_);
   Header& mine = header(rank());
   if (members_.size() == 1 || mine.copied == updates_ || mine.begun != updates_) return;
-  copy(block(rank()), own(), bytes_);
+  download({0, bytes_}, block(rank()));
   mine.copied = updates_.load();
 }
 
@@ -71,7 +72,7 @@ void GpuArena::serve(const std::stop_token& stop) {
 }
 
 void GpuArena::fetch(int rank, ByteRange range, void* values) {
-  if (rank == this->rank()) return copy(values, own() + range.offset, range.size);
+  if (rank == this->rank()) return download(range, values);
   // All are asked at once, so that they copy side by side.
   for (int peer = 0; peer < members_.size(); ++peer) {
     if (peer == this->rank() || header(peer).copied >= updates_) continue;

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "device/cuda/device.h"
+#include "device/cuda/host_copier.h"
 #include "optimizer/arena.h"
 
 namespace brigade::optimizer {
@@ -26,14 +26,14 @@ class GpuArena final : public Arena {
 
  private:
   void fetch(int rank, ByteRange range, void* values) override;
-  void copy(void* destination, const void* source, std::size_t bytes);
+  void download(ByteRange range, void* values);
   void serve(const std::stop_token& stop);
 
   const std::shared_ptr<cuda::Gpu> gpu_;
   const std::size_t bytes_;
   const std::shared_ptr<std::byte> memory_;
-  const std::shared_ptr<void> stream_;
-  std::recursive_mutex mutex_;  // for the stream, and the event
+  cuda::HostCopier copier_;
+  std::recursive_mutex mutex_;  // for the copier, and the event
   EventPtr updated_;
   std::jthread server_;
 };

@@ -6,6 +6,8 @@
 
 #include "bucket/round.h"
 #include "cuda/support.h"
+#include "device/cuda/host_copier.h"
+#include "device/cuda/runtime.h"
 
 namespace brigade::test {
 namespace {
@@ -94,6 +96,24 @@ TEST_CASE("a first call that never returns is given up on, and aborted only once
       1s);
   blocking.reset();
   CHECK(all_freed(before));
+}
+
+TEST_CASE("a copy that is given up on leaves the caller's memory alone") {
+  std::string text = ".....";
+  {
+    cuda::Gpu gpu(0, {30s});
+    const auto memory = gpu.allocate(5);
+    cuda::HostCopier copier(gpu, 2);
+    copier.upload(memory.get(), "bytes", 5);
+    copier.download(text.data(), memory.get(), 5);
+    CHECK(text == "bytes");
+
+    text = ".....";
+    const auto busy = fake::occupy(cuda::native(copier.stream()));
+    gpu.fault().set(std::make_exception_ptr(PeerError("a peer has gone")));
+    CHECK_THROWS_AS(copier.download(text.data(), memory.get(), 5), PeerError);
+  }  // the stream runs what it still has
+  CHECK(text == ".....");
 }
 
 TEST_CASE("a rank that never chose a GPU makes no context on GPU 0") {

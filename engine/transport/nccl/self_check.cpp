@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "device/cuda/host_copier.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cuda/work.h"
 
@@ -33,12 +34,12 @@ Bytes convert(const Values& values, DType type, double divisor = 1) {
 
 class Check {
  public:
-  Check(Transport& transport, const Membership& members)
+  Check(Transport& transport, cuda::Gpu& gpu, const Membership& members)
       : transport_(transport),
-        device_(transport.device()),
+        device_(gpu),
         members_(members),
         memory_(device_.allocate(3 * area_bytes)),
-        stream_(device_.make_stream()) {}
+        copier_(gpu, area_bytes) {}
 
   // Packs about `length` elements into the next type, and takes the mean back again.
   void casts(DType type, std::size_t length, std::size_t tensors, bool measured) {
@@ -153,7 +154,7 @@ class Check {
   const std::string& failure() const { return failure_; }
 
  private:
-  Stream stream() const { return stream_.get(); }
+  Stream stream() const { return copier_.stream(); }
   std::byte* area(std::size_t index) const { return memory_.get() + index * area_bytes; }
 
   static Values pattern(std::size_t length, std::size_t seed) {
@@ -166,18 +167,13 @@ class Check {
     return {count > 0 ? device_.allocate_statistics(count) : nullptr, eps};
   }
 
-  void copy(void* destination, const void* source, std::size_t bytes) {
-    device_.copy(stream(), destination, source, bytes);
-    device_.record(stream())->synchronize();
-  }
-
   void upload(void* destination, const Bytes& bytes) {
-    copy(destination, bytes.data(), bytes.size());
+    copier_.upload(destination, bytes.data(), bytes.size());
   }
 
   void expect(const char* what, DType type, const void* actual, const Bytes& expected) {
     Bytes found(expected.size());
-    copy(found.data(), actual, found.size());
+    copier_.download(found.data(), actual, found.size());
     if (!failure_.empty() || std::memcmp(found.data(), expected.data(), found.size()) == 0) return;
     const auto at = std::mismatch(found.begin(), found.end(), expected.begin()).first;
     failure_ = cat("the ", what, " of ", name_of(type), " is wrong at element ",
@@ -201,18 +197,18 @@ class Check {
   Device& device_;
   const Membership& members_;
   std::shared_ptr<std::byte> memory_;
-  std::shared_ptr<void> stream_;
+  cuda::HostCopier copier_;
   std::string failure_;
 };
 
 }  // namespace
 
-std::string self_check(Transport& transport, const Group& group) {
+std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group) {
   // 64 MiB, by which NCCL has come to its algorithm for the largest sizes.
   const std::size_t most = 4 * group.scratch_bytes / sizeof(float);
   const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
-  Check check(transport, group.members);
+  Check check(transport, gpu, group.members);
   for (const DType type : types) {
     // Each of the four is a kernel of its own.
     check.casts(type, short_length, 9, false);

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "device/cuda/device.h"
 #include "transport/group.h"
 #include "transport/transport.h"
 
@@ -13,6 +14,6 @@ namespace brigade::nccl {
 //
 // It also loads each kernel, which CUDA otherwise does at its first launch. That can wait for the
 // whole GPU, and so for a collective in flight.
-std::string self_check(Transport& transport, const Group& group);
+std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group);
 
 }  // namespace brigade::nccl

@@ -65,12 +65,12 @@ void require_compatible(const Membership& members, const std::vector<Fields>& al
 std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
                                           const AllGather& all_gather) {
   const Membership& members = group.members;
+  std::shared_ptr<cuda::Gpu> gpu;
   std::unique_ptr<Transport> transport;
   NcclWire* wire = nullptr;
   ncclUniqueId id{};
   const auto all = together(members, all_gather, [&] {
-    const auto gpu =
-        std::make_shared<cuda::Gpu>(device.index, members.wait_policy, group.gpu_allocator);
+    gpu = std::make_shared<cuda::Gpu>(device.index, members.wait_policy, group.gpu_allocator);
     const Library library = Library::load();
     auto made = std::make_unique<NcclWire>(group, gpu, library);
     wire = made.get();
@@ -91,7 +91,7 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
     std::string failure;
     try {
       wire->connect(group, id);
-      failure = self_check(*transport, group);
+      failure = self_check(*transport, *gpu, group);
     } catch (const std::exception&) {
       transport->abort(std::current_exception());  // which tells the peers that wait in NCCL
       throw;
