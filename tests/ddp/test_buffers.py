@@ -192,6 +192,28 @@ def test_an_edit_that_a_validation_missed_arrives_with_the_next_training_forward
     ranks.run(check, 2, backend="gloo", timeout=10)
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize("edit", ["averaged", "loaded", "scaled"])
+def test_a_forward_that_missed_nothing_keeps_what_it_wrote(edit):
+    def scenario(wrap):
+        model, seen = wrap(Counter()), []
+        for number in range(2):
+            step(model, number)
+            if edit == "averaged":
+                dist.all_reduce(model.module.total)
+            elif edit == "loaded":
+                model.module.total.fill_(number)
+            else:  # and `total` is rank 0's by the private copy
+                model.module.scale.mul_(2)
+            with torch.no_grad():
+                model(data(dist.get_rank(), 7))
+            step(model, 8)  # for which stock sends nothing
+            seen.append(buffers_of(model))
+        return seen
+
+    compare(scenario, 3)
+
+
 def test_a_validation_after_join_misses_nothing():
     def scenario(wrap):
         model = wrap(normed())

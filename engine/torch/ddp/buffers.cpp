@@ -50,11 +50,12 @@ void Buffers::take_fresh(const List& buffers, bool wanted) {
     return;
   }
   if (message->body.defined()) copy_ = Snapshot::decode(message->body, device_);
-  if (wanted || fell_short_ || message->kind == overdue) take_all(buffers, 0);
+  const bool missed_some = std::exchange(departures_, 0) != message->kind;
+  if (wanted || missed_some) take_all(buffers, 0);
 }
 
 void Buffers::send(const List& buffers) {
-  Message message{period_, std::exchange(fell_short_, false) ? overdue : ordinary};
+  Message message{period_, std::exchange(departures_, 0)};
   if (Snapshot now = snapshot(buffers); !peers_have_copy_ || now != copy_) {
     message.body = now.encode();
     copy_ = std::move(now);
@@ -64,7 +65,6 @@ void Buffers::send(const List& buffers) {
 }
 
 void Buffers::take_all(const List& buffers, int source) {
-  fell_short_ = false;
   for (const NamedTensor& buffer : buffers) {
     if (const auto* entry = copy_.manifest->find(buffer)) {
       copy_.restore(*entry, buffer.tensor, device_);
@@ -84,7 +84,11 @@ void Buffers::take_copy(const List& buffers) {
   const Differences differences = compare(buffers);
   for (const auto& [buffer, entry] : differences.owed)
     copy_.restore(*entry, buffer->tensor, device_);
-  fell_short_ |= differences.any_changed;
+  if (!differences.any_changed) return;
+  const at::Tensor bytes = snapshot(buffers).bytes.cpu();
+  const std::uint64_t now =
+      digest({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+  departures_ = static_cast<std::int64_t>(digest(cat(departures_, " ", now)) >> 1 | 1);
 }
 
 Buffers::List Buffers::owed(const List& buffers) {
@@ -146,7 +150,7 @@ void Buffers::share(const List& buffers, int source, bool with_manifest) {
                                               own_.bytes.options())};
   broadcast_in_place(*channel_, copy_.bytes, source);
   peers_have_copy_ = true;
-  fell_short_ = false;
+  departures_ = 0;
 }
 
 // A peer with fewer forwards skips messages, so it may lack what they carried.

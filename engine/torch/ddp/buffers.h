@@ -31,7 +31,7 @@ class Buffers {
           const List& buffers);
 
   // For a training forward. If stock would not broadcast there, the buffers are not `wanted`. They
-  // are still taken if the last take_copy() fell short on this rank or on rank 0.
+  // are still taken if take_copy() has left this rank with other values than rank 0.
   void take_fresh(const List& buffers, bool wanted);
   // For a forward that must not wait. It leaves alone what this rank has changed since the copy
   // came.
@@ -53,7 +53,6 @@ class Buffers {
   void renew_copy(const Flags& flags, const List& buffers, int source);
 
  private:
-  enum Kind : std::int64_t { ordinary, overdue };
   // Enough to tell that a buffer was replaced or written to, even with the values that it had.
   struct Mark {
     Identity tensor;
@@ -89,7 +88,9 @@ class Buffers {
   // This rank's own buffers when the copy came, or was last taken.
   Snapshot own_;
   std::vector<Mark> marks_;
-  bool fell_short_ = false;
+  // A digest of the buffers after each take_copy() that left them unlike the copy, or 0. Rank 0
+  // sends its own as a message's kind: a peer that has the same has missed nothing.
+  std::int64_t departures_ = 0;
   std::string mismatch_;  // why a forward could not take them all
 };
 
