@@ -2,7 +2,8 @@
 
 That is all ranks, with two exceptions. A forward under no_grad or in eval mode does not wait, so it
 misses what was changed since the ranks last met. And where ranks run different numbers of training
-forwards, stock would hang, and there is nothing to compare with.
+forwards, or a forward on some ranks leaves them at odds about whether to send, stock would hang,
+and there is nothing to compare with.
 """
 
 import enum
@@ -24,6 +25,7 @@ class BufferState:
         self._ranks, self._synchronised = range(size), synchronised
         self._state = [Buffers.RIGHT] * size
         self._takes = [True] * size  # whether stock would send at the rank's next forward
+        self._trained_in_sync = True  # rank 0's last training forward: it then sends at the next
         self._changed = set()  # on these ranks, since the ranks last met
         self._averaged = False  # by the script, since then
         self._apart = False  # some ranks have run a forward without the others, since then
@@ -45,6 +47,8 @@ class BufferState:
                 self._state[rank] = self._after_take(rank, training, together)
         if training and not self.uneven and all(self._takes):
             self._changed, self._averaged, self._apart = set(), False, False
+        if training and 0 in ranks:
+            self._trained_in_sync = synchronises
         for rank in ranks:
             self._takes[rank] = synchronises
 
@@ -65,7 +69,8 @@ class BufferState:
 
     def _after_take(self, rank, training, together):
         state, takes = self._state[rank], self._takes[rank]
-        if training and (self.uneven or (self._apart and not takes)):
+        unsent = takes and not (self._takes[0] or self._trained_in_sync)
+        if training and (self.uneven or unsent or (self._apart and not takes)):
             return Buffers.UNKNOWN
         if training:
             return Buffers.RIGHT if takes or state is not Buffers.UNKNOWN else state
