@@ -38,7 +38,7 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
   group->compute_threads = at::get_num_threads();
   group->gpu_allocator = allocate_on_gpu;
 
-  group->rendezvous = store_rendezvous(adapt_store(store), group->members);
+  group->rendezvous = store_rendezvous(adapt_store(store, group->members), group->members);
   group->watch(python_surroundings(store));
   group->connect_gloo = [store, members = group->members](std::span<const int> part) {
     const auto prefix = cat("part ", part.front(), " of ", part.size());

@@ -17,7 +17,8 @@ using TorchStore = c10::intrusive_ptr<c10d::Store>;
 // A part of `store` that nobody has used. Collective: see agree_on_token.
 TorchStore fresh_store(const TorchStore& store, Membership& members);
 
-std::shared_ptr<Store> adapt_store(TorchStore store);
+// For the members' set-up. A call that hangs ends as any other wait of theirs does.
+std::shared_ptr<Store> adapt_store(TorchStore store, Membership members);
 // The user's own calls may hold the store's connection for as long as they wait. This opens another
 // at its first use.
 std::shared_ptr<Store> own_connection(TorchStore store);

@@ -7,6 +7,7 @@ import re
 import select
 import signal
 import threading
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -290,6 +291,22 @@ def test_a_death_at_any_moment_of_set_up_is_named(victim, moment):
     error = ranks.outcomes(work, 2, timeout=LIMIT, deadline=30)[1 - victim]
     assert isinstance(error, brigade.PeerError), error
     assert re.search(rf"rank {victim} \(.*\) has died", str(error))
+
+
+def test_a_death_in_the_middle_of_a_write_to_a_file_store_is_named():
+    def work():
+        path = dist.distributed_c10d._get_default_store()._underlying_non_prefix_store.path
+        if dist.get_rank() == 1:
+            with open(path, "ab") as file:
+                file.write((50).to_bytes(4, sys.byteorder))  # the length of a key that never comes
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.new_group()
+
+    error, _ = ranks.outcomes(work, 2, timeout=LIMIT, deadline=30)
+    assert isinstance(error, brigade.PeerError), error
+    assert re.search(r"rank 1 \(.*\) has died", str(error))
 
 
 def test_a_rank_that_ended_because_of_a_death_during_set_up_is_not_blamed(tmp_path):
