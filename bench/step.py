@@ -3,7 +3,7 @@
 Examples:
   mpirun -np 2 --bind-to none python bench/step.py --model resnet50
   mpirun -np 2 --bind-to none python bench/step.py --model mlp --alone brigade
-  HOST_RATE=1gbit tests/support/two_hosts.sh python bench/step.py --variants gloo-5 brigade-5
+  HOST_RATE=1gbit tests/support/hosts.sh python bench/step.py --variants gloo-5 brigade-5
 
 The variants live in the same processes, and take one forward and backward each in every round, in
 shuffled order. A step takes as long as on its slowest rank. A variant's overhead is its step less

@@ -104,7 +104,7 @@ def launch(launcher, size, *command, env=None, deadline=120):
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"),
             *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         ],
-        "two hosts": [os.path.join(os.path.dirname(__file__), "two_hosts.sh"), sys.executable],
+        "two hosts": [os.path.join(os.path.dirname(__file__), "hosts.sh"), sys.executable],
         "python": [sys.executable],
     }[launcher]
     words = [str(word) for word in (*prefix, *command)]
