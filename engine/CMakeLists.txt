@@ -49,13 +49,17 @@ add_library(brigade_engine STATIC
   trace/status_store.cpp
   trace/watch.cpp
   trace/watchdog.cpp
-  transport/blocking_network.cpp
   transport/channel.cpp
   transport/communicator.cpp
   transport/group.cpp
   transport/header.cpp
+  transport/hierarchical/arrays.cpp
+  transport/hierarchical/buffers.cpp
+  transport/hierarchical/gradients.cpp
+  transport/hierarchical/hosts.cpp
   transport/hierarchical/pass.cpp
   transport/hierarchical/rail.cpp
+  transport/hierarchical/schedule.cpp
   transport/hierarchical/transport.cpp
   transport/network.cpp
   transport/op_tracker.cpp
@@ -68,8 +72,6 @@ add_library(brigade_engine STATIC
   transport/shm/placement.cpp
   transport/shm/segment.cpp
   transport/shm/transport.cpp
-  transport/staged/host_wire.cpp
-  transport/staged/transport.cpp
   transport/transport.cpp
 )
 target_include_directories(brigade_engine PUBLIC .)
@@ -93,7 +95,8 @@ if(BRIGADE_HAS_CUDA)
     transport/nccl/self_check.cpp
     transport/nccl/transport.cpp
     transport/nccl/wire.cpp
-    transport/staged/gpu_wire.cpp)
+    transport/staged/gpu_wire.cpp
+    transport/staged/transport.cpp)
   target_include_directories(brigade_engine SYSTEM PUBLIC ${BRIGADE_NCCL_INCLUDE_DIR})
   target_compile_definitions(brigade_engine PUBLIC BRIGADE_HAS_CUDA)
   set_source_files_properties(transport/nccl/library.cpp PROPERTIES

@@ -37,6 +37,7 @@ brigade_test(engine
   ${PROJECT_SOURCE_DIR}/engine/torch/backend/ballot.cpp
   ${PROJECT_SOURCE_DIR}/engine/torch/backend/queue.cpp
   trace/trace_test.cpp
+  transport/collectives_test.cpp
   transport/hierarchical_test.cpp
   transport/host_test.cpp
   LIBRARIES brigade_device_cases)

@@ -20,9 +20,9 @@ namespace {
 constexpr std::array transport_names{"auto", "shm", "mpi", "gloo", "hierarchical"};
 constexpr std::array level_names{"debug", "info", "warning", "error", "off"};
 
-constexpr std::array<std::string_view, 6> known_names{"BRIGADE_TRANSPORT", "BRIGADE_THREADS",
-                                                      "BRIGADE_TIMEOUT",   "BRIGADE_LOG",
-                                                      "BRIGADE_LOG_FILE",  "BRIGADE_TRACE_DIR"};
+constexpr std::array<std::string_view, 7> known_names{
+    "BRIGADE_MPI_THREADS", "BRIGADE_TRANSPORT", "BRIGADE_THREADS",  "BRIGADE_TIMEOUT",
+    "BRIGADE_LOG",         "BRIGADE_LOG_FILE",  "BRIGADE_TRACE_DIR"};
 
 std::string lower_case(std::string text) {
   for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -67,6 +67,10 @@ Environment Environment::read() {
   }
   if (const auto value = environment_variable("BRIGADE_THREADS")) {
     result.threads = number("BRIGADE_THREADS", *value, 0, 256, "a number of threads");
+  }
+  if (const auto value = environment_variable("BRIGADE_MPI_THREADS")) {
+    result.mpi_serialized =
+        choose<bool>("BRIGADE_MPI_THREADS", *value, std::array{"multiple", "serialized"});
   }
   if (const auto value = environment_variable("BRIGADE_TIMEOUT")) {
     const std::chrono::duration<double> seconds(

@@ -17,6 +17,8 @@ struct Environment {
   TransportChoice transport = TransportChoice::automatic;
   // BRIGADE_THREADS: how many threads reduce beside the caller. Unset: one for each spare core.
   std::optional<int> threads;
+  // BRIGADE_MPI_THREADS: "multiple" or "serialized", for when brigade starts MPI.
+  bool mpi_serialized = false;
   // BRIGADE_TIMEOUT, in seconds.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // BRIGADE_LOG: a level, such as "debug", for rank 0, or "debug:all" for every rank.

@@ -15,17 +15,21 @@ enum class Launcher : std::uint8_t {
   torchrun,  // or anything else that sets RANK and WORLD_SIZE
   mpirun,
   srun,
+  other,  // of MPI jobs: MVAPICH's, Cray's, or any that speaks PMIx
 };
 
 struct Launch {
   Launcher launcher = Launcher::none;
   int rank = 0;
-  int size = 1;
+  std::optional<int> size = 1;  // absent if only MPI can tell
   std::optional<int> local_rank{};
 
   // Where rank 0 serves the store. What is absent is for rank 0 to choose.
   std::optional<std::string> address{};
   std::optional<int> port{};
+  // If it is not known which host has rank 0, `address` is only where rank 0 says so. Then this has
+  // a value: whether this rank serves that store.
+  std::optional<bool> serves_directory{};
   // torchrun serves the store itself.
   bool store_is_served = false;
   // Tells this job's keys from those of another that was given the same port.

@@ -44,6 +44,7 @@ endfunction()
 brigade_part(backend
   backend/arguments.cpp
   backend/backend.cpp
+  backend/between_hosts.cpp
   backend/ballot.cpp
   backend/bindings.cpp
   backend/calls_moving.cpp
@@ -51,6 +52,7 @@ brigade_part(backend
   backend/cascade.cpp
   backend/collectives.cpp
   backend/futures.cpp
+  backend/links.cpp
   backend/messages.cpp
   backend/nccl.cpp
   backend/queue.cpp
@@ -59,6 +61,7 @@ brigade_part(backend
   errors.cpp
   gloo.cpp
   gloo_connect.cpp
+  gloo_network.cpp
   group.cpp
   launch.cpp
   module.cpp

@@ -8,6 +8,7 @@
 #include <limits>
 #include <mutex>
 #include <thread>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <tuple>
 #include <utility>
 
@@ -74,7 +75,7 @@ class Gloo::Alarm {
     const std::lock_guard lock(mutex_);
     if (!thread_.joinable()) thread_ = start_thread("sends and receives", [this] { ring(); });
     works_.push_back(work);
-    added_.notify_one();
+    if (idle_) added_.notify_one();
   }
 
   void remove(c10d::Work* work) {
@@ -88,7 +89,9 @@ class Gloo::Alarm {
     std::unique_lock lock(mutex_);
     while (!closed_.wait_for(lock, std::chrono::milliseconds(50), [&] { return closing_; })) {
       for (c10d::Work* work : works_) work->abort();
+      idle_ = true;
       added_.wait(lock, [&] { return closing_ || !works_.empty(); });
+      idle_ = false;
     }
   }
 
@@ -96,21 +99,24 @@ class Gloo::Alarm {
   std::condition_variable added_;
   std::condition_variable closed_;
   std::vector<c10d::Work*> works_;
+  bool idle_ = false;
   bool closing_ = false;
   std::thread thread_;
 };
 
 class Gloo::FollowingMessage final : public Request {
  public:
-  FollowingMessage(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work)
-      : gloo_(gloo), work_(std::move(work)) {
+  FollowingMessage(const Gloo& gloo, c10::intrusive_ptr<c10d::Work> work, std::optional<int> peer)
+      : gloo_(gloo), work_(std::move(work)), peer_(peer) {
     gloo_.alarm_->add(work_.get());
   }
   ~FollowingMessage() override { gloo_.alarm_->remove(work_.get()); }
 
   bool done() override {
     try {
-      return work_->wait(gloo_timeout);
+      if (work_->wait(gloo_timeout)) return true;
+      check_peer();
+      return false;
     } catch (const std::exception& error) {
       throw gloo_.failure(error.what());
     }
@@ -118,16 +124,38 @@ class Gloo::FollowingMessage final : public Request {
   bool sleep(Clock::duration /*limit*/) override { return true; }
 
  private:
+  // Gloo never ends the wait for a message whose connection closed when it was half across. One
+  // that had just arrived whole is given some more waits to show that.
+  void check_peer() {
+    constexpr int waits_between_checks = 5;
+    if (!peer_ || ++waits_ % waits_between_checks != 0) return;
+    if (loss_) std::rethrow_exception(loss_);
+    try {
+      gloo_.check_connection(*peer_);
+    } catch (const std::exception&) {
+      loss_ = std::current_exception();
+    }
+  }
+
   const Gloo& gloo_;
   c10::intrusive_ptr<c10d::Work> work_;
+  std::optional<int> peer_;
+  std::int64_t waits_ = 0;
+  std::exception_ptr loss_;
 };
 
-Gloo::Gloo(const TorchStore& store, Membership members)
+Gloo::Gloo(const TorchStore& store, Membership members, const std::string& token,
+           const Gloo* parent)
     : place_(cat(members.describe(members.rank), " of group \"", members.name, "\"")),
       alarm_(std::make_unique<Alarm>()) {
   const WithoutGil released;
-  const auto own_store = fresh_store(store, members);
-  connection_ = members.while_meeting([&] { return connect_gloo(own_store, members); });
+  const auto own_store = token.empty()
+                             ? fresh_store(store, members)
+                             : TorchStore(c10::make_intrusive<c10d::PrefixStore>(token, store));
+  connection_ = members.while_meeting([&] {
+    return connect_gloo(own_store, members,
+                        parent != nullptr ? parent->connection_ : GlooConnection());
+  });
   // Rank 0 may serve the store, and must not leave with it while others are connecting.
   const auto timeout_message = [&](std::span<const int> missing) {
     return describe_absence(members, missing);
@@ -149,6 +177,7 @@ Gloo::~Gloo() { leave(); }
 
 void Gloo::leave() {
   const WithoutGil released;
+  sentinels_.clear();
   if (*unfinished_ > 0) hang_up();
   for (WaitingTime waited; *unfinished_ > 0 && waited.elapsed() < std::chrono::seconds(1);) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -162,8 +191,9 @@ std::unique_ptr<Request> Gloo::follow(c10::intrusive_ptr<c10d::Work> work) const
   return std::make_unique<Following>(*this, std::move(work));
 }
 
-std::unique_ptr<Request> Gloo::follow_message(c10::intrusive_ptr<c10d::Work> work) const {
-  return std::make_unique<FollowingMessage>(*this, std::move(work));
+std::unique_ptr<Request> Gloo::follow_message(c10::intrusive_ptr<c10d::Work> work,
+                                              std::optional<int> peer) const {
+  return std::make_unique<FollowingMessage>(*this, std::move(work), peer);
 }
 
 PeerError Gloo::failure(const std::string& cause) const {
@@ -182,55 +212,17 @@ void Gloo::hang_up() const {
   }
 }
 
-namespace {
-
-class GlooNetwork final : public Network {
- public:
-  GlooNetwork(const TorchStore& store, const Membership& members)
-      : gloo_(store, members), rank_(members.rank), size_(members.size()) {}
-
-  const char* name() const override { return "gloo"; }
-  bool can_sum(DType /*type*/) const override { return true; }
-
-  std::unique_ptr<Request> sum(void* data, std::size_t count, DType type) override {
-    constexpr std::array types{at::kFloat, at::kDouble, at::kHalf, at::kBFloat16};
-    std::vector tensors{borrow(data, count, types.at(static_cast<std::size_t>(type)))};
-    return gloo_.follow(gloo_->allreduce(tensors));
+// A receive that is never met fails as soon as its connection closes. After an abort(), a wait for
+// it returns at once.
+void Gloo::check_connection(int peer) const {
+  const std::lock_guard lock(mutex_);
+  auto& sentinel = sentinels_[peer];
+  if (!sentinel) {
+    std::vector tensors{at::empty({1}, at::kByte)};
+    sentinel = (*this)->recv(tensors, peer, first_own_tag);
   }
-
-  std::unique_ptr<Request> all_to_all(const void* send, void* receive, std::size_t bytes) override {
-    auto input = borrow(const_cast<void*>(send), bytes * size_);
-    auto output = borrow(receive, bytes * size_);
-    std::vector<std::int64_t> even;
-    return gloo_.follow(gloo_->alltoall_base(output, input, even, even));
-  }
-
-  std::unique_ptr<Request> all_gather(void* blocks, std::size_t bytes) override {
-    auto input = borrow(static_cast<std::byte*>(blocks) + bytes * rank_, bytes);
-    auto output = borrow(blocks, bytes * size_);
-    return gloo_.follow(gloo_->_allgather_base(output, input));
-  }
-
-  std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) override {
-    std::vector tensors{borrow(data, bytes)};
-    return gloo_.follow(gloo_->broadcast(tensors, {.rootRank = root}));
-  }
-
- private:
-  static at::Tensor borrow(void* data, std::size_t count, at::ScalarType type = at::kByte) {
-    const c10::InferenceMode ordinary(false);  // Gloo's threads write it
-    return at::from_blob(data, {static_cast<std::int64_t>(count)}, at::dtype(type));
-  }
-
-  Gloo gloo_;
-  int rank_;
-  int size_;
-};
-
-}  // namespace
-
-std::unique_ptr<Network> open_gloo_network(const TorchStore& store, const Membership& members) {
-  return std::make_unique<GlooNetwork>(store, members);
+  sentinel->abort();
+  sentinel->wait(gloo_timeout);
 }
 
 }  // namespace brigade

@@ -4,7 +4,10 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "torch/gloo_connect.h"
@@ -16,9 +19,17 @@ namespace brigade {
 // timeout (gloo_connect.h), so wait for it only through this class.
 class Gloo {
  public:
-  // Collective.
-  Gloo(const TorchStore& store, Membership members);
+  // Collective. The members agree on a `token` for the store's keys, unless they have one. With a
+  // `parent` it needs no listening socket and no thread for one.
+  Gloo(const TorchStore& store, Membership members, const std::string& token = {},
+       const Gloo* parent = nullptr);
   ~Gloo();
+
+  // The tags from here on are brigade's own: one to watch the connections, then gloo_network.h's.
+  static constexpr int first_own_tag = 0x62726700;
+  static constexpr int own_tags = 256;
+  // Each has connections of its own, and a message takes that of its tag modulo their number.
+  int devices() const { return connection_.devices; }
 
   c10d::Backend* operator->() const { return connection_.backend.get(); }
   c10d::Backend& operator*() const { return *connection_.backend; }
@@ -27,7 +38,8 @@ class Gloo {
   std::unique_ptr<Request> follow(c10::intrusive_ptr<c10d::Work> work) const;
   // The same for a send or a receive. Its done() may wait for a moment, since Gloo tells of the end
   // only to a thread that waits.
-  std::unique_ptr<Request> follow_message(c10::intrusive_ptr<c10d::Work> work) const;
+  std::unique_ptr<Request> follow_message(c10::intrusive_ptr<c10d::Work> work,
+                                          std::optional<int> peer) const;
   // The PeerError for what Gloo said, with the diagnosis.
   PeerError failure(const std::string& cause) const;
   // Closes the connections. Whatever is under way fails, here and on the peers.
@@ -38,15 +50,15 @@ class Gloo {
   class FollowingMessage;
   class Alarm;
   void leave();
+  void check_connection(int peer) const;
 
   GlooConnection connection_;
   std::string place_;
   WaitPolicy wait_policy_;
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
   std::unique_ptr<Alarm> alarm_;
+  mutable std::mutex mutex_;
+  mutable std::map<int, c10::intrusive_ptr<c10d::Work>> sentinels_;  // by peer
 };
-
-// Collective.
-std::unique_ptr<Network> open_gloo_network(const TorchStore& store, const Membership& members);
 
 }  // namespace brigade

@@ -4,11 +4,13 @@
 
 #include <brigade/error.h>
 #include <pybind11/chrono.h>
+#include <sched.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <cerrno>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "core/environment.h"
 #include "core/thread.h"
 #include "torch/internals.h"
 #include "transport/network.h"
@@ -23,8 +25,10 @@ class PollingStore final : public c10d::PrefixStore {
 
   void wait(const std::vector<std::string>& keys) override {
     met_peers = true;
+    if (keys == found_) return;
     wait_until([&] { return check(keys); }, [] { return "Gloo did not connect"; }, {gloo_timeout},
                fault);
+    found_ = keys;
   }
   void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds&) override {
     wait(keys);
@@ -42,29 +46,56 @@ class PollingStore final : public c10d::PrefixStore {
 
   Fault fault;
   std::atomic<bool> met_peers{false};  // an earlier failure is this rank's own
+
+ private:
+  std::vector<std::string> found_;  // Gloo waits for a key, and then gets it
 };
 
+// Gloo's thread spins while a sender holds a connection's lock. Where cores are short it would
+// preempt that very sender, and spin through its time slice. It inherits this thread's policy, so
+// it is given the one under which a thread that wakes preempts nobody.
+void wake_without_preempting() {
+  const sched_param none{};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &none);
+}
+
 // torch's wheels lack Gloo's headers, so only Python can name the class.
-GlooConnection construct_gloo(const TorchStore& store, int rank, int size) {
+GlooConnection construct_gloo(const TorchStore& store, int rank, int size,
+                              const GlooConnection& other) {
   namespace py = pybind11;
   const py::gil_scoped_acquire gil;
   try {
     const auto type = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
-    const auto made = type(store, rank, size, gloo_timeout);
+    const auto interfaces = environment_variable("GLOO_SOCKET_IFNAME");
+    py::object settings = py::cast(gloo_timeout);
+    if (other.backend && other.interfaces == interfaces) {
+      settings = type.attr(internals::gloo_options)();
+      settings.attr(internals::options_timeout) = gloo_timeout;
+      settings.attr(internals::gloo_threads) = 1;  // a group runs one collective at a time
+      settings.attr(internals::gloo_devices) =
+          py::cast(other.backend).attr("options").attr(internals::gloo_devices);
+    }
+    const auto made = type(store, rank, size, settings);
     return {c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>()),
-            static_cast<int>(py::len(made.attr("options").attr(internals::gloo_devices)))};
+            static_cast<int>(py::len(made.attr("options").attr(internals::gloo_devices))),
+            interfaces};
   } catch (const py::error_already_set& error) {
     throw std::runtime_error(py::str(error.value()));
   }
 }
 
+std::string arrival_key(int rank) { return cat("arrived/", rank); }
+
 class Construction final : public Request {
  public:
-  Construction(const TorchStore& store, const Membership& members)
+  Construction(const TorchStore& store, const Membership& members, const GlooConnection& other)
       : store_(c10::make_intrusive<PollingStore>(store)),
         result_(run_with_timeout<GlooConnection>(
-            [store = TorchStore(store_), rank = members.rank, size = members.size()] {
-              return construct_gloo(store, rank, size);
+            [store, polling = TorchStore(store_), rank = members.rank, size = members.size(),
+             other] {
+              store->set(arrival_key(rank), std::string("yes"));
+              wake_without_preempting();
+              return construct_gloo(polling, rank, size, other);
             },
             {})) {}
 
@@ -99,9 +130,16 @@ class Construction final : public Request {
 
 }  // namespace
 
-GlooConnection connect_gloo(const TorchStore& store, const Membership& members) {
-  Construction construction(store, members);
+GlooConnection connect_gloo(const TorchStore& store, const Membership& members,
+                            const GlooConnection& other) {
+  Construction construction(store, members, other);
   const auto timeout_message = [&](std::span<const int> /*missing*/) {
+    const auto guarded = adapt_store(store, members);
+    std::vector<int> missing;
+    for (int rank = 0; rank < members.size(); ++rank) {
+      if (!guarded->get(arrival_key(rank))) missing.push_back(rank);
+    }
+    if (!missing.empty()) return describe_absence(members, missing);
     return members.describe_set_up("Gloo did not connect it to every rank");
   };
   Fault fault;

@@ -11,7 +11,7 @@
 #include "core/process.h"
 #include "torch/bindings.h"
 #include "torch/gil.h"
-#include "torch/gloo.h"
+#include "torch/gloo_network.h"
 #include "torch/internals.h"
 #include "torch/trace.h"
 
@@ -32,18 +32,26 @@ GpuBlock allocate_on_gpu(int gpu, std::size_t bytes) {
 }
 
 std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
-                                  std::vector<int> global_ranks, Timeout timeout) {
+                                  std::vector<int> global_ranks, Timeout timeout,
+                                  const Group* parent) {
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->members.wait_policy.interrupt = python_interrupt();
   group->compute_threads = at::get_num_threads();
   group->gpu_allocator = allocate_on_gpu;
 
   group->rendezvous = store_rendezvous(adapt_store(store, group->members), group->members);
-  group->watch(python_surroundings(store));
-  group->connect_gloo = [store, members = group->members](std::span<const int> part) {
+  if (parent != nullptr) {
+    group->watch_within(*parent);
+    group->connect_mpi = parent->connect_mpi;
+  } else {
+    group->watch(python_surroundings(store));
+  }
+  group->connect_gloo = [store](Group& whole, std::span<const int> part) {
     const auto prefix = cat("part ", part.front(), " of ", part.size());
-    return open_gloo_network(c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                             members.part(part));
+    const Membership members = whole.members.part(part);
+    return gloo_network(
+        std::make_shared<Gloo>(c10::make_intrusive<c10d::PrefixStore>(prefix, store), members),
+        first_ranks(members.size()));
   };
   return owned_by_this_process(std::move(group));
 }
@@ -75,7 +83,7 @@ void bind_group(pybind11::module_& module) {
         });
       });
   module.def("make_group", &make_group, "store"_a, "name"_a, "rank"_a, "global_ranks"_a,
-             "timeout"_a, py::call_guard<py::gil_scoped_release>());
+             "timeout"_a, "parent"_a = nullptr, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace brigade

@@ -30,7 +30,9 @@ constexpr const char* module_parameters = "_parameters";
 constexpr const char* module_buffers = "_buffers";
 constexpr const char* module_children = "_modules";
 constexpr const char* options_timeout = "_timeout";
+constexpr const char* gloo_options = "_Options";
 constexpr const char* gloo_devices = "_devices";
+constexpr const char* gloo_threads = "_threads";
 
 // Tensors.
 

@@ -5,8 +5,9 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
-#include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <cstring>
 #include <future>
 #include <thread>
 #include <utility>
@@ -20,12 +21,17 @@
 namespace brigade {
 namespace {
 
-// Open MPI's plugins use libmpi's symbols without linking it, and Python loads modules privately.
-void expose_libmpi() {
+std::string library_path() {
   Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &library) != 0) {
-    dlopen(library.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
-  }
+  return dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &library) != 0 ? library.dli_fname : "";
+}
+
+// Its first line, such as "Open MPI v4.1.4, package: ...". MPI need not be running.
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return {text.data(), std::strcspn(text.data(), "\n")};
 }
 
 // MPI_Init waits for every rank with no deadline, and its thread must be the one that finalises.
@@ -34,9 +40,10 @@ struct MpiLife {
   std::promise<void> started;
   std::promise<void> ending;
   pid_t process = getpid();
+  int level = Environment::read().mpi_serialized ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE;
   std::thread thread = start_thread("MPI", [this] {
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Init_thread(nullptr, nullptr, level, &provided);
     started.set_value();
     ending.get_future().wait();
     int ended = 0;
@@ -61,7 +68,8 @@ void start_mpi(const Membership& members) {
   if (ended != 0) throw UsageError("brigade.init() needs MPI, which was already finalized.");
   if (started != 0) return;
 
-  expose_libmpi();
+  // Open MPI's plugins use libmpi's symbols without linking it, and Python loads modules privately.
+  dlopen(library_path().c_str(), RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
   auto* life = new MpiLife;  // for as long as the process lives
   const auto ready = life->started.get_future();
   const auto timeout_message = [&] {
@@ -75,23 +83,33 @@ void start_mpi(const Membership& members) {
 }
 
 // All the processes that mpirun started.
-class World : public std::enable_shared_from_this<World> {
+class World {
  public:
-  // Starts MPI, unless something else has. Collective.
-  World(int rank, int size, Timeout timeout) : rank_(rank) {
-    Membership members = Group("world", rank, first_ranks(size), timeout).members;
+  // Starts MPI, unless something else has. Collective. The launcher may not have told its `size`.
+  World(int rank, std::optional<int> told_size, Timeout timeout) {
+    Membership members = Group("world", rank, first_ranks(rank + 1), timeout).members;
     members.wait_policy.interrupt = python_interrupt();
     start_mpi(members);
 
-    int seen = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &seen);
-    if (seen != size) {
-      throw UsageError(cat("mpirun started ", size, " ranks, but MPI sees ", seen,
-                           ". Use the mpirun of the MPI that brigade was built with."));
+    int own = 0;
+    int level = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &own);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Query_thread(&level);
+    has_all_threads = level == MPI_THREAD_MULTIPLE;
+    // An MPI that does not know the launcher takes each process for a job of its own.
+    if (own != rank || (told_size ? size != told_size : size == 1)) {
+      throw UsageError(cat("the launcher started this process as rank ", rank,
+                           told_size ? cat(" of ", *told_size) : "", ", but MPI sees rank ", own,
+                           " of ", size, ". Use the launcher of the MPI that brigade was built ",
+                           "with (", library_version(), ")",
+                           told_size ? "."
+                                     : ". Or set RANK, WORLD_SIZE, MASTER_ADDR and "
+                                       "MASTER_PORT, as a job of one rank must here."));
     }
-    auto network = mpi::open_network(MPI_COMM_WORLD, members);
-    comm_ = mpi::communicator_of(*network);
-    rendezvous_ = network_rendezvous(std::move(network), members);
+    members.global_ranks = first_ranks(size);
+    context_ = std::make_shared<mpi::Context>(MPI_COMM_WORLD, members);
+    rendezvous_ = context_->rendezvous(members);
   }
 
   std::vector<std::string> all_gather(const std::string& mine) {
@@ -99,30 +117,13 @@ class World : public std::enable_shared_from_this<World> {
   }
 
   // Lets the group's channels run over MPI.
-  void serve(Group& group) {
-    group.connect_mpi = [world = shared_from_this(), &group](std::span<const int> part) {
-      mpi::require_threads();
-      const Membership members = group.members.part(part);
-      // This meeting has a deadline, which open_part lacks. Ranks are nearly always numbered as
-      // mpirun numbers them, and then none needs a list.
-      const auto list = group.rendezvous->consult(
-          std::to_string(world->rank_), [&](std::span<const std::string> all) {
-            const auto same = [](const std::string& a, int b) { return a == std::to_string(b); };
-            const bool alike = std::ranges::equal(all, group.members.global_ranks, same);
-            return std::vector(all.size(), alike ? "" : join_fields(all));
-          });
-      std::vector<int> places = members.global_ranks;
-      if (!list.empty()) {
-        const auto all = split_fields(list);
-        std::ranges::transform(part, places.begin(), [&](int r) { return std::stoi(all.at(r)); });
-      }
-      return mpi::open_part(world->comm_, places, members);
-    };
-  }
+  void serve(Group& group) { group.connect_mpi = context_->connector(); }
+
+  int size = 0;
+  bool has_all_threads = false;  // MPI_THREAD_MULTIPLE
 
  private:
-  int rank_;
-  MPI_Comm comm_ = MPI_COMM_NULL;  // lives as long as the rendezvous
+  std::shared_ptr<mpi::Context> context_;
   std::unique_ptr<Rendezvous> rendezvous_;
 };
 
@@ -134,11 +135,15 @@ PYBIND11_MODULE(_mpi, module) {
   using brigade::World;
   py::module_::import("brigade._C");  // for Group and the errors
 
+  module.def("library_path", &brigade::library_path);
+  module.def("library_version", &brigade::library_version);
   py::class_<World, std::shared_ptr<World>>(module, "World")
-      .def(py::init([](int rank, int size, brigade::Timeout timeout) {
+      .def(py::init([](int rank, std::optional<int> size, brigade::Timeout timeout) {
         const py::gil_scoped_release released;
         return brigade::owned_by_this_process(std::make_unique<World>(rank, size, timeout));
       }))
+      .def_readonly("size", &World::size)
+      .def_readonly("has_all_threads", &World::has_all_threads)
       .def("all_gather", &World::all_gather, py::call_guard<py::gil_scoped_release>())
       .def("serve", &World::serve);
 }

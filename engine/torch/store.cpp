@@ -54,7 +54,8 @@ class StoreAdapter final : public Store {
 };
 
 // A call to torch's stores cannot be interrupted, and may never return: FileStore spins for good on
-// a record that a dying rank has half written. So each call runs on a thread that can be left behind.
+// a record that a dying rank has half written. So each call runs on a thread that can be left
+// behind.
 class GuardedStore final : public Store {
  public:
   GuardedStore(std::shared_ptr<Store> store, Membership members)

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "core/text.h"
 
@@ -79,6 +80,20 @@ Runs runs_of(std::span<const int> ranks) {
     runs.push_back({rank, 1, 1});
   }
   return runs;
+}
+
+std::string encode_runs(std::span<const int> ranks) {
+  std::string text;
+  for (const auto& [first, count, stride] : runs_of(ranks))
+    text += cat(first, " ", count, " ", stride, " ");
+  return text;
+}
+
+std::vector<int> decode_runs(const std::string& text) {
+  std::istringstream numbers(text);
+  Runs runs;
+  for (std::array<int, 3> run{}; numbers >> run[0] >> run[1] >> run[2];) runs.push_back(run);
+  return ranks_in(runs);
 }
 
 std::vector<int> ranks_in(const Runs& runs) {

@@ -22,6 +22,9 @@ Time wall_time();
 using Runs = std::vector<std::array<int, 3>>;
 Runs runs_of(std::span<const int> ranks);
 std::vector<int> ranks_in(const Runs& runs);
+// Any numbers as a text, which is short if they are evenly spaced.
+std::string encode_runs(std::span<const int> ranks);
+std::vector<int> decode_runs(const std::string& text);
 
 enum class Outcome : std::uint8_t { pending, completed, aborted };
 

@@ -97,6 +97,14 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
   }
 }
 
+Watch::Watch(const Membership& members, Watch& parent)
+    : watchdog_(parent.watchdog_), group_(parent.group_), process_(getpid()) {
+  const auto kind = cat(members.name, "/", encode_runs(members.global_ranks));
+  const std::lock_guard lock(parent.mutex_);
+  key_ = cat(std::hex, digest(cat(parent.key_, "/", kind, "/", parent.opened_[kind]++)));
+  watchdog_->join(group_);
+}
+
 Watch::~Watch() { watchdog_->leave(group_); }
 
 OpLog::OpLog(const Membership& members, const std::string& carrier)

@@ -45,6 +45,9 @@ class Watch {
   // Collective.
   Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
         const Surroundings& surroundings);
+  // For some of the parent's members. They do not meet, but each must have made as many groups of
+  // this name and these members from it.
+  Watch(const Membership& members, Watch& parent);
   ~Watch();
 
   // The same on all members, and on no other group.
@@ -59,7 +62,7 @@ class Watch {
   int process_;
   std::string key_;
   std::mutex mutex_;
-  std::map<std::string, int> opened_;  // how many op logs of each kind
+  std::map<std::string, int> opened_;  // how many op logs of each kind, and groups of each name
 };
 
 struct Ticket {

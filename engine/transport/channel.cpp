@@ -10,36 +10,15 @@
 #include "transport/hierarchical/transport.h"
 #include "transport/nccl/transport.h"
 #include "transport/shm/transport.h"
-#include "transport/staged/transport.h"
 
 namespace brigade {
 namespace {
-
-std::unique_ptr<Network> open_network(const Group& group, std::span<const int> part) {
-  const TransportChoice choice = group.environment.transport;
-  if (choice != TransportChoice::gloo && group.connect_mpi) return group.connect_mpi(part);
-  if (choice != TransportChoice::mpi && group.connect_gloo) return group.connect_gloo(part);
-  if (choice == TransportChoice::mpi) {
-    throw UsageError(
-        "BRIGADE_TRANSPORT=mpi needs a job that mpirun started, and a brigade built with MPI.");
-  }
-  if (choice == TransportChoice::gloo) {
-    throw UsageError("BRIGADE_TRANSPORT=gloo works only inside PyTorch.");
-  }
-  throw UsageError(cat("the ranks of group \"", group.members.name,
-                       "\" do not share memory, and a store alone gives them no network. Make the "
-                       "communicator with brigade::mpi_communicator."));
-}
 
 std::unique_ptr<Transport> open_host_transport(Group& group) {
   group.watch();
   const Membership& members = group.members;
   auto node = shm::connect(group, shm::Reach::many_hosts);
-  if (!node) return make_network_transport(group, open_network(group, first_ranks(members.size())));
-  if (node->hosts > 1) {
-    auto network = open_network(group, node->rail.empty() ? std::vector{members.rank} : node->rail);
-    return hierarchical::make_transport(group, std::move(node), std::move(network));
-  }
+  if (!node || node->hosts > 1) return hierarchical::make_transport(group, std::move(node));
   if (group.environment.transport == TransportChoice::hierarchical) {
     throw UsageError(cat("BRIGADE_TRANSPORT=hierarchical needs several hosts, but the ranks of ",
                          "group \"", members.name, "\" are all on one. Leave it unset."));

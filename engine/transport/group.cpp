@@ -13,7 +13,7 @@ namespace {
 // A rank that never makes its reducer is as common a hang as any, so meetings are tasks too.
 class TracedRendezvous final : public Rendezvous {
  public:
-  TracedRendezvous(std::unique_ptr<Rendezvous> inner, const Membership& members)
+  TracedRendezvous(std::shared_ptr<Rendezvous> inner, const Membership& members)
       : inner_(std::move(inner)), op_log_(members, "set-up") {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
@@ -29,7 +29,7 @@ class TracedRendezvous final : public Rendezvous {
   }
 
  private:
-  std::unique_ptr<Rendezvous> inner_;
+  std::shared_ptr<Rendezvous> inner_;
   trace::OpLog op_log_;
 };
 
@@ -54,6 +54,28 @@ void Group::watch(const trace::Surroundings& surroundings) {
   members.watch = owned_by_this_process(
       std::make_unique<trace::Watch>(members, environment, *rendezvous, surroundings));
   rendezvous = std::make_unique<TracedRendezvous>(std::move(rendezvous), members);
+}
+
+void Group::watch_within(const Group& parent) {
+  members.watch =
+      owned_by_this_process(std::make_unique<trace::Watch>(members, *parent.members.watch));
+  rendezvous = std::make_unique<TracedRendezvous>(std::move(rendezvous), members);
+}
+
+std::unique_ptr<Network> Group::open_network(std::span<const int> part) {
+  const TransportChoice choice = environment.transport;
+  if (choice != TransportChoice::gloo && connect_mpi) return connect_mpi(*this, part);
+  if (choice != TransportChoice::mpi && connect_gloo) return connect_gloo(*this, part);
+  if (choice == TransportChoice::mpi) {
+    throw UsageError(
+        "BRIGADE_TRANSPORT=mpi needs a job that mpirun started, and a brigade built with MPI.");
+  }
+  if (choice == TransportChoice::gloo) {
+    throw UsageError("BRIGADE_TRANSPORT=gloo works only inside PyTorch.");
+  }
+  throw UsageError(cat("the ranks of group \"", members.name,
+                       "\" do not share memory, and a store alone gives them no network. Make the "
+                       "communicator with brigade::mpi_communicator."));
 }
 
 std::vector<int> first_ranks(int size) {

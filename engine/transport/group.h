@@ -27,7 +27,7 @@ struct NcclSettings {
 struct Group {
   // Opens a new conversation between the members in `part`, numbered in that order. Collective
   // over the whole group: each member names the part that it belongs to.
-  using Connect = std::function<std::unique_ptr<Network>(std::span<const int> part)>;
+  using Connect = std::function<std::unique_ptr<Network>(Group&, std::span<const int> part)>;
 
   // Reads the environment. `global_ranks` lists the members.
   Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout);
@@ -36,9 +36,14 @@ struct Group {
   // the rendezvous.
   void watch(const trace::Surroundings& surroundings = {});
 
+  // The same with no meeting, for some members of a group that is watched already.
+  void watch_within(const Group& parent);
+  // Connects by MPI or by Gloo, as BRIGADE_TRANSPORT and the launcher allow.
+  std::unique_ptr<Network> open_network(std::span<const int> part);
+
   Environment environment;
   Membership members;
-  std::unique_ptr<Rendezvous> rendezvous;
+  std::shared_ptr<Rendezvous> rendezvous;
   Connect connect_mpi;   // empty unless the job runs under MPI
   Connect connect_gloo;  // empty outside PyTorch
   std::string host;      // stands in for the machine's name, unless it is empty
@@ -53,7 +58,7 @@ struct Group {
   // The size of the pieces that the shm transport works in: small enough to stay in the cache
   // between one rank's copy and another's sum.
   std::size_t chunk_bytes = 128 << 10;
-  // The most that a transport holds for one all-to-all.
+  // The most that a transport holds of one step of a collective.
   std::size_t scratch_bytes = 16 << 20;
 };
 

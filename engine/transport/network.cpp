@@ -16,7 +16,18 @@ class NetworkRendezvous final : public Rendezvous {
   std::vector<std::string> all_gather(const std::string& mine) override {
     fault_.check();
     return all_gather_texts(members_, mine, blocks_, [&](std::size_t bytes) {
-      finish(*network_->all_gather(blocks_.data(), bytes));
+      const auto* blocks = reinterpret_cast<const std::byte*>(blocks_.data());
+      std::vector<Transfer> own;
+      std::vector<Transfer> theirs;
+      for (int peer = 0; peer < members_.size() && bytes > 0; ++peer) {
+        if (peer == members_.rank) continue;
+        own.push_back({peer, blocks + members_.rank * bytes, bytes});
+        theirs.push_back({peer, blocks + peer * bytes, bytes});
+      }
+      const auto receives = network_->receive(Tag::partial, theirs);
+      const auto sends = network_->send(Tag::partial, own);
+      finish(*receives);
+      finish(*sends);
     });
   }
 
@@ -29,7 +40,9 @@ class NetworkRendezvous final : public Rendezvous {
     const auto timeout_message = [&](std::span<const int> missing) {
       return describe_absence(members_, missing);
     };
-    wait_for(request, WaitKind::arrival, timeout_message, members_.meeting_policy(), fault_);
+    members_.while_meeting([&] {
+      wait_for(request, WaitKind::arrival, timeout_message, members_.meeting_policy(), fault_);
+    });
   }
 
   std::unique_ptr<Network> network_;

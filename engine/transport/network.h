@@ -1,9 +1,7 @@
-// Collectives on host memory between any hosts: what brigade asks of MPI or of Gloo.
+// Messages between ranks on any hosts: all that brigade asks of MPI or of Gloo.
 //
 // If a peer is lost, a request's done() throws a PeerError.
 #pragma once
-
-#include <brigade/types.h>
 
 #include <functional>
 #include <memory>
@@ -15,11 +13,11 @@
 
 namespace brigade {
 
-// An operation under way. If it is dropped unfinished, its memory must never be reused.
+// An operation under way. If it is dropped unfinished, see Network::can_cancel().
 class Request {
  public:
   virtual ~Request() = default;
-  // Drives the operation, and says whether it has finished. Never waits.
+  // Drives the operation, and says whether it has finished. It may wait for a moment.
   virtual bool done() = 0;
   // Sleeps until the operation ends, for `limit` at most. Returns false at once if the operation
   // moves only while done() is called.
@@ -30,21 +28,38 @@ class Request {
   virtual void give_up() {}
 };
 
-// One ordered conversation, driven by one thread at a time. No call waits, any size works, and
-// several requests may be under way if all ranks start them in the same order.
+struct Transfer {
+  int peer = 0;
+  const std::byte* data = nullptr;  // a receive writes there
+  std::size_t bytes = 0;            // never 0
+};
+
+// Between two ranks, the messages with one tag meet their receives in order.
+enum class Tag : std::uint8_t {
+  notice,  // of a few MiB at most. It may be shorter than its receive, as no other may.
+  small,   // data that follows a notice at once
+  partial,
+  result,
+};
+constexpr int tag_count = 4;
+
+// One conversation, driven by one thread at a time. No call waits, or throws for a lost peer.
 class Network {
  public:
   virtual ~Network() = default;
   virtual const char* name() const = 0;
 
-  virtual bool can_sum(DType type) const = 0;
-  virtual std::unique_ptr<Request> sum(void* data, std::size_t count, DType type) = 0;
-  // Block r of `send` goes to rank r, and block r of `receive` comes from it.
-  virtual std::unique_ptr<Request> all_to_all(const void* send, void* receive,
-                                              std::size_t block_bytes) = 0;
-  // In place: block r of `blocks` comes from rank r.
-  virtual std::unique_ptr<Request> all_gather(void* blocks, std::size_t block_bytes) = 0;
-  virtual std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) = 0;
+  virtual std::unique_ptr<Request> send(Tag tag, std::span<const Transfer> transfers) = 0;
+  virtual std::unique_ptr<Request> receive(Tag tag, std::span<const Transfer> transfers) = 0;
+
+  // The size of the messages that a long transfer is best cut into (docs/hosts.md).
+  virtual std::size_t message_bytes() const { return 1 << 20; }
+  // Moves the messages on. False if the library does that by itself.
+  virtual bool drive() { return false; }
+  // Whether dropping a request ends all use of its memory. If not, that must never be freed.
+  virtual bool can_cancel() const { return false; }
+  // This rank has failed. If the library can, it ends the peers' waits for it.
+  virtual void hang_up() {}
 };
 
 // What a request waits on. A peer may be minutes late for the first, and that wait must cost no

@@ -37,6 +37,8 @@ class OpTracker {
 
   Op queue(Header header);
   std::uint64_t queued() const { return next_sequence_; }
+  // For operations that are parts of another tracker's, so that errors give that one's numbers.
+  void number_next(std::uint64_t sequence) { next_sequence_ = sequence; }
   // With HeaderCheck::at_close: the headers of the operations queued since the last call, which
   // Channel compares with the peers'. last_taken() is the time of the last call.
   std::vector<Header> take_unchecked();

@@ -38,6 +38,10 @@ class BucketMemory {
   virtual void retire(std::span<const ByteRange> kept) = 0;
 };
 
+// Buckets in memory that only this rank uses. The device must outlive them.
+std::vector<std::unique_ptr<BucketMemory>> private_buckets(Device& device,
+                                                           std::span<const BucketShape> shapes);
+
 // memory[span] = (the sum over ranks of that span's source) / divisor, for a run of slots.
 struct Reduction {
   BucketMemory* memory = nullptr;
@@ -56,6 +60,11 @@ struct Reduction {
   std::size_t begin() const { return spans.front().offset; }
   std::size_t count() const { return spans.back().offset + spans.back().count - begin(); }
   Header header() const;
+  // Whether to write a run of so many results past the cache. A small bucket may well be there when
+  // the optimizer comes to read it, and a short run does not repay the fence at its end.
+  bool is_worth_streaming(std::size_t run) const {
+    return count() * size_of(type) >= (512 << 10) && run * size_of(type) >= 2048;
+  }
 
   // Calls visit(index, begin, count) for each part of a span that lies in `slice`. Both count from
   // the reduction's start.

@@ -53,7 +53,7 @@ void sum(const Sum& job) {
   run({.inputs = job.inputs,
        .outputs = job.outputs,
        .input_type = job.type,
-       .output_type = job.type,
+       .output_type = job.output_type.value_or(job.type),
        .wire = lossless ? DType::fp64 : job.wire,
        .count = job.count,
        .divisor = job.divisor,

@@ -8,6 +8,7 @@
 #include <brigade/types.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 namespace brigade::cpu {
@@ -36,7 +37,7 @@ void pack(const Pack& job);
 struct Sum {
   std::span<const void* const> inputs;
   std::span<void* const> outputs;
-  DType type{};  // of inputs and outputs
+  DType type{};
   // Each input, and the result, is rounded to this type as if it had travelled in it. A type that
   // holds every value of `type` changes nothing.
   DType wire{};
@@ -48,6 +49,7 @@ struct Sum {
   // Write past the cache where alignment allows. The stores are fenced before the call returns.
   // An output that is the input of the same index is in the cache already, and is written there.
   bool streaming = false;
+  std::optional<DType> output_type{};  // if that is not `type`
 };
 void sum(const Sum& job);
 

@@ -1,6 +1,6 @@
 """What each call of the backend computes, against the same sums in one process.
 
-BRIGADE_TRANSPORT=gloo takes the path that ranks on several hosts take.
+Each runs on one host, with a host for each rank, and on two hosts of unequal size.
 """
 
 import functools
@@ -32,9 +32,9 @@ BITWISE = {
 }
 
 
-@pytest.fixture(params=["shm", "gloo"])
+@pytest.fixture(params=ranks.PATHS)
 def run(request):
-    return functools.partial(ranks.run, env={"BRIGADE_TRANSPORT": request.param})
+    return functools.partial(ranks.run, env=ranks.PATHS[request.param])
 
 
 def values(rank, shape, dtype=torch.float32):

@@ -15,9 +15,7 @@ from support import ranks
 
 import brigade
 
-on_both_paths = pytest.mark.parametrize(
-    "env", [{"BRIGADE_TRANSPORT": name} for name in ["shm", "gloo"]], ids=["shm", "gloo"]
-)
+on_every_path = pytest.mark.parametrize("env", ranks.PATHS.values(), ids=ranks.PATHS)
 
 
 def signal_peer(name):
@@ -33,7 +31,7 @@ def total(value, group=None):
     return tensor.item()
 
 
-@on_both_paths
+@on_every_path
 def test_asynchronous_work_waits_for_nobody_and_ends_unwatched(env):
     def work():
         tensor = torch.ones(100_000)
@@ -56,7 +54,7 @@ def test_asynchronous_work_waits_for_nobody_and_ends_unwatched(env):
     ranks.run(work, 2, env=env)
 
 
-@on_both_paths
+@on_every_path
 def test_operations_run_in_order_even_if_their_work_is_dropped(env):
     def work():
         column = torch.ones(50, 2)[:, 0]
@@ -69,7 +67,7 @@ def test_operations_run_in_order_even_if_their_work_is_dropped(env):
     assert ranks.run(work, 3, env=env) == [[3**10]] * 3
 
 
-@on_both_paths
+@on_every_path
 def test_collectives_in_callbacks_keep_one_order_on_all_ranks(env):
     def work():
         def start(value):
@@ -90,7 +88,7 @@ def test_collectives_in_callbacks_keep_one_order_on_all_ranks(env):
     assert ranks.run(work, 2, env=env) == [expected] * 2
 
 
-@on_both_paths
+@on_every_path
 @pytest.mark.parametrize("pauses", [(0.8, 0), (0, 0.8), (0.6, 0.9)])
 def test_a_slow_callback_changes_no_ranks_order_alone(env, pauses):
     def work():
@@ -284,16 +282,17 @@ def test_a_forked_child_is_refused_and_harms_nothing():
         (dist.barrier, "barrier #0"),
     ],
 )
-def test_ranks_in_different_calls_all_see_both_sides(odd_call, words):
+@on_every_path
+def test_ranks_in_different_calls_all_see_both_sides(odd_call, words, env):
     def work():
         odd_call() if dist.get_rank() == 2 else dist.all_reduce(torch.ones(4))
 
-    for error in ranks.outcomes(work, 3):
+    for error in ranks.outcomes(work, 3, env=env):
         assert isinstance(error, brigade.MismatchError)
         assert words in str(error) and "(4 x float32, sum)" in str(error)
 
 
-@on_both_paths
+@on_every_path
 def test_a_dead_peer_fails_work_and_future(env):
     def work():
         if dist.get_rank() == 1:
@@ -309,7 +308,7 @@ def test_a_dead_peer_fails_work_and_future(env):
     assert ranks.outcomes(work, 2, env=env) == [None, ranks.Died(-signal.SIGKILL)]
 
 
-@on_both_paths
+@on_every_path
 def test_a_calls_own_timeout_beats_the_groups(env):
     def work():
         def barrier(seconds):
@@ -329,7 +328,7 @@ def test_a_calls_own_timeout_beats_the_groups(env):
     ranks.run(work, 2, env=env)
 
 
-@on_both_paths
+@on_every_path
 @pytest.mark.parametrize("async_op", [False, True])
 def test_ctrl_c_ends_a_wait(env, async_op):
     def work():
@@ -347,7 +346,7 @@ def test_ctrl_c_ends_a_wait(env, async_op):
     ranks.run(work, 2, env=env)
 
 
-@on_both_paths
+@on_every_path
 def test_abort_fails_what_is_pending(env):
     def work():
         if dist.get_rank() == 1:

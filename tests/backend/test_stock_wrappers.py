@@ -35,14 +35,14 @@ def assert_trained_alike(results, expected, tolerance=1e-5):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("path", ranks.PATHS)
 @pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
-def test_stock_ddp(transport, options):
+def test_stock_ddp(path, options):
     def work():
         model = DistributedDataParallel(make_model(), bucket_cap_mb=0.005, **options)
         return train(model, dist.get_rank())
 
-    results = ranks.run(work, SIZE, env={"BRIGADE_TRANSPORT": transport})
+    results = ranks.run(work, SIZE, env=ranks.PATHS[path])
     assert_trained_alike(results, train(make_model()))
 
 
@@ -55,8 +55,8 @@ def test_stock_ddp_with_the_fp16_hook():
     assert_trained_alike(ranks.run(work, SIZE), train(make_model()), tolerance=5e-4)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_stock_ddp_with_powersgd_on_buckets_of_equal_size(transport):
+@pytest.mark.parametrize("path", ranks.PATHS)
+def test_stock_ddp_with_powersgd_on_buckets_of_equal_size(path):
     def work(one_at_a_time):
         def hook(state, bucket):
             future = powerSGD_hook.powerSGD_hook(state, bucket)
@@ -75,12 +75,12 @@ def test_stock_ddp_with_powersgd_on_buckets_of_equal_size(transport):
 
     # Gloo gets several buckets right only if they take turns.
     expected = ranks.run(work, SIZE, True, backend="gloo")[0]
-    results = ranks.run(work, SIZE, False, env={"BRIGADE_TRANSPORT": transport})
+    results = ranks.run(work, SIZE, False, env=ranks.PATHS[path])
     assert_trained_alike(results, expected, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_fsdp2(transport):
+@pytest.mark.parametrize("path", ranks.PATHS)
+def test_fsdp2(path):
     def work():
         from torch.distributed.fsdp import fully_shard
 
@@ -90,5 +90,5 @@ def test_fsdp2(transport):
             fully_shard(module, mesh=mesh)
         return train(model, dist.get_rank())
 
-    results = ranks.run(work, SIZE, env={"BRIGADE_TRANSPORT": transport})
+    results = ranks.run(work, SIZE, env=ranks.PATHS[path])
     assert_trained_alike(results, train(make_model()))

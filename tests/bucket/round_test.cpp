@@ -55,7 +55,7 @@ TEST_CASE("the buckets follow the order of the first round that no rank abandone
 }
 
 TEST_CASE("once the reducer is gone, only the pages of the leases that remain are kept") {
-  const Platform platform = GENERATE(shm_platform(), staged_platform());
+  const Platform platform = GENERATE(shm_platform(), network_platform());
   run(platform, 1, [](Rank& rank) {
     std::array<Lease, 2> leases;
     std::array<std::byte*, 3> slots{};

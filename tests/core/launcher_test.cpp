@@ -32,7 +32,7 @@ std::string objection(const Settings& settings) {
   return "accepted";
 }
 
-bool is(const Launch& launch, Launcher launcher, int rank, int size) {
+bool is(const Launch& launch, Launcher launcher, int rank, std::optional<int> size) {
   return launch.launcher == launcher && launch.rank == rank && launch.size == size;
 }
 
@@ -64,6 +64,36 @@ TEST_CASE("PMI's variables mean mpirun, unless srun set them") {
   CHECK(is(launch_with(pmi), Launcher::mpirun, 2, 3));
   CHECK(is(launch_with(srun + pmi), Launcher::srun, 5, 8));
   CHECK(is(launch_with(srun + pmi + Settings{{"MPI_LOCALRANKID", "0"}}), Launcher::mpirun, 2, 3));
+}
+
+TEST_CASE("the other launchers of MPI jobs are known, even if they tell no size") {
+  const Settings mvapich{{"MV2_COMM_WORLD_RANK", "2"}, {"MV2_COMM_WORLD_SIZE", "3"}};
+  CHECK(is(launch_with(mvapich), Launcher::other, 2, 3));
+  CHECK(is(launch_with(srun + mvapich), Launcher::other, 2, 3));
+  for (const char* name : {"PALS_RANKID", "ALPS_APP_PE", "PMI_ID", "PMIX_RANK"}) {
+    const Settings own{{name, "5"}};
+    CHECK(is(launch_with(own), Launcher::other, 5, std::nullopt));
+    CHECK(is(launch_with(srun + own), Launcher::srun, 5, 8));
+    CHECK(objection(own + by_hand).starts_with("WORLD_SIZE is 2, but mpirun started at least 6"));
+    CHECK(is(launch_with(Settings{{name, "1"}} + by_hand), Launcher::torchrun, 1, 2));
+  }
+  const auto pmix = [](const char* job) {
+    return launch_with(srun + Settings{{"PMIX_RANK", "5"}, {"PMIX_NAMESPACE", job}}).launcher;
+  };
+  CHECK(pmix("slurm.pmix.77.2") == Launcher::srun);
+  CHECK(pmix("prterun-n1-9@1") == Launcher::other);
+}
+
+TEST_CASE("with a host file, the first task of the first host says where rank 0 is") {
+  const auto serves = [](const char* node, const char* local, const Settings& more = {}) {
+    const Settings task{{"SLURM_HOSTFILE", "f"}, {"SLURM_NODEID", node}, {"SLURM_LOCALID", local}};
+    return launch_with(srun + task + more).serves_directory;
+  };
+  CHECK(serves("0", "0") == true);
+  CHECK(serves("0", "1") == false);
+  CHECK(serves("1", "0") == false);
+  CHECK_FALSE(serves("0", "0", {{"MASTER_ADDR", "head"}}).has_value());
+  CHECK_FALSE(launch_with(srun).serves_directory.has_value());
 }
 
 TEST_CASE("a process outside any step is one rank") {

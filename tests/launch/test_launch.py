@@ -1,10 +1,8 @@
-"""brigade.init() under each launcher. srun is stood in for by its variables."""
+"""brigade.init() under each launcher. Variables stand in for srun: test_clusters.py has Slurm."""
 
-import importlib.util
 import json
 import os
 import socket
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -17,9 +15,6 @@ from support import ranks
 import brigade
 
 SCRIPT = Path(__file__).with_name("launched.py")
-needs_mpi = pytest.mark.skipif(
-    importlib.util.find_spec("brigade._mpi") is None, reason="brigade was built without MPI"
-)
 
 
 def seen_by_ranks(job, folder, size):
@@ -46,7 +41,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-@needs_mpi
+@ranks.needs_mpi
 def test_mpirun(tmp_path):
     job = ranks.launch("mpirun", 2, SCRIPT, tmp_path, "plain")
     assert seen_by_ranks(job, tmp_path, 2) == [
@@ -55,18 +50,16 @@ def test_mpirun(tmp_path):
     ]
 
 
-@needs_mpi
+@ranks.needs_mpi
 def test_mpirun_ends_the_job_when_a_rank_raises(tmp_path):
     job = ranks.launch("mpirun", 2, SCRIPT, tmp_path, "fail")
     assert job.returncode == 1
     assert "rank 1 fails" in job.stderr
 
 
-@needs_mpi
+@ranks.needs_mpi
 def test_mpirun_on_hosts_whose_names_lead_nowhere(tmp_path):
-    if subprocess.run(["unshare", "--net", "ip", "link"], capture_output=True).returncode != 0:
-        pytest.skip("network namespaces need root and iproute2")
-    job = ranks.launch("two hosts", 4, SCRIPT, tmp_path, "plain")
+    job = ranks.on_hosts(sys.executable, SCRIPT, tmp_path, "plain")
     assert seen_by_ranks(job, tmp_path, 4) == [
         {"totals": [10, 10], "mpi": True, "env": [rank, "4", local, "2", host, "10.9.0.1"]}
         for rank, local, host in zip("0123", "0101", "0011", strict=True)

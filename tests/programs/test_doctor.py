@@ -9,6 +9,7 @@ from support import ranks
 
 from brigade._cli import main
 from brigade._doctor.facts import Facts
+from brigade._doctor.links import Link, slow_links
 from brigade._doctor.problems import problems
 
 HEALTHY = Facts(
@@ -62,6 +63,7 @@ def test_a_healthy_job_has_no_problem(facts):
         (job({}, {"versions": "brigade 2"}), "rank 1", "same versions"),
         (job({}, {"enclosure": (1000, 8)}), "rank 1", "one container"),
         (job({"instruction_set": "scalar"}), "rank 0", "CPU model"),
+        (job({"loses_ucx": True}), "rank 0", "BRIGADE_MPI_THREADS=serialized"),
         (job({"has_driver": True}), "rank 0", "CUDA_VISIBLE_DEVICES"),
         (job({**GPU, "cuda": ""}), "rank 0", "CUDA_HOME"),
         (job(GPU, GPU), "ranks 0-1", "one rank for each GPU"),
@@ -73,6 +75,22 @@ def test_a_problem_is_told_once_with_its_ranks_and_its_cure(facts, who, cure):
     (problem,) = problems(facts)
     assert problem.startswith(f"{who}: ")
     assert cure in problem
+
+
+@pytest.mark.parametrize(
+    ("gigabits", "blamed"),
+    [
+        ([25, 24, 20, 25], []),
+        ([25, 1, 25, 25], ["between b and c carries 1"]),
+        ([25, 1, 1, 25], ["of c carries 1"]),
+        ([1, 1, 25], ["of b carries 1"]),
+    ],
+)
+def test_a_slow_link_is_told_from_a_slow_host(gigabits, blamed):
+    hosts = len(gigabits)
+    ring = [Link((h, (h + 1) % hosts), rate / 8e-9, 1e-5) for h, rate in enumerate(gigabits)]
+    found = slow_links(list("abcd"[:hosts]), ring)
+    assert [problem.partition(" Gbit")[0].removeprefix("the link ") for problem in found] == blamed
 
 
 @pytest.mark.parametrize(

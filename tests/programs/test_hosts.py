@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import re
-import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,8 +15,6 @@ SCRIPT = Path(__file__).with_name("across_hosts.py")
 @pytest.mark.parametrize(("launcher", "network"), [("mpirun", "mpi"), ("torchrun", "gloo")])
 @pytest.mark.parametrize(("first", "second", "ending"), [(2, 2, "cut"), (1, 2, "plain")])
 def test_training_matches_one_process(launcher, network, first, second, ending, tmp_path):
-    if subprocess.run(["unshare", "--net", "ip", "link"], capture_output=True).returncode != 0:
-        pytest.skip("network namespaces need root and iproute2")
     if launcher == "mpirun" and importlib.util.find_spec("brigade._mpi") is None:
         pytest.skip("brigade was built without MPI")
     env = {
@@ -26,7 +24,7 @@ def test_training_matches_one_process(launcher, network, first, second, ending, 
         "BRIGADE_TRACE_DIR": str(tmp_path),
     }
     size = first + second
-    job = ranks.launch("two hosts", size, SCRIPT, tmp_path, ending, env=env, deadline=400)
+    job = ranks.on_hosts(sys.executable, SCRIPT, tmp_path, ending, env=env, deadline=400)
     files = [tmp_path / f"{rank}.json" for rank in range(size)]
     assert all(map(Path.exists, files)) and (job.returncode == 0 or ending == "cut"), job.stderr
     assert f"shm within 2 hosts and {network} between them" in job.stderr

@@ -5,12 +5,16 @@ a second. `launch` starts a script under a real launcher, where each rank import
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import faulthandler
+import importlib.util
 import multiprocessing
 import multiprocessing.connection
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,11 +23,22 @@ import traceback
 from datetime import timedelta
 
 import cloudpickle
+import pytest
 import torch
 import torch.distributed as dist
 
 # With TEST_DEVICE=cuda, the tensors that a rank makes are on its GPU, unless it says otherwise.
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
+# For each way that host tensors can take, the environment that chooses it.
+PATHS = {
+    "shm": {"BRIGADE_TRANSPORT": "shm"},
+    "gloo": {"BRIGADE_TRANSPORT": "gloo"},
+    "hosts": {"TEST_HOSTS": "abbabbab"},
+}
+needs_mpi = pytest.mark.skipif(
+    importlib.util.find_spec("brigade._mpi") is None, reason="brigade was built without MPI"
+)
 
 _server = multiprocessing.get_context("forkserver")
 # An optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -49,13 +64,23 @@ def take_gpu():
     torch.cuda.set_device(rank % gpus)
 
 
+def take_host():
+    """Gives this rank the host name that TEST_HOSTS has for it, if that is set."""
+    if hosts := os.environ.get("TEST_HOSTS"):
+        assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
+        socket.sethostname(hosts[int(os.environ["RANK"]) % len(hosts)])
+
+
 def outcomes(function, size, *args, backend="brigade", env=None, timeout=30, deadline=120):
     """Calls `function(*args)` on `size` ranks. Returns each one's result, exception or `Died`.
 
     The default group is started on `backend`, unless that is None, with `timeout` in seconds.
     RANK, WORLD_SIZE and `env` are in each rank's environment. The function may be a closure.
+    TEST_HOSTS there, such as "aab", gives each rank in turn a host name, which takes root.
     After `deadline` seconds the ranks show their stacks and are killed, and the test fails.
     """
+    if "TEST_HOSTS" in (env or {}):
+        require_namespaces()
     job = cloudpickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], []
@@ -95,7 +120,6 @@ def run(function, size, *args, **options):
 def launch(launcher, size, *command, env=None, deadline=120):
     """Runs `python *command` under "mpirun", "torchrun" or (one rank) "python".
 
-    "two hosts" is mpirun with four ranks in two network namespaces, which takes root.
     Returns the finished process, with its output as text.
     """
     prefix = {
@@ -104,10 +128,26 @@ def launch(launcher, size, *command, env=None, deadline=120):
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"),
             *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         ],
-        "two hosts": [os.path.join(os.path.dirname(__file__), "hosts.sh"), sys.executable],
         "python": [sys.executable],
     }[launcher]
-    words = [str(word) for word in (*prefix, *command)]
+    return _complete([*prefix, *command], env, deadline)
+
+
+def on_hosts(*command, env=None, deadline=200):
+    """The same on the hosts of hosts.sh, which `env` describes."""
+    require_namespaces()
+    if (env or {}).get("HOST_LAUNCHER") in ("srun", "sbatch") and not shutil.which("slurmd"):
+        pytest.skip("Slurm is not installed: slurmctld, slurmd, slurm-client and munge")
+    return _complete([os.path.join(os.path.dirname(__file__), "hosts.sh"), *command], env, deadline)
+
+
+def require_namespaces():
+    if subprocess.run(["unshare", "--net", "--uts", "ip", "link"], capture_output=True).returncode:
+        pytest.skip("namespaces need root and iproute2")
+
+
+def _complete(command, env, deadline):
+    words = [str(word) for word in command]
     pipe = subprocess.PIPE
     with subprocess.Popen(
         words, env={**os.environ, **(env or {})}, stdout=pipe, stderr=pipe, text=True
@@ -115,7 +155,8 @@ def launch(launcher, size, *command, env=None, deadline=120):
         try:
             output, errors = process.communicate(timeout=deadline)
         except subprocess.TimeoutExpired:
-            process.terminate()  # a launcher passes this on to its ranks
+            # A launcher passes the first on to its ranks. unshare heeds only the second.
+            process.kill() if words[0].endswith("hosts.sh") else process.terminate()
             raise AssertionError(f"{words} hung:\n{process.communicate(timeout=60)}") from None
     return subprocess.CompletedProcess(words, process.returncode, output, errors)
 
@@ -139,6 +180,7 @@ def _be_rank(job, rank, size, backend, store, timeout, environment, pipe, output
     torch.manual_seed(0)
     dist.set_debug_level_from_env()
     try:
+        take_host()
         if DEVICE == "cuda":
             take_gpu()
             torch.set_default_device(DEVICE)

@@ -16,22 +16,22 @@ Platform shm_platform(int helper_threads) {
           }};
 }
 
-Platform staged_platform(const std::shared_ptr<PostOffice>& post) {
-  return {"staged", [post = post ? post : std::make_shared<PostOffice>()](Group& group) {
+Platform network_platform(const std::shared_ptr<PostOffice>& post) {
+  return {"network", [post = post ? post : std::make_shared<PostOffice>()](Group& group) {
             group.environment.transport = TransportChoice::mpi;
-            group.connect_mpi = [post, all = group.members,
-                                 channel = 0](std::span<const int> part) mutable {
-              const Membership members = all.part(part);
-              return std::make_unique<ThreadNetwork>(post, (channel += all.size()) + part.front(),
-                                                     members.rank, members.size());
+            group.connect_mpi = [post, channel = 0](Group& whole,
+                                                    std::span<const int> part) mutable {
+              channel += whole.members.size();
+              return std::make_unique<ThreadNetwork>(post, channel + part.front(),
+                                                     whole.members.part(part).rank);
             };
             return std::make_shared<HostDevice>(group.members.wait_policy);
           }};
 }
 
 Platform hosts_platform(const std::string& hosts, const std::shared_ptr<PostOffice>& post) {
-  return {"hosts " + hosts, [hosts, staged = staged_platform(post)](Group& group) {
-            auto device = staged.prepare(group);
+  return {"hosts " + hosts, [hosts, network = network_platform(post)](Group& group) {
+            auto device = network.prepare(group);
             const bool alone = group.members.size() == 1;
             group.environment.transport =
                 alone ? TransportChoice::shm : TransportChoice::hierarchical;

@@ -29,7 +29,7 @@ struct Platform {
 std::vector<Platform> platforms();
 Platform shm_platform(int helper_threads = 0);
 struct PostOffice;
-Platform staged_platform(const std::shared_ptr<PostOffice>& post = {});
+Platform network_platform(const std::shared_ptr<PostOffice>& post = {});
 // The hierarchical transport. Each letter is a rank's host; a job of two takes the first and third.
 Platform hosts_platform(const std::string& hosts, const std::shared_ptr<PostOffice>& post = {});
 

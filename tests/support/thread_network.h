@@ -1,8 +1,11 @@
-// A Network between threads, so that the staged transport can run under the sanitizers.
+// A Network between threads, so that the code between hosts can run under the sanitizers.
+//
+// It is as awkward as a library may be. A message moves only when both ends have begun it, and only
+// while its sender is being driven, which then reads its memory.
 #pragma once
 
 #include <algorithm>
-#include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -11,93 +14,105 @@
 
 namespace brigade::test {
 
-// Keeps what each rank put into each operation.
 struct PostOffice {
-  using Key = std::tuple<int, int, int>;  // channel, operation, rank
+  struct End {
+    Transfer transfer;
+    bool done = false;
+    bool dropped = false;
+  };
+  using Ends = std::deque<std::shared_ptr<End>>;
+  using Route = std::tuple<int, int, int, Tag>;  // channel, sender, receiver
+
   std::mutex mutex;
-  std::map<Key, std::vector<std::byte>> parcels;
-  std::size_t bytes = 0;  // of them all
+  std::map<Route, Ends> sends;
+  std::map<Route, Ends> receives;
+  bool can_cancel = false;  // what the networks say of themselves
+  // Of all that was sent.
+  std::size_t bytes = 0;
+  std::map<Tag, std::size_t> messages;
 };
 
 class ThreadNetwork final : public Network {
  public:
-  ThreadNetwork(std::shared_ptr<PostOffice> post, int channel, int rank, int size)
-      : post_(std::move(post)), channel_(channel), rank_(rank), size_(size) {}
+  ThreadNetwork(std::shared_ptr<PostOffice> post, int channel, int rank)
+      : post_(std::move(post)), channel_(channel), rank_(rank) {}
 
   const char* name() const override { return "threads"; }
-  bool can_sum(DType type) const override { return type == DType::fp32; }
+  bool can_cancel() const override { return post_->can_cancel; }
 
-  std::unique_ptr<Request> sum(void* data, std::size_t count, DType /*type*/) override {
-    return share(data, count * sizeof(float), [=](int from, const std::byte* parcel) {
-      auto* total = static_cast<float*>(data);
-      const auto* part = reinterpret_cast<const float*>(parcel);
-      for (std::size_t i = 0; i < count; ++i) total[i] = from == 0 ? part[i] : total[i] + part[i];
-    });
+  std::unique_ptr<Request> send(Tag tag, std::span<const Transfer> transfers) override {
+    auto request = std::make_unique<Messages>(*this);
+    const std::lock_guard lock(post_->mutex);
+    for (const Transfer& transfer : transfers) {
+      post_->sends[{channel_, rank_, transfer.peer, tag}].push_back(request->add(transfer));
+      post_->bytes += transfer.bytes;
+      ++post_->messages[tag];
+    }
+    return request;
   }
 
-  std::unique_ptr<Request> all_to_all(const void* send, void* receive, std::size_t bytes) override {
-    return share(send, bytes * size_, [=, this](int from, const std::byte* parcel) {
-      std::copy_n(parcel + rank_ * bytes, bytes, static_cast<std::byte*>(receive) + from * bytes);
-    });
+  std::unique_ptr<Request> receive(Tag tag, std::span<const Transfer> transfers) override {
+    auto request = std::make_unique<Messages>(*this);
+    const std::lock_guard lock(post_->mutex);
+    for (const Transfer& transfer : transfers) {
+      post_->receives[{channel_, transfer.peer, rank_, tag}].push_back(request->add(transfer));
+    }
+    return request;
   }
 
-  std::unique_ptr<Request> all_gather(void* blocks, std::size_t bytes) override {
-    auto* all = static_cast<std::byte*>(blocks);
-    return share(all + rank_ * bytes, bytes, [=](int from, const std::byte* parcel) {
-      std::copy_n(parcel, bytes, all + from * bytes);
-    });
-  }
-
-  std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) override {
-    return share(data, bytes, [=](int from, const std::byte* parcel) {
-      if (from == root) std::copy_n(parcel, bytes, static_cast<std::byte*>(data));
-    });
+  bool drive() override {
+    const std::lock_guard lock(post_->mutex);
+    for (auto route = post_->sends.lower_bound({channel_, rank_, 0, Tag{}});
+         route != post_->sends.lower_bound({channel_, rank_ + 1, 0, Tag{}}); ++route) {
+      deliver(std::get<Tag>(route->first), route->second, post_->receives[route->first]);
+    }
+    return true;
   }
 
  private:
-  using Take = std::function<void(int from, const std::byte* parcel)>;
+  struct Messages final : Request {
+    explicit Messages(ThreadNetwork& network) : network(network) {}
+    ~Messages() override {
+      const std::lock_guard lock(network.post_->mutex);
+      for (const auto& end : ends) end->dropped = true;
+    }
 
-  struct Delivery final : Request {
-    Delivery(ThreadNetwork& network, Take take)
-        : network(network), operation(network.operations_++), take(std::move(take)) {}
-
+    std::shared_ptr<PostOffice::End> add(const Transfer& transfer) {
+      if (transfer.bytes == 0) throw std::logic_error("an empty message");
+      return ends.emplace_back(std::make_shared<PostOffice::End>(PostOffice::End{transfer}));
+    }
     std::vector<int> missing() override {
       const std::lock_guard lock(network.post_->mutex);
       std::vector<int> ranks;
-      for (int from = 0; from < network.size_; ++from) {
-        if (!network.post_->parcels.contains(key(from))) ranks.push_back(from);
+      for (const auto& end : ends) {
+        if (!end->done) ranks.push_back(end->transfer.peer);
       }
       return ranks;
     }
-    bool done() override {
-      if (!missing().empty()) return false;
-      const std::lock_guard lock(network.post_->mutex);
-      for (int from = 0; from < network.size_; ++from) {
-        take(from, network.post_->parcels[key(from)].data());
-      }
-      return true;
-    }
-    PostOffice::Key key(int from) const { return {network.channel_, operation, from}; }
+    bool done() override { return network.drive() && missing().empty(); }
 
     ThreadNetwork& network;
-    int operation;
-    Take take;
+    PostOffice::Ends ends;
   };
 
-  std::unique_ptr<Request> share(const void* data, std::size_t bytes, Take take) {
-    auto delivery = std::make_unique<Delivery>(*this, std::move(take));
-    const auto* first = static_cast<const std::byte*>(data);
-    const std::lock_guard lock(post_->mutex);
-    post_->parcels[delivery->key(rank_)].assign(first, first + bytes);
-    post_->bytes += bytes;
-    return delivery;
+  static void deliver(Tag tag, PostOffice::Ends& sends, PostOffice::Ends& receives) {
+    for (; !sends.empty() && !receives.empty(); sends.pop_front(), receives.pop_front()) {
+      PostOffice::End& from = *sends.front();
+      PostOffice::End& to = *receives.front();
+      if (from.dropped) return;
+      from.done = to.done = true;
+      if (to.dropped) continue;
+      const std::size_t bytes = from.transfer.bytes;
+      if (tag == Tag::notice ? bytes > to.transfer.bytes : bytes != to.transfer.bytes) {
+        throw std::logic_error("a message does not fit its receive");
+      }
+      std::copy_n(from.transfer.data, bytes, const_cast<std::byte*>(to.transfer.data));
+    }
   }
 
   std::shared_ptr<PostOffice> post_;
   int channel_;
   int rank_;
-  int size_;
-  int operations_ = 0;
 };
 
 }  // namespace brigade::test

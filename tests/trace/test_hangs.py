@@ -6,8 +6,8 @@ import os
 import re
 import select
 import signal
-import threading
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta

@@ -76,10 +76,9 @@ std::shared_ptr<Group> join(Script& script) {
 #ifdef BRIGADE_HAS_MPI
   if (script.carrier == "mpi") {
     group->environment.transport = TransportChoice::mpi;
-    group->rendezvous = network_rendezvous(mpi::open_network(MPI_COMM_WORLD, patient), patient);
-    group->connect_mpi = [patient](auto /*all*/) {
-      return mpi::open_network(MPI_COMM_WORLD, patient);
-    };
+    const auto context = std::make_shared<mpi::Context>(MPI_COMM_WORLD, patient);
+    group->rendezvous = context->rendezvous(patient);
+    group->connect_mpi = context->connector();
   }
 #endif
 #ifdef BRIGADE_HAS_CUDA

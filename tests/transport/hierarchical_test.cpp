@@ -29,7 +29,7 @@ TEST_CASE("hosts may hold different numbers of ranks, in any order") {
 }
 
 TEST_CASE("any rank can broadcast across hosts, and many flags are agreed on") {
-  const Platform platform = GENERATE(hosts_platform("abbab"), staged_platform());
+  const Platform platform = GENERATE(hosts_platform("abbab"), network_platform());
   run(platform, 5, [](Rank& rank) {
     Channel channel(rank.group);
     const auto text = [](int r) { return std::string(700 * r, static_cast<char>('a' + r)); };

@@ -34,7 +34,7 @@ constexpr const char* name_of(DType type) {
 enum class Accumulate : std::uint8_t {
   automatic,  // fp32 on the host, native on a GPU
   fp32,       // 16-bit values are added in fp32 and rounded once
-  native,     // by MPI's, Gloo's or NCCL's own sum, where there is one for the type
+  native,     // by NCCL's own sum. Between hosts, each host's sum is rounded to the wire type.
 };
 
 // Where a tensor lives.

@@ -30,17 +30,23 @@ class Group:
     def consult(self, mine: str, decide: Callable[[list[str]], list[str]], /) -> str: ...
 
 def make_group(
-    store: Store, name: str, rank: int, global_ranks: list[int], timeout: timedelta | None
+    store: Store,
+    name: str,
+    rank: int,
+    global_ranks: list[int],
+    timeout: timedelta | None,
+    parent: Group | None = None,
 ) -> Group: ...
 
 class Launch:
     under_mpirun: bool
     launcher: str
     rank: int
-    size: int
+    size: int | None
     local_rank: int | None
     address: str | None
     port: int | None
+    serves_directory: bool | None
     store_is_served: bool
     job: str
 
@@ -60,12 +66,13 @@ class Backend(_distributed_c10d.Backend):
     def __init__(
         self,
         store: Store,
-        name: str,
-        rank: int,
-        global_ranks: list[int],
-        timeout: timedelta | None,
+        group: Group,
         options: _distributed_c10d.Backend.Options | None,
+        parent: Backend | None,
     ) -> None: ...
+    @property
+    def group(self) -> Group: ...
+    def connect(self) -> None: ...
     def meet(self) -> None: ...
     def leave(self) -> None: ...
     @property

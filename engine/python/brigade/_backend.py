@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from brigade import _C, _hangs, _nccl, _torch
-from brigade._group import chosen
+from brigade._group import backend_of, chosen, make_group
 from brigade._patches import Patch
 
 
@@ -60,8 +60,7 @@ _patches = [
 
 def _ours() -> dict[Any, _C.Backend]:
     """The groups on this backend."""
-    every = ((group, _torch.backends_of(group).values()) for group in _torch.process_groups())
-    return {group: one for group, some in every for one in some if isinstance(one, _C.Backend)}
+    return {group: one for group in _torch.process_groups() if (one := backend_of(group))}
 
 
 def _create(group: Any, options: Any) -> dist.ProcessGroup:
@@ -70,7 +69,8 @@ def _create(group: Any, options: Any) -> dist.ProcessGroup:
             f"pg_options must be None or ProcessGroupNCCL.Options, not {type(options).__name__}."
         )
     ranks = group.global_ranks_in_group  # empty for the default group
-    backend = _C.Backend(
+    default = backend_of(dist.group.WORLD) if ranks else None
+    members = make_group(
         group.store,
         group.group_id if ranks else "world",
         group.group_rank,
@@ -78,8 +78,11 @@ def _create(group: Any, options: Any) -> dist.ProcessGroup:
         _torch.timeout_of(options)
         if isinstance(options, _C.BackendOptions)
         else chosen(group.timeout),
-        options,
+        default and default.group,
     )
+    backend = _C.Backend(group.store, members, options, default)
+    if not ranks:  # so that a job which cannot work says so at its start
+        backend.connect()
     front = backend
     if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # torch wraps only a bare backend
         front = _torch.wrap_for_debugging(

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from brigade import _C, _nccl, _torch
+from brigade._hosts import choose_interface
 from brigade._launch import mpi_world
 
 
@@ -23,9 +24,9 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
     if process_group not in _torch.process_groups():
         raise _C.UsageError("that process group was destroyed.")
 
-    if ours := [b for b in _torch.backends_of(process_group).values() if isinstance(b, _C.Backend)]:
-        ours[0].meet()
-    group = _C.make_group(
+    if (backend := backend_of(process_group)) is not None:
+        backend.meet()
+    group = make_group(
         _torch.store_of(process_group),
         "world" if process_group is dist.group.WORLD else process_group.group_name,
         process_group.rank(),
@@ -33,9 +34,30 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
         _timeout_of(process_group),
     )
     group.configure_nccl(*_nccl.settings_of(process_group))
-    if (mpi := mpi_world()) is not None:
-        mpi.serve(group)
     return group
+
+
+def make_group(
+    store: dist.Store,
+    name: str,
+    rank: int,
+    global_ranks: list[int],
+    timeout: timedelta | None,
+    parent: _C.Group | None = None,
+) -> _C.Group:
+    """A group that is ready to connect its hosts. Without a `parent` the members meet."""
+    group = _C.make_group(store, name, rank, global_ranks, timeout, parent)
+    if parent is None:
+        choose_interface(group)
+        if (mpi := mpi_world()) is not None:
+            mpi.serve(group)
+    return group
+
+
+def backend_of(process_group: dist.ProcessGroup | None) -> _C.Backend | None:
+    """The group's brigade backend, if it has one."""
+    backends = _torch.backends_of(process_group).values() if process_group else ()
+    return next((backend for backend in backends if isinstance(backend, _C.Backend)), None)
 
 
 def chosen(timeout: timedelta) -> timedelta | None:

@@ -4,11 +4,22 @@ import dataclasses
 import fcntl
 import ipaddress
 import json
+import os
+import re
 import socket
 import struct
 
+from brigade import _C
+
+_SIOCGIFFLAGS = 0x8913
 _SIOCGIFADDR = 0x8915
 _SIOCGIFNETMASK = 0x891B
+_IFF_RUNNING = 0x40
+
+# Those that Docker, libvirt, Podman, LXC and Kubernetes make for the guests of one host.
+_LOCAL_BRIDGE = re.compile(r"(docker|virbr|podman|cni-podman|lx[cd]br|cni)\d+|br-[0-9a-f]{12}")
+
+Interfaces = dict[str, str]  # "address/mask" by name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,38 +31,97 @@ class Route:
     interface: str | None = None
 
 
+def choose_interface(group: _C.Group) -> None:
+    """Sets GLOO_SOCKET_IFNAME, if the other hosts could not use Gloo's own choice. Collective."""
+
+    def decide(hosts: list[str]) -> list[str]:
+        return [route.interface or "" for route in find_routes(hosts)] or [""] * len(hosts)
+
+    interface = group.consult(describe_host(), decide)
+    if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def gloo_interfaces() -> Interfaces:
+    """Those on which this rank's Gloo listens."""
+    names = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    own = None if any(names) else _resolve(socket.gethostname())
+    return {n: a for n, a in _interfaces().items() if n in names or _address(a) == own}
+
+
+def local_bridges() -> list[str]:
+    """The interfaces that lead to no other host."""
+    return [name for name in _interfaces(running=False) if _LOCAL_BRIDGE.fullmatch(name)]
+
+
 def describe_host() -> str:
     """What `find_routes` needs to know of this rank's host."""
-    name = socket.gethostname()
-    return json.dumps([name, _resolve(name), _interfaces()])
+    name, every = socket.gethostname(), _interfaces()
+    chosen = _chosen_by_user(every)
+    usable = chosen or {n: a for n, a in every.items() if not _LOCAL_BRIDGE.fullmatch(n)}
+    # Gloo does not look up the name either, if it is given an interface.
+    resolved = None if os.environ.get("GLOO_SOCKET_IFNAME") else _resolve(name)
+    if resolved not in map(_address, usable.values()) and (
+        chosen or resolved in map(_address, every.values())
+    ):
+        resolved = None
+    return json.dumps([name, sorted(every.values()), resolved, usable])
 
 
 def find_routes(hosts: list[str]) -> list[Route]:
-    """A route for each rank of a job on several hosts, given each one's `describe_host()`.
+    """A route for each rank, given each one's `describe_host()`. Empty if all share a host.
 
     Host names serve if each resolves to a real address. Debian and Ubuntu resolve their own to
-    loopback, and then the first subnet that all hosts share serves.
+    loopback, and then the first subnet that all hosts share serves, or else each one's first.
     """
-    names, resolved, interfaces = zip(*map(json.loads, hosts), strict=True)
+    names, addresses, resolved, interfaces = zip(*map(json.loads, hosts), strict=True)
+    count = len(set(zip(names, map(tuple, addresses), strict=True)))
+    if count == 1:
+        return []
     if all(resolved):
         return [Route(address) for address in resolved]
 
-    for _, candidate in interfaces[0]:
+    for candidate in interfaces[0].values():
         subnet = ipaddress.ip_interface(candidate).network
         routes = [route for host in interfaces if (route := _route_in(subnet, host))]
-        # A bridge such as docker0 has the same address on every host, and leads to none.
-        if len(routes) == len(names) and len({r.address for r in routes}) == len(set(names)):
+        # An address that several hosts have leads to none of them.
+        if len(routes) == len(names) and len({route.address for route in routes}) == count:
             return routes
-    return [Route(name) for name in names]
+    anywhere = ipaddress.ip_network("0.0.0.0/0")
+    return [
+        Route(address) if address else _route_in(anywhere, host) or Route(name)
+        for name, address, host in zip(names, resolved, interfaces, strict=True)
+    ]
+
+
+def _chosen_by_user(interfaces: Interfaces) -> Interfaces:
+    """NCCL's variable lists prefixes, or after "=" whole names. After "^" it excludes them."""
+    gloo = os.environ.get("GLOO_SOCKET_IFNAME")
+    setting = f"={gloo}" if gloo else os.environ.get("NCCL_SOCKET_IFNAME", "")
+    excludes, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    words = [word.partition(":")[0] for word in setting.lstrip("^=").split(",") if word]
+
+    def is_listed(name: str) -> bool:
+        return any(name == word if exact else name.startswith(word) for word in words)
+
+    if excludes:
+        return {
+            n: a for n, a in interfaces.items() if not (is_listed(n) or _LOCAL_BRIDGE.fullmatch(n))
+        }
+    return {name: address for name, address in interfaces.items() if is_listed(name)}
 
 
 def _route_in(
-    subnet: ipaddress.IPv4Network | ipaddress.IPv6Network, interfaces: list[tuple[str, str]]
+    subnet: ipaddress.IPv4Network | ipaddress.IPv6Network, interfaces: Interfaces
 ) -> Route | None:
-    for name, address in interfaces:
-        if (ip := ipaddress.ip_interface(address).ip) in subnet:
-            return Route(str(ip), name)
+    for name, address in interfaces.items():
+        if ipaddress.ip_interface(address).ip in subnet:
+            return Route(_address(address), name)
     return None
+
+
+def _address(with_mask: str) -> str:
+    return with_mask.partition("/")[0]
 
 
 def _resolve(name: str) -> str | None:
@@ -63,9 +133,9 @@ def _resolve(name: str) -> str | None:
     return None if address.is_loopback or address.is_link_local else str(address)
 
 
-def _interfaces() -> list[tuple[str, str]]:
-    """The name and "address/mask" of each IPv4 interface but loopback."""
-    found = []
+def _interfaces(running: bool = True) -> Interfaces:
+    """Each that has an IPv4 address, but loopback. Unless it is `running`, it may have no link."""
+    found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
             request = struct.pack("40s", name.encode())
@@ -74,8 +144,11 @@ def _interfaces() -> list[tuple[str, str]]:
                     socket.inet_ntoa(fcntl.ioctl(handle, question, request)[20:24])
                     for question in (_SIOCGIFADDR, _SIOCGIFNETMASK)
                 )
+                (flags,) = struct.unpack_from("H", fcntl.ioctl(handle, _SIOCGIFFLAGS, request), 16)
             except OSError:  # it has no address
                 continue
-            if not ipaddress.ip_address(address).is_loopback:
-                found.append((name, f"{address}/{mask}"))
+            if not ipaddress.ip_address(address).is_loopback and (
+                flags & _IFF_RUNNING or not running
+            ):
+                found[name] = str(ipaddress.ip_interface(f"{address}/{mask}"))
     return found

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from brigade import _C
-from brigade._hosts import describe_host, find_routes
+from brigade import _C, _open_mpi
+from brigade._hosts import describe_host, find_routes, local_bridges
 
 if TYPE_CHECKING:
     from brigade._mpi import World
@@ -29,6 +29,8 @@ class _Process:
     mpi: "World | None" = None
     # Rank 0 goes on serving it, since the others may come back first.
     store: dist.TCPStore | None = None
+    # Where the ranks learnt of that store, if they had to.
+    directory: dist.TCPStore | None = None
 
 
 _process = _Process()
@@ -56,20 +58,19 @@ def init(timeout: timedelta | None = None) -> None:
     launch = _C.detect_launch()
     if launch.under_mpirun and _process.mpi is None:
         _process.mpi = _start_mpi(launch, timeout)
+    size = _size_of(launch)
     _process.store = _open_store(launch, timeout)
 
     store = dist.PrefixStore(f"job {launch.job}", _process.store)
-    group = _C.make_group(store, "world", launch.rank, list(range(launch.size)), timeout)
+    group = _C.make_group(store, "world", launch.rank, list(range(size)), timeout)
     _export_variables(launch, _process.store, group)
     _choose_gpu(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(
         "brigade",
         # torch's own keys are the same at every start.
-        store=dist.PrefixStore(
-            group.consult("", lambda _: [uuid.uuid4().hex] * launch.size), store
-        ),
+        store=dist.PrefixStore(group.consult("", lambda _: [uuid.uuid4().hex] * size), store),
         rank=launch.rank,
-        world_size=launch.size,
+        world_size=size,
         timeout=timeout,
         pg_options=_C.BackendOptions(timeout),
     )
@@ -91,18 +92,31 @@ def mpi_world() -> "World | None":
 
 def _start_mpi(launch: _C.Launch, timeout: timedelta) -> "World | None":
     try:
-        from brigade._mpi import World
+        from brigade._mpi import World, library_path, library_version
     except ImportError as error:
-        if launch.size == 1 or (launch.address and launch.port):
+        if launch.size == 1 or (launch.size and launch.address and launch.port):
             return None
+        wanted = "" if launch.size else "RANK, WORLD_SIZE, "
         raise _C.UsageError(
             f"the job runs under mpirun, but brigade cannot use MPI ({error}). Install MPI's "
-            "development package and then brigade again, or set MASTER_ADDR and MASTER_PORT."
+            f"development package and then brigade again, or set {wanted}MASTER_ADDR and "
+            "MASTER_PORT."
         ) from error
+    if launch.size != 1 and library_version().startswith("Open MPI"):
+        _open_mpi.avoid(local_bridges(), library_path())
     return World(launch.rank, launch.size, timeout)
 
 
+def _size_of(launch: _C.Launch) -> int:
+    if launch.size is not None:
+        return launch.size
+    assert _process.mpi is not None
+    return _process.mpi.size
+
+
 def _open_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
+    if launch.serves_directory is not None:
+        return _find_store(launch, timeout)
     # Rank 0's variables count, since mpirun passes none to other hosts unless it is asked to.
     mpi = _process.mpi if launch.under_mpirun else None
     address = _agree_on_address(mpi, launch.address) if mpi else launch.address or _LOOPBACK
@@ -112,11 +126,38 @@ def _open_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
         port = store.port
     if mpi:
         port = int(mpi.all_gather(str(port))[0])
+    return store or _connect(launch.rank, address, port, timeout)
+
+
+def _find_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
+    """Rank 0 may be on any host. It says which in a second store, on the first of them."""
+    assert launch.address and launch.port
+    _process.directory = directory = (
+        _serve(launch.address, launch.port, timeout)
+        if launch.serves_directory
+        else _connect(launch.rank, launch.address, launch.port, timeout)
+    )
+    key = f"job {launch.job}/rank 0"
+    if launch.rank == 0:
+        store = _serve(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), 0, timeout)
+        directory.set(key, f"{store.host} {store.port}")
+        return store
     try:
-        return store or dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
+        address, port = directory.get(key).decode().split()
     except dist.DistError as error:
         raise _C.TimeoutError(
-            f"rank {launch.rank} did not reach rank 0 at {address}:{port} within "
+            f"rank {launch.rank} is joining the job, but rank 0 did not arrive within "
+            f"{timeout.total_seconds():g} s."
+        ) from error
+    return _connect(launch.rank, address, int(port), timeout)
+
+
+def _connect(rank: int, address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    try:
+        return dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
+    except dist.DistError as error:
+        raise _C.TimeoutError(
+            f"rank {rank} did not reach rank 0 at {address}:{port} within "
             f"{timeout.total_seconds():g} s. If rank 0 is running, set MASTER_ADDR to an address "
             "of its host that the others reach."
         ) from error
@@ -125,9 +166,8 @@ def _open_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
 def _agree_on_address(mpi: "World", given: str | None) -> str:
     if address := mpi.all_gather(given or "")[0]:
         return address
-    if len(set(mpi.all_gather(socket.gethostname()))) == 1:
-        return _LOOPBACK
-    return find_routes(mpi.all_gather(describe_host()))[0].address
+    routes = find_routes(mpi.all_gather(describe_host()))
+    return routes[0].address if routes else _LOOPBACK
 
 
 def _serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
@@ -157,30 +197,24 @@ def _serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
 
 
 def _places(hosts: list[str]) -> list[str]:
-    """For each rank: its index on its host, that host's size and index, and the count of hosts."""
+    """For each rank: its index on its host, and that host's size and index."""
     sizes = collections.Counter(hosts)
     indices = {host: index for index, host in enumerate(sizes)}
     local = {host: itertools.count() for host in sizes}
-    return [f"{next(local[h])} {sizes[h]} {indices[h]} {len(sizes)}" for h in hosts]
-
-
-def _interfaces_to_use(hosts: list[str]) -> list[str]:
-    return [route.interface or "" for route in find_routes(hosts)]
+    return [f"{next(local[h])} {sizes[h]} {indices[h]}" for h in hosts]
 
 
 def _export_variables(launch: _C.Launch, store: dist.TCPStore, group: _C.Group) -> None:
-    place, neighbours, host, hosts = map(int, group.consult(socket.gethostname(), _places).split())
+    place, neighbours, host = map(int, group.consult(socket.gethostname(), _places).split())
     local_rank = launch.local_rank
     if local_rank is None:
         local_rank = place
     os.environ.update(
         RANK=str(launch.rank),
-        WORLD_SIZE=str(launch.size),
+        WORLD_SIZE=str(len(group.global_ranks)),
         LOCAL_RANK=str(local_rank),
         MASTER_ADDR=store.host,
         MASTER_PORT=str(store.port),
     )
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(neighbours))
     os.environ.setdefault("GROUP_RANK", str(host))
-    if hosts > 1 and (interface := group.consult(describe_host(), _interfaces_to_use)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -7,12 +7,10 @@
 #include <utility>
 
 #include "core/process.h"
-#include "torch/backend/nccl.h"
+#include "torch/backend/links.h"
 #include "torch/backend/work.h"
 #include "torch/gil.h"
 #include "torch/group.h"
-#include "torch/internals.h"
-#include "transport/shm/node.h"
 
 namespace brigade::backend {
 namespace {
@@ -65,53 +63,20 @@ std::shared_ptr<Queue> make_queue(const TorchStore& store, Membership& members) 
 
 }  // namespace
 
-// The ways to the peers. An operation holds them until it has ended.
-struct Backend::Links {
-  // Shared memory comes first, since its waits can name a missing rank.
-  Links(Group& group, const TorchStore& store, const c10::intrusive_ptr<Options>& nccl_options)
-      : members(group.members),
-        node(shm::connect(group)),
-        nccl(open_nccl(store, members, nccl_options)),
-        gloo(owned_by_this_process(std::make_unique<const Gloo>(store, members))) {}
-
-  void run(const Operation& operation) {
-    fault.check();
-    const internals::Unversioned unversioned;
-    Staging staging(operation.inputs, operation.outputs, operation.access);
-    Collectives between_hosts(*gloo, members, fault, gloo_log, operation.name(), operation.timeout);
-    if (node) {
-      ShmCollectives on_one_host(between_hosts, *node->pipeline);
-      operation.on_host(on_one_host, staging);
-    } else {
-      operation.on_host(between_hosts, staging);
-    }
-    staging.copy_back();
-  }
-
-  const Membership members;
-  const std::unique_ptr<shm::Node> node;         // null unless the ranks share memory
-  const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
-  const std::shared_ptr<const Gloo> gloo;
-  Fault fault;
-  trace::OpLog gloo_log{members, "gloo"};
-  trace::OpLog nccl_log{members, "torch's nccl"};
-  const std::shared_ptr<Messages> gloo_messages = std::make_shared<Messages>(members, "gloo", gloo);
-  const std::shared_ptr<Messages> nccl_messages =
-      std::make_shared<Messages>(members, "torch's nccl");
-};
-
-Backend::Backend(const TorchStore& store, std::string name, int rank, std::vector<int> global_ranks,
-                 Timeout timeout, const c10::intrusive_ptr<Options>& options)
-    : c10d::Backend(rank, static_cast<int>(global_ranks.size())),
+Backend::Backend(const TorchStore& store, std::shared_ptr<Group> group,
+                 const c10::intrusive_ptr<Options>& options, Backend* parent)
+    : c10d::Backend(group->members.rank, group->members.size()),
       nccl_options_(nccl_part(options)),
-      group_(make_group(store, std::move(name), rank, std::move(global_ranks), timeout)),
+      group_(std::move(group)),
       queue_(make_queue(store, group_->members)),
       timeout_(group_->members.wait_policy.timeout),
-      links_(owned_by_this_process(std::make_unique<Links>(*group_, store, nccl_options_))) {
+      links_(owned_by_this_process(
+          std::make_unique<Links>(*group_, store, nccl_options_,
+                                  parent != nullptr ? parent->links_if_open().get() : nullptr))) {
   has_nccl_ = static_cast<bool>(links_->nccl);
-  group_->members.log.info("group \"", group_->members.name, "\" moves host tensors through ",
-                           links_->node ? "shared memory" : "Gloo");
 }
+
+void Backend::connect() { links()->connect({"set-up meeting"}, timeout_); }
 
 Backend::~Backend() {
   try {
@@ -152,23 +117,21 @@ void Backend::abort() {
   if (!links) return;
   const auto error =
       std::make_exception_ptr(Error(cat("group \"", links->members.name, "\" was aborted.")));
-  links->fault.set(error);
   queue_->abort(error);
-  if (links->node) links->node->pipeline->abort(error);
-  if (links->nccl) links->nccl->abort();
+  links->abort(error);
   queue_->close();
   const std::lock_guard lock(mutex_);
   links_.reset();
 }
 
 // A forked child leaves everything be.
-std::shared_ptr<Backend::Links> Backend::links_if_open() {
+std::shared_ptr<Links> Backend::links_if_open() {
   if (getpid() != process_) return nullptr;
   const std::lock_guard lock(mutex_);
   return links_;
 }
 
-std::shared_ptr<Backend::Links> Backend::links() {
+std::shared_ptr<Links> Backend::links() {
   if (auto links = links_if_open()) return links;
   require_process(process_);
   throw UsageError(cat("group \"", group_->members.name, "\" was destroyed."));
@@ -211,8 +174,9 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const TorchStore& store,
   if (std::ranges::find(ranks, rank_) == ranks.end()) return {};
   const Membership part = group_->members.part(ranks);
   const WithoutGil released;
-  return c10::make_intrusive<Backend>(store, options->group_name, part.rank, part.global_ranks,
-                                      options->timeout, options);
+  auto group = make_group(store, options->group_name, part.rank, part.global_ranks,
+                          options->timeout, group_.get());
+  return c10::make_intrusive<Backend>(store, std::move(group), options, this);
 }
 
 void Backend::startCoalescing() {

@@ -12,6 +12,8 @@
 
 namespace brigade::backend {
 
+class Links;
+
 struct BackendOptions final : c10d::Backend::Options {
   explicit BackendOptions(std::chrono::milliseconds timeout)
       : c10d::Backend::Options("brigade", timeout) {}
@@ -19,16 +21,16 @@ struct BackendOptions final : c10d::Backend::Options {
   c10::intrusive_ptr<c10d::Backend::Options> nccl;
 };
 
-// Host tensors go through shared memory or Gloo (collectives.h), and CUDA tensors to torch's NCCL.
+// Host tensors go through shared memory or a network (links.h), and CUDA tensors to torch's NCCL.
 // backend.cpp has the group's life and launch(); the files calls_*.cpp describe each call to it.
 //
 // Any thread may call it. A bad argument is a UsageError from the call. Other errors come from the
 // work's wait(), and one that involves a peer breaks the group for good.
 class Backend final : public c10d::Backend {
  public:
-  // Collective. `options` is null, ours or NCCL's.
-  Backend(const TorchStore& store, std::string name, int rank, std::vector<int> global_ranks,
-          Timeout timeout, const c10::intrusive_ptr<Options>& options);
+  // Collective. `options` is null, ours or NCCL's. The `parent` is null, or has all the members.
+  Backend(const TorchStore& store, std::shared_ptr<Group> group,
+          const c10::intrusive_ptr<Options>& options, Backend* parent);
   ~Backend() override;
 
   const std::string getBackendName() const override { return "brigade"; }
@@ -51,6 +53,9 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
+  const std::shared_ptr<Group>& group() const { return group_; }
+  // Opens now what the first collective of host tensors would. Collective, before any other call.
+  void connect();
   // Waits for every member, outside the order of the collectives. The watchdog cannot see a new
   // group wait for its members, so the ranks that are about to make one meet here first.
   void meet();
@@ -101,7 +106,6 @@ class Backend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) override;
 
  private:
-  struct Links;
   // What was launched between startCoalescing and endCoalescing.
   struct Batch {
     std::vector<WorkPtr> works;

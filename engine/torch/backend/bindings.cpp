@@ -26,13 +26,14 @@ void bind_backend(pybind11::module_& module) {
       });
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(py::init([](const TorchStore& store, std::string name, int rank,
-                       std::vector<int> global_ranks, Timeout timeout,
-                       const std::optional<Options>& options) {
+      .def(py::init([](const TorchStore& store, std::shared_ptr<Group> group,
+                       const std::optional<Options>& options, Backend* parent) {
         const py::gil_scoped_release released;
-        return c10::make_intrusive<Backend>(store, std::move(name), rank, std::move(global_ranks),
-                                            timeout, options.value_or(Options()));
+        return c10::make_intrusive<Backend>(store, std::move(group), options.value_or(Options()),
+                                            parent);
       }))
+      .def_property_readonly("group", &Backend::group)
+      .def("connect", &Backend::connect, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("meet", &Backend::meet, py::call_guard<py::gil_scoped_release>())
       .def("leave", &Backend::leave)

@@ -67,6 +67,11 @@ Operation transfer(OpType type, const char* title, const Tensors& tensors, int t
   Operation operation{.type = type, .title = title, .outputs = tensors};
   require_one(operation, tensors.size());
   if (tag < 0) throw UsageError(cat(operation.name(), " was given the negative tag ", tag, "."));
+  if (tensors[0].is_cpu() && tag >= Gloo::first_own_tag &&
+      tag < Gloo::first_own_tag + Gloo::own_tags) {
+    throw UsageError(cat(operation.name(), " was given the tag ", tag, ", but brigade uses the ",
+                         Gloo::own_tags, " from ", Gloo::first_own_tag, " on. Choose another."));
+  }
   operation.access = type == OpType::SEND ? Access::read : Access::update;
   return operation;
 }

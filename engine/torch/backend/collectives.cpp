@@ -3,18 +3,8 @@
 #include <utility>
 
 #include "transport/shm/collectives.h"
-#include "transport/slicing.h"
 
 namespace brigade::backend {
-namespace {
-
-// Gloo's own sum would round 16-bit values at every hop, and it lacks most other cases.
-bool gloo_adds(at::ScalarType type, Operator op) {
-  if (type == at::kFloat || type == at::kDouble) return op == Operator::sum || op == Operator::avg;
-  return (type == at::kInt || type == at::kLong) && op == Operator::sum;
-}
-
-}  // namespace
 
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -49,67 +39,9 @@ void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& 
   });
 }
 
-// Gloo skips an empty allreduce or allgather. But a rank that is held up learns of an operation
-// from a peer that waits for it there (ballot.h).
-void Collectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
-                            std::optional<int> /*root*/) {
-  if (data.numel() == 0) return barrier();
-  if (gloo_adds(data.scalar_type(), kernel.op())) {
-    Tensors tensors{data};
-    finish(gloo_->allreduce(tensors, options<c10d::AllreduceOptions>()), data);
-    if (kernel.op() == Operator::avg) data.div_(members_.size());
-    return;
-  }
-  // Each rank combines its slice and shares it, which moves as many bytes as a ring does.
-  const auto block =
-      static_cast<std::int64_t>(Slicing::one_chunk(data.numel(), members_.size()).width());
-  const auto blocks = at::empty({members_.size(), block}, data.options());
-  const auto size = static_cast<std::int64_t>(data.nbytes());
-  as_bytes(blocks).slice(0, 0, size).copy_(as_bytes(data));
-  as_bytes(blocks).slice(0, size).zero_();
-  const auto mine = blocks[members_.rank];
-  reduce_blocks(blocks, mine, kernel);
-  allgather(mine, blocks.unbind());
-  as_bytes(data).copy_(as_bytes(blocks).slice(0, 0, size));
+std::string Collectives::detail_of(const ReduceKernel& kernel, std::optional<int> root) const {
+  return root ? cat(kernel.name(), ", to ", members_.global_ranks[*root]) : kernel.name();
 }
-
-void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                 const ReduceKernel& kernel) {
-  reduce_blocks(at::cat(as_bytes(inputs)), output, kernel);
-}
-
-// Rank r's output combines block r of every rank.
-void Collectives::reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
-                                const ReduceKernel& kernel) {
-  auto sent = as_bytes(blocks);
-  auto received = at::empty_like(sent);
-  std::vector<std::int64_t> even;
-  finish(gloo_->alltoall_base(received, sent, even, even, options<c10d::AllToAllOptions>()),
-         output);
-
-  std::vector<const void*> parts(members_.size());
-  for (std::size_t rank = 0; rank < parts.size(); ++rank) {
-    parts[rank] = received.const_data_ptr<std::uint8_t>() + rank * output.nbytes();
-  }
-  void* const result = output.data_ptr();
-  kernel(parts, {&result, 1}, output.numel());
-}
-
-void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
-  if (input.numel() == 0) return barrier();
-  Tensors inputs{as_bytes(input)};
-  std::vector<Tensors> lists{as_bytes(outputs)};
-  finish(gloo_->allgather(lists, inputs, options<c10d::AllgatherOptions>()), input);
-}
-
-void Collectives::broadcast(const at::Tensor& data, int root) {
-  Tensors tensors{as_bytes(data)};
-  auto chosen = options<c10d::BroadcastOptions>();
-  chosen.rootRank = root;
-  finish(gloo_->broadcast(tensors, chosen), data, rooted(root));
-}
-
-void Collectives::barrier() { finish(gloo_->barrier(options<c10d::BarrierOptions>()), {}); }
 
 void Collectives::reduce(const at::Tensor& data, const ReduceKernel& kernel, int root) {
   allreduce(members_.rank == root ? data : data.clone(), kernel, root);
@@ -165,13 +97,11 @@ void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
   task->synchronize(timeout_);
 }
 
-// Gloo checks nothing, so the ranks first compare their calls in shared memory.
 void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }
 
 void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
                                std::optional<int> root) {
-  const std::string name =
-      root ? cat(kernel.name(), ", to ", members_.global_ranks[*root]) : kernel.name();
+  const std::string name = detail_of(kernel, root);
   run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), kernel}));
 }
 
@@ -193,7 +123,5 @@ void ShmCollectives::allgather(const at::Tensor& input, const Tensors& outputs) 
 void ShmCollectives::broadcast(const at::Tensor& data, int root) {
   run(shm::broadcast(pipeline_, data.data_ptr(), data.nbytes(), root, name_of(data.scalar_type())));
 }
-
-void ShmCollectives::barrier() { run(shm::barrier()); }
 
 }  // namespace brigade::backend

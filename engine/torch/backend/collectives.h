@@ -19,28 +19,37 @@ using Tensors = std::vector<at::Tensor>;
 at::Tensor as_bytes(const at::Tensor& tensor);
 Tensors as_bytes(Tensors tensors);
 
-// Between any hosts, on Gloo. Lists have a tensor for each rank, all of one size unless stated.
+// One operation of a group.
+struct Call {
+  const Gloo& gloo;
+  const Membership& members;
+  Fault& fault;
+  trace::OpLog& gloo_log;
+  const char* name;  // in errors
+  std::chrono::milliseconds timeout;
+};
+
+// What every group has: the calls that only Gloo carries, and those made of others. Lists have a
+// tensor for each rank, all of one size unless stated.
 class Collectives {
  public:
-  // For one operation, whose `name` appears in errors.
-  Collectives(const Gloo& gloo, const Membership& members, Fault& fault, trace::OpLog& op_log,
-              const char* name, std::chrono::milliseconds timeout)
-      : members_(members),
-        timeout_(timeout),
-        gloo_(gloo),
-        fault_(fault),
-        op_log_(op_log),
-        name_(name) {}
+  explicit Collectives(const Call& call)
+      : members_(call.members),
+        timeout_(call.timeout),
+        fault_(call.fault),
+        gloo_(call.gloo),
+        op_log_(call.gloo_log),
+        name_(call.name) {}
   virtual ~Collectives() = default;
 
-  // For a reduce, the ranks also check that they mean the same `root`, if they can.
+  // For a reduce, the ranks also check that they mean the same `root`.
   virtual void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
-                         std::optional<int> root = {});
+                         std::optional<int> root = {}) = 0;
   virtual void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                              const ReduceKernel& kernel);
-  virtual void allgather(const at::Tensor& input, const Tensors& outputs);
-  virtual void broadcast(const at::Tensor& data, int root);
-  virtual void barrier();
+                              const ReduceKernel& kernel) = 0;
+  virtual void allgather(const at::Tensor& input, const Tensors& outputs) = 0;
+  virtual void broadcast(const at::Tensor& data, int root) = 0;
+  void barrier() { announce({OpKind::barrier, 0}); }
 
   // Only the root's `data` changes.
   void reduce(const at::Tensor& data, const ReduceKernel& kernel, int root);
@@ -53,11 +62,13 @@ class Collectives {
   void monitored_barrier(bool wait_for_all);
 
  protected:
-  // Comes before an operation that only Gloo can carry.
-  virtual void announce(const Header& /*header*/) {}
+  // The ranks meet, and compare their calls. Gloo checks nothing, so this comes before its own.
+  virtual void announce(const Header& header) = 0;
+  std::string detail_of(const ReduceKernel& kernel, std::optional<int> root) const;
 
   const Membership& members_;
   const std::chrono::milliseconds timeout_;
+  Fault& fault_;
 
  private:
   template <class Options>
@@ -66,11 +77,8 @@ class Collectives {
   void finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
               std::string_view note = {});
   std::string rooted(int root) const;
-  void reduce_blocks(const at::Tensor& blocks, const at::Tensor& output,
-                     const ReduceKernel& kernel);
 
   const Gloo& gloo_;
-  Fault& fault_;
   trace::OpLog& op_log_;
   const char* name_;
 };
@@ -78,8 +86,8 @@ class Collectives {
 // On one host, where those that training spends its time in go through shared memory.
 class ShmCollectives final : public Collectives {
  public:
-  ShmCollectives(const Collectives& others, shm::Pipeline& pipeline)
-      : Collectives(others), pipeline_(pipeline) {}
+  ShmCollectives(const Call& call, shm::Pipeline& pipeline)
+      : Collectives(call), pipeline_(pipeline) {}
 
   void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
                  std::optional<int> root = {}) override;
@@ -87,7 +95,6 @@ class ShmCollectives final : public Collectives {
                       const ReduceKernel& kernel) override;
   void allgather(const at::Tensor& input, const Tensors& outputs) override;
   void broadcast(const at::Tensor& data, int root) override;
-  void barrier() override;
 
  private:
   void announce(const Header& header) override;

@@ -54,7 +54,8 @@ void Messages::Message::wait(const WorkPtr& work, std::chrono::milliseconds time
         cat(from_anyone_ ? "the sender" : members.describe(peer_), " did not arrive"));
   };
   const auto wait_policy = members.wait_policy.within(timeout > kNoTimeout ? timeout : timeout_);
-  const auto request = owner_->gloo_->follow_message(work);
+  const auto request =
+      owner_->gloo_->follow_message(work, from_anyone_ ? std::nullopt : std::optional(peer_));
   op_log_.await(ticket_);
   Fault fault;
   try {

@@ -1,19 +1,23 @@
 #include "torch/backend/nccl.h"
 
-#include "core/thread.h"
-#include "torch/internals.h"
-
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "core/thread.h"
+#include "torch/internals.h"
+#include "trace/watch.h"
 
 namespace brigade::backend {
 
 // Through Python, so that one build serves a torch with CUDA and one without.
 c10::intrusive_ptr<c10d::Backend> open_nccl(
-    const TorchStore& store, Membership members,
+    const TorchStore& store, const Membership& members,
     const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   namespace py = pybind11;
-  const auto own_store = fresh_store(store, members);
+  const auto own_store =
+      TorchStore(c10::make_intrusive<c10d::PrefixStore>(members.watch->key() + "/nccl", store));
   const py::gil_scoped_acquire gil;
   const auto distributed = py::module_::import("torch.distributed");
   if (!distributed.attr("is_nccl_available")().cast<bool>() ||

@@ -8,9 +8,9 @@
 namespace brigade::backend {
 
 // torch's ProcessGroupNCCL for the members, or null if this process has no GPU or no NCCL. It
-// connects at its first operation. Collective, with or without a GPU. `options` may be null.
+// connects at its first operation. The members must be watched. `options` may be null.
 c10::intrusive_ptr<c10d::Backend> open_nccl(
-    const TorchStore& store, Membership members,
+    const TorchStore& store, const Membership& members,
     const c10::intrusive_ptr<c10d::Backend::Options>& options);
 
 // Frees the streams that wait in these backends' collectives, for good. The current stream gets

@@ -16,7 +16,7 @@ namespace {
 
 using Inputs = std::span<const void* const>;
 using Outputs = std::span<void* const>;
-using Kernel = ReduceKernel::Kernel;
+using Kernels = ReduceKernel::Kernels;
 
 const char* name_of(Operator op) {
   constexpr std::array names{"sum", "avg", "product", "min", "max", "band", "bor", "bxor"};
@@ -44,43 +44,56 @@ struct Greatest {
 };
 struct Mean : std::plus<> {};
 
-template <class Stored, class Wide, class Fold>
-void fold(Inputs inputs, Outputs outputs, std::size_t count) {
+template <class In, class Wide, class Out, class Fold>
+void fold(Inputs inputs, Outputs outputs, std::size_t count, std::size_t ranks) {
   constexpr std::size_t block = 512;
   std::array<Wide, block> partial;
-  std::array<Stored, block> result;
+  std::array<Out, block> result;
   for (std::size_t start = 0; start < count; start += block) {
     const std::size_t size = std::min(block, count - start);
-    const auto values = [&](const void* input) {
-      return static_cast<const Stored*>(input) + start;
-    };
+    const auto values = [&](const void* input) { return static_cast<const In*>(input) + start; };
     std::copy_n(values(inputs[0]), size, partial.begin());
     for (const void* input : inputs.subspan(1)) {
-      const Stored* next = values(input);
+      const In* next = values(input);
       for (std::size_t i = 0; i < size; ++i) {
         partial[i] = static_cast<Wide>(Fold()(partial[i], static_cast<Wide>(next[i])));
       }
     }
-    const auto divisor = static_cast<Wide>(std::is_same_v<Fold, Mean> ? inputs.size() : 1);
-    for (std::size_t i = 0; i < size; ++i) result[i] = static_cast<Stored>(partial[i] / divisor);
+    const auto divisor = static_cast<Wide>(std::is_same_v<Fold, Mean> ? ranks : 1);
+    for (std::size_t i = 0; i < size; ++i) result[i] = static_cast<Out>(partial[i] / divisor);
     for (void* output : outputs) {
-      std::memcpy(static_cast<Stored*>(output) + start, result.data(), size * sizeof(Stored));
+      std::memcpy(static_cast<Out*>(output) + start, result.data(), size * sizeof(Out));
     }
   }
 }
 
-template <DType Type, bool Divide>
-void vector_sum(Inputs inputs, Outputs outputs, std::size_t count) {
+template <class Stored, class Wide, class Fold>
+Kernels folding() {
+  using Within = std::conditional_t<std::is_same_v<Fold, Mean>, std::plus<>, Fold>;
+  return {fold<Stored, Wide, Stored, Fold>, fold<Stored, Wide, Wide, Within>,
+          fold<Wide, Wide, Stored, Fold>, sizeof(Wide)};
+}
+
+template <DType In, DType Out, bool Divide>
+void vector_sum(Inputs inputs, Outputs outputs, std::size_t count, std::size_t ranks) {
   cpu::sum({.inputs = inputs,
             .outputs = outputs,
-            .type = Type,
-            .wire = Type,
+            .type = In,
+            .wire = In,
             .count = count,
-            .divisor = Divide ? static_cast<double>(inputs.size()) : 1});
+            .divisor = Divide ? static_cast<double>(ranks) : 1,
+            .output_type = Out});
+}
+
+template <DType Type, bool Divide>
+Kernels summing() {
+  constexpr DType wide = Type == DType::fp64 ? Type : DType::fp32;
+  return {vector_sum<Type, Type, Divide>, vector_sum<Type, wide, false>,
+          vector_sum<wide, Type, Divide>, size_of(wide)};
 }
 
 template <class T>
-Kernel for_float(Operator op, Kernel sum, Kernel mean) {
+Kernels for_float(Operator op, Kernels sum, Kernels mean) {
   using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
   switch (op) {
     case Operator::sum:
@@ -88,59 +101,59 @@ Kernel for_float(Operator op, Kernel sum, Kernel mean) {
     case Operator::avg:
       return mean;
     case Operator::product:
-      return fold<T, Wide, Product>;
+      return folding<T, Wide, Product>();
     case Operator::min:
-      return fold<T, Wide, Least>;
+      return folding<T, Wide, Least>();
     case Operator::max:
-      return fold<T, Wide, Greatest>;
+      return folding<T, Wide, Greatest>();
     default:
-      return nullptr;
+      return {};
   }
 }
 
 template <class T, DType Type>
-Kernel for_float(Operator op) {
-  return for_float<T>(op, vector_sum<Type, false>, vector_sum<Type, true>);
+Kernels for_float(Operator op) {
+  return for_float<T>(op, summing<Type, false>(), summing<Type, true>());
 }
 
 template <class T>
-Kernel for_float8(Operator op) {
-  return for_float<T>(op, fold<T, float, std::plus<>>, fold<T, float, Mean>);
+Kernels for_float8(Operator op) {
+  return for_float<T>(op, folding<T, float, std::plus<>>(), folding<T, float, Mean>());
 }
 
 template <class T>
-Kernel for_integer(Operator op) {
+Kernels for_integer(Operator op) {
   using Bits = std::make_unsigned_t<T>;  // wraps, and gives the same bits
   switch (op) {
     case Operator::sum:
-      return fold<Bits, Bits, std::plus<>>;
+      return folding<Bits, Bits, std::plus<>>();
     case Operator::avg:
-      return fold<T, std::conditional_t<sizeof(T) == 8, __int128, std::int64_t>, Mean>;
+      return folding<T, std::conditional_t<sizeof(T) == 8, __int128, std::int64_t>, Mean>();
     case Operator::product:
-      return fold<Bits, Bits, Product>;
+      return folding<Bits, Bits, Product>();
     case Operator::min:
-      return fold<T, T, Least>;
+      return folding<T, T, Least>();
     case Operator::max:
-      return fold<T, T, Greatest>;
+      return folding<T, T, Greatest>();
     case Operator::band:
-      return fold<Bits, Bits, std::bit_and<>>;
+      return folding<Bits, Bits, std::bit_and<>>();
     case Operator::bor:
-      return fold<Bits, Bits, std::bit_or<>>;
+      return folding<Bits, Bits, std::bit_or<>>();
     case Operator::bxor:
-      return fold<Bits, Bits, std::bit_xor<>>;
+      return folding<Bits, Bits, std::bit_xor<>>();
   }
-  return nullptr;
+  return {};
 }
 
 // As in NCCL, the sum of truths is whether any holds.
-Kernel for_bool(Operator op) {
-  if (op == Operator::avg) return nullptr;
+Kernels for_bool(Operator op) {
+  if (op == Operator::avg) return {};
   return for_integer<std::uint8_t>(op == Operator::sum ? Operator::bor : op);
 }
 
-Kernel kernel_for(c10::ScalarType type, Operator op) {
+Kernels kernels_for(c10::ScalarType type, Operator op) {
   // A complex number's parts are added apart, and no other operator treats them so.
-  if (c10::isComplexType(type) && op != Operator::sum && op != Operator::avg) return nullptr;
+  if (c10::isComplexType(type) && op != Operator::sum && op != Operator::avg) return {};
   // clang-format off
   switch (c10::toRealValueType(type)) {
     case c10::kFloat:           return for_float<float, DType::fp32>(op);
@@ -161,7 +174,7 @@ Kernel kernel_for(c10::ScalarType type, Operator op) {
     case c10::kUInt32:          return for_integer<std::uint32_t>(op);
     case c10::kUInt64:          return for_integer<std::uint64_t>(op);
     case c10::kBool:            return for_bool(op);
-    default:                    return nullptr;
+    default:                    return {};
   }
   // clang-format on
 }
@@ -171,8 +184,8 @@ Kernel kernel_for(c10::ScalarType type, Operator op) {
 std::string name_of(c10::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
 ReduceKernel::ReduceKernel(c10::ScalarType type, Operator op)
-    : type_(type), op_(op), kernel_(kernel_for(type, op)) {
-  if (kernel_ == nullptr) {
+    : type_(type), op_(op), kernels_(kernels_for(type, op)) {
+  if (kernels_.whole == nullptr) {
     throw UsageError(cat("the operator ", name_of(op), " is not defined for ", name_of(type),
                          " tensors. Convert them, or use another operator."));
   }
@@ -181,7 +194,22 @@ ReduceKernel::ReduceKernel(c10::ScalarType type, Operator op)
 std::string ReduceKernel::name() const { return name_of(type_) + ", " + name_of(op_); }
 
 void ReduceKernel::operator()(Inputs inputs, Outputs outputs, std::size_t count) const {
-  kernel_(inputs, outputs, c10::isComplexType(type_) ? 2 * count : count);
+  kernels_.whole(inputs, outputs, reals(count), inputs.size());
+}
+
+std::size_t ReduceKernel::partial_bytes() const { return reals(kernels_.partial_bytes); }
+
+void ReduceKernel::combine_ranks(Inputs inputs, void* partials, std::size_t count) const {
+  kernels_.first(inputs, {&partials, 1}, reals(count), 1);
+}
+
+void ReduceKernel::combine_hosts(Inputs partials, void* output, std::size_t count,
+                                 int ranks) const {
+  kernels_.second(partials, {&output, 1}, reals(count), ranks);
+}
+
+std::size_t ReduceKernel::reals(std::size_t count) const {
+  return c10::isComplexType(type_) ? 2 * count : count;
 }
 
 }  // namespace brigade::backend

@@ -30,12 +30,30 @@ class ReduceKernel {
   void operator()(std::span<const void* const> inputs, std::span<void* const> outputs,
                   std::size_t count) const;
 
-  using Kernel = void (*)(std::span<const void* const>, std::span<void* const>, std::size_t);
+  // The same in two stages, for `ranks` on several hosts. The first combines one host's inputs into
+  // partials, which lose nothing. The second combines the hosts' partials.
+  std::size_t partial_bytes() const;
+  void combine_ranks(std::span<const void* const> inputs, void* partials, std::size_t count) const;
+  void combine_hosts(std::span<const void* const> partials, void* output, std::size_t count,
+                     int ranks) const;
+
+  // A mean is taken over `ranks`.
+  using Kernel = void (*)(std::span<const void* const>, std::span<void* const>, std::size_t,
+                          std::size_t ranks);
+  struct Kernels {
+    Kernel whole = nullptr;
+    Kernel first = nullptr;
+    Kernel second = nullptr;
+    std::size_t partial_bytes = 0;
+  };
 
  private:
+  // A complex number counts as two.
+  std::size_t reals(std::size_t count) const;
+
   c10::ScalarType type_;
   Operator op_;
-  Kernel kernel_;
+  Kernels kernels_;
 };
 
 }  // namespace brigade::backend

@@ -2,201 +2,303 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
-
-#include "kernels/cpu/kernels.h"
-#include "transport/shm/collectives.h"
-#include "transport/shm/transport.h"
-#include "transport/slicing.h"
 
 namespace brigade::hierarchical {
 namespace {
 
-// How many chunks a stage that waits for the network runs behind the one before it.
+// How many beats a message has to arrive.
 constexpr std::size_t lag = 2;
-constexpr std::size_t ring = 2 * lag + 1;
 
-// The type of a host's sum on the network. Gradients that are 16-bit themselves are rounded only
-// once, at the end, unless the user has asked for the cheaper sum.
-DType partial_type(const Reduction& job) {
-  const bool exact = job.wire == job.type && job.accumulate != Accumulate::native;
-  return exact && size_of(job.type) == 2 ? DType::fp32 : job.wire;
-}
+// The beat of each stage, counted from the one in which a step is staged.
+constexpr std::size_t offer_beat = 1;
+constexpr std::size_t release_beat = offer_beat + 1;
+constexpr std::size_t combine_beat = offer_beat + lag;
+constexpr std::size_t settle_beat = combine_beat + lag;
+constexpr std::size_t most_beats = settle_beat + 2;
 
-// output = (inputs[0] x weights[0] + inputs[1] x weights[1] + ...) / divisor, rounded once.
-// Without weights, each is 1.
-void add(std::span<const void* const> inputs, std::span<const double> weights, DType input_type,
-         void* output, DType output_type, std::size_t count, double divisor) {
-  if (input_type == output_type && weights.empty()) {
-    return cpu::sum({inputs, {&output, 1}, input_type, input_type, count, divisor});
-  }
-  constexpr std::size_t most = 2048;
-  const DType wide = input_type == DType::fp64 ? DType::fp64 : DType::fp32;
-  alignas(64) std::array<std::byte, most * sizeof(double)> total;
-  alignas(64) std::array<std::byte, most * sizeof(double)> term;
-  const std::array<const void*, 2> both{total.data(), term.data()};
-  void* const sum = total.data();
-  for (std::size_t done = 0; done < count; done += most) {
-    const std::size_t size = std::min(most, count - done);
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      cpu::pack({static_cast<const std::byte*>(inputs[i]) + done * size_of(input_type), input_type,
-                 i == 0 ? sum : term.data(), wide, size, weights.empty() ? 1 : 1 / weights[i]});
-      if (i > 0) cpu::sum({both, {&sum, 1}, wide, wide, size});
-    }
-    cpu::pack({sum, wide, static_cast<std::byte*>(output) + done * size_of(output_type),
-               output_type, size, divisor});
-  }
+// A part of a rank's buffers, with a slot for each step that is in it at once.
+struct Ring {
+  Ring(std::size_t start, std::size_t bytes, std::size_t slots)
+      : start(start), slot_bytes((bytes + 63) / 64 * 64), slots(slots) {}
+
+  std::size_t at(std::size_t step) const { return start + step % slots * slot_bytes; }
+  std::size_t end() const { return start + slots * slot_bytes; }
+
+  std::size_t start;
+  std::size_t slot_bytes;
+  std::size_t slots;
+};
+
+struct Rings {
+  Rings(const Shape& shape, const Schedule& schedule, const Topology& topology)
+      : reduced(shape.reduces() ? schedule.share() : 0),
+        own(shape.reduces() ? schedule.room(*schedule.sent(0, topology.host)) : 0),
+        inputs(0, topology.rails * reduced * shape.input_bytes, std::min(schedule.steps(), 2UL)),
+        outgoing(inputs.end(), reduced * shape.partial_bytes,
+                 std::min(schedule.steps(), combine_beat)),
+        incoming(outgoing.end(), topology.hosts.size() * own * shape.partial_bytes,
+                 std::min(schedule.steps(), combine_beat + 1)),
+        results(incoming.end(), schedule.share() * shape.result_bytes,
+                std::min(schedule.steps(), most_beats)) {}
+
+  std::size_t reduced;  // the elements of a rail's share that are combined within the host
+  std::size_t own;      // and of those that this host combines between hosts
+  Ring inputs;          // every rail's share, for the host's other ranks to read
+  Ring outgoing;        // this host's partials
+  Ring incoming;        // the other hosts'
+  Ring results;         // for the host's other ranks to read
+};
+
+void copy(std::byte* destination, const std::byte* source, std::size_t bytes) {
+  if (destination != source) std::memcpy(destination, source, bytes);
 }
 
 class Pass {
  public:
-  Pass(const Topology& topology, const Reduction& job)
-      : topology_(topology),
-        rail_(topology.rail),
-        job_(job),
-        views_(shm::views_of(*job.memory)),
-        rank_(topology.host.members().rank),
-        partial_(partial_type(job)),
-        slicing_(job.count(), size_of(partial_), topology.rails * topology.hosts,
-                 topology.block_bytes * topology.rails * topology.hosts),
-        block_(slicing_.slice(0, 0).size()),
-        piece_bytes_(block_ * topology.hosts * size_of(partial_)) {
-    if (rail_ == nullptr) return;
-    buffers_ = rail_->buffer(2 * piece_bytes_ * std::min(ring, slicing_.steps()));
-    // A host's sum could overflow fp16. A power of two scales it down without rounding.
-    for (int host = 0; partial_ == DType::fp16 && host < topology.hosts; ++host) {
-      scales_.push_back(std::bit_ceil(static_cast<unsigned>(rail_->ranks_on(host))));
-    }
-  }
+  Pass(Payload& payload, const Route& route)
+      : payload_(payload),
+        shape_(payload.shape),
+        route_(route),
+        topology_(route.topology),
+        schedule_(route.schedule),
+        rings_(shape_, schedule_, topology_),
+        alone_(topology_.neighbours().size() == 1),
+        lends_inputs_(may_lend(payload.input_owner)),
+        lends_results_(may_lend(payload.result_owner)) {}
 
   void run() {
-    for (Statistics* table : {job_.local.table.get(), job_.reduced.table.get()}) {
-      if (table != nullptr) std::fill_n(table, job_.spans.size(), Statistics{});
-    }
-    if (job_.reduced.table) std::fill_n(partials(rank_), job_.spans.size(), Statistics{});
-
-    const std::size_t steps = slicing_.steps();
-    pack(0);
-    for (std::size_t step = 0; step < steps + 2 * lag; ++step) {
-      if (step + 1 < steps) pack(step + 1);
-      if (rail_ == nullptr) continue;
-      if (step < steps) scatter(step);
-      if (step >= lag && step - lag < steps) gather(step - lag);
-      if (step >= 2 * lag) share(step - 2 * lag);
-    }
-    meet()->synchronize(topology_.relayed_timeout);
-
-    for (int rail = 0; job_.reduced.table && rail < topology_.rails; ++rail) {
-      for (std::size_t index = 0; index < job_.spans.size(); ++index) {
-        job_.reduced.table.get()[index].merge(partials(rail)[index]);
+    const std::size_t steps = schedule_.steps();
+    const std::size_t take_beat = (schedule_.relays() ? settle_beat : combine_beat) + 1;
+    for (std::size_t beat = 0; beat < steps + take_beat; ++beat) {
+      const auto run_stage = [&](void (Pass::*stage)(std::size_t), std::size_t delay) {
+        if (beat >= delay && beat - delay < steps) (this->*stage)(beat - delay);
+      };
+      // The beats in between touch nothing that another rank of the host still does.
+      if (beat < steps + offer_beat || beat >= take_beat) {
+        route_.buffers.start_beat(route_.for_neighbours, rail_ ? &rail_->network() : nullptr);
       }
+      if (rail_ != nullptr) {
+        run_stage(&Pass::expect, 0);
+        run_stage(&Pass::offer, offer_beat);
+      }
+      if (!alone_) run_stage(&Pass::stage, 0);
+      if (rail_ != nullptr) {
+        run_stage(&Pass::release, release_beat);
+        run_stage(&Pass::combine, combine_beat);
+        if (schedule_.relays()) run_stage(&Pass::settle, settle_beat);
+      }
+      run_stage(&Pass::take, take_beat);
+      route_.buffers.end_beat();
     }
   }
 
  private:
-  void pack(std::size_t step) {
-    job_.for_each_span(
-        slicing_.chunk(step), [&](std::size_t index, std::size_t at, std::size_t count) {
-          const Span& span = job_.spans[index];
-          std::byte* slot = slot_at(rank_, at);
-          const void* source = span.source == nullptr
-                                   ? std::memset(slot, 0, count * size_of(job_.type))
-                                   : static_cast<const std::byte*>(span.source) +
-                                         (job_.begin() + at - span.offset) * size_of(job_.type);
-          Statistics* figures = job_.local.table ? job_.local.table.get() + index : nullptr;
-          if (source == slot && figures == nullptr) return;
-          cpu::pack({source, job_.type, slot, job_.type, count, 1, {figures, job_.local.eps}});
+  // What this rank's rail has under way for one step.
+  struct Flight {
+    std::vector<const std::byte*> partials;  // of this host, by block; null if it has none
+    std::unique_ptr<Request> sends;
+    std::unique_ptr<Request> receives;
+    std::unique_ptr<Request> relayed;
+  };
+
+  void stage(std::size_t step) {
+    for (int rail = 0; rail < topology_.rails; ++rail) {
+      if (rail == place_ && shape_.reduces()) continue;  // offer() reads those
+      for (int block = 0; block < schedule_.blocks(); ++block) {
+        for_each_cell(step, rail, block, [&](Cell cell, std::size_t at) {
+          const int source = shape_.pattern == Pattern::broadcast ? shape_.root : cell.row;
+          if (!shape_.reduces() && source != topology_.neighbours()[place_]) return;
+          std::byte* shared =
+              (shape_.reduces() ? inputs(place_, step, rail, block) : results(rail, step, block)) +
+              at * shape_.input_bytes;
+          copy(shared, payload_.read(cell, shared), cell.slice.size() * shape_.input_bytes);
         });
-    packed_.push_back(meet());
-  }
-
-  // The padding between slots is zero on every rank, so it is summed along with the rest.
-  void scatter(std::size_t step) {
-    packed_[step]->synchronize(topology_.relayed_timeout);
-    const Slice piece = piece_of(step);
-    if (piece.size() == 0) return;
-    inputs_.clear();
-    for (int rank = 0; rank < std::ssize(views_); ++rank) {
-      inputs_.push_back(slot_at(rank, piece.begin));
+      }
     }
-    add(inputs_, {}, job_.type, outgoing(step), partial_, piece.size(),
-        scales_.empty() ? 1 : scales_[rail_->host()]);
-    const std::size_t filled = piece.size() * size_of(partial_);
-    std::memset(outgoing(step) + filled, 0, piece_bytes_ - filled);
-    requests_[step % ring] =
-        rail_->network().all_to_all(outgoing(step), incoming(step), block_ * size_of(partial_));
   }
 
-  void gather(std::size_t step) {
-    if (piece_of(step).size() == 0) return;
-    rail_->finish(*requests_[step % ring]);
-    inputs_.clear();
-    for (int host = 0; host < topology_.hosts; ++host) {
-      inputs_.push_back(incoming(step) + host * block_ * size_of(partial_));
+  void expect(std::size_t step) {
+    if (schedule_.is_small()) return;
+    flight(step).receives = rail_->network().receive(Tag::partial, first_receives(step));
+  }
+
+  void offer(std::size_t step) {
+    auto& partials = flight(step).partials;
+    partials.assign(schedule_.blocks(), nullptr);
+    std::vector<Transfer> sends;
+    for (int distance = 1; distance <= hosts_; ++distance) {
+      const int to = (host_ + distance) % hosts_;
+      const auto block = schedule_.sent(host_, to);
+      if (!block || count(step, *block) == 0) continue;
+      if (partials[*block] == nullptr) partials[*block] = make_partials(step, *block);
+      if (to == host_) continue;
+      sends.push_back({to, partials[*block], count(step, *block) * shape_.partial_bytes});
     }
-    const std::size_t bytes = block_ * size_of(job_.wire);
-    add(inputs_, scales_, partial_, outgoing(step) + rail_->host() * bytes, job_.wire, block_,
-        job_.divisor);
-    requests_[step % ring] = rail_->network().all_gather(outgoing(step), bytes);
+    if (schedule_.is_small()) return rail_->open(route_.for_hosts, sends, first_receives(step));
+    if (step == 0) rail_->open(route_.for_hosts, {}, {});
+    flight(step).sends = rail_->network().send(Tag::partial, sends);
   }
 
-  void share(std::size_t step) {
-    const Slice piece = piece_of(step);
-    if (piece.size() == 0) return;
-    rail_->finish(*requests_[step % ring]);
-    job_.for_each_span(piece, [&](std::size_t index, std::size_t at, std::size_t count) {
-      Statistics* figures = job_.reduced.table ? partials(rank_) + index : nullptr;
-      cpu::pack({.source = outgoing(step) + (at - piece.begin) * size_of(job_.wire),
-                 .source_type = job_.wire,
-                 .destination = slot_at(rank_, at),
-                 .destination_type = job_.type,
-                 .count = count,
-                 .after = {figures, job_.reduced.eps}});
+  // The results may take the place of the inputs, so those must have left first.
+  void release(std::size_t step) {
+    finish(flight(step).sends);
+    if (!schedule_.needs_relay(host_)) return;
+    std::vector<Transfer> receives;
+    for (int from = 0; from < hosts_; ++from) {
+      if (from == host_ || count(step, from) == 0) continue;
+      receives.push_back({from, destination(step, from), count(step, from) * shape_.result_bytes});
+    }
+    flight(step).relayed = rail_->network().receive(Tag::result, receives);
+  }
+
+  void combine(std::size_t step) {
+    finish(flight(step).receives);
+    const int block = schedule_.blocks() > 1 ? host_ : 0;
+    if (count(step, block) == 0) return;
+    if (shape_.reduces()) {
+      terms_.clear();
+      for (int from = 0; from < hosts_; ++from) {
+        terms_.push_back(from == host_ ? flight(step).partials[block] : incoming(step, from));
+      }
+      payload_.combine_hosts(terms_, destination(step, block), count(step, block));
+    }
+    if (!schedule_.relays()) return;
+    std::vector<Transfer> sends;
+    for (int distance = 1; distance < hosts_; ++distance) {
+      const int to = (host_ + distance) % hosts_;
+      if (!schedule_.needs_relay(to)) continue;
+      sends.push_back({to, finished(step, block), count(step, block) * shape_.result_bytes});
+    }
+    flight(step).sends = rail_->network().send(Tag::result, sends);
+  }
+
+  void settle(std::size_t step) {
+    finish(flight(step).relayed);
+    finish(flight(step).sends);
+  }
+
+  void take(std::size_t step) {
+    for (int rail = 0; rail < topology_.rails; ++rail) {
+      for (int block = 0; block < schedule_.blocks(); ++block) {
+        if (shape_.pattern == Pattern::reduce_scatter && block != host_) continue;
+        for_each_cell(step, rail, block, [&](Cell cell, std::size_t at) {
+          const std::byte* start = alone_ ? finished(step, block) : results(rail, step, block);
+          payload_.write(cell, start + at * shape_.result_bytes);
+        });
+      }
+    }
+  }
+
+  const std::byte* make_partials(std::size_t step, int block) {
+    std::byte* const partials =
+        shape_.reduces() ? outgoing(step, block) : results(place_, step, block);
+    if (!alone_ && !shape_.reduces()) return partials;  // they were staged there
+    const bool plain = alone_ && !shape_.converts;
+    if (plain && lends_inputs_ && schedule_.cells(block) == 1) {
+      return payload_.read(schedule_.cell(step, place_, block, 0), partials);
+    }
+    for_each_cell(step, place_, block, [&](Cell cell, std::size_t at) {
+      std::byte* output = partials + at * shape_.partial_bytes;
+      if (plain) {
+        return copy(output, payload_.read(cell, output), cell.slice.size() * shape_.input_bytes);
+      }
+      terms_.clear();
+      for (int place = 0; place < std::ssize(topology_.neighbours()); ++place) {
+        std::byte* staged = inputs(place, step, place_, block) + at * shape_.input_bytes;
+        terms_.push_back(place == place_ ? payload_.read(cell, staged) : staged);
+      }
+      payload_.combine_ranks(terms_, output, cell.slice.size());
     });
-    for (int rank = 0; rank < std::ssize(views_); ++rank) {
-      if (rank == rank_) continue;
-      std::memcpy(slot_at(rank, piece.begin), slot_at(rank_, piece.begin),
-                  piece.size() * size_of(job_.type));
+    return partials;
+  }
+
+  std::vector<Transfer> first_receives(std::size_t step) {
+    std::vector<Transfer> receives;
+    for (int from = 0; from < hosts_; ++from) {
+      const auto block = schedule_.sent(from, host_);
+      if (from == host_ || !block || count(step, *block) == 0) continue;
+      receives.push_back({from, shape_.reduces() ? incoming(step, from) : destination(step, *block),
+                          count(step, *block) * shape_.partial_bytes});
+    }
+    return receives;
+  }
+
+  // Where a block's results are put.
+  std::byte* destination(std::size_t step, int block) {
+    std::byte* place = alone_ && lends_results_ && schedule_.cells(block) == 1
+                           ? payload_.place(schedule_.cell(step, place_, block, 0))
+                           : nullptr;
+    return place != nullptr ? place : results(place_, step, block);
+  }
+  // Where they are in the end. Unless they are combined, this host's own stay where they were.
+  const std::byte* finished(std::size_t step, int block) {
+    const std::byte* own = shape_.reduces() ? nullptr : flight(step).partials[block];
+    return own != nullptr ? own : destination(step, block);
+  }
+
+  // Calls visit(cell, its start in the block), unless the block is empty.
+  template <class Visit>
+  void for_each_cell(std::size_t step, int rail, int block, const Visit& visit) const {
+    for (int index = 0; index < schedule_.cells(block); ++index) {
+      const Cell cell = schedule_.cell(step, rail, block, index);
+      if (cell.slice.size() > 0) visit(cell, index * cell.slice.size());
     }
   }
 
-  std::shared_ptr<shm::Task> meet() {
-    auto meeting = shm::barrier(header_);
-    topology_.host.submit(meeting, shm::Driver::caller);
-    return meeting;
+  void finish(std::unique_ptr<Request>& request) const {
+    if (request) rail_->finish(*request, route_.for_hosts);
+    request.reset();
   }
 
-  Slice piece_of(std::size_t step) const {
-    return {slicing_.slice(step, rank_ * topology_.hosts).begin,
-            slicing_.slice(step, (rank_ + 1) * topology_.hosts - 1).end};
+  bool may_lend(const std::shared_ptr<const void>& owner) const {
+    return owner != nullptr || (rail_ != nullptr && rail_->network().can_cancel());
   }
-  std::byte* slot_at(int rank, std::size_t at) const {
-    return views_[rank].data + (job_.begin() + at) * size_of(job_.type);
+  Flight& flight(std::size_t step) { return flights_[step % most_beats]; }
+  std::size_t count(std::size_t step, int block) const {
+    return schedule_.count(step, place_, block);
   }
-  Statistics* partials(int rank) const { return views_[rank].partials + job_.first_slot; }
-  std::byte* outgoing(std::size_t step) const { return buffers_ + step % ring * 2 * piece_bytes_; }
-  std::byte* incoming(std::size_t step) const { return outgoing(step) + piece_bytes_; }
 
+  std::byte* inputs(int place, std::size_t step, int rail, int block) const {
+    return route_.buffers.of(place) + rings_.inputs.at(step) +
+           (rail * schedule_.share() + schedule_.offset(block)) * shape_.input_bytes;
+  }
+  std::byte* outgoing(std::size_t step, int block) const {
+    return route_.buffers.of(place_) + rings_.outgoing.at(step) +
+           schedule_.offset(block) * shape_.partial_bytes;
+  }
+  std::byte* incoming(std::size_t step, int from) const {
+    return route_.buffers.of(place_) + rings_.incoming.at(step) +
+           from * rings_.own * shape_.partial_bytes;
+  }
+  std::byte* results(int rail, std::size_t step, int block) const {
+    return route_.buffers.of(rail) + rings_.results.at(step) +
+           schedule_.offset(block) * shape_.result_bytes;
+  }
+
+  Payload& payload_;
+  const Shape& shape_;
+  const Route& route_;
   const Topology& topology_;
-  Rail* rail_;
-  const Reduction& job_;
-  Header header_ = job_.header();
-  std::span<const shm::BucketView> views_;
-  int rank_;  // within the host, which is also the number of its rail
-  DType partial_;
-  Slicing slicing_;
-  std::size_t block_;  // in elements
-  std::size_t piece_bytes_;
-  std::byte* buffers_ = nullptr;
-  std::vector<double> scales_;  // what each host divides its sum by; empty if none does
-  std::vector<const void*> inputs_;
-  std::vector<std::shared_ptr<shm::Task>> packed_;
-  std::array<std::unique_ptr<Request>, ring> requests_;
+  const Schedule& schedule_;
+  Rail* const rail_ = route_.rail;
+  const int hosts_ = topology_.host_count();
+  const int host_ = topology_.host;
+  const int place_ = topology_.place;
+  const Rings rings_;
+  const bool alone_;
+  const bool lends_inputs_;
+  const bool lends_results_;
+  std::vector<const void*> terms_;
+  std::array<Flight, most_beats> flights_;
 };
 
 }  // namespace
 
-void reduce(const Topology& topology, const Reduction& job) { Pass(topology, job).run(); }
+std::size_t buffer_bytes(const Shape& shape, const Schedule& schedule, const Topology& topology) {
+  return Rings(shape, schedule, topology).results.end();
+}
+
+void run_pass(Payload& payload, const Route& route) { Pass(payload, route).run(); }
 
 }  // namespace brigade::hierarchical

@@ -1,42 +1,40 @@
-// One bucket's way across the hosts.
+// One collective's way across the hosts. schedule.h says what goes where, and defines the words.
 //
-// A bucket goes in chunks. Each rail owns one piece of a chunk, and each host one block of a piece:
+// Each step goes through these stages, the last of them on every rank:
 //
-//   pack     every rank copies the chunk into its bucket, which its whole host has mapped
-//   scatter  a rail's rank sums its piece over its host, and sends block h to host h
-//   gather   it sums the blocks that it received, divides, and sends that block to every host
-//   share    it writes the piece into every bucket of its host
+//   stage    every rank puts its inputs where the rails' ranks of its host can read them
+//   offer    a rail's rank combines those into the host's partials, and sends them to other hosts
+//   combine  it combines the partials that it received, and relays the results if need be
+//   settle   it waits for the other hosts' results
+//   take     every rank copies the results out of its host's buffers
 //
-// The stages run some chunks apart, so the network always has several requests under way. A host
-// sends and receives 2 (H - 1) / H of the bucket, however many ranks it has. Ranks are summed in
-// order within a host and then hosts in order, so the bits depend on the placement alone.
+// In one beat (buffers.h) the stages work on different steps, so the network always has several
+// messages under way. A rank that is alone on its host copies nothing: it sends from the payload's
+// memory, and receives into it.
 //
-// The ranks of a host meet after each pack and after the last share. Those meetings are tasks of
-// the shm pipeline, whose counters order all access to the buckets.
-//
-// It runs on the transport's stream, and throws if a rank of any host fails.
+// Ranks are combined in order within a host and then hosts in order, so the bits depend on the
+// placement alone. It throws if a rank of any host fails.
 #pragma once
 
-#include <chrono>
-
+#include "transport/hierarchical/buffers.h"
 #include "transport/hierarchical/rail.h"
-#include "transport/shm/pipeline.h"
-#include "transport/transport.h"
+#include "transport/hierarchical/schedule.h"
 
 namespace brigade::hierarchical {
 
-// Where a rank stands in the group.
-struct Topology {
-  shm::Pipeline& host;
-  Rail* rail;  // null on ranks beyond the size of the smallest host
-  int rails;
-  int hosts;
-  std::size_t block_bytes;  // the largest message
-  // For a wait on this host's ranks, which may themselves be waiting for another host.
-  std::chrono::milliseconds relayed_timeout;
+// What a rank's Buffers must hold for it.
+std::size_t buffer_bytes(const Shape& shape, const Schedule& schedule, const Topology& topology);
+
+struct Route {
+  const Topology& topology;
+  const Schedule& schedule;
+  Buffers& buffers;  // opened for this operation
+  Rail* rail;        // null on ranks beyond the size of the smallest host
+  Waits for_neighbours;
+  Waits for_hosts;
 };
 
-// Waits until the bucket holds the result. The operation has been announced.
-void reduce(const Topology& topology, const Reduction& job);
+// Returns when the payload has taken its results.
+void run_pass(Payload& payload, const Route& route);
 
 }  // namespace brigade::hierarchical

@@ -1,43 +1,63 @@
-// A rail is one rank of every host, and the network between those. Its ranks are numbered by their
-// hosts.
+// A rail's network: one rank of every host, numbered by their hosts.
 //
-// Only the transport's stream may call it, and every call waits. A long wait also ends, with an
-// error, if a rank of this host has failed.
+// Every operation opens with a **notice** from each host to each other. It holds the header, which
+// the hosts compare before they take in anything else, and small data goes with it. A host
+// that has failed sends its reason instead.
+//
+// It is for one thread at a time. A wait that fails sets the fault, and throws.
 #pragma once
 
+#include <deque>
 #include <exception>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "transport/blocking_network.h"
-#include "transport/shm/pipeline.h"
+#include "transport/hierarchical/waits.h"
+#include "transport/network.h"
 
 namespace brigade::hierarchical {
 
-class Rail : public BlockingNetwork {
+class Rail {
  public:
-  // `neighbours` are the ranks of this host.
-  Rail(const Membership& members, const shm::Pipeline& neighbours, HostOpTracker& ops,
-       std::unique_ptr<Network> network, std::size_t most_gathered);
+  // A host that times out on one of its own ranks can name that rank, where the others could name
+  // only the host. So they give it this much longer to say so.
+  static constexpr std::chrono::seconds grace{1};
 
-  int host() const { return members_.rank; }
-  int hosts() const { return members_.size(); }
+  // A notice can carry `most_data` bytes.
+  Rail(Membership members, std::unique_ptr<Network> network, std::size_t most_data);
 
-  // Opens an operation, once all of this host's ranks are in it. Throws unless the other hosts'
-  // are in the same one. Returns the host that said that it `has_root`, if any did.
-  int announce(bool has_root);
-  // Takes the place of announce() if this host has failed, so that the others learn why.
+  Network& network() const { return *network_; }
+  const std::shared_ptr<std::byte>& memory() const { return memory_; }
+
+  // Exchanges the notices, and with them these small messages. It throws
+  // unless all hosts are in the same operation.
+  void open(const Waits& waits, std::span<const Transfer> sends,
+            std::span<const Transfer> receives);
+  // Takes the place of open() if this host has failed, so that the others learn why.
   void withdraw(const std::exception_ptr& error);
-  // The number of ranks on a host. Known after the first announce().
-  int ranks_on(int host) const { return sizes_[host]; }
-
-  // `blocks` has room for every rank of the group, and holds those of this host's `ranks`. This
-  // fills in the rest.
-  void gather_hosts(std::byte* blocks, std::size_t block_bytes, std::span<const int> ranks);
+  void finish(Request& request, const Waits& waits, WaitKind kind = WaitKind::transfer) const;
 
  private:
-  std::vector<int> sizes_;
+  struct Notice;
+  class Listening;
+  // Notices arrive in three boxes for each host, in turn, and leave from a fourth.
+  static constexpr int inboxes = 3;
+  static constexpr int outbox = inboxes;
+
+  std::byte* box(int which, int host) const;
+  void expect_notices();
+  std::unique_ptr<Request> send_notices(const Notice& notice, std::span<const Transfer> data);
+  // Throws the reason, if the notice there is of a failure.
+  void heed(int which, int host, const Header& header) const;
+  void deliver(Request& notices) const;
+
+  const Membership members_;
+  const std::size_t box_bytes_;
+  const std::shared_ptr<std::byte> memory_;
+  const std::unique_ptr<Network> network_;
+  int turn_ = 0;                                   // the inbox of the next operation
+  std::deque<std::unique_ptr<Request>> expected_;  // its notices, and those that follow
 };
 
 }  // namespace brigade::hierarchical

@@ -1,4 +1,4 @@
-// The transport for several hosts that each have several ranks. pass.h shows how a bucket travels.
+// The transport for host tensors of ranks that do not all share memory. hosts.h does the work.
 #pragma once
 
 #include <memory>
@@ -8,9 +8,7 @@
 
 namespace brigade::hierarchical {
 
-// Shared memory within each host, and a network between them. `network` joins the ranks of
-// node->rail, and is not used if that is empty.
-std::unique_ptr<Transport> make_transport(const Group& group, std::unique_ptr<shm::Node> node,
-                                          std::unique_ptr<Network> network);
+// Collective. Without a `node` every rank counts as a host.
+std::unique_ptr<Transport> make_transport(Group& group, std::unique_ptr<shm::Node> node);
 
 }  // namespace brigade::hierarchical

@@ -39,14 +39,9 @@ Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
   auto group = std::make_shared<Group>(comm == MPI_COMM_WORLD ? "world" : "mpi", rank,
                                        world_ranks(comm), timeout);
   // Channels descend from our own duplicate, so the caller may free `comm`.
-  auto network = mpi::open_network(comm, group->members);
-  group->connect_mpi = [parent = mpi::communicator_of(*network),
-                        members = group->members](std::span<const int> part) {
-    mpi::require_threads();
-    if (std::ssize(part) == members.size()) return mpi::open_network(parent, members.part(part));
-    return mpi::open_part(parent, part, members.part(part));
-  };
-  group->rendezvous = network_rendezvous(std::move(network), group->members);
+  const auto context = std::make_shared<mpi::Context>(comm, group->members);
+  group->connect_mpi = context->connector();
+  group->rendezvous = context->rendezvous(group->members);
   return Communicator(group);
 }
 

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <map>
 #include <mutex>
-#include <numeric>
+#include <sstream>
+#include <utility>
+
+#include "trace/state.h"
 
 namespace brigade::mpi {
 namespace {
@@ -40,20 +43,26 @@ void check(int code) {
   throw PeerError(cat("MPI failed: ", text.data()));
 }
 
+void require_threads() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  if (level < MPI_THREAD_SERIALIZED) {
+    throw UsageError(
+        "brigade drives MPI from a thread of its own, which this process did not allow. Start MPI "
+        "with MPI_Init_thread and MPI_THREAD_MULTIPLE.");
+  }
+}
+
 class Requests final : public Request {
  public:
-  // Starts one call for each piece of `bytes`. `peer` is who it depends on, or -1 for everyone.
+  // Starts one call. `peer` is who it depends on, or -1 for everyone.
   template <class Start>
-  void add(int peer, std::size_t bytes, const Start& start) {
+  void add(int peer, const Start& start) {
     const auto lock = enter_mpi();
     if (finalized()) throw UsageError("MPI was finalized while a reducer was still in use.");
-    const std::size_t piece =
-        peer >= 0 && bytes <= most_eager * eager_bytes ? eager_bytes : most_bytes;
-    for (std::size_t offset = 0; offset < bytes; offset += piece) {
-      peers_.push_back(peer);
-      const auto size = static_cast<int>(std::min(piece, bytes - offset));
-      check(start(offset, size, &requests_.emplace_back()));
-    }
+    peers_.push_back(peer);
+    const int code = start(&requests_.emplace_back(MPI_REQUEST_NULL));
+    if (refusal_ == MPI_SUCCESS) refusal_ = code;
   }
 
   // A receive that nothing has matched must not write to its buffer some time later.
@@ -68,6 +77,7 @@ class Requests final : public Request {
 
   bool done() override {
     const auto lock = enter_mpi();
+    check(refusal_);
     for (; finished_ < requests_.size(); ++finished_) {
       if (!test(finished_)) return false;
     }
@@ -95,141 +105,151 @@ class Requests final : public Request {
   std::vector<MPI_Request> requests_;
   std::vector<int> peers_;
   std::size_t finished_ = 0;
+  int refusal_ = MPI_SUCCESS;
+};
+
+// Where a rank of one conversation is reached.
+struct Address {
+  int rank = 0;          // in the communicator
+  int conversation = 0;  // that rank's own number for it, which makes the tags that it receives
 };
 
 class MpiNetwork final : public Network {
  public:
-  MpiNetwork(MPI_Comm parent, const Membership& members)
-      : rank_(members.rank), size_(members.size()) {
-    // If the wait fails, MPI may still write the handle, so it is not freed.
-    auto* duplicate = new MPI_Comm(MPI_COMM_NULL);
-    Requests request;
-    request.add(-1, 1, [&](std::size_t, int, MPI_Request* handle) {
-      return MPI_Comm_idup(parent, duplicate, handle);
-    });
-    Fault fault;
-    const auto timeout_message = [&](std::span<const int>) {
-      return describe_absence(members, {});
-    };
-    wait_for(request, WaitKind::transfer, timeout_message, members.wait_policy, fault);
-    comm_ = *std::unique_ptr<MPI_Comm>(duplicate);
+  MpiNetwork(std::shared_ptr<const Context> context, int conversation, std::vector<Address> peers)
+      : context_(std::move(context)), conversation_(conversation), peers_(std::move(peers)) {}
 
-    const auto lock = enter_mpi();
-    MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
-  }
-
-  ~MpiNetwork() override {
-    const auto lock = enter_mpi();
-    if (!finalized()) MPI_Comm_free(&comm_);
-  }
-
-  MPI_Comm comm() const { return comm_; }
   const char* name() const override { return "mpi"; }
+  std::size_t message_bytes() const override { return most_eager * eager_bytes; }
 
-  bool can_sum(DType type) const override { return size_of(type) > 2; }
-
-  std::unique_ptr<Request> sum(void* data, std::size_t count, DType type) override {
-    auto request = std::make_unique<Requests>();
-    request->add(-1, count * size_of(type), [&](std::size_t offset, int size, MPI_Request* handle) {
-      return MPI_Iallreduce(MPI_IN_PLACE, at(data, offset), size / static_cast<int>(size_of(type)),
-                            type == DType::fp64 ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM, comm_, handle);
+  std::unique_ptr<Request> send(Tag tag, std::span<const Transfer> transfers) override {
+    return start(tag, transfers, [&](std::byte* data, int size, Address to, MPI_Request* handle) {
+      return MPI_Isend(data, size, MPI_BYTE, to.rank, number(to.conversation, tag),
+                       context_->comm(), handle);
     });
-    return request;
   }
 
-  std::unique_ptr<Request> all_to_all(const void* send, void* receive, std::size_t bytes) override {
-    const auto* blocks = static_cast<const std::byte*>(send);
-    auto request = exchange(blocks, bytes, receive, bytes);
-    std::memcpy(at(receive, rank_ * bytes), blocks + rank_ * bytes, bytes);
-    return request;
-  }
-
-  std::unique_ptr<Request> all_gather(void* blocks, std::size_t bytes) override {
-    return exchange(at(blocks, rank_ * bytes), 0, blocks, bytes);
-  }
-
-  std::unique_ptr<Request> broadcast(void* data, std::size_t bytes, int root) override {
-    auto request = std::make_unique<Requests>();
-    request->add(-1, bytes, [&](std::size_t offset, int size, MPI_Request* handle) {
-      return MPI_Ibcast(at(data, offset), size, MPI_BYTE, root, comm_, handle);
+  std::unique_ptr<Request> receive(Tag tag, std::span<const Transfer> transfers) override {
+    return start(tag, transfers, [&](std::byte* data, int size, Address from, MPI_Request* handle) {
+      return MPI_Irecv(data, size, MPI_BYTE, from.rank, number(conversation_, tag),
+                       context_->comm(), handle);
     });
-    return request;
+  }
+
+  bool drive() override {
+    const auto lock = enter_mpi();
+    int found = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, number(conversation_, Tag::result), context_->comm(), &found,
+               MPI_STATUS_IGNORE);
+    return true;
   }
 
  private:
-  static std::byte* at(void* data, std::size_t offset) {
-    return static_cast<std::byte*>(data) + offset;
+  static int number(int conversation, Tag tag) {
+    return conversation * tag_count + static_cast<int>(tag);
   }
 
-  // A message to and from each peer. Unlike MPI's collectives, that shows who is missing.
-  std::unique_ptr<Request> exchange(const std::byte* send, std::size_t send_stride, void* receive,
-                                    std::size_t bytes) {
+  // The receiver of a notice does not know its size, so that goes in one piece.
+  template <class Call>
+  std::unique_ptr<Request> start(Tag tag, std::span<const Transfer> transfers, const Call& call) {
     auto request = std::make_unique<Requests>();
-    for (int distance = 1; distance < size_; ++distance) {
-      const int from = (rank_ + size_ - distance) % size_;
-      const int to = (rank_ + distance) % size_;
-      request->add(from, bytes, [&](std::size_t offset, int size, MPI_Request* handle) {
-        return MPI_Irecv(at(receive, from * bytes + offset), size, MPI_BYTE, from, 0, comm_,
-                         handle);
-      });
-      request->add(to, bytes, [&](std::size_t offset, int size, MPI_Request* handle) {
-        return MPI_Isend(send + to * send_stride + offset, size, MPI_BYTE, to, 0, comm_, handle);
-      });
+    for (const Transfer& transfer : transfers) {
+      const bool eager = tag != Tag::notice && transfer.bytes <= most_eager * eager_bytes;
+      const std::size_t piece = eager ? eager_bytes : most_bytes;
+      for (std::size_t offset = 0; offset < transfer.bytes; offset += piece) {
+        request->add(transfer.peer, [&](MPI_Request* handle) {
+          return call(const_cast<std::byte*>(transfer.data) + offset,
+                      static_cast<int>(std::min(piece, transfer.bytes - offset)),
+                      peers_[transfer.peer], handle);
+        });
+      }
     }
     return request;
   }
 
-  int rank_;
-  int size_;
-  MPI_Comm comm_ = MPI_COMM_NULL;
+  const std::shared_ptr<const Context> context_;
+  const int conversation_;
+  const std::vector<Address> peers_;
 };
+
+// Each text is a rank's Address, the first rank of its part and its own place in that. The answer
+// has the addresses of the part, in a few bytes if they are regular.
+std::vector<std::string> addresses_by_part(std::span<const std::string> texts) {
+  std::map<int, std::map<int, Address>> parts;
+  std::vector<int> part_of;
+  for (const std::string& text : texts) {
+    Address address;
+    int place = 0;
+    std::istringstream(text) >> address.rank >> address.conversation >> part_of.emplace_back() >>
+        place;
+    parts[part_of.back()][place] = address;
+  }
+  std::map<int, std::string> lists;
+  for (const auto& [first, addresses] : parts) {
+    std::vector<int> numbers;
+    for (const auto& [place, address] : addresses) numbers.push_back(address.rank);
+    for (const auto& [place, address] : addresses) numbers.push_back(address.conversation);
+    lists[first] = trace::encode_runs(numbers);
+  }
+  std::vector<std::string> answers;
+  answers.reserve(texts.size());
+  for (const int first : part_of) answers.push_back(lists[first]);
+  return answers;
+}
 
 }  // namespace
 
-std::unique_ptr<Network> open_network(MPI_Comm comm, const Membership& members) {
-  return std::make_unique<MpiNetwork>(comm, members);
+Context::Context(MPI_Comm parent, const Membership& members) {
+  // If the wait fails, MPI may still write the handle, so it is not freed.
+  auto* duplicate = new MPI_Comm(MPI_COMM_NULL);
+  Requests request;
+  request.add(-1, [&](MPI_Request* handle) { return MPI_Comm_idup(parent, duplicate, handle); });
+  Fault fault;
+  const auto timeout_message = [&](std::span<const int>) { return describe_absence(members, {}); };
+  wait_for(request, WaitKind::transfer, timeout_message, members.wait_policy, fault);
+  comm_ = *std::unique_ptr<MPI_Comm>(duplicate);
+
+  const auto lock = enter_mpi();
+  MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(comm_, &rank_);
+  int* largest_tag = nullptr;
+  int found = 0;
+  MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found);
+  most_conversations_ = *largest_tag / tag_count;
 }
 
-std::unique_ptr<Network> open_part(MPI_Comm parent, std::span<const int> places,
-                                   const Membership& members) {
-  // Threads may be doing this for other members at the same time, and need other tags.
-  const auto tag = std::accumulate(places.begin(), places.end(), 0U,
-                                   [](unsigned hash, int place) { return hash * 31 + place + 1; });
-  MPI_Group everyone{};
-  MPI_Group part{};
-  MPI_Comm comm = MPI_COMM_NULL;
-  // This call waits, so it keeps other threads out of MPI only if MPI demands that.
-  auto lock = enter_mpi();
-  int level = MPI_THREAD_SINGLE;
-  MPI_Query_thread(&level);
-  if (level == MPI_THREAD_MULTIPLE) lock.unlock();
-  MPI_Comm_group(parent, &everyone);
-  MPI_Group_incl(everyone, members.size(), places.data(), &part);
-  const int code = MPI_Comm_create_group(parent, part, static_cast<int>(tag % 32767), &comm);
-  MPI_Group_free(&part);
-  MPI_Group_free(&everyone);
-  lock = {};
-  if (code != MPI_SUCCESS) {
-    throw Error(cat("MPI made no communicator for group \"", members.name, "\": error ", code));
+Context::~Context() {
+  const auto lock = enter_mpi();
+  if (!finalized()) MPI_Comm_free(&comm_);
+}
+
+std::unique_ptr<Rendezvous> Context::rendezvous(const Membership& members) {
+  std::vector<Address> peers(members.size());
+  for (int rank = 0; rank < members.size(); ++rank) peers[rank].rank = rank;
+  return network_rendezvous(std::make_unique<MpiNetwork>(shared_from_this(), 0, std::move(peers)),
+                            members);
+}
+
+// A number is never used again, since a message may still be on its way to a closed conversation.
+std::unique_ptr<Network> Context::open_network(Group& group, std::span<const int> part) {
+  require_threads();
+  const int conversation = ++conversations_;
+  if (conversation >= most_conversations_) {
+    throw Error(cat("this MPI has tags for only ", most_conversations_,
+                    " groups and reducers. Make fewer, or set BRIGADE_TRANSPORT=gloo."));
   }
-  auto network = open_network(comm, members);
-  lock = enter_mpi();
-  MPI_Comm_free(&comm);
-  return network;
-}
-
-MPI_Comm communicator_of(const Network& network) {
-  return dynamic_cast<const MpiNetwork&>(network).comm();
-}
-
-void require_threads() {
-  int level = MPI_THREAD_SINGLE;
-  MPI_Query_thread(&level);
-  if (level < MPI_THREAD_SERIALIZED) {
-    throw UsageError(
-        "brigade drives MPI from a thread of its own, which this process did not allow. Start MPI "
-        "with MPI_Init_thread and MPI_THREAD_MULTIPLE.");
+  const auto place = std::ranges::find(part, group.members.rank) - part.begin();
+  const auto numbers = trace::decode_runs(group.rendezvous->consult(
+      cat(rank_, " ", conversation, " ", part.front(), " ", place), addresses_by_part));
+  std::vector<Address> peers(part.size());
+  for (std::size_t i = 0; i < peers.size(); ++i) {
+    peers[i] = {numbers.at(i), numbers.at(peers.size() + i)};
   }
+  return std::make_unique<MpiNetwork>(shared_from_this(), conversation, std::move(peers));
+}
+
+Group::Connect Context::connector() {
+  return std::bind_front(&Context::open_network, shared_from_this());
 }
 
 }  // namespace brigade::mpi

@@ -3,25 +3,34 @@
 
 #include <mpi.h>
 
+#include <atomic>
 #include <memory>
 
-#include "core/membership.h"
-#include "transport/network.h"
+#include "transport/group.h"
 
 namespace brigade::mpi {
 
-// A conversation on a duplicate of `comm`, whose ranks are `members`. Collective, with a deadline.
-std::unique_ptr<Network> open_network(MPI_Comm comm, const Membership& members);
+// brigade's own duplicate of a communicator. Any number of networks share it, each with tags of its
+// own, so that opening one makes no call that waits. Any thread may use it.
+class Context : public std::enable_shared_from_this<Context> {
+ public:
+  // Collective over `parent`, whose ranks are `members`. It has a deadline.
+  Context(MPI_Comm parent, const Membership& members);
+  ~Context();
 
-// The same for `members` alone, whose ranks in `parent` are `places`. It has no deadline, so they
-// should have met just before.
-std::unique_ptr<Network> open_part(MPI_Comm parent, std::span<const int> places,
-                                   const Membership& members);
+  // Between all those members. Call it once.
+  std::unique_ptr<Rendezvous> rendezvous(const Membership& members);
+  // For any group of them.
+  Group::Connect connector();
+  MPI_Comm comm() const { return comm_; }
 
-// That duplicate. It lives as long as the network.
-MPI_Comm communicator_of(const Network& network);
+ private:
+  std::unique_ptr<Network> open_network(Group& group, std::span<const int> part);
 
-// Throws unless MPI may be called from the staged transport's thread.
-void require_threads();
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int most_conversations_ = 0;
+  std::atomic<int> conversations_{0};
+};
 
 }  // namespace brigade::mpi

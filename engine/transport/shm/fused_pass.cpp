@@ -10,11 +10,6 @@
 namespace brigade::shm {
 namespace {
 
-// A smaller bucket may well be in the cache when the optimizer comes to read it.
-constexpr std::size_t least_streamed_bytes = 512 << 10;
-// Each streamed call ends in a fence, which a short one does not repay.
-constexpr std::size_t least_streamed_run = 2048;
-
 // Part of a span: the elements that one kernel call handles.
 struct Piece {
   std::size_t span = 0;
@@ -80,8 +75,7 @@ class FusedPass final : public Task {
                 .own = static_cast<std::size_t>(rank()),
                 .local = probe(job_.local, &Figures::local, piece),
                 .reduced = probe(job_.reduced, &Figures::reduced, piece),
-                .streaming = job_.count() * width_ >= least_streamed_bytes &&
-                             piece.count * width_ >= least_streamed_run});
+                .streaming = job_.is_worth_streaming(piece.count)});
     });
   }
 

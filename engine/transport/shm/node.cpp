@@ -74,11 +74,7 @@ std::string try_together(Group& group, std::string trouble, const Step& step) {
 std::string share_memory(Group& group, const Placement& placement, Node& node, Reach reach,
                          int chunks, std::string trouble) {
   Membership members = group.members.part(placement.neighbours);
-  // Across hosts it is a stream's thread that waits here, on parts of a task that it traces itself.
-  if (placement.hosts > 1 && reach == Reach::many_hosts) {
-    members.wait_policy.interrupt = nullptr;
-    members.watch = nullptr;
-  }
+  if (placement.hosts > 1 && reach == Reach::many_hosts) members.watch = nullptr;
   std::vector<std::string> addresses;
   for (const PeerInfo& one : placement.peers) addresses.push_back(one.address);
 
@@ -138,9 +134,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks) {
   if (choice == TransportChoice::mpi || choice == TransportChoice::gloo) return nullptr;
   const bool demanded = choice == TransportChoice::hierarchical;
   if (!placement.division.empty() && !demanded) report(group, placement.division);
-  if (placement.hosts > 1 && (reach == Reach::one_host || (placement.all_alone && !demanded))) {
-    return nullptr;
-  }
+  if (placement.hosts > 1 && placement.all_alone && !demanded) return nullptr;
 
   node->threads = group.environment.threads.value_or(
       std::clamp(spare_cores(group, mine, placement.peers), 0, most_threads_unasked));

@@ -24,17 +24,16 @@ struct Node {
   std::vector<int> rail;
 };
 
-// The groups that the caller has a use for a node in.
+// How the caller uses the node's tasks, if the group is on several hosts.
 enum class Reach : std::uint8_t {
-  one_host,
-  many_hosts,  // where a transport's own thread runs the node's tasks, as parts of larger ones
-  each_host,   // where each host's tasks are operations of their own
+  many_hosts,  // as parts of operations between hosts, which are traced as a whole
+  each_host,   // as operations of their own
 };
 
 // Collective. Returns null, on every rank, if host tensors must all go by a network: the ranks are
-// beyond `reach` or each alone on its host, BRIGADE_TRANSPORT names a network, or sharing memory
+// each alone on a host, BRIGADE_TRANSPORT names a network, or sharing memory
 // failed (with a warning). If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
 // A stage of its pipeline holds so many of the group's `chunks`.
-std::unique_ptr<Node> connect(Group& group, Reach reach = Reach::one_host, int chunks = 1);
+std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks = 1);
 
 }  // namespace brigade::shm

@@ -33,6 +33,10 @@ void Task::synchronize(Timeout timeout) {
   pipeline_->wait_for(*this, usual.within(timeout));
 }
 
+void Task::synchronize(const WaitPolicy& wait_policy) {
+  if (!done()) pipeline_->wait_for(*this, wait_policy);
+}
+
 int Task::rank() const { return pipeline_->members_.rank; }
 int Task::ranks() const { return pipeline_->members_.size(); }
 

@@ -48,6 +48,7 @@ class Task : public Event {
   bool done() final;
   void block(Stream /*consumer*/) final { synchronize(); }
   void synchronize(Timeout timeout = {}) final;
+  void synchronize(const WaitPolicy& wait_policy);
 
  protected:
   enum class Kind : std::uint8_t {

@@ -5,27 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <sstream>
 
 #include "trace/state.h"
 
 namespace brigade::shm {
 namespace {
-
-// Evenly spaced ranks take a few bytes.
-std::string encode_ranks(std::span<const int> ranks) {
-  std::string text;
-  for (const auto& [first, count, stride] : trace::runs_of(ranks))
-    text += cat(first, " ", count, " ", stride, " ");
-  return text;
-}
-
-std::vector<int> decode_ranks(const std::string& text) {
-  std::istringstream numbers(text);
-  trace::Runs runs;
-  for (std::array<int, 3> run{}; numbers >> run[0] >> run[1] >> run[2];) runs.push_back(run);
-  return trace::ranks_in(runs);
-}
 
 // An encoded error, or nothing.
 std::string refusal(const Membership& members, std::span<const PeerInfo> peers) {
@@ -65,9 +49,9 @@ Placement Placement::decode(const std::string& text) {
   if (f.at(0) == "mismatch") throw MismatchError(f.at(1));
   if (f.at(0) == "usage") throw UsageError(f.at(1));
   Placement placement{std::stoi(f.at(0)), std::stoi(f.at(1)), f.at(2) == "1",
-                      decode_ranks(f.at(3))};
+                      trace::decode_runs(f.at(3))};
   for (const auto& one : split_fields(f.at(4))) placement.peers.push_back(PeerInfo::decode(one));
-  placement.rail = decode_ranks(f.at(5));
+  placement.rail = trace::decode_runs(f.at(5));
   placement.division = f.at(6);
   return placement;
 }
@@ -102,7 +86,7 @@ std::vector<std::string> place_ranks(const Membership& members,
   for (std::size_t rail = 0; rail < rail_count; ++rail) {
     std::vector<int> ranks(hosts.size());
     std::ranges::transform(hosts, ranks.begin(), [&](const auto& host) { return host[rail]; });
-    rails.push_back(encode_ranks(ranks));
+    rails.push_back(trace::encode_runs(ranks));
   }
 
   for (const auto& host : hosts) {
@@ -111,7 +95,7 @@ std::vector<std::string> place_ranks(const Membership& members,
     std::array fields{cat(hosts.size()),
                       cat(rail_count),
                       cat(hosts.size() == texts.size()),
-                      encode_ranks(host),
+                      trace::encode_runs(host),
                       join_fields(own),
                       std::string(),
                       division};

@@ -108,7 +108,7 @@ class ShmTransport final : public Transport {
 
   EventPtr reduce(Reduction reduction) override {
     for (const EventPtr& event : reduction.pre) event->synchronize();
-    const auto views = views_of(*reduction.memory);
+    const auto views = static_cast<const SharedBucket&>(*reduction.memory).views();
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
     const Driver driver = small && quiet() ? Driver::caller : node_->driver();
@@ -152,10 +152,6 @@ class ShmTransport final : public Transport {
 };
 
 }  // namespace
-
-std::span<const BucketView> views_of(const BucketMemory& memory) {
-  return static_cast<const SharedBucket&>(memory).views();
-}
 
 std::unique_ptr<Transport> make_transport(std::unique_ptr<Node> node) {
   return std::make_unique<ShmTransport>(std::move(node));

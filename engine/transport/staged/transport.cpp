@@ -1,29 +1,13 @@
 #include "transport/staged/transport.h"
 
+#include <brigade/error.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
 
 namespace brigade {
 namespace {
-
-// It takes its memory when that is first asked for. So a new plan costs nothing until the next
-// round, by when the old plan's results have usually been dropped.
-class DeviceBucket final : public BucketMemory {
- public:
-  DeviceBucket(Device& device, std::size_t bytes) : device_(device), bytes_(bytes) {}
-
-  const std::shared_ptr<std::byte>& block() const override {
-    if (!block_) block_ = device_.allocate(bytes_);
-    return block_;
-  }
-  void retire(std::span<const ByteRange> /*kept*/) override { block_.reset(); }
-
- private:
-  Device& device_;
-  std::size_t bytes_;
-  mutable std::shared_ptr<std::byte> block_;
-};
 
 class StagedTransport final : public Transport {
  public:
@@ -44,10 +28,8 @@ class StagedTransport final : public Transport {
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
-    std::vector<std::unique_ptr<BucketMemory>> buckets;
     std::size_t converted = 0;
     for (const BucketShape& shape : shapes) {
-      buckets.push_back(std::make_unique<DeviceBucket>(*device_, shape.bytes()));
       if (shape.wire != shape.type) {
         converted = std::max(converted, shape.count * size_of(shape.wire));
       }
@@ -57,7 +39,7 @@ class StagedTransport final : public Transport {
       converted_ = device_->allocate(converted);
       converted_bytes_ = converted;
     }
-    return buckets;
+    return private_buckets(*device_, shapes);
   }
 
   EventPtr reduce(Reduction job) override {
@@ -102,14 +84,12 @@ class StagedTransport final : public Transport {
                       OpKind purpose) override {
     pre->block(stream());
     wire_->begin(stream(), {purpose, block_bytes});
-    wire_->all_gather_any(stream(), blocks, block_bytes);
+    wire_->all_gather(stream(), blocks, block_bytes);
     return wire_->end(stream());
   }
 
-  EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
-    wire_->begin(stream(), {OpKind::allreduce_or, flags.size()});
-    wire_->allreduce_or(stream(), flags);
-    return wire_->end(stream());
+  EventPtr allreduce_or(std::span<std::uint8_t> /*flags*/) override {
+    throw Error(name() + " carries no flags");
   }
 
   void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
@@ -117,13 +97,9 @@ class StagedTransport final : public Transport {
  private:
   Stream stream() const { return stream_.get(); }
 
-  // On the host the ordered sum serves the wide types too. It moves no more bytes than a ring does,
-  // and gives the same bits as shm.
   bool uses_native_sum(const Reduction& job) const {
     if (!wire_->can_sum(job.wire)) return false;
-    if (job.accumulate == Accumulate::native) return true;
-    if (device_->id().kind == DeviceId::Kind::host) return false;
-    return job.accumulate == Accumulate::automatic || size_of(job.wire) > 2;
+    return job.accumulate != Accumulate::fp32 || size_of(job.wire) > 2;
   }
 
   // Takes the buffer through the scratch memory a chunk at a time. The wire needs equal slices, and

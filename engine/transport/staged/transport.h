@@ -1,4 +1,4 @@
-// The transport for GPUs, and for hosts that share no memory. Its work runs in stages, on a wire.
+// The transport for GPUs. Its work runs in stages, on a wire.
 #pragma once
 
 #include <memory>
@@ -12,9 +12,5 @@ namespace brigade {
 // Packs a bucket, calls the wire, and finishes with the mean kernel, all on a stream of its own.
 std::unique_ptr<Transport> make_staged_transport(const Group& group, std::shared_ptr<Device> device,
                                                  std::unique_ptr<Wire> wire);
-
-// The same for host tensors. Its stream is the thread that drives the network.
-std::unique_ptr<Transport> make_network_transport(const Group& group,
-                                                  std::unique_ptr<Network> network);
 
 }  // namespace brigade

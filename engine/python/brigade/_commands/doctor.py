@@ -1,7 +1,7 @@
 """Check the installation and the job's layout, and say how to cure what is wrong.
 
-Run it alone, or under the launcher and options that you train with. It ends with a short verified
-allreduce, and exits with status 1 if it found a problem.
+Run it alone, or under the launcher and options that you train with. It times the links between
+hosts, ends with a short verified allreduce, and exits with status 1 if it found a problem.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import brigade
 from brigade import _C
-from brigade._doctor.facts import Facts, describe
+from brigade._doctor.facts import Facts, describe, describe_network, hosts_of
+from brigade._doctor.links import Link, measure_links, slow_links
 from brigade._doctor.problems import problems
 from brigade._doctor.trial import Trial, run_trials
 
@@ -36,10 +37,15 @@ def run(arguments: argparse.Namespace) -> int:
     # What is known goes out first, since the trials may be what hangs.
     facts = _gathered(Facts.here())
     _say(describe(facts))
+    hosts = hosts_of(facts)
+    links: list[Link] = [link for own in _gathered(measure_links(hosts)) for link in own]
+    if links:
+        _say(describe_network(facts, links))
     trials: list[list[Trial]] = _gathered(run_trials(facts))
     _say("\n".join(trial.describe() for trial in trials[0]))
     failures = {trial.problem for own in trials for trial in own if trial.problem}
-    found = problems(facts) + sorted(failures)
+    names = [facts[ranks[0]].machine[0] for ranks in hosts]
+    found = [*problems(facts), *slow_links(names, links), *sorted(failures)]
     _say("".join(f"\nproblem: {one}" for one in found) or "\nNo problem found.")
     dist.barrier()  # a launcher ends the job when the first rank fails
     dist.destroy_process_group()

@@ -10,7 +10,10 @@ from typing import TypeVar
 
 import torch
 
-from brigade import _C, _built, _nccl
+from brigade import _C, _built, _nccl, _open_mpi
+from brigade._doctor.links import Link, best_of, describe_link
+from brigade._hosts import gloo_interfaces
+from brigade._launch import mpi_world
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -34,6 +37,8 @@ class Facts:
     gpu: str  # the UUID of the current one, or empty
     launches_ordered: bool = True  # NCCL's
     launches_block: bool = False  # CUDA's
+    interfaces: str = ""  # Gloo's
+    loses_ucx: bool = False  # Open MPI does without it, for want of threads
 
     @staticmethod
     def here() -> "Facts":
@@ -56,7 +61,17 @@ class Facts:
             str(torch.cuda.get_device_properties(None).uuid) if count else "",
             _nccl.launches_are_ordered(),
             os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+            ", ".join(f"{name} {address}" for name, address in gloo_interfaces().items()),
+            _loses_ucx(),
         )
+
+
+def _loses_ucx() -> bool:
+    if (mpi := mpi_world()) is None or not mpi.has_all_threads:
+        return False
+    from brigade._mpi import library_version
+
+    return library_version().startswith("Open MPI") and _open_mpi.ucx_lacks_threads()
 
 
 def _count_allowed_cores(present: frozenset[int]) -> int:
@@ -93,6 +108,20 @@ def describe(facts: list[Facts]) -> str:
     if len(hosts) > _MOST_HOSTS:
         rows.append(("", f"and {len(hosts) - _MOST_HOSTS} more"))
     return "\n".join(f"{label:12}{text}" for label, text in rows)
+
+
+def describe_network(facts: list[Facts], links: list[Link]) -> str:
+    """The slowest hosts, if there are many."""
+    hosts = hosts_of(facts)
+    by_speed = sorted(range(len(hosts)), key=lambda host: best_of(host, links).bandwidth)
+    rows = []
+    for host in sorted(by_speed[:_MOST_HOSTS]):
+        own = facts[hosts[host][0]]
+        rows.append(
+            f"{'network':12}{own.machine[0]}: {describe_link(best_of(host, links))}, Gloo on "
+            f"{own.interfaces or 'the address of its name'}"
+        )
+    return "\n".join(rows)
 
 
 def _describe_host(ranks: list[int], facts: list[Facts]) -> str:

@@ -27,6 +27,11 @@ def _of_software(own: Facts, first: Facts) -> Iterator[str]:
             f"{own.versions} is installed, but rank 0 has {first.versions}. Install the same "
             "versions on every host."
         )
+    if own.loses_ucx:
+        yield (
+            "UCX was built without threads, so Open MPI leaves it unused, and may fall back from "
+            "InfiniBand to TCP. Set BRIGADE_MPI_THREADS=serialized, unless the script calls MPI too."
+        )
     if own.instruction_set == "scalar":
         yield (
             "the CPU offers neither AVX2 nor NEON, so the kernels are several times slower. In a "

@@ -1,0 +1,103 @@
+#include "torch/backend/links.h"
+
+#include <map>
+#include <utility>
+
+#include "core/process.h"
+#include "torch/backend/between_hosts.h"
+#include "torch/backend/nccl.h"
+#include "torch/gloo_network.h"
+#include "torch/internals.h"
+
+namespace brigade::backend {
+namespace {
+
+// As a transport's trace spells it.
+const char* traced_name(const char* name) {
+  const std::map<std::string_view, OpKind> kinds{{"all_reduce", OpKind::allreduce},
+                                                 {"all_gather", OpKind::allgather},
+                                                 {"reduce_scatter", OpKind::reduce_scatter}};
+  return kinds.contains(name) ? call_of(Header(kinds.at(name), 0)).operation : name;
+}
+
+}  // namespace
+
+Links::Links(const Group& group, const TorchStore& store,
+             const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options, const Links* parent)
+    : members(group.members),
+      nccl(parent == nullptr || parent->nccl ? open_nccl(store, members, nccl_options) : nullptr),
+      gloo(owned_by_this_process(std::make_unique<const Gloo>(
+          store, members, members.watch->key(), parent != nullptr ? parent->gloo.get() : nullptr))),
+      group_(group) {}
+
+void Links::run(const Operation& operation) {
+  fault.check();
+  if (!node_ && !hosts_) {
+    std::string detail;
+    trace::Call first = call_of(operation, detail);
+    first.operation = traced_name(operation.name());
+    connect(first, operation.timeout);
+  }
+  const internals::Unversioned unversioned;
+  Staging staging(operation.inputs, operation.outputs, operation.access);
+  const Call call{*gloo, members, fault, gloo_log, operation.name(), operation.timeout};
+  if (node_) {
+    ShmCollectives on_one_host(call, *node_->pipeline);
+    operation.on_host(on_one_host, staging);
+  } else {
+    BetweenHosts between_hosts(call, *hosts_, *ops_);
+    operation.on_host(between_hosts, staging);
+  }
+  staging.copy_back();
+}
+
+void Links::connect(const trace::Call& call, std::chrono::milliseconds timeout) {
+  try {
+    opening_log_.record(call, [&] { open(timeout); });
+  } catch (const Error&) {
+    fault.set(std::current_exception());
+    gloo->hang_up();
+    throw;
+  } catch (const std::exception& error) {
+    fault.set(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+    gloo->hang_up();
+    throw;
+  }
+  members.log.info("group \"", members.name, "\" moves host tensors through ",
+                   node_ ? "shared memory" : hosts_->name());
+}
+
+// The ranks meet over Gloo, since the store's server may have ended by now.
+void Links::open(std::chrono::milliseconds timeout) {
+  Membership meeting = members;
+  meeting.wait_policy = members.wait_policy.within(timeout).checking([this] { fault.check(); });
+  group_.rendezvous = network_rendezvous(gloo_network(gloo, first_ranks(members.size())), meeting);
+  group_.connect_gloo = [this](Group& /*group*/, std::span<const int> part) {
+    return gloo_network(gloo, {part.begin(), part.end()});
+  };
+  // BRIGADE_TRANSPORT=mpi is a demand on the buckets. A job that has no MPI can still start.
+  if (!group_.connect_mpi) group_.connect_mpi = group_.connect_gloo;
+
+  auto node = shm::connect(group_, shm::Reach::many_hosts);
+  std::unique_ptr<hierarchical::Hosts> hosts;
+  if (!node || node->hosts > 1) {
+    hosts = std::make_unique<hierarchical::Hosts>(group_, std::exchange(node, nullptr));
+    ops_.emplace(members, hosts->carrier(), HeaderCheck::at_once, fault);
+  }
+  const std::lock_guard lock(mutex_);
+  node_ = std::move(node);
+  hosts_ = std::move(hosts);
+  fault.check();
+}
+
+void Links::abort(const std::exception_ptr& error) {
+  fault.set(error);
+  {
+    const std::lock_guard lock(mutex_);
+    if (node_) node_->pipeline->abort(error);
+    if (hosts_) hosts_->abort(error);
+  }
+  if (nccl) nccl->abort();
+}
+
+}  // namespace brigade::backend

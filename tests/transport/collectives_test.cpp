@@ -1,0 +1,146 @@
+// Each pattern of collective between hosts, at sizes on both sides of every limit.
+#include "support/rig.h"
+#include "support/thread_network.h"
+#include "transport/hierarchical/arrays.h"
+#include "transport/hierarchical/hosts.h"
+
+namespace brigade::test {
+namespace {
+
+using hierarchical::Arrays;
+using hierarchical::Hosts;
+using hierarchical::Pattern;
+using Numbers = std::vector<std::int16_t>;
+
+Numbers numbers(std::size_t count, int rank, int row = 0) {
+  const Values values = integers(count, rank * 10 + row);
+  return {values.begin(), values.end()};
+}
+
+Numbers sum_over(int ranks, std::size_t count, int row = 0) {
+  Numbers total(count);
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::ranges::transform(total, numbers(count, rank, row), total.begin(), std::plus());
+  }
+  return total;
+}
+
+template <class In, class Out>
+void add(Arrays::Inputs inputs, void* output, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    int total = 0;
+    for (const void* input : inputs) total += static_cast<const In*>(input)[i];
+    static_cast<Out*>(output)[i] = static_cast<Out>(total);
+  }
+}
+
+// With partials that are wider than the inputs, or with none.
+Arrays sum(Pattern pattern, std::size_t count, std::vector<const void*> inputs,
+           std::vector<void*> outputs, bool wide) {
+  using std::int16_t;
+  return {{pattern, count, 0, 2, wide ? 4U : 2U, 2, wide},
+          std::move(inputs),
+          std::move(outputs),
+          wide ? add<int16_t, int> : add<int16_t, int16_t>,
+          wide ? add<int, int16_t> : add<int16_t, int16_t>};
+}
+
+struct Job {
+  explicit Job(Rank& rank)
+      : members(rank.group->members),
+        hosts(*rank.group, shm::connect(*rank.group, shm::Reach::many_hosts)) {}
+
+  void run(Arrays payload) {
+    hosts.run({OpKind::barrier, payload.shape.count}, payload, members.wait_policy, fault);
+  }
+
+  Membership members;
+  Hosts hosts;
+  Fault fault;
+};
+
+void run_on(const std::string& hosts, const std::shared_ptr<PostOffice>& post,
+            const std::function<void(Rank&, Job&)>& body) {
+  run(hosts_platform(hosts.size() == 2 ? "a b" : hosts, post), static_cast<int>(hosts.size()),
+      [&](Rank& rank) {
+        rank.group->scratch_bytes = 16 << 10;
+        Job job(rank);
+        body(rank, job);
+      });
+}
+
+TEST_CASE("every collective between hosts is right, whatever the placement and the size") {
+  const std::string hosts = GENERATE("ab", "abc", "abb", "abba", "abcabcaa", "abcdeb");
+  const auto post = std::make_shared<PostOffice>();
+  post->can_cancel = GENERATE(false, true);
+  run_on(hosts, post, [](Rank& rank, Job& job) {
+    const int n = rank.size();
+    const int me = rank.id();
+    for (const std::size_t count : {0, 1, 33, 150, 700, 2100, 30001, 5}) {
+      const bool wide = count % 2 == 1;
+      Numbers data = numbers(count, me);
+      job.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, wide));
+      rank.expect(data == sum_over(n, count), cat("the allreduce of ", count));
+
+      const int root = static_cast<int>(count % n);
+      data = numbers(count, me);
+      job.run(Arrays::broadcast(data.data(), 2 * count, root, me));
+      rank.expect(data == numbers(count, root), cat("the broadcast of ", count));
+
+      std::vector<Numbers> rows(n);
+      std::vector<const void*> inputs(n);
+      std::vector<void*> outputs(n);
+      for (int r = 0; r < n; ++r) inputs[r] = (rows[r] = numbers(count, me, r)).data();
+      outputs[me] = rows[me].data();
+      job.run(sum(Pattern::reduce_scatter, count, inputs, outputs, !wide));
+      rank.expect(rows[me] == sum_over(n, count, me), cat("the reduce-scatter of ", count));
+
+      for (int r = 0; r < n; ++r) outputs[r] = rows[r].data();
+      job.run(
+          Arrays::all_gather(wide ? outputs[me] : (data = rows[me]).data(), outputs, 2 * count));
+      for (int r = 0; r < n; ++r) {
+        rank.expect(rows[r] == sum_over(n, count, r), cat("the all-gather of ", count));
+      }
+    }
+  });
+}
+
+// docs/scaling.md counts on these.
+TEST_CASE("a small allreduce takes one trip, and a large one moves 2 (H - 1) / H of its bytes") {
+  const auto traffic = [](std::size_t count) {
+    auto post = std::make_shared<PostOffice>();
+    post->can_cancel = true;
+    run_on("abcd", post, [&](Rank& /*rank*/, Job& job) {
+      Numbers data(count);
+      job.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, false));
+    });
+    return post;
+  };
+  const auto none = traffic(0);
+  const auto small = traffic(64);
+  CHECK(small->messages == none->messages);
+  CHECK(small->messages.size() == 1);
+  CHECK(small->bytes - none->bytes == 4 * 3 * 128);
+  const auto large = traffic(1 << 16);
+  CHECK(large->messages[Tag::notice] == none->messages[Tag::notice]);
+  CHECK(large->bytes - none->bytes == 4 * (2 * 3 * (1U << 17) / 4));
+}
+
+TEST_CASE("memory that was lent to a network that cannot cancel is kept after a failure") {
+  const auto post = std::make_shared<PostOffice>();
+  post->can_cancel = GENERATE(false, true);
+  run_on("ab", post, [&](Rank& rank, Job& job) {
+    auto data = std::make_shared<Numbers>(5000 + rank.id());
+    const std::weak_ptr<Numbers> watched = data;
+    const auto lend = [&] {
+      Arrays payload = Arrays::allreduce_or(data->data(), data->size());
+      payload.input_owner = payload.result_owner = std::exchange(data, nullptr);
+      job.run(payload);
+    };
+    rank.expect_error<MismatchError>(lend, {"out of step"});
+    rank.expect(watched.expired() == post->can_cancel, "it is freed only if that is safe");
+  });
+}
+
+}  // namespace
+}  // namespace brigade::test
