@@ -1,6 +1,6 @@
 """Jobs under the real launchers, on hosts that are network namespaces and that each have a docker0.
 
-scripts/cluster-check runs those named "mpi" again, with TEST_MPIEXEC set to other MPIs' launchers.
+scripts/cluster-check runs some again, with TEST_MPIEXEC set to other MPIs' launchers.
 """
 
 import json

@@ -32,22 +32,24 @@ limit() {
   [[ $1 == - ]] || "${@:2}" root tbf rate "$1" burst 256kb latency 100ms
 }
 
-connect_two() {
+# cable NAMESPACE NAME NAMESPACE NAME MILLISECONDS. The first host's is that of process 1.
+cable() {
   if [[ -z ${HOST_DELAY-} ]]; then
-    ip link add wire type veth peer name wire netns host2
-    return
+    ip link add near type veth peer name far
+  else
+    read -r < <(python3 "$(dirname "$self")/delay.py" "$5" near far)
   fi
-  mkfifo /run/delaying
-  python3 "$(dirname "$self")/delay.py" "$HOST_DELAY" wire far >/run/delaying &
-  read -r </run/delaying
-  ip link set far netns host2 name wire
+  ip link set near netns "$1" name "$2"
+  ip link set far netns "$3" name "$4"
 }
 
 connect_by_switch() {
+  local half
+  half=$(awk "BEGIN { print ${HOST_DELAY:-0} / 2 }")
   ip netns add switch
   ip -n switch link add name switch up type bridge
   for ((host = 1; host <= hosts; ++host)); do
-    ip_of $host ip link add wire type veth peer name "port$host" netns switch
+    cable "$( ((host == 1)) && echo 1 || echo "host$host")" wire switch "port$host" "$half"
     ip -n switch link set "port$host" master switch up
     limit "${rates[host - 1]-${rates[0]}}" tc -n switch qdisc add dev "port$host"
   done
@@ -66,7 +68,7 @@ make_hosts() {
   done
   mount --bind /run/hosts1 /etc/hosts
   hostname host1
-  if ((hosts == 2)); then connect_two; else connect_by_switch; fi
+  if ((hosts == 2)); then cable 1 wire host2 wire "${HOST_DELAY-}"; else connect_by_switch; fi
   for ((host = 1; host <= hosts; ++host)); do
     ip_of $host ip address add "10.9.0.$host/24" dev wire
     ip_of $host ip link set wire up

@@ -43,11 +43,9 @@ def _measure(pair: tuple[int, int], group: dist.ProcessGroup) -> Link:
     blocks = list(torch.zeros(2, _BYTES, dtype=torch.uint8))
     own = blocks[dist.get_rank(group)]
     transfer = min(_times(lambda: dist.all_gather(blocks, own, group), 4))
-    return Link(
-        pair,
-        _BYTES / transfer,
-        statistics.mean(sorted(_times(lambda: dist.barrier(group), 40))[4:-4]),
-    )
+    # The ranks take turns to wait, so short and long times alternate, and a median would mislead.
+    trips = sorted(_times(lambda: dist.barrier(group), 40))
+    return Link(pair, _BYTES / transfer, statistics.mean(trips[4:-4]))
 
 
 def _times(call: Callable[[], object], count: int) -> Iterator[float]:

@@ -30,7 +30,8 @@ def _of_software(own: Facts, first: Facts) -> Iterator[str]:
     if own.loses_ucx:
         yield (
             "UCX was built without threads, so Open MPI leaves it unused, and may fall back from "
-            "InfiniBand to TCP. Set BRIGADE_MPI_THREADS=serialized, unless the script calls MPI too."
+            "InfiniBand to TCP. Set BRIGADE_MPI_THREADS=serialized, unless the script calls MPI "
+            "too."
         )
     if own.instruction_set == "scalar":
         yield (
