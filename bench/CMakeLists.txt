@@ -22,6 +22,8 @@ if(BRIGADE_HAS_MPI)
   target_sources(brigade-bench PRIVATE ${untimed} model/replay.cpp)
   target_include_directories(brigade-bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(brigade-bench PRIVATE nlohmann_json::nlohmann_json)
+  # A conda prefix, which MPI may come from, has an iconv.h that would otherwise ask for its library.
+  target_compile_definitions(brigade-bench PRIVATE LIBICONV_PLUG)
   set_source_files_properties(${untimed} PROPERTIES COMPILE_OPTIONS -O0)
   set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 endif()

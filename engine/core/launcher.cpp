@@ -98,7 +98,7 @@ class Detector {
     if (get_("PMI_RANK") && (get_("MPI_LOCALRANKID") || !in_slurm_step())) {
       return read(Launcher::mpirun, {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"});
     }
-    // These come before srun, which may have started their daemons. But it speaks PMIx itself.
+    // These come before srun, which may have started their daemons.
     for (const Names& names : other_launchers) {
       if (get_(names.rank) && !is_sruns(names)) return read(Launcher::other, names);
     }
@@ -109,6 +109,7 @@ class Detector {
     return {};
   }
 
+  // srun's own MPI plugins set some of those variables too.
   bool is_sruns(const Names& names) const {
     return names.size == nullptr && in_slurm_step() && get_(names.rank) == get_("SLURM_PROCID") &&
            (get_("PMIX_NAMESPACE").value_or("slurm.").starts_with("slurm."));

@@ -27,8 +27,8 @@ struct Launch {
   // Where rank 0 serves the store. What is absent is for rank 0 to choose.
   std::optional<std::string> address{};
   std::optional<int> port{};
-  // If it is not known which host has rank 0, `address` is only where rank 0 says so. Then this has
-  // a value: whether this rank serves that store.
+  // If it is not known which host has rank 0, the store at `address` is a directory, in which rank
+  // 0 publishes the real one's. Only then has this a value: whether this rank serves the directory.
   std::optional<bool> serves_directory{};
   // torchrun serves the store itself.
   bool store_is_served = false;

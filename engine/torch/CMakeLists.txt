@@ -57,6 +57,7 @@ brigade_part(backend
   backend/nccl.cpp
   backend/queue.cpp
   backend/staging.cpp
+  backend/watched_network.cpp
   backend/work.cpp
   errors.cpp
   gloo.cpp

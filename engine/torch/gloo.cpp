@@ -1,6 +1,7 @@
 #include "torch/gloo.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 #include <brigade/error.h>
 #include <pthread.h>
 
@@ -212,17 +213,30 @@ void Gloo::hang_up() const {
   }
 }
 
-// A receive that is never met fails as soon as its connection closes. After an abort(), a wait for
-// it returns at once.
+c10::intrusive_ptr<c10d::Work> Gloo::sentinel(int peer) const {
+  const at::DisableRecordFunctionGuard unprofiled;  // it outlives any profile
+  auto& work = sentinels_[peer];
+  if (!work) {
+    std::vector tensors{at::empty({1}, at::kByte)};
+    work = (*this)->recv(tensors, peer, first_own_tag);
+  }
+  return work;
+}
+
+void Gloo::watch(int peer) const {
+  const std::lock_guard lock(mutex_);
+  try {
+    sentinel(peer);
+  } catch (const std::exception&) {  // it has closed already, which the first message will show
+  }
+}
+
+// After an abort(), a wait returns at once.
 void Gloo::check_connection(int peer) const {
   const std::lock_guard lock(mutex_);
-  auto& sentinel = sentinels_[peer];
-  if (!sentinel) {
-    std::vector tensors{at::empty({1}, at::kByte)};
-    sentinel = (*this)->recv(tensors, peer, first_own_tag);
-  }
-  sentinel->abort();
-  sentinel->wait(gloo_timeout);
+  const auto work = sentinel(peer);
+  work->abort();
+  work->wait(gloo_timeout);
 }
 
 }  // namespace brigade

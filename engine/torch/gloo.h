@@ -28,7 +28,7 @@ class Gloo {
   // The tags from here on are brigade's own: one to watch the connections, then gloo_network.h's.
   static constexpr int first_own_tag = 0x62726700;
   static constexpr int own_tags = 256;
-  // Each has connections of its own, and a message takes that of its tag modulo their number.
+  // Gloo has a device for each network interface. A message's tag, modulo their number, picks one.
   int devices() const { return connection_.devices; }
 
   c10d::Backend* operator->() const { return connection_.backend.get(); }
@@ -42,6 +42,11 @@ class Gloo {
                                           std::optional<int> peer) const;
   // The PeerError for what Gloo said, with the diagnosis.
   PeerError failure(const std::string& cause) const;
+  // Begins a receive from the peer that is never met, and so fails when its connection closes. Call
+  // it before the first message: a write to a peer that has closed can lose what that has sent.
+  void watch(int peer) const;
+  // Throws Gloo's own error if that connection has closed. Never waits.
+  void check_connection(int peer) const;
   // Closes the connections. Whatever is under way fails, here and on the peers.
   void hang_up() const;
 
@@ -50,7 +55,7 @@ class Gloo {
   class FollowingMessage;
   class Alarm;
   void leave();
-  void check_connection(int peer) const;
+  c10::intrusive_ptr<c10d::Work> sentinel(int peer) const;
 
   GlooConnection connection_;
   std::string place_;

@@ -1,6 +1,7 @@
 #include "torch/gloo_network.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/record_function.h>
 
 #include <array>
 #include <deque>
@@ -56,7 +57,11 @@ class GlooNetwork final : public Network {
       : gloo_(std::move(gloo)),
         ranks_(std::move(ranks)),
         sent_(ranks_.size()),
-        received_(ranks_.size()) {}
+        received_(ranks_.size()) {
+    for (const int rank : ranks_) {
+      if (rank != (*gloo_)->getRank()) gloo_->watch(rank);
+    }
+  }
 
   const char* name() const override { return "gloo"; }
 
@@ -77,6 +82,8 @@ class GlooNetwork final : public Network {
   template <class Call>
   std::unique_ptr<Request> start(Call call, Turns& turns, Tag tag,
                                  std::span<const Transfer> transfers) {
+    // A receive may outlive a profile, and would then write to what the profiler has freed.
+    const at::DisableRecordFunctionGuard unprofiled;
     auto messages = std::make_unique<Messages>(*gloo_, ranks_);
     for (const Transfer& transfer : transfers) {
       const int devices = gloo_->devices();

@@ -260,6 +260,21 @@ def test_shares_may_be_uneven_or_in_place(run):
     run(work, 3)
 
 
+@pytest.mark.parametrize("count", [5, 600_000])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_input_may_be_another_ranks_part_of_the_output(run, count):
+    def work():
+        rank, rows = dist.get_rank(), everyones((count,))
+        whole = rows[rank].repeat(3)
+        dist.all_gather_into_tensor(whole, whole[:count])
+        assert torch.equal(whole, torch.cat(rows))
+        whole = values(rank, (3 * count,))
+        dist.reduce_scatter_tensor(part := whole[count // 2 :][:count], whole)
+        assert torch.equal(part, sum(everyones((3 * count,))).view(3, -1)[rank])
+
+    run(work, 3)
+
+
 @pytest.mark.parametrize("device", [None, torch.device("cpu")])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_coalesced_forms(run, device):

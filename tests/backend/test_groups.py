@@ -124,3 +124,25 @@ def test_the_tags_that_carry_collectives_are_refused():
         return total(None)
 
     assert ranks.run(work, 2, env=ranks.PATHS["gloo"]) == [3, 3]
+
+
+def test_a_profile_holds_no_receive_that_outlives_it():
+    def work():
+        with torch.profiler.profile() as profile:
+            total(None)
+        assert [total(None) for _ in range(3)] == [3] * 3
+        return {event.name for event in profile.events() if event.name.startswith("gloo:")}
+
+    assert ranks.run(work, 2, env=ranks.PATHS["gloo"]) == [set(), set()]
+
+
+def test_a_monitored_barrier_that_opens_a_group_names_every_late_rank():
+    def work():
+        group = dist.new_group()
+        try:
+            if dist.get_rank() == 0:
+                group.monitored_barrier(timedelta(seconds=1), wait_all_ranks=True)
+        finally:
+            dist.barrier()
+
+    assert "Ranks 1, 2 failed to pass" in str(ranks.outcomes(work, 3)[0])

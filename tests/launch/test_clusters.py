@@ -77,6 +77,13 @@ def test_interfaces_that_a_file_gives_open_mpi_are_left_alone(tmp_path):
 
 
 @ranks.needs_mpi
+def test_a_rank_that_leaves_early_ends_the_waits_on_mpi():
+    script = "import brigade, torch.distributed as d; brigade.init(); d.get_rank() or d.barrier()"
+    job = on_hosts(MPIEXEC, "1 1", sys.executable, "-c", script)
+    assert re.search(r"PeerError: rank 0 .* but rank 1 has left", job.stderr), job.stderr
+
+
+@ranks.needs_mpi
 def test_a_launcher_that_speaks_only_pmix_is_joined(tmp_path):
     forget = [f"--unset=OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK")]
     job = on_hosts("mpirun", "1 1", "env", *forget, sys.executable, SCRIPT, tmp_path, "init")

@@ -1,5 +1,6 @@
 """How the hosts of a job reach each other."""
 
+import contextlib
 import dataclasses
 import fcntl
 import ipaddress
@@ -37,7 +38,7 @@ def choose_interface(group: _C.Group) -> None:
     def decide(hosts: list[str]) -> list[str]:
         return [route.interface or "" for route in find_routes(hosts)] or [""] * len(hosts)
 
-    interface = group.consult(describe_host(), decide)
+    interface = len(group.global_ranks) > 1 and group.consult(describe_host(), decide)
     if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
 
@@ -61,6 +62,8 @@ def describe_host() -> str:
     usable = chosen or {n: a for n, a in every.items() if not _LOCAL_BRIDGE.fullmatch(n)}
     # Gloo does not look up the name either, if it is given an interface.
     resolved = None if os.environ.get("GLOO_SOCKET_IFNAME") else _resolve(name)
+    # The name is of no use if it leads to an interface that was ruled out. One that leads to none of
+    # ours, as over IPv6, is trusted unless the user has chosen another way.
     if resolved not in map(_address, usable.values()) and (
         chosen or resolved in map(_address, every.values())
     ):
@@ -128,15 +131,16 @@ def _resolve(name: str) -> str | None:
     """The address that Gloo would take for this name, if another host could use it."""
     try:
         address = ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0])
-    except OSError:
+    except (OSError, UnicodeError):
         return None
     return None if address.is_loopback or address.is_link_local else str(address)
 
 
 def _interfaces(running: bool = True) -> Interfaces:
-    """Each that has an IPv4 address, but loopback. Unless it is `running`, it may have no link."""
+    """Each that has an IPv4 address, but loopback. With `running`, only those with a link."""
     found = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+    # A sandbox may refuse to list them. Gloo then makes its own choice.
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
             request = struct.pack("40s", name.encode())
             try:

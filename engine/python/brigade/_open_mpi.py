@@ -1,4 +1,4 @@
-"""What Open MPI needs to be told before it starts, and what it loses in silence.
+"""Which interfaces Open MPI must avoid, and whether it can use UCX.
 
 As a script, given libmpi, this prints the interfaces that Open MPI is configured to leave alone.
 """

@@ -211,8 +211,8 @@ WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
                          "takes CPU tensors, and CUDA tensors where torch has NCCL."));
   }
   // Only two ranks take part in a send, so it has no place in the order that all ranks share.
-  auto work = operation.on_host ? launch_in_turn(std::move(open), std::move(operation))
-                                : launch_on_gloo(*open, operation, delegate);
+  auto work = !c10d::isP2POp(operation.type) ? launch_in_turn(std::move(open), std::move(operation))
+                                             : launch_on_gloo(*open, operation, delegate);
   const std::lock_guard lock(mutex_);
   if (batch_) batch_->works.push_back(work);
   return work;

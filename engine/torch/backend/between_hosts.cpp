@@ -27,8 +27,8 @@ void BetweenHosts::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
       reduction(Pattern::allreduce, {data}, {data.data_ptr()}, kernel), {data});
 }
 
-void BetweenHosts::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                  const ReduceKernel& kernel) {
+void BetweenHosts::reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
+                                        const ReduceKernel& kernel) {
   std::vector<void*> outputs(inputs.size());
   outputs[members_.rank] = output.data_ptr();
   run({OpKind::reduce_scatter, static_cast<std::uint64_t>(output.numel()), kernel.name()},
@@ -36,7 +36,7 @@ void BetweenHosts::reduce_scatter(const Tensors& inputs, const at::Tensor& outpu
       joined(inputs, output));
 }
 
-void BetweenHosts::allgather(const at::Tensor& input, const Tensors& outputs) {
+void BetweenHosts::allgather_apart(const at::Tensor& input, const Tensors& outputs) {
   run({OpKind::allgather, input.nbytes(), cat("bytes of ", name_of(input.scalar_type()))},
       Arrays::all_gather(input.const_data_ptr(), addresses_of(outputs), input.nbytes()),
       joined(outputs, input));

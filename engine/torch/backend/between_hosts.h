@@ -14,12 +14,12 @@ class BetweenHosts final : public Collectives {
 
   void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
                  std::optional<int> root = {}) override;
-  void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                      const ReduceKernel& kernel) override;
-  void allgather(const at::Tensor& input, const Tensors& outputs) override;
   void broadcast(const at::Tensor& data, int root) override;
 
  private:
+  void reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
+                            const ReduceKernel& kernel) override;
+  void allgather_apart(const at::Tensor& input, const Tensors& outputs) override;
   void announce(const Header& header) override;
 
   hierarchical::Arrays reduction(hierarchical::Pattern pattern, const Tensors& inputs,

@@ -289,8 +289,10 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) {
   auto operation = make_operation(OpType::BARRIER, "brigade:monitored_barrier", options);
   operation.async = false;
-  operation.on_host = [wait_for_all](Collectives& host, Staging&) {
-    host.monitored_barrier(wait_for_all);
+  operation.on_gloo = [wait_for_all](c10d::Backend& gloo, std::chrono::milliseconds timeout) {
+    c10d::BarrierOptions chosen;
+    chosen.timeout = timeout;  // Gloo's own, which is what finds the late ranks
+    gloo.monitoredBarrier(chosen, wait_for_all);
   };
   launch(std::move(operation));
 }

@@ -5,6 +5,21 @@
 #include "transport/shm/collectives.h"
 
 namespace brigade::backend {
+namespace {
+
+// The tensors are contiguous, and of one size.
+bool is_apart(const at::Tensor& tensor, const Tensors& list, int own) {
+  const auto start = [](const at::Tensor& one) {
+    return reinterpret_cast<std::intptr_t>(one.const_data_ptr());
+  };
+  for (int rank = 0; rank < std::ssize(list); ++rank) {
+    const auto distance = static_cast<std::size_t>(std::abs(start(list[rank]) - start(tensor)));
+    if (distance < tensor.nbytes() && (rank != own || distance != 0)) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -41,6 +56,18 @@ void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& 
 
 std::string Collectives::detail_of(const ReduceKernel& kernel, std::optional<int> root) const {
   return root ? cat(kernel.name(), ", to ", members_.global_ranks[*root]) : kernel.name();
+}
+
+void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
+                                 const ReduceKernel& kernel) {
+  if (is_apart(output, inputs, members_.rank)) return reduce_scatter_apart(inputs, output, kernel);
+  const auto result = at::empty_like(output);
+  reduce_scatter_apart(inputs, result, kernel);
+  as_bytes(output).copy_(as_bytes(result));
+}
+
+void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
+  allgather_apart(is_apart(input, outputs, members_.rank) ? input : input.clone(), outputs);
 }
 
 void Collectives::reduce(const at::Tensor& data, const ReduceKernel& kernel, int root) {
@@ -86,12 +113,6 @@ void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> 
          input, trace::uneven);
 }
 
-void Collectives::monitored_barrier(bool wait_for_all) {
-  c10d::BarrierOptions chosen;
-  chosen.timeout = timeout_;  // Gloo's own, which is what finds the late ranks
-  gloo_->monitoredBarrier(chosen, wait_for_all);
-}
-
 void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
   pipeline_.submit(task, shm::Driver::caller);
   task->synchronize(timeout_);
@@ -105,15 +126,15 @@ void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kerne
   run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), kernel}));
 }
 
-void ShmCollectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                    const ReduceKernel& kernel) {
+void ShmCollectives::reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
+                                          const ReduceKernel& kernel) {
   std::vector<const void*> addresses(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) addresses[i] = inputs[i].const_data_ptr();
   run(shm::reduce_scatter(pipeline_, std::move(addresses), output.data_ptr(), output.numel(),
                           {kernel.name(), output.itemsize(), kernel}));
 }
 
-void ShmCollectives::allgather(const at::Tensor& input, const Tensors& outputs) {
+void ShmCollectives::allgather_apart(const at::Tensor& input, const Tensors& outputs) {
   std::vector<void*> addresses(outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) addresses[i] = outputs[i].data_ptr();
   run(shm::allgather(pipeline_, input.const_data_ptr(), std::move(addresses), input.nbytes(),

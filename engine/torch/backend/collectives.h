@@ -45,9 +45,9 @@ class Collectives {
   // For a reduce, the ranks also check that they mean the same `root`.
   virtual void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
                          std::optional<int> root = {}) = 0;
-  virtual void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                              const ReduceKernel& kernel) = 0;
-  virtual void allgather(const at::Tensor& input, const Tensors& outputs) = 0;
+  // In these two, inputs and outputs may overlap in any way.
+  void reduce_scatter(const Tensors& inputs, const at::Tensor& output, const ReduceKernel& kernel);
+  void allgather(const at::Tensor& input, const Tensors& outputs);
   virtual void broadcast(const at::Tensor& data, int root) = 0;
   void barrier() { announce({OpKind::barrier, 0}); }
 
@@ -59,9 +59,12 @@ class Collectives {
   // The counts are how many elements go to each rank, and come from it.
   void all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
                   const at::Tensor& output, std::vector<std::int64_t> output_counts);
-  void monitored_barrier(bool wait_for_all);
 
  protected:
+  // The single tensor is this rank's own of the list, or else overlaps none of them.
+  virtual void reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
+                                    const ReduceKernel& kernel) = 0;
+  virtual void allgather_apart(const at::Tensor& input, const Tensors& outputs) = 0;
   // The ranks meet, and compare their calls. Gloo checks nothing, so this comes before its own.
   virtual void announce(const Header& header) = 0;
   std::string detail_of(const ReduceKernel& kernel, std::optional<int> root) const;
@@ -91,12 +94,12 @@ class ShmCollectives final : public Collectives {
 
   void allreduce(const at::Tensor& data, const ReduceKernel& kernel,
                  std::optional<int> root = {}) override;
-  void reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                      const ReduceKernel& kernel) override;
-  void allgather(const at::Tensor& input, const Tensors& outputs) override;
   void broadcast(const at::Tensor& data, int root) override;
 
  private:
+  void reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
+                            const ReduceKernel& kernel) override;
+  void allgather_apart(const at::Tensor& input, const Tensors& outputs) override;
   void announce(const Header& header) override;
 
   void run(const std::shared_ptr<shm::Task>& task);

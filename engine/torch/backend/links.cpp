@@ -6,6 +6,7 @@
 #include "core/process.h"
 #include "torch/backend/between_hosts.h"
 #include "torch/backend/nccl.h"
+#include "torch/backend/watched_network.h"
 #include "torch/gloo_network.h"
 #include "torch/internals.h"
 
@@ -32,6 +33,7 @@ Links::Links(const Group& group, const TorchStore& store,
 
 void Links::run(const Operation& operation) {
   fault.check();
+  if (operation.on_gloo) return operation.on_gloo(**gloo, operation.timeout);
   if (!node_ && !hosts_) {
     std::string detail;
     trace::Call first = call_of(operation, detail);
@@ -69,14 +71,21 @@ void Links::connect(const trace::Call& call, std::chrono::milliseconds timeout) 
 
 // The ranks meet over Gloo, since the store's server may have ended by now.
 void Links::open(std::chrono::milliseconds timeout) {
-  Membership meeting = members;
-  meeting.wait_policy = members.wait_policy.within(timeout).checking([this] { fault.check(); });
+  group_.members.wait_policy = members.wait_policy.checking([this] { fault.check(); });
+  Membership meeting = group_.members;
+  meeting.wait_policy.timeout = timeout;
   group_.rendezvous = network_rendezvous(gloo_network(gloo, first_ranks(members.size())), meeting);
   group_.connect_gloo = [this](Group& /*group*/, std::span<const int> part) {
     return gloo_network(gloo, {part.begin(), part.end()});
   };
   // BRIGADE_TRANSPORT=mpi is a demand on the buckets. A job that has no MPI can still start.
-  if (!group_.connect_mpi) group_.connect_mpi = group_.connect_gloo;
+  if (!group_.connect_mpi) {
+    group_.connect_mpi = group_.connect_gloo;
+  } else {
+    group_.connect_mpi = [this, connect = group_.connect_mpi](Group& group, auto part) {
+      return watched_by_gloo(connect(group, part), gloo, {part.begin(), part.end()}, members);
+    };
+  }
 
   auto node = shm::connect(group_, shm::Reach::many_hosts);
   std::unique_ptr<hierarchical::Hosts> hosts;

@@ -1,7 +1,8 @@
 // A group's ways to its peers. An operation holds them until it has ended.
 //
 // Gloo connects as the group is made, since two ranks may use it without the others. The first
-// collective of host tensors opens the shared memory and the network, and NCCL's its communicator.
+// collective of host tensors opens the shared memory and the network. NCCL connects at the first
+// collective of CUDA tensors.
 //
 // Only the thread whose turn it is in the queue calls run() and connect(). Any may use the rest.
 #pragma once
@@ -41,11 +42,10 @@ class Links {
 
   Group group_;
   trace::OpLog opening_log_{members, "opening"};
-  std::mutex mutex_;  // keeps abort() apart from the opening
-  // Once they are open: the first if all ranks share memory, and otherwise the other two.
-  std::unique_ptr<shm::Node> node_;
-  std::unique_ptr<hierarchical::Hosts> hosts_;
-  std::optional<OpTracker> ops_;
+  std::mutex mutex_;                            // keeps abort() apart from the opening
+  std::unique_ptr<shm::Node> node_;             // once open, if all ranks share memory
+  std::unique_ptr<hierarchical::Hosts> hosts_;  // once open, if they do not
+  std::optional<OpTracker> ops_;                // of hosts_
 };
 
 }  // namespace brigade::backend

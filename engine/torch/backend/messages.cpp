@@ -36,6 +36,7 @@ Messages::Message::~Message() {
 }
 
 WorkPtr Messages::Message::start(const std::function<WorkPtr()>& launch) {
+  if (!from_anyone_) owner_->gloo_->watch(peer_);
   try {
     return launch();
   } catch (const std::exception& cause) {

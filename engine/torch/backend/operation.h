@@ -23,6 +23,8 @@ struct Operation {
 
   // Carries out a collective on host tensors, when its turn comes.
   std::function<void(Collectives&, Staging&)> on_host{};
+  // Takes its place for one that needs nothing but Gloo, and keeps its own deadline.
+  std::function<void(c10d::Backend&, std::chrono::milliseconds)> on_gloo{};
 
   // Where it runs, if it has no tensor to tell.
   at::DeviceType device = at::kCPU;

@@ -49,8 +49,8 @@ Hosts::Hosts(Group& group, std::unique_ptr<shm::Node> node) : node_(std::move(no
   learn_hosts(members);
 }
 
-// A rank knows only its own host and rail so far, which is all that an allreduce needs. In one,
-// each rank tells the others the first rank of its host.
+// A rank knows only its own host and rail so far, which is all that an allreduce needs. By an
+// allreduce, each rank tells the others the first rank of its host.
 void Hosts::learn_hosts(const Membership& members) {
   topology_.hosts.resize(node_->hosts);
   topology_.host = static_cast<int>(

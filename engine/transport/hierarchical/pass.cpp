@@ -15,6 +15,7 @@ constexpr std::size_t offer_beat = 1;
 constexpr std::size_t release_beat = offer_beat + 1;
 constexpr std::size_t combine_beat = offer_beat + lag;
 constexpr std::size_t settle_beat = combine_beat + lag;
+// A step is taken one beat later, at the latest, and so spans this many.
 constexpr std::size_t most_beats = settle_beat + 2;
 
 // A part of a rank's buffers, with a slot for each step that is in it at once.
@@ -44,10 +45,11 @@ struct Rings {
 
   std::size_t reduced;  // the elements of a rail's share that are combined within the host
   std::size_t own;      // and of those that this host combines between hosts
-  Ring inputs;          // every rail's share, for the host's other ranks to read
-  Ring outgoing;        // this host's partials
-  Ring incoming;        // the other hosts'
-  Ring results;         // for the host's other ranks to read
+  // Each has a slot for every beat that its contents last, unless there are fewer steps.
+  Ring inputs;    // every rail's share, for the host's other ranks: from stage to offer
+  Ring outgoing;  // this host's partials: from offer to combine
+  Ring incoming;  // the other hosts': from the beat of stage to combine
+  Ring results;   // for the host's other ranks: from stage to take
 };
 
 void copy(std::byte* destination, const std::byte* source, std::size_t bytes) {
@@ -74,7 +76,7 @@ class Pass {
       const auto run_stage = [&](void (Pass::*stage)(std::size_t), std::size_t delay) {
         if (beat >= delay && beat - delay < steps) (this->*stage)(beat - delay);
       };
-      // The beats in between touch nothing that another rank of the host still does.
+      // After the last offer and before the first take, no rank reads another's buffers.
       if (beat < steps + offer_beat || beat >= take_beat) {
         route_.buffers.start_beat(route_.for_neighbours, rail_ ? &rail_->network() : nullptr);
       }
@@ -104,7 +106,7 @@ class Pass {
 
   void stage(std::size_t step) {
     for (int rail = 0; rail < topology_.rails; ++rail) {
-      if (rail == place_ && shape_.reduces()) continue;  // offer() reads those
+      if (rail == place_ && shape_.reduces()) continue;  // its own rail's are not staged
       for (int block = 0; block < schedule_.blocks(); ++block) {
         for_each_cell(step, rail, block, [&](Cell cell, std::size_t at) {
           const int source = shape_.pattern == Pattern::broadcast ? shape_.root : cell.row;

@@ -57,10 +57,10 @@ Rail::Rail(Membership members, std::unique_ptr<Network> network, std::size_t mos
   while (network_->can_cancel() && expected_.size() < inboxes - 1) expect_notices();
 }
 
-// Gloo sends nothing until it has heard of the receive. So where a receive that is never met can be
-// cancelled, those of the next two notices are begun already, since the second may be the reason
-// for a failure, and the data goes inside the notice. Elsewhere the data follows the notice at
-// once, and is received when that has been checked.
+// Gloo sends nothing until it has heard of the receive. So if the network can cancel a receive that
+// is never met, receives are begun ahead, and the data goes inside the notice. They are two ahead,
+// since a peer may open an operation and withdraw from it before this rank comes. On other networks
+// the data follows the notice at once, and is received when that has been checked.
 void Rail::open(const Waits& waits, std::span<const Transfer> sends,
                 std::span<const Transfer> receives) {
   expect_notices();

@@ -34,7 +34,7 @@ class Rail {
   // unless all hosts are in the same operation.
   void open(const Waits& waits, std::span<const Transfer> sends,
             std::span<const Transfer> receives);
-  // Takes the place of open() if this host has failed, so that the others learn why.
+  // Sends a notice that this host has failed, and why. It may come before or after open().
   void withdraw(const std::exception_ptr& error);
   void finish(Request& request, const Waits& waits, WaitKind kind = WaitKind::transfer) const;
 

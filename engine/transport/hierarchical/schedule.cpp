@@ -22,7 +22,8 @@ std::size_t most_cells(const Shape& shape, const Topology& topology) {
   return std::ranges::max(topology.hosts, {}, &std::vector<int>::size).size();
 }
 
-// A rail holds a block from every host, and four rails or more fill a step.
+// A rank's buffers hold a block from every host, for several steps. So that they stay small, a
+// rail's share is at most a quarter of the limit for a step, even if there are fewer rails.
 Slicing slicing_for(const Shape& shape, const Topology& topology, const Limits& limits,
                     bool relays) {
   const std::size_t hosts = topology.hosts.size();

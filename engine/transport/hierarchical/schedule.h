@@ -11,7 +11,8 @@
 //   reduce-scatter   the rows of each host's ranks    block h
 //   all-gather       the same                         block g
 //
-// So a large allreduce has each of H hosts send and receive 2 (H - 1) / H times its bytes, however
+// A **trip** is the time that a message takes between hosts. Relaying is a second one. A large
+// allreduce has each of H hosts send and receive 2 (H - 1) / H times its bytes, however
 // many ranks it has.
 #pragma once
 
