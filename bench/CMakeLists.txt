@@ -22,8 +22,12 @@ if(BRIGADE_HAS_MPI)
   target_sources(brigade-bench PRIVATE ${untimed} model/replay.cpp)
   target_include_directories(brigade-bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(brigade-bench PRIVATE nlohmann_json::nlohmann_json)
-  # A conda prefix, which MPI may come from, has an iconv.h that would otherwise ask for its library.
-  target_compile_definitions(brigade-bench PRIVATE LIBICONV_PLUG)
+  # An MPI from conda shares its folders with a libiconv, whose header then hides the C library's.
+  find_library(iconv_beside_mpi iconv PATHS ${MPI_CXX_INCLUDE_DIRS} PATH_SUFFIXES ../lib
+               NO_DEFAULT_PATH)
+  if(iconv_beside_mpi)
+    target_link_libraries(brigade-bench PRIVATE ${iconv_beside_mpi})
+  endif()
   set_source_files_properties(${untimed} PROPERTIES COMPILE_OPTIONS -O0)
   set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 endif()
