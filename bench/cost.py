@@ -1,13 +1,14 @@
 """Checks the cost model of docs/scaling.md: times one bucket and the round's close between hosts.
 
 Example, where the link's figures are those of hosts.sh:
-  HOST_RANKS="1 1 1 1" HOST_RATE=200mbit HOST_DELAY=5 tests/support/hosts.sh \\
-      python bench/cost.py --mbit 200 --delay-ms 5
+  HOST_RANKS="1 1 1 1" HOST_RATE=200mbit tests/support/hosts.sh \\
+      python bench/cost.py 16MiB --mbit 200
 
 Each rank must have a host of its own.
 """
 
 import argparse
+import math
 import statistics
 import time
 
@@ -19,7 +20,7 @@ import brigade
 
 TCP_SHARE = 1448 / 1514  # of a frame
 # The bytes of a bucket, and its trips with the close's.
-BUCKETS = {"4 KiB": (4 << 10, 2), "16 MiB": (16 << 20, 4)}
+BUCKETS = {"4KiB": (4 << 10, 2), "16MiB": (16 << 20, 4)}
 
 
 class Scale(nn.Module):
@@ -53,19 +54,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--mbit", type=float, required=True, help="of each host's link, a second")
-    parser.add_argument("--delay-ms", type=float, required=True, help="one way")
+    parser.add_argument("bucket", choices=BUCKETS)
+    parser.add_argument(
+        "--mbit", type=float, default=math.inf, help="of each host's link, a second"
+    )
+    parser.add_argument("--delay-ms", type=float, default=0, help="one way")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
     brigade.init()
     hosts = dist.get_world_size()
-    for name, (size, trips) in BUCKETS.items():
-        wire = 2 * (hosts - 1) / hosts * size / (arguments.mbit * 1e6 / 8 * TCP_SHARE)
-        predicted = trips * arguments.delay_ms + 1e3 * wire
-        measured = 1e3 * seconds_after_the_gradient(size, 5 if size > 1 << 20 else 30)
-        if dist.get_rank() == 0:
-            print(f"{hosts} hosts, {name}: predicted {predicted:.1f} ms, took {measured:.1f} ms")
+    size, trips = BUCKETS[arguments.bucket]
+    wire = 2 * (hosts - 1) / hosts * size / (arguments.mbit * 1e6 / 8 * TCP_SHARE)
+    predicted = trips * arguments.delay_ms + 1e3 * wire
+    measured = 1e3 * seconds_after_the_gradient(size, 5 if size > 1 << 20 else 30)
+    if dist.get_rank() == 0:
+        print(f"{hosts} hosts: predicted {predicted:.1f} ms, took {measured:.1f} ms")
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-// Who owns which slice. Every allreduce here is a reduce-scatter and then an all-gather: the owner
+// Who owns which slice. A large allreduce is a reduce-scatter and then an all-gather: the owner
 // of a slice combines all ranks' values for it, and hands the result to the others.
 //
 // The elements go in steps. A step's elements are a chunk, which is cut into equal slices, one for

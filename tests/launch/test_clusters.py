@@ -78,9 +78,16 @@ def test_interfaces_that_a_file_gives_open_mpi_are_left_alone(tmp_path):
 
 @ranks.needs_mpi
 def test_a_rank_that_leaves_early_ends_the_waits_on_mpi():
-    script = "import brigade, torch.distributed as d; brigade.init(); d.get_rank() or d.barrier()"
+    script = """if True:
+        import brigade, torch.distributed as dist
+        brigade.init()
+        try:
+            dist.get_rank() or dist.barrier()
+        except brigade.PeerError as error:
+            print(error)
+    """
     job = on_hosts(MPIEXEC, "1 1", sys.executable, "-c", script)
-    assert re.search(r"PeerError: rank 0 .* but rank 1 has left", job.stderr), job.stderr
+    assert re.search("rank 0 .* but rank 1 has left", job.stdout), job.stdout + job.stderr
 
 
 @ranks.needs_mpi

@@ -114,6 +114,7 @@ case ${1-} in
     if [[ $launcher == torchrun ]]; then
       run_torchrun "$@"
     elif [[ $launcher == srun || $launcher == sbatch ]]; then
+      # shellcheck source=tests/support/slurm.sh
       source "$(dirname "$self")/slurm.sh"
       "run_$launcher" "$@"
     elif [[ $("$launcher" --version) == HYDRA* ]]; then

@@ -78,7 +78,7 @@ def _create(group: Any, options: Any) -> dist.ProcessGroup:
         _torch.timeout_of(options)
         if isinstance(options, _C.BackendOptions)
         else chosen(group.timeout),
-        default and default.group,
+        default.group if default else None,
     )
     backend = _C.Backend(group.store, members, options, default)
     if not ranks:  # so that a job which cannot work says so at its start

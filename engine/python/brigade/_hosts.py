@@ -62,11 +62,10 @@ def describe_host() -> str:
     usable = chosen or {n: a for n, a in every.items() if not _LOCAL_BRIDGE.fullmatch(n)}
     # Gloo does not look up the name either, if it is given an interface.
     resolved = None if os.environ.get("GLOO_SOCKET_IFNAME") else _resolve(name)
-    # The name is of no use if it leads to an interface that was ruled out. One that leads to none of
-    # ours, as over IPv6, is trusted unless the user has chosen another way.
-    if resolved not in map(_address, usable.values()) and (
-        chosen or resolved in map(_address, every.values())
-    ):
+    # The name is of no use if it leads to an interface that was ruled out. One that leads to none
+    # of ours, as over IPv6, is trusted unless the user has chosen another way.
+    named = {interface for interface, address in every.items() if _address(address) == resolved}
+    if named.isdisjoint(usable) and (named or chosen):
         resolved = None
     return json.dumps([name, sorted(every.values()), resolved, usable])
 

@@ -27,8 +27,10 @@ std::size_t most_cells(const Shape& shape, const Topology& topology) {
 Slicing slicing_for(const Shape& shape, const Topology& topology, const Limits& limits,
                     bool relays) {
   const std::size_t hosts = topology.hosts.size();
-  const std::size_t block =
-      std::min(limits.message, limits.step / std::max(topology.rails, 4) / hosts);
+  // All hosts send to one at once, so with many of them shorter messages spare the switch's queues.
+  const std::size_t message =
+      std::clamp(2 * limits.message / std::max(hosts - 1, 1UL), limits.message / 8, limits.message);
+  const std::size_t block = std::min(message, limits.step / std::max(topology.rails, 4) / hosts);
   const int slices = topology.rails * (relays ? topology.host_count() : 1);
   return {shape.count, std::max(shape.partial_bytes, shape.result_bytes), slices,
           block / most_cells(shape, topology) * slices};
