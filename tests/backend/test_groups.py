@@ -1,9 +1,11 @@
 """What a new group opens, and when."""
 
+import contextlib
 import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,8 +23,12 @@ def total(group):
 
 
 def resources():
-    with open("/proc/self/maps") as maps:
-        return len(os.listdir("/proc/self/task")), maps.read().count("memfd:brigade ")
+    """Threads that stay, which all have names, and mappings of shared memory."""
+    threads = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            threads += (task / "comm").read_text().startswith(("brigade-", "gloo", "pt_gloo"))
+    return threads, Path("/proc/self/maps").read_text().count("memfd:brigade ")
 
 
 def test_a_group_that_is_not_used_has_one_thread_and_no_shared_memory():
@@ -113,7 +119,9 @@ def test_a_death_in_the_middle_of_a_message_ends_its_receive():
         os.kill(pids[1], signal.SIGKILL)
         receive.wait()
 
-    error, _ = ranks.outcomes(work, 2, timeout=600, deadline=60)
+    # On a busy machine the whole message may arrive before the signal, and then there is no error.
+    attempts = (ranks.outcomes(work, 2, timeout=600, deadline=60)[0] for _ in range(5))
+    error = next(filter(None, attempts), None)
     assert isinstance(error, brigade.PeerError), error
 
 
