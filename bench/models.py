@@ -20,6 +20,13 @@ def transformer(large: bool) -> tuple[nn.Module, Tensor]:
     return nn.Sequential(*layers), torch.randn(256 if large else 16, 1, 768)
 
 
+def small(large: bool) -> tuple[nn.Module, Tensor]:
+    """150 tensors of 650,000 weights in all, so that the cost of each tensor shows."""
+    layers = [nn.TransformerEncoderLayer(64, 4, 256, 0, norm_first=True) for _ in range(12)]
+    ends = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 640)
+    return nn.Sequential(ends[0], *layers, *ends[1:]), torch.randn(32, 16 if large else 4, 64)
+
+
 def mlp(large: bool) -> tuple[nn.Module, Tensor]:
     layers = [layer for _ in range(8) for layer in (nn.Linear(2048, 2048), nn.Tanh())]
     return nn.Sequential(*layers), torch.randn(384 if large else 16, 2048)
@@ -41,4 +48,6 @@ def gpt2(large: bool) -> tuple[nn.Module, Tensor]:
     return Logits(GPT2LMHeadModel(config)), torch.randint(50257, (1, 192 if large else 16))
 
 
-MODELS: dict[str, Make] = {make.__name__: make for make in (resnet50, transformer, mlp, gpt2)}
+MODELS: dict[str, Make] = {
+    make.__name__: make for make in (resnet50, transformer, mlp, gpt2, small)
+}

@@ -26,7 +26,6 @@ from torch import Tensor, nn
 import brigade
 
 KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")
-STEPS = 3
 
 Figures = dict[tuple[str, str], list[float]]
 
@@ -103,6 +102,8 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="mlp")
     parser.add_argument("--watch", choices=["grad", "optimizer"], default="grad")
     parser.add_argument("--optimizer", choices=["torch", "brigade"], default="torch")
+    parser.add_argument("--tensorboard", action="store_true", help="write its events too")
+    parser.add_argument("--steps", type=int, default=3, help="of each variant in a round")
     parser.add_argument("--rounds", type=int, default=30, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
@@ -125,7 +126,7 @@ def main() -> None:
 
     def plain() -> float:
         step()
-        return statistics.median(timed(step) for _ in range(STEPS))
+        return statistics.median(timed(step) for _ in range(arguments.steps))
 
     def operators() -> float:
         return plain() + timed(lambda: with_torch(mine, optimizer))
@@ -135,9 +136,11 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             monitor = stack.enter_context(
-                brigade.Monitor(model, optimizer, out=folder, watch=watch)
+                brigade.Monitor(
+                    model, optimizer, out=folder, watch=watch, tensorboard=arguments.tensorboard
+                )
             )
-            seconds = plain() + timed(monitor.flush) / STEPS
+            seconds = plain() + timed(monitor.flush) / arguments.steps
         if not times[monitored]:
             gradients = {("grad", n): figures_of(p.grad, False) for n, p in mine.items()}  # type: ignore[arg-type]
             verify(monitor, with_torch(mine, optimizer) if watch is KINDS else gradients)

@@ -28,9 +28,12 @@ add_library(brigade_engine STATIC
   core/token.cpp
   core/wait.cpp
   device/host.cpp
+  monitor/laps.cpp
   monitor/round_log.cpp
   monitor/spikes.cpp
+  monitor/stragglers.cpp
   monitor/survey.cpp
+  monitor/timings.cpp
   optimizer/agreement.cpp
   optimizer/api.cpp
   optimizer/arena.cpp
@@ -43,6 +46,8 @@ add_library(brigade_engine STATIC
   optimizer/updater.cpp
   trace/diagnosis.cpp
   trace/diagnosis_group.cpp
+  trace/dump_request.cpp
+  trace/range.cpp
   trace/recorder.cpp
   trace/ring.cpp
   trace/state.cpp

@@ -32,6 +32,7 @@ brigade_test(engine
   core/environment_test.cpp
   core/launcher_test.cpp
   core/store_test.cpp
+  monitor/stragglers_test.cpp
   support/host_platforms.cpp
   backend/queue_test.cpp  # the next two need no torch
   ${PROJECT_SOURCE_DIR}/engine/torch/backend/ballot.cpp

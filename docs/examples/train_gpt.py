@@ -165,7 +165,7 @@ def main() -> None:
             twin, process_group=dist.new_group(backend=peer), gradient_as_bucket_view=True
         )
     )
-    kinds = "grad", "update", "ratio", "direction"
+    kinds = "grad", "delta", "noise_scale", "update", "ratio", "direction"
     every = min(arguments.steps, 5)  # so the median step has only the check for NaNs and spikes
     try:
         monitor = brigade.Monitor(
@@ -189,6 +189,7 @@ def main() -> None:
             # The two take turns at going first, so that noise falls on both alike.
             for run in (ours, stock) if step % 2 else (stock, ours):
                 run.step(tokens)
+            monitor.log(loss=ours.losses[-1])
             progress.update(task, advance=1, loss=f"loss {ours.losses[-1]:.3f}", refresh=True)
 
     (first, last, seconds), (_, stock_last, stock_seconds) = ours.summary(), stock.summary()

@@ -103,7 +103,10 @@ BucketOp::BucketOp(Bucket& bucket, std::vector<Span> gradients, std::vector<Stre
 }
 
 bool BucketOp::poll() {
-  if (!done_ && !post()->done()) bucket_->transport_->progress();
+  if (!done_ && !post()->done()) {
+    const Communicating communicating;
+    bucket_->transport_->progress();
+  }
   if (!done_ && post()->done()) mark_done();
   return done_;
 }

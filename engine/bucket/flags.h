@@ -34,10 +34,11 @@ enum class RoundFlag : std::uint8_t {
 
 class Flags {
  public:
-  Flags(std::shared_ptr<const TensorIndex> index, int ranks)
+  Flags(std::shared_ptr<const TensorIndex> index, int ranks, std::size_t extra_bytes = 0)
       : index_(std::move(index)),
         ranks_(ranks),
-        bytes_(tensors() + 1 + (ranks + 7) / 8 + Channel::digest_bytes) {}
+        extra_bytes_(extra_bytes),
+        bytes_(tensors() + 1 + (ranks + 7) / 8 + extra_bytes + Channel::digest_bytes) {}
 
   void set(std::size_t tensor, GradFlag flag) { bytes_[index_->sorted_place(tensor)] |= bit(flag); }
   void set(RoundFlag flag) { bytes_[tensors()] |= bit(flag); }
@@ -59,8 +60,12 @@ class Flags {
     return ranks;
   }
 
-  // What travels: a byte for each tensor, one for the round, a bit for each rank, and the digest.
+  // What travels: a byte for each tensor, one for the round, a bit for each rank, the bytes that
+  // the round's caller has asked for, and the digest.
   std::span<std::uint8_t> bytes() { return bytes_; }
+  std::span<std::uint8_t> extra() {
+    return bytes().last(extra_bytes_ + Channel::digest_bytes).first(extra_bytes_);
+  }
   Channel::Digest op_digest() { return bytes().last<Channel::digest_bytes>(); }
 
  private:
@@ -69,6 +74,7 @@ class Flags {
 
   std::shared_ptr<const TensorIndex> index_;
   int ranks_;
+  std::size_t extra_bytes_;
   std::vector<std::uint8_t> bytes_;
 };
 

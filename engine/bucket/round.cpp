@@ -34,8 +34,9 @@ Round::Round(BucketReducer& reducer, RoundConfig config)
       channel_(*reducer.channel_),
       settings_(settings_for(config, reducer.planner_.options(), channel_.members().size())),
       hold_gpu_buckets_(std::move(config.hold_gpu_buckets)),
+      profiler_(config.profiler),
       result_{reducer.planner_.layout(),
-              {reducer.index_, channel_.members().size()},
+              {reducer.index_, channel_.members().size(), config.extra_flag_bytes},
               settings_.divisor},
       buckets_(result_.layout->buckets()),
       entries_(reducer.tensors_.size()) {
@@ -151,6 +152,8 @@ void Round::advance() {
 }
 
 void Round::launch(Bucket& bucket) {
+  const trace::Range range("brigade::launch", profiler_);
+  const Communicating communicating;
   std::vector<Span> gradients;
   std::vector<Stream> producers;
   gradients.reserve(bucket.plan().slots.size());
@@ -184,6 +187,7 @@ void* Round::wait(std::size_t tensor, const Readers& readers) {
                          ". Mark that ready, or call finish()."));
   }
   guarded([&] {
+    const trace::Range range("brigade::wait", profiler_);
     ops_[slot.bucket->id()].wait(readers(tensors[tensor].device));
     advance();
   });
@@ -213,12 +217,7 @@ void Round::fence(const Readers& readers) {
 RoundResult Round::finish(const Readers& readers) {
   if (state_ == State::open) flush();
   guarded([&] {
-    wait_for_flags();
-    channel_.check_op_digest(flags().op_digest());
-    for (const Bucket& bucket : buckets_) {
-      ops_[bucket.id()].wait(readers(bucket.plan().device));
-      if (bucket.id() >= released_) release(bucket);
-    }
+    wait_for_peers(readers);
     if (flags().any_tensor_has(GradFlag::late)) reduce_late(readers);
     if (settings_.eps) collect_statistics();
     // Only what all ranks know decides this, so they plan together.
@@ -230,6 +229,16 @@ RoundResult Round::finish(const Readers& readers) {
   state_ = State::over;
   reducer_.view_.close();
   return std::move(result_);
+}
+
+void Round::wait_for_peers(const Readers& readers) {
+  const trace::Range range("brigade::wait", profiler_);
+  wait_for_flags();
+  channel_.check_op_digest(flags().op_digest());
+  for (const Bucket& bucket : buckets_) {
+    ops_[bucket.id()].wait(readers(bucket.plan().device));
+    if (bucket.id() >= released_) release(bucket);
+  }
 }
 
 void Round::wait_for_flags() {

@@ -21,10 +21,12 @@
 #include "bucket/reducer.h"
 #include "bucket/statistics.h"
 #include "bucket/stopwatch.h"
+#include "trace/range.h"
 
 namespace brigade {
 
-// What may differ from round to round. All ranks give the same `divisor`, `eps` and `follow_up`.
+// What may differ from round to round. All ranks give the same `divisor`, `eps`, `follow_up` and
+// `extra_flag_bytes`.
 struct RoundConfig {
   // In place of what the reducer's options say.
   std::optional<int> divisor{};
@@ -36,6 +38,8 @@ struct RoundConfig {
   // It reduces what the round before had no slots for, so its order is not one to plan by.
   bool follow_up = false;
   std::optional<std::int64_t> step{};  // its number in the trace; by default, the next
+  std::size_t extra_flag_bytes = 0;    // see Flags::extra()
+  trace::Profiler profiler = nullptr;
 };
 
 struct RoundResult {
@@ -90,6 +94,7 @@ class Round {
   void advance();
   void launch(Bucket& bucket);
   void release(const Bucket& bucket);
+  void wait_for_peers(const Readers& readers);
   void wait_for_flags();
   void reduce_late(const Readers& readers);
   void collect_statistics();
@@ -101,6 +106,7 @@ class Round {
   Channel& channel_;
   const LaunchSettings settings_;
   const std::function<bool()> hold_gpu_buckets_;
+  const trace::Profiler profiler_;
   RoundResult result_;
   const std::span<Bucket> buckets_;
   State state_ = State::open;

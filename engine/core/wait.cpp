@@ -34,6 +34,13 @@ void relax() {
 constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
+struct Account {
+  int depth = 0;
+  Clock::time_point since{};
+  Clock::duration total{};
+};
+thread_local Account account;
+
 void poll_until_done(const Awaited& awaited, const WaitPolicy& wait_policy, const Fault& fault) {
   WaitingTime idling(Clock::time_point{});
   Clock::time_point interrupt_checked{};
@@ -108,11 +115,22 @@ std::string message_of(const std::exception_ptr& error) {
   }
 }
 
+Communicating::Communicating() {
+  if (account.depth++ == 0) account.since = Clock::now();
+}
+
+Communicating::~Communicating() {
+  if (--account.depth == 0) account.total += Clock::now() - account.since;
+}
+
+Clock::duration Communicating::total() { return account.total; }
+
 void nap(Clock::duration idle, Clock::duration limit) {
   std::this_thread::sleep_for(std::min(idle / 16, limit));
 }
 
 void wait(const Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
+  const Communicating communicating;
   try {
     poll_until_done(awaited, wait_policy, fault);
   } catch (const Error&) {

@@ -79,6 +79,18 @@ bool is_a(const std::exception_ptr& error) {
   }
 }
 
+// While one lives, its thread is communicating or waiting for a peer, and not doing its own work.
+class Communicating {
+ public:
+  Communicating();
+  Communicating(const Communicating&) = delete;
+  Communicating& operator=(const Communicating&) = delete;
+  ~Communicating();
+
+  // How long the calling thread has been so, in those that have ended.
+  static Clock::duration total();
+};
+
 enum class Poll : std::uint8_t { idle, progressed, done };
 
 // A sleep that grows with the time already spent `idle`, up to `limit`.

@@ -6,6 +6,7 @@
 #include <brigade/communicator.h>
 #include <brigade/types.h>
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -27,6 +28,15 @@ class Event {
   virtual void synchronize(Timeout timeout = {}) = 0;
 };
 using EventPtr = std::shared_ptr<Event>;
+
+// A point in a stream's work that a GPU takes the time of. Unlike an Event it ignores the fault.
+class Timer {
+ public:
+  virtual ~Timer() = default;
+  virtual bool passed() = 0;
+  // Both must have passed.
+  virtual std::chrono::nanoseconds since(Timer& earlier) = 0;
+};
 
 // One tensor's part in a bucket, in elements. Spans are sorted by offset and do not overlap.
 struct Span {
@@ -114,6 +124,8 @@ class Device {
   // A stream for communication. The pointer is the Stream; dropping it waits for its work.
   virtual std::shared_ptr<void> make_stream() = 0;
   virtual EventPtr record(Stream stream) = 0;
+  // Null on the host, whose clock will do.
+  virtual std::shared_ptr<Timer> time(Stream /*stream*/) { return nullptr; }
 
   virtual void pack(Stream stream, PackJob job) = 0;
   virtual void mean(Stream stream, MeanJob job) = 0;

@@ -1,6 +1,7 @@
 #include "monitor/round_log.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace brigade::monitor {
@@ -69,11 +70,11 @@ std::vector<std::size_t> RoundLog::absent() {
 }
 
 std::vector<RoundLog::Row> RoundLog::take() {
-  std::deque<Backward> backwards;
   {
     const std::lock_guard lock(mutex_);
-    backwards.swap(backwards_);
+    taken_ = std::exchange(backwards_, {});
   }
+  const std::deque<Backward>& backwards = taken_;
   origin_.reset();
   if (backwards.empty()) return {};
   for (const Backward& backward : backwards)
@@ -87,6 +88,21 @@ std::vector<RoundLog::Row> RoundLog::take() {
   while (first > 0 && !finite(backwards[first - 1])) --first;
   if (first < backwards.size()) find_origin(backwards[first]);
   return rows;
+}
+
+double RoundLog::own_norm(std::optional<std::size_t> row) {
+  std::vector<std::pair<double, double>> squares;  // averaged, and own
+  for (const Backward& backward : taken_) {
+    auto& sums = squares.emplace_back();
+    for_each_row(backward, [&](std::size_t at, const RoundStatistics::Entry& entry) {
+      if (row && at != *row) return;
+      sums.first += entry.reduced->sum_of_squares;
+      sums.second += entry.whole_local().sum_of_squares;
+    });
+  }
+  const auto first = std::ranges::find_if(
+      squares, [&](const auto& sums) { return 4 * sums.first >= squares.back().first; });
+  return first == squares.end() ? 0 : std::sqrt(first->second);
 }
 
 bool RoundLog::finite(const Backward& backward) {

@@ -33,6 +33,10 @@ class RoundLog {
   // Any thread may call it.
   void add(RoundStatistics round);
 
+  bool empty() {
+    const std::lock_guard lock(mutex_);
+    return backwards_.empty();
+  }
   // Moves the rounds so far into a log of their own, with the same rows. Null if there are none.
   std::shared_ptr<RoundLog> detach();
   // The rows that take() would not find present. It does not wait.
@@ -50,6 +54,12 @@ class RoundLog {
     std::size_t arrival = 0;
   };
   std::optional<Origin> origin() const { return origin_; }
+  // After take(): how many backwards it covered.
+  std::size_t backwards() const { return taken_.size(); }
+  // After take(): the norm of this rank's own gradient of a row, or of all. A spike that one
+  // backward has averaged is in all ranks' own at the next, so this too is about the first that had
+  // it.
+  double own_norm(std::optional<std::size_t> row);
 
  private:
   using Backward = std::vector<RoundStatistics>;
@@ -66,6 +76,7 @@ class RoundLog {
 
   std::mutex mutex_;
   std::deque<Backward> backwards_;
+  std::deque<Backward> taken_;
   std::optional<Origin> origin_;
 };
 

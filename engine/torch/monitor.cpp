@@ -161,10 +161,13 @@ void bind_monitor(py::module_& module) {
   py::class_<RoundLog, std::shared_ptr<RoundLog>>(module, "RoundLog")
       .def(py::init<const std::vector<std::string>&>())
       .def("set_rows", &RoundLog::set_rows)
+      .def("empty", &RoundLog::empty)
       .def("detach", &RoundLog::detach)
       .def("absent", &RoundLog::absent)
       .def("take", &take_rounds)
-      .def("origin", &origin);
+      .def("origin", &origin)
+      .def("backwards", &RoundLog::backwards)
+      .def("own_norm", &RoundLog::own_norm);
   py::class_<SpikeDetector>(module, "SpikeDetector")
       .def(py::init<std::size_t, double>())
       .def("observe", &observe)

@@ -9,6 +9,7 @@
 #include "core/thread.h"
 #include "torch/bindings.h"
 #include "trace/diagnosis.h"
+#include "trace/dump_request.h"
 
 namespace brigade {
 namespace {
@@ -63,6 +64,7 @@ trace::Surroundings python_surroundings(TorchStore store) {
 
 void bind_trace(pybind11::module_& module) {
   module.def("end_python", &end_python, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("request_dumps", &trace::request_dumps);
   module.def("check_state", [](const std::string& state) { trace::decode(state); });
   module.def("diagnose", [](const std::vector<std::string>& lines) {
     std::vector<trace::RankState> states;

@@ -10,6 +10,7 @@
 
 #include "core/system.h"
 #include "trace/diagnosis.h"
+#include "trace/dump_request.h"
 #include "trace/recorder.h"
 
 namespace brigade::trace {
@@ -17,8 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The cells of a status store.
-constexpr int request_cell = 0;
+// The other cells of a status store.
 constexpr int verdict_cell = 1;
 constexpr int state_cell(int member) { return 2 + member; }
 
@@ -101,7 +101,10 @@ std::optional<std::string> DiagnosisGroup::new_request() {
     const auto notes = scope->statuses->read(std::array{request_cell});
     scope->looked = Clock::now();
     if (!notes || notes->front().empty() || notes->front() == scope->seen) continue;
-    return scope->seen = notes->front();
+    scope->seen = notes->front();
+    if (scope == &host_ && job_.statuses && as_dump_request(host_.seen))
+      job_.statuses->post(request_cell, host_.seen);
+    return scope->seen;
   }
   return std::nullopt;
 }
@@ -158,7 +161,7 @@ class DiagnosisGroup::StatusRequest {
   std::optional<Finding> run() {
     if (!scope_.statuses || !look()) return std::nullopt;
     const std::string old_verdict = verdict_;
-    if (current_.empty() || verdict_.starts_with(current_)) lead();
+    if (current_.empty() || as_dump_request(current_) || verdict_.starts_with(current_)) lead();
     // The second leader is for when the first has died or frozen.
     for (const auto start = Clock::now(); Clock::now() - start < 4 * window_;) {
       if (!pause_(scope_.period) || !look()) return std::nullopt;

@@ -134,8 +134,9 @@ RankState Recorder::state() const {
   return state;
 }
 
-void Recorder::dump(const RankState& state, const std::string& occasion) {
-  if (folder_.empty()) return;
+void Recorder::dump(const RankState& state, const std::string& occasion,
+                    const std::string& folder) {
+  if (folder.empty()) return;
   const auto take = [&] {
     const std::lock_guard lock(mutex_);
     return take_stacks_;
@@ -152,7 +153,7 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
   if (stacks_.size() > stacks_kept) stacks_.erase(stacks_.begin());
   try {
     auto written = run_with_timeout<void>(
-        [folder = folder_, name = cat("rank-", rank_, ".jsonl"),
+        [folder, name = cat("rank-", rank_, ".jsonl"),
          text = encode_dump(state, stacks_, ring.tasks(false))] {
           std::filesystem::create_directories(folder);
           write_file(cat(folder, "/", name), text);
@@ -160,10 +161,11 @@ void Recorder::dump(const RankState& state, const std::string& occasion) {
         10s);
     if (!is_ready(written)) throw Error("the file system does not answer");
     written.get();
-    failure_ = "";
+    if (folder == folder_) failure_ = "";
   } catch (const std::exception& error) {
-    const auto failure = cat("cannot write a trace under ", folder_, " (", error.what(),
-                             "). Name another folder in BRIGADE_TRACE_DIR.");
+    std::string failure = cat("cannot write a trace under ", folder, " (", error.what(), ").");
+    if (folder != folder_) return log_.warning(failure);
+    failure += " Name another folder in BRIGADE_TRACE_DIR.";
     if (std::exchange(failure_, failure).value_or("").empty()) log_.warning(failure);
   }
 }

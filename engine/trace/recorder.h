@@ -64,7 +64,8 @@ class Recorder {
 
   RankState state() const;
   // Adds the stacks as they are now, if there is an `occasion`. A failure is only a warning.
-  void dump(const RankState& state, const std::string& occasion);
+  void dump(const RankState& state, const std::string& occasion) { dump(state, occasion, folder_); }
+  void dump(const RankState& state, const std::string& occasion, const std::string& folder);
   // Why the latest dump failed: empty if it did not, and nothing before the first.
   std::optional<std::string> dump_failure();
   const std::string& folder() const { return folder_; }

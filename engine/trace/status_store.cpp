@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <mutex>
 #include <tuple>
 
@@ -93,7 +94,7 @@ std::unique_ptr<HostStatusStore> HostStatusStore::open(const std::string& token,
                                                        const std::string& address, int cells) {
   std::array<char, 256> target{};
   if (readlink(address.c_str(), target.data(), target.size() - 1) < 0 ||
-      std::string_view(target.data()).find(file_name(token)) == std::string_view::npos) {
+      !std::string_view(target.data()).starts_with("/memfd:" + file_name(token))) {
     return nullptr;
   }
   const int descriptor = ::open(address.c_str(), O_RDWR | O_CLOEXEC);
@@ -102,6 +103,16 @@ std::unique_ptr<HostStatusStore> HostStatusStore::open(const std::string& token,
   auto statuses = std::make_unique<HostStatusStore>(descriptor, bytes / cells);
   if (bytes > file_size_limit()) return nullptr;
   return statuses;
+}
+
+std::vector<std::unique_ptr<HostStatusStore>> HostStatusStore::of_process(int pid) {
+  std::vector<std::unique_ptr<HostStatusStore>> found;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(cat("/proc/", pid, "/fd"), error);
+       !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    if (auto statuses = open("", entry->path(), 1)) found.push_back(std::move(statuses));
+  }
+  return found;
 }
 
 HostStatusStore::~HostStatusStore() { close(descriptor_); }

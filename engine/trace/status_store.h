@@ -11,6 +11,8 @@
 
 namespace brigade::trace {
 
+constexpr int request_cell = 0;
+
 // Numbered cells for one note each. Thread-safe, and no call waits for more than a few seconds.
 class StatusStore {
  public:
@@ -29,6 +31,9 @@ class HostStatusStore final : public StatusStore {
   static std::unique_ptr<HostStatusStore> create(const std::string& token, int cells);
   static std::unique_ptr<HostStatusStore> open(const std::string& token, const std::string& address,
                                                int cells);
+
+  // Those that a process has open. Each has only its first cell.
+  static std::vector<std::unique_ptr<HostStatusStore>> of_process(int pid);
 
   HostStatusStore(int descriptor, std::size_t cell_bytes)
       : descriptor_(descriptor), cell_bytes_(cell_bytes) {}

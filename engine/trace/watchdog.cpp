@@ -9,6 +9,7 @@
 
 #include "core/process.h"
 #include "core/thread.h"
+#include "trace/dump_request.h"
 
 namespace brigade::trace {
 namespace {
@@ -205,6 +206,14 @@ void Watchdog::answer() {
   for (const auto& group : groups()) {
     auto request = group->new_request();
     if (!request) continue;
+    if (const auto asked = as_dump_request(*request)) {
+      if (std::exchange(dump_request_, *request) == *request) continue;  // by another way
+      const std::lock_guard lock(posting_);
+      RankState now = state();
+      now.inquiry = asked->inquiry;
+      recorder_.dump(now, "the request", asked->folder);
+      continue;
+    }
     {
       const std::lock_guard lock(mutex_);
       request_ = std::move(*request);

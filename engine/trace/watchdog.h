@@ -75,6 +75,7 @@ class Watchdog {
 
   std::mutex posting_;  // so that an older state never replaces a newer one
   Clock::time_point dumped_;
+  std::string dump_request_;  // the latest; for the watchdog's thread
   std::atomic<bool> faulted_{false};
   std::atomic<std::thread::id> thread_id_;
   std::thread thread_;

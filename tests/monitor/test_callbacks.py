@@ -27,7 +27,8 @@ def join_as_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # unused: the group is up
 
 
-def check(callback, folder, steps):
+def check(callback, folder, steps, loss, logged):
+    """`logged` is what the framework's own logger got last."""
     reference = Reference(clip=1)
     for step in range(1, steps + 1):
         expected = reference.step(step)
@@ -40,6 +41,14 @@ def check(callback, folder, steps):
             r for r in read_csv(folder / "stats.csv") if (r["name"], r["kind"]) == ("(all)", "grad")
         ]
         assert [int(row["step"]) for row in rows] == list(range(1, steps + 1))
+        scalars = read_csv(folder / "scalars.csv")
+        rates = [(int(row["step"]), float(row["value"])) for row in scalars if row["name"] == "lr"]
+        assert rates == [(step, 0.01) for step in range(1, steps + 1)]
+        losses = {int(r["step"]): float(r["value"]) for r in scalars if r["name"] == "loss"}
+        assert list(losses) == list(range(1, steps + 1)) and losses[steps] == pytest.approx(loss)
+    norm = torch.cat([gradient.flatten() for gradient in expected["grad"].values()]).norm()
+    assert logged["brigade/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert not (folder / "alerts.csv").exists()
 
 
 def poison_at(step):
@@ -66,14 +75,18 @@ def hugging_face(folder):
             folder,
             max_steps=steps,
             save_steps=2,
+            logging_steps=1,
             lr_scheduler_type="constant",
             use_cpu=True,
             disable_tqdm=True,
             remove_unused_columns=False,
         )
         data = [{"x": torch.zeros(1)}] * 100
-        Constant(Known(), arguments, train_dataset=data, callbacks=[callback]).train(resume)
-        check(callback, folder / "run", steps)
+        trainer = Constant(Known(), arguments, train_dataset=data, callbacks=[callback])
+        trainer.train(resume)
+        logged = trainer.state.log_history[-2]
+        check(callback, folder / "run", steps, logged["loss"], logged)
+        assert "log" not in vars(trainer)
 
     join_as_launched()
     brigade.patch()
@@ -87,12 +100,14 @@ def hugging_face(folder):
 
 def lightning(folder):
     from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.loggers import CSVLogger
 
     from brigade.lightning import BrigadeStrategy, MonitorCallback
 
     class Module(Known, LightningModule):
         def training_step(self, *_):
-            return self(self.global_step + 1, poison_at(self.global_step + 1))
+            self.loss = self(self.global_step + 1, poison_at(self.global_step + 1))
+            return self.loss
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.groups())
@@ -106,11 +121,18 @@ def lightning(folder):
             max_steps=steps,
             gradient_clip_val=1,
             callbacks=[callback],
-            barebones=True,
+            logger=CSVLogger(folder),
+            log_every_n_steps=1,
+            accumulate_grad_batches=2,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
         )
-        trainer.fit(Module(), torch.utils.data.DataLoader(range(100)), ckpt_path=checkpoint)
+        trainer.fit(
+            module := Module(), torch.utils.data.DataLoader(range(100)), ckpt_path=checkpoint
+        )
         trainer.save_checkpoint(folder / "last.ckpt")
-        check(callback, folder / "run", steps)
+        check(callback, folder / "run", steps, module.loss.item(), trainer.logged_metrics)
 
     join_as_launched()
     train(2, None)

@@ -76,7 +76,8 @@ def train(model, optimizer, **options):
             optimizer.zero_grad()
             model(torch.linspace(-1, 2, 4)).square().sum().backward()
             optimizer.step()
-    return monitor.latest(), lines
+    # Storing's step is not Adam's, which has a warning of its own.
+    return monitor.latest(), [line for line in lines if "Adam's formula" not in line]
 
 
 def plain(moment):

@@ -61,6 +61,11 @@ def steps_in(folder):
         ({"spike": 1}, "spike must be"),
         ({"on_nonfinite": "stop"}, '"warn" or "raise"'),
         ({"on_alert": "print"}, "on_alert must be"),
+        ({"on_records": []}, "on_records must be"),
+        ({"scaler": 1024}, "scaler must be"),
+        ({"steps_taken": -1}, "steps_taken must be"),
+        ({"steps_taken": 10**30}, "steps_taken must be"),
+        ({"watch": "noise_scale"}, "brigade.DistributedDataParallel"),
         ({"tensorboard": True}, "Give out"),
         ({"out": __file__}, "it is a file"),
         ({"out": 3}, "out must be"),
@@ -86,7 +91,10 @@ def test_bad_models_optimizers_and_metrics_are_errors():
         (lambda: brigade.Monitor(nn.ReLU()), "no parameters"),
         (lambda: brigade.Monitor(nn.LazyLinear(3)), "lazy module"),
         (lambda: brigade.Monitor(Known(), "adam"), "must have a step method"),
-        (lambda: brigade.Monitor(Known(), [sgd, sgd]), "one optimizer, but was given a list of 2"),
+        (lambda: brigade.Monitor(Known(), [sgd, sgd]), "one of them twice"),
+        (lambda: brigade.Monitor(Known(), [sgd, None]), "a list takes optimizers"),
+        (lambda: brigade.Monitor(Known(), []), "list of optimizers is empty"),
+        (lambda: brigade.Monitor(Known(), watch="delta"), "comes from the optimizer"),
         (lambda: brigade.Monitor(Known(), watch="update"), "comes from the optimizer"),
         (lambda: register_metric("ratio", abs), "own kinds"),
         (lambda: register_metric("a,b", abs), "lower-case"),
@@ -173,7 +181,7 @@ def test_a_version_1_run_is_resumed_even_if_it_was_cut_short(cut, tmp_path):
     whole = (tmp_path / "stats.csv").read_bytes()
     (tmp_path / "stats.csv").write_bytes(whole[: len(whole) - cut])
     (tmp_path / "run.json").unlink()
-    train(1, out=tmp_path)
+    train(1, torch.optim.SGD, out=tmp_path)
     rows = read_csv(tmp_path / "stats.csv")
     old = read_csv(VERSION_1 / "stats.csv")[: -1 if cut > 1 else None]
     assert rows[:-5] == old
@@ -183,11 +191,11 @@ def test_a_version_1_run_is_resumed_even_if_it_was_cut_short(cut, tmp_path):
 def test_a_file_in_another_layout_is_kept_and_a_newer_format_refused(tmp_path):
     (tmp_path / "stats.csv").write_text("Step;Name\n1;a\n")
     with logged() as lines:
-        train(1, out=tmp_path)
+        train(1, out=tmp_path, steps_taken=1)
     assert (tmp_path / "stats-1.csv").read_text() == "Step;Name\n1;a\n"
-    assert steps_in(tmp_path) == [1] and "stats-1.csv" in lines[0]
-    (tmp_path / "run.json").write_text('{"version": 2, "step": 1}')
-    with pytest.raises(brigade.UsageError, match="format 2"):
+    assert steps_in(tmp_path) == [2] and "stats-1.csv" in lines[0]
+    (tmp_path / "run.json").write_text('{"version": 3, "step": 1}')
+    with pytest.raises(brigade.UsageError, match="format 3"):
         train(1, out=tmp_path)
 
 

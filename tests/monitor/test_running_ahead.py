@@ -54,6 +54,8 @@ def test_the_files_are_those_of_a_monitor_that_waits(tmp_path, fused, watch):
         ranks.run(work, 2, ahead)
     assert [row["kind"] for row in read_csv(tmp_path / "True" / "alerts.csv")] == ["spike"]
     for file in (tmp_path / "False").iterdir():
+        if file.name in (".lock", "timings.csv"):  # which have the pid and the clock
+            continue
         assert (tmp_path / "True" / file.name).read_text() == file.read_text(), file.name
 
 

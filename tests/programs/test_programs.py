@@ -63,6 +63,7 @@ def test_the_demo_learns_and_a_bf16_wire_stays_within_a_hundredth_of_fp32(tmp_pa
         float, re.search(r"(\S+) -> (\S+) .*: (\S+)\)", result.stdout).groups()
     )
     assert "blocks.0.qkv.1.weight" in (tmp_path / "report.html").read_text()
+    assert not (tmp_path / "alerts.csv").exists() and "warning" not in result.stderr
     assert last < first - 1
     assert last == pytest.approx(stock, rel=0.01)
     assert 0 < float(result.stdout.split()[-1]) < 0.05  # the weights differ, by the rounding only

@@ -1,7 +1,14 @@
 """`brigade trace`. In the version-1 fixture, rank 2 of three stalled in backward of step 3."""
 
+import contextlib
+import io
+import itertools
 import json
+import os
+import re
 import shutil
+import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -9,7 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
+from support.troubles import Sleepy
 
+import brigade
 from brigade import _cli
 from brigade._trace import timing
 from brigade._trace.dump import read_job
@@ -140,3 +149,45 @@ def test_a_folder_that_cannot_be_written_is_a_warning_and_the_error_stands(tmp_p
     )
     assert all("out of step" in str(error) for error in errors)
     assert capfd.readouterr().err.count("cannot write a trace under") == 2
+
+
+@pytest.mark.parametrize(("path", "slow"), [("shm", 0), ("hosts", 2), ("shm", None)])
+def test_a_running_job_is_asked_for_dumps_whose_verdict_names_the_straggler(path, slow, tmp_path):
+    def load_batch():
+        time.sleep(0.01 + 0.03 * (dist.get_rank() == slow))
+
+    def work():
+        model, rank = brigade.DistributedDataParallel(Sleepy(buffers=True)), dist.get_rank()
+        output = io.StringIO()
+
+        def ask():
+            with contextlib.redirect_stdout(output):
+                _cli.main(["trace", "--pid", str(os.getpid()), str(tmp_path / "a b")])
+
+        asker = threading.Thread(target=ask)
+        for step in itertools.count():
+            load_batch()
+            time.sleep(0.5 * (rank == 1 and step == 20))  # a checkpoint
+            model(torch.randn(4, 8)).sum().backward()
+            if rank == 1 and step == 50:
+                asker.start()
+            answered = torch.tensor(int(rank == 1 and step > 50 and not asker.is_alive()))
+            dist.all_reduce(answered)
+            if answered:
+                return output.getvalue()
+
+    env = {**ranks.PATHS[path], "BRIGADE_LOG": "error"}
+    text = ranks.run(work, 3, env=env)[1]
+    assert text.startswith("No rank was waiting") and "no dump" not in text
+    named = re.findall(r"^rank (\d) \(on .*\) is a straggler", text, re.MULTILINE)
+    assert named == ([] if slow is None else [str(slow)]), text
+    assert "None is a straggler" in text if slow is None else f"Where rank {slow} was" in text
+
+
+def test_a_process_that_is_no_rank_is_refused(tmp_path, capsys):
+    with subprocess.Popen(["sleep", "60"]) as process:
+        assert _cli.main(["trace", "--pid", str(process.pid), str(tmp_path)]) == 1
+        process.kill()
+    assert _cli.main(["trace", "--pid", str(process.pid), str(tmp_path)]) == 1
+    no_rank, gone = capsys.readouterr().err.splitlines()
+    assert "is no rank of a brigade job" in no_rank and "there is no process" in gone

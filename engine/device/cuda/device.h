@@ -16,15 +16,6 @@ namespace brigade::cuda {
 
 struct CastJob;
 
-// A point in a stream's work that the GPU takes the time of. Unlike an Event it ignores the fault.
-class Timer {
- public:
-  virtual ~Timer() = default;
-  virtual bool passed() = 0;
-  // Both must have passed.
-  virtual Clock::duration since(Timer& earlier) = 0;
-};
-
 class Gpu final : public Device {
  public:
   Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator = {});
@@ -33,7 +24,6 @@ class Gpu final : public Device {
   Fault& fault();
   // Zeroed host memory that kernels can reach at the same address.
   std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
-  std::shared_ptr<Timer> time(Stream stream);
   // While it is held, no memory or stream is freed. It is for a thread that may be given up on.
   std::unique_lock<std::mutex> pin();
 
@@ -44,6 +34,7 @@ class Gpu final : public Device {
   std::shared_ptr<Statistics> allocate_statistics(std::size_t count) override;
   std::shared_ptr<void> make_stream() override;
   EventPtr record(Stream stream) override;
+  std::shared_ptr<Timer> time(Stream stream) override;
   void pack(Stream stream, PackJob job) override;
   void mean(Stream stream, MeanJob job) override;
   void sum(Stream stream, SumJob job) override;

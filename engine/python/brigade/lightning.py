@@ -1,5 +1,6 @@
 """brigade for Lightning: a strategy and a callback for its `Trainer`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class BrigadeStrategy(DDPStrategy):
 class MonitorCallback(MonitorOwner, Callback):
     """Runs a `brigade.Monitor`, with these options, during `fit`. It is in `.monitor`.
 
-    Of several optimizers, `optimizer_index` says whose steps to follow.
+    Several optimizers count as one, unless `optimizer_index` says whose steps to follow.
     """
 
     def __init__(self, *, optimizer_index: int | None = None, **options: Any) -> None:
@@ -39,14 +40,33 @@ class MonitorCallback(MonitorOwner, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         count = len(trainer.optimizers)
-        if (count > 1 and self._index is None) or (self._index or 0) not in range(max(count, 1)):
+        if (self._index or 0) not in range(max(count, 1)):
             raise UsageError(
                 f"the model has {count} optimizers, so optimizer_index must be from 0 to "
                 f"{count - 1}, not {self._index}."
             )
-        optimizer = trainer.optimizers[self._index or 0] if count else None
+        chosen = trainer.optimizers
+        if count and self._index is not None:
+            chosen = [chosen[self._index]]
         # global_step adds up the steps of all optimizers.
-        self._start(trainer.strategy.model, optimizer, trainer.global_step if count == 1 else 0)
+        steps = trainer.global_step if count == 1 or trainer.global_step == 0 else None
+        self._start(trainer.strategy.model, chosen or None, steps)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
+        if getattr(optimizer, "optimizer", optimizer) is trainer.optimizers[self._index or 0]:
+            self._log_learning_rate(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            # Lightning has divided it by this.
+            self._log(loss=loss.detach() * trainer.accumulate_grad_batches)
+        if trainer.loggers:
+            pl_module.log_dict(self._headlines(), batch_size=1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()

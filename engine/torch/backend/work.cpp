@@ -50,6 +50,7 @@ void QueuedWork::start(std::shared_ptr<Queue> queue, std::function<void()> run, 
     }
     return self->end(nullptr);
   };
+  const Communicating communicating;
   job_ = queue_->submit(std::move(operation), waits);
 }
 
@@ -91,6 +92,7 @@ c10::intrusive_ptr<c10::ivalue::Future> QueuedWork::getFuture() {
 bool QueuedWork::wait(std::chrono::milliseconds timeout) {
   require_process(process_);
   const WithoutGil released;
+  const Communicating communicating;
   if (!queue_->wait(job_, timeout > kNoTimeout ? std::optional(timeout) : std::nullopt)) {
     throw TimeoutError(cat(name_, " #", sequence_, " has not finished within ",
                            describe_seconds(timeout), ". It is still under way."));

@@ -71,6 +71,11 @@ auto locked(Result (*call)(Replica&, Arguments...)) {
   };
 }
 
+using Parts = std::array<double, 5>;
+Parts parts_of(const monitor::Split& split) {
+  return {split.step, split.before, split.backward, split.communication, split.waiting};
+}
+
 void bind_values(py::module_& module) {
   py::enum_<DType>(module, "DType").value("fp16", DType::fp16).value("bf16", DType::bf16);
   py::enum_<Accumulate>(module, "Accumulate")
@@ -191,6 +196,24 @@ void bind_reducer(py::module_& module) {
     return self.bucket_reducer
                ? std::optional(encode_plan(self.bucket_reducer->planner().describe()))
                : std::nullopt;
+  });
+  def_locked("timings", [](Replica& self) {
+    const auto recent = self.timings ? self.timings->recent() : std::nullopt;
+    return recent ? std::optional(std::pair(parts_of(recent->medians), recent->slowest))
+                  : std::nullopt;
+  });
+  def_locked("total_times", [](Replica& self) {
+    std::vector<Parts> totals;
+    if (self.timings)
+      std::ranges::transform(self.timings->totals(), std::back_inserter(totals), parts_of);
+    return std::pair(self.timings ? self.timings->steps() : 0, totals);
+  });
+  def_locked("stragglers", [](Replica& self, std::size_t first) {
+    std::vector<std::pair<std::vector<int>, std::string>> found;
+    for (; self.timings && first < self.timings->findings().size(); ++first)
+      found.emplace_back(self.timings->findings()[first].ranks,
+                         self.timings->findings()[first].text);
+    return found;
   });
   def_locked("transport", [](Replica& self, const at::Tensor& parameter) {
     return self.channel->transport(device_id(parameter.device())).name();

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "torch/ddp/heap.h"
+#include "torch/profiler.h"
 
 namespace brigade::ddp {
 
@@ -38,6 +39,7 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   Channel& channel = *(replica_.channel = std::make_shared<Channel>(std::move(group)));
   replica_.bucket_reducer = replica_.model->plan(replica_.channel);
   replica_.bucket_reducer->reserve();
+  replica_.timings = std::make_unique<monitor::Timings>(replica_.channel);
   sync_tensors(channel, std::move(state), 0);
   // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
   attach_hooks({});
@@ -101,6 +103,7 @@ void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& c
   };
   if (std::ranges::any_of(state.buffers, is_transformed)) return;
   const NoModesGuard no_modes;
+  const trace::Range range("brigade::buffers", torch_profiler);
   call(*replica_.buffers, unwrapped(state.buffers));
 }
 

@@ -13,6 +13,7 @@
 
 #include "bucket/overlap.h"
 #include "monitor/round_log.h"
+#include "monitor/timings.h"
 #include "optimizer/updater.h"
 #include "torch/ddp/autograd.h"
 #include "torch/ddp/buffers.h"
@@ -50,6 +51,7 @@ struct Replica {
   // Null until the ranks have met. `buffers` stays so if there are none to synchronise.
   std::shared_ptr<Channel> channel{};
   std::unique_ptr<BucketReducer> bucket_reducer{};
+  std::unique_ptr<monitor::Timings> timings{};
   std::unique_ptr<Buffers> buffers{};
   Overlap overlap{};
   EditCheck edits{};

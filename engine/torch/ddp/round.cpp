@@ -5,6 +5,7 @@
 
 #include "torch/ddp/drift.h"
 #include "torch/ddp/heap.h"
+#include "torch/profiler.h"
 
 namespace brigade::ddp {
 namespace {
@@ -57,6 +58,7 @@ void AutogradRound::open() {
   }
   if (buffers != nullptr) buffers->on_round_open();
   if (cause_ != Cause::changed_model) ++replica_.rounds_opened;
+  time(&monitor::Laps::open);
   start_bucket_round(false);
   state_ = State::open;
 }
@@ -64,7 +66,10 @@ void AutogradRound::open() {
 void AutogradRound::start_bucket_round(bool follow_up) {
   RoundConfig config{.hold_gpu_buckets = [this] { return holds_gpu_buckets(); },
                      .follow_up = follow_up,
-                     .step = replica_.rounds_opened};
+                     .step = replica_.rounds_opened,
+                     .profiler = torch_profiler};
+  if (!follow_up)
+    config.extra_flag_bytes = monitor::Timings::bytes_per_rank * replica_.channel->members().size();
   if (replica_.join && replica_.model->options().average) config.divisor = replica_.join->divisor;
   if (replica_.comm_hook) {
     config.reduce = replica_.comm_hook->reducer_for(*replica_.model, *replica_.bucket_reducer,
@@ -79,6 +84,17 @@ void AutogradRound::start_bucket_round(bool follow_up) {
     }
   }
   bucket_round_.emplace(*replica_.bucket_reducer, std::move(config));
+}
+
+// By the clock of the model's first GPU, if it has any.
+void AutogradRound::time(void (monitor::Laps::*mark)(Device&, Stream)) {
+  Device* device = &replica_.channel->host().device();
+  for (const Bucket& bucket : replica_.bucket_reducer->planner().layout()->buckets()) {
+    if (bucket.plan().device.kind == DeviceId::Kind::host) continue;
+    device = &bucket.device();
+    break;
+  }
+  (replica_.timings->laps.*mark)(*device, current_stream(device->id()));
 }
 
 bool AutogradRound::holds_gpu_buckets() {
@@ -131,9 +147,12 @@ void AutogradRound::flush(bool abandon) {
   if (state_ == State::entered && abandon && may_reach_parameters_) open();
   if (state_ != State::open) return;
   state_ = State::flushed;
+  const trace::Range range("brigade::flush", torch_profiler);
   const NoModesGuard no_modes;
   if (abandon && replica_.buffers) replica_.buffers->on_round_abandoned();
+  replica_.timings->write(bucket_round_->flags().extra());
   try {
+    time(&monitor::Laps::flush);
     if (!abandon) set_round_flags();
   } catch (const std::exception&) {
     local_error_ = std::current_exception();
@@ -196,10 +215,15 @@ void AutogradRound::finish() {
         "rank did not average. If it was a training step, the ranks are now out of step: add "
         "0 * parameter.sum() to the loss.");
   }
+  const trace::Range range("brigade::close", torch_profiler);
   const NoModesGuard no_modes;
-  const Flags flags = deliver(all_grads());
+  Flags flags = deliver(all_grads());
   if (replica_.buffers) replica_.buffers->on_round_end();
   std::vector<int> failed = flags.failed_ranks();
+  if (failed.empty()) {
+    replica_.timings->read(flags.extra());
+    cause_ == Cause::backward ? time(&monitor::Laps::close) : replica_.timings->laps.skip();
+  }
   if (!failed.empty() && !replica_.overlap.in_step(overlap_, *replica_.channel)) {
     end_skipped_collectives(failed);
   }

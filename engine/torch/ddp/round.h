@@ -66,6 +66,7 @@ class AutogradRound {
   Grads all_grads();
   bool is_shared(const Parameter& parameter) const;
   void start_bucket_round(bool follow_up);
+  void time(void (monitor::Laps::*mark)(Device&, Stream));
   bool holds_gpu_buckets();
   void hand_over(Grad& grad);
   void set_round_flags();

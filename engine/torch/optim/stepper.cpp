@@ -11,6 +11,7 @@
 #include "torch/gil.h"
 #include "torch/group.h"
 #include "torch/optim/flat.h"
+#include "torch/profiler.h"
 
 namespace brigade::optim {
 namespace {
@@ -81,6 +82,7 @@ Stepper::Stepper() : own_({Environment::read().timeout, python_interrupt()}, all
 std::optional<double> Stepper::step(const std::vector<Wrapper>& wrappers,
                                     const std::vector<at::Tensor>& parameters,
                                     std::span<Item> items, Request request) {
+  const trace::Range range("brigade::optimizer", torch_profiler);
   const ddp::NoModesGuard no_modes;
   const auto sources = find_sources(wrappers, parameters);
   const auto used = in_order(sources);

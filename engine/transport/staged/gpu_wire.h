@@ -44,8 +44,8 @@ class GpuWire : public Wire {
   struct Entry {
     Op op;
     Clock::time_point queued;
-    std::shared_ptr<cuda::Timer> start;
-    std::shared_ptr<cuda::Timer> end{};
+    std::shared_ptr<Timer> start;
+    std::shared_ptr<Timer> end{};
     std::shared_ptr<std::atomic<bool>> handed_out{};
   };
 
@@ -54,7 +54,7 @@ class GpuWire : public Wire {
   std::mutex mutex_;
   std::deque<Entry> entries_;
   // The last end, from which the GPU's clock is carried on.
-  std::shared_ptr<cuda::Timer> anchor_;
+  std::shared_ptr<Timer> anchor_;
   Clock::time_point anchor_time_;
   Clock::time_point looked_;
 };

@@ -1,18 +1,20 @@
-"""Explains a hang or a crash from the ranks' dumps, and shows who keeps whom waiting.
+"""Explains a hang, a crash or a slow job from the ranks' dumps.
 
 Ranks write their dumps under ./brigade-trace/ when a wait grows long or fails. With
-BRIGADE_TRACE_DIR set they write them there, and at exit too. Dumps may be missing or cut short.
+BRIGADE_TRACE_DIR set they write them there, and at exit too. With --pid a running job is asked
+for them. Dumps may be missing or cut short.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from brigade._trace import timeline, timing, verdict
+from brigade._trace import request, timeline, timing, verdict
 from brigade._trace.dump import read_job
 
 EXAMPLE = """
 brigade trace brigade-trace
+brigade trace --pid 4711
 brigade trace runs/a/trace --timeline /tmp/timeline.json
 """
 
@@ -24,14 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder", nargs="?", type=Path, default="brigade-trace", help="default: %(default)s"
     )
     parser.add_argument(
+        "--pid", type=int, help="a running rank or launcher, whose job then writes into the folder"
+    )
+    parser.add_argument(
         "--timeline", type=Path, metavar="FILE", help="default: timeline.json in the folder"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    job = read_job(arguments.folder)
+    folder, pid = arguments.folder, arguments.pid
+    job = read_job(folder) if pid is None else request.ask(pid, folder)
     tasks = timing.stays(job.dumps)
-    parts = [*verdict.paragraphs(job.dumps), "\n".join(job.notes)]
+    parts = [*verdict.paragraphs(job.dumps, timing.stragglers(tasks)), "\n".join(job.notes)]
     parts.append(_table(timing.splits(job.dumps, tasks)))
     text = "\n\n".join(filter(None, parts))
     encoding = sys.stdout.encoding or "utf-8"

@@ -41,6 +41,7 @@ class ModuleTracker:
         self._inherited: dict[str, tuple[Tensor, Tensor]] = {}
         self._first_node: int | None = None  # of the forward that is running
         self.last_training_synchronized = True
+        self.training_forwards = 0
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
         activity = _weakly(self._gpu_activity)
@@ -125,6 +126,7 @@ class ModuleTracker:
             first_node = _torch.next_node_number()
         if self._trains():
             self.last_training_synchronized = synchronizes
+            self.training_forwards += 1
         matters = synchronizes or self.native.follows_no_sync
         outputs = find_outputs(output, self.module, first_node) if matters else []
         self._add_forward(outputs, first_node, synchronizes)

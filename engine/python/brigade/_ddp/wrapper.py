@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import inspect
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,16 @@ _FORMAT_VERSION = 1
 _wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
     weakref.WeakValueDictionary()
 )
+
+
+class Timings(NamedTuple):
+    """Medians in milliseconds. They are NaN, and the rank is None, until a step has been timed."""
+
+    step_ms: float  # from the end of one averaging backward to the end of the next
+    backward_ms: float  # this rank's own work in that backward
+    communication_ms: float  # the averaging that backward did not hide
+    waiting_ms: float  # for slower ranks
+    slowest_rank: int | None  # the same on all ranks
 
 
 class DistributedDataParallel(Inherited):
@@ -100,6 +111,13 @@ class DistributedDataParallel(Inherited):
         if (text := self.reducer.native.plan()) is None:
             raise UsageError("a copy of a wrapper has no plan until its first forward.")
         return Plan(text)
+
+    def timings(self) -> Timings:
+        """Where this rank's time went in its last 21 steps. Any one rank may ask, at any time."""
+        if (recent := self.reducer.native.timings()) is None:
+            return Timings(math.nan, math.nan, math.nan, math.nan, None)
+        step, _, backward, communication, waiting = (seconds * 1000 for seconds in recent[0])
+        return Timings(step, backward, communication, waiting, recent[1])
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         """Makes the reducer, also for a copy. A copy meets its peers in its first forward."""

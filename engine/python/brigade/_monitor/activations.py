@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from brigade import _torch
+from brigade._monitor.forward import Forward
 from brigade._monitor.meter import Meter
 from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.omissions import Omissions
@@ -55,6 +56,7 @@ class Activations:
         self._free: list[int] = []  # rows
         self._in_forward: set[_Watched] = set()
         self._looked = False  # in this step
+        self._forward = Forward()  # of every step, recorded or not
         self._entry = None
         if self._meters and can_be_hooked(parameters.module):
             self._entry = ModuleHook(parameters.module, self._enters, before=True)
@@ -69,6 +71,10 @@ class Activations:
 
     def forget(self) -> None:
         self._take()
+
+    def take_forward(self) -> Forward:
+        forward, self._forward = self._forward, Forward()
+        return forward
 
     def blocks(self, step: int) -> list[Block]:
         """Collective."""
@@ -115,25 +121,25 @@ class Activations:
         watched.hook = None
         self._free.append(watched.row)
 
-    def _counts(self) -> bool:
-        """Whether this forward is one of a recorded step. One that is being traced is not."""
-        traced = torch.jit.is_tracing() or get_proxy_mode() is not None
-        return torch.is_grad_enabled() and not traced and self._wanted()
-
     def _enters(self, *_: Any) -> None:
-        if self._counts():
+        if _is_training() and self._wanted():
             self._look()
 
     def _ran(self, watched: _Watched, _: nn.Module, inputs: Any, outputs: Any) -> None:
-        if not self._counts():
+        if not _is_training():
             return
-        if not self._looked:  # the script calls parts of the model, and never the whole
+        wanted = self._wanted()
+        if wanted and not self._looked:  # the script calls parts of the model, and never the whole
             self._look()
         if watched.hook is None or (output := next(iter(_floats(outputs)), None)) is None:
             return
         if _torch.transforms_are_active() or not is_readable(output):
-            return self._omissions.say(_UNREADABLE, watched.name)
-        if _torch.backward_id() < 0:
+            return self._omissions.say(_UNREADABLE, watched.name) if wanted else None
+        if in_forward := _torch.backward_id() < 0:
+            self._forward.add(watched.name, next(iter(_floats(inputs)), None), output)
+        if not wanted:
+            return
+        if in_forward:
             self._in_forward.add(watched)
         elif watched in self._in_forward:  # a checkpoint computes it once more
             return
@@ -152,6 +158,11 @@ class Activations:
             self._meters["activation_grad"].add([(watched.row, gradient)], self._loss_scale())
         else:
             self._omissions.say(_UNREADABLE, watched.name)
+
+
+def _is_training() -> bool:
+    """A forward that is being traced is not."""
+    return torch.is_grad_enabled() and not torch.jit.is_tracing() and get_proxy_mode() is None
 
 
 def _floats(tree: Any) -> list[Tensor]:

@@ -1,22 +1,36 @@
 """Words the alerts."""
 
-import dataclasses
+import math
 
 import numpy as np
 
 from brigade import _C
+from brigade._monitor.forward import Finding, Forward
 from brigade._monitor.gradients import Reading
 from brigade._monitor.parameter_table import ParameterTable
-from brigade._monitor.peers import Peers
 from brigade._monitor.records import INFS, NANS, SQUARES, WHOLE_MODEL, Alert
+from brigade._monitor.tensors import FLOATS, values_of
 
 _MOST_NAMED = 16
+# A rank whose own gradient is this many times smaller than another's has not made their spike.
+_SMALLER = 3
 
 
-def nonfinite(step: int, reading: Reading, parameters: ParameterTable, peers: Peers) -> Alert:
+def nonfinite(
+    step: int,
+    reading: Reading,
+    forward: Forward,
+    healthy: Forward | None,
+    parameters: ParameterTable,
+) -> Alert:
     """Collective."""
-    told = peers.gather((reading.produced, reading.seen))
+    peers = parameters.peers
+    everyone = peers.gather((reading.produced, reading.seen, forward.origin(healthy)))
+    told = {rank: theirs[:2] for rank, theirs in everyone.items()}
     firsts = {rank: produced for rank, (produced, _) in told.items() if produced}
+    origins = {rank: everyone[rank][2] for rank in firsts or everyone}
+    if in_forward := {rank: origin for rank, origin in origins.items() if origin}:
+        return _in_forward(step, in_forward)
     if not firsts:  # a rank that is alone in having one has made it itself
         firsts = {rank: seen for rank, (_, seen) in told.items() if seen}
         if len(peers.ranks) > 1 and len(firsts) == len(told):
@@ -34,7 +48,31 @@ def nonfinite(step: int, reading: Reading, parameters: ParameterTable, peers: Pe
             f"the averaged gradient of {name} has {what} that was seen in no rank's own. The sum "
             "may have overflowed, or the script has written it."
         )
+    if forward:
+        message += " The watched activations do not have it, so look at the loss and at backward."
     return Alert(step, "nonfinite", name, tuple(firsts), f"step {step}: {message}")
+
+
+def _in_forward(step: int, origins: dict[int, tuple[int, Finding]]) -> Alert:
+    _, first = min(origins.values())
+    ranks = [rank for rank, (_, finding) in origins.items() if finding[:2] == first[:2]]
+    message = (
+        f"step {step}: {_list(ranks)} produced {_describe(first.is_nan, not first.is_nan)} in "
+        f"forward, first in the {first.side} of {first.module}."
+    )
+    if others := [rank for rank in origins if rank not in ranks]:
+        message += f" Later {_list(others)} had one too."
+    return Alert(step, "nonfinite", first.module, tuple(ranks), message)
+
+
+def spoilt_buffers(parameters: ParameterTable) -> str:
+    """Collective. A sentence, if a forward has left a NaN in a buffer such as BatchNorm's."""
+    buffers = ((name, values_of(b)) for name, b in parameters.module.named_buffers())
+    names = (n for n, b in buffers if b is not None and b.dtype in FLOATS and b.isnan().any())
+    for rank, name in parameters.peers.gather(next(names, None)).items():
+        if name is not None:
+            return f" That does not undo the NaN in the buffer {name} of rank {rank}."
+    return ""
 
 
 class Spikes:
@@ -42,9 +80,8 @@ class Spikes:
 
     def __init__(self, parameters: ParameterTable, factor: float) -> None:
         self._parameters = parameters
-        self._followed: list[str] | None = (
-            None  # the parameter table's names, which are replaced whole
-        )
+        self._factor = factor
+        self._followed: list[str] | None = None  # the table's names, which are replaced whole
         self._series: dict[tuple[str, tuple[int, ...]], int] = {}
         self._detector = _C.SpikeDetector(0, factor)
 
@@ -61,6 +98,7 @@ class Spikes:
         self._names = [name for name, _ in keys]
 
     def check(self, step: int, reading: Reading) -> Alert | None:
+        """Collective, if there is one."""
         if self._followed is not self._parameters.names:
             self._follow_table()
         squares = reading.table[:, SQUARES]
@@ -76,25 +114,30 @@ class Spikes:
         )
         if (others := len(parameters) - 1) > 0:
             message += f" {others} more {'parameters' if others > 1 else 'parameter'} spiked."
-        return Alert(step, "spike", name, (), message)
+        own_norm = reading.own_norm(int(self._rows[series]) if parameters else None)
+        ranks, words = self._blame(own_norm, norm / mean)
+        return Alert(step, "spike", name, ranks, message + words)
 
-
-class Repeats:
-    """NaN weights give the same alert for ever, so only the 1st, 10th, 100th, ... is news."""
-
-    def __init__(self) -> None:
-        self._last: object = None
-        self._count = 0
-
-    def count(self, alert: Alert | None) -> tuple[Alert | None, bool]:
-        """Takes each step's alert. Returns it, marked if it repeats, and whether it is news."""
-        key = alert and (alert.kind, alert.name, alert.ranks)
-        self._count = self._count + 1 if key and key == self._last else 1
-        self._last = key
-        if alert is not None and self._count > 1:
-            message = f"{alert} That is {self._count} steps in a row."
-            alert = dataclasses.replace(alert, message=message)
-        return alert, str(self._count).rstrip("0") == "1"
+    def _blame(self, own_norm: float, rise: float) -> tuple[tuple[int, ...], str]:
+        """The ranks with the largest gradients, and any whose share would be a spike by itself."""
+        peers = self._parameters.peers
+        if peers.alone:
+            return () if len(peers.ranks) > 1 else (peers.rank,), ""
+        norms = {r: norm for r, norm in peers.gather(own_norm).items() if math.isfinite(norm)}
+        if not (total := sum(norms.values())):
+            return (), ""
+        least = min(max(norms.values()) / _SMALLER, total * self._factor / rise)
+        ranks = [rank for rank, norm in norms.items() if norm >= least]
+        if len(ranks) == len(peers.ranks):
+            return tuple(ranks), (
+                " All ranks' own gradients have it, which points to the weights or the learning "
+                "rate, and not to one batch."
+            )
+        words = f" It came from {_list(ranks)}"
+        if rest := max((norm for norm in norms.values() if norm < least), default=0):
+            times = min(norms[rank] for rank in ranks) / rest
+            words += f", whose own gradient is {times:.3g} times any other rank's"
+        return tuple(ranks), words + "."
 
 
 def _describe(nans: float, infs: float) -> str:

@@ -58,6 +58,9 @@ class Arrivals:
         while self._handles:
             self._handles.pop().remove()
 
+    def any(self) -> bool:
+        return bool(self._order)
+
     def take(self, parameters: Sequence[Held], rows: int) -> tuple[Array, list[int]]:
         """A table of so many `rows`, and the rows in the order of arrival. Starts afresh."""
         row_of = {self._slots[id(held.parameter)][0]: held.row for held in parameters}

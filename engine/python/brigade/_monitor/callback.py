@@ -5,6 +5,8 @@ from typing import Any
 
 from brigade._monitor.monitor import Monitor
 
+_HEADLINES = {"grad": "grad_norm", "delta_ratio": "delta_ratio", "noise_scale": "noise_scale"}
+
 
 class MonitorOwner:
     """Makes a monitor once a framework has built the optimizer."""
@@ -17,10 +19,31 @@ class MonitorOwner:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "monitor": None}
 
-    def _start(self, model: Any, optimizer: Any, steps_taken: int) -> None:
+    def _start(self, model: Any, optimizer: Any, steps_taken: int | None) -> None:
         self._stop()
         self.monitor = Monitor(model, optimizer, **self._options)
-        self.monitor._last_run = steps_taken or self.monitor._last_run
+        self.monitor._steps.of_framework = steps_taken
+
+    def _log(self, **scalars: Any) -> None:
+        if self.monitor is not None and self.monitor._undo:  # it is open
+            self.monitor.log(**scalars)
+
+    def _log_learning_rate(self, optimizer: Any) -> None:
+        """That of the first group."""
+        groups = getattr(optimizer, "param_groups", None)
+        if groups and groups[0].get("lr") is not None:
+            self._log(lr=groups[0]["lr"])
+
+    def _headlines(self) -> dict[str, float]:
+        """For the framework's logger: those that there are. It never waits for a GPU."""
+        if (monitor := self.monitor) is None:
+            return {}
+        blocks = (block for block in monitor._publisher.blocks if block.kind in _HEADLINES)
+        figures = {_HEADLINES[block.kind]: block.norm_of_whole() for block in blocks}
+        if (wrapper := monitor._gradients.wrapper) is not None:
+            timings = wrapper.timings()
+            figures |= timings._asdict() if timings.slowest_rank is not None else {}
+        return {f"brigade/{name}": float(v) for name, v in figures.items() if v is not None}
 
     def _stop(self) -> None:
         if self.monitor is not None:

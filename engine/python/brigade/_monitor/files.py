@@ -17,21 +17,28 @@ from brigade._monitor.records import Record
 log = logging.getLogger("brigade.monitor")
 
 # Of all the files. It is kept in RUN, so that the tables are plain CSV. Without RUN it is 1.
-VERSION = 1
+VERSION = 2
 
 RUN = "run.json"
 STATS = "stats.csv"
 HISTOGRAMS = "histograms.csv"
 ALERTS = "alerts.csv"
+SCALARS = "scalars.csv"
+TIMINGS = "timings.csv"
 
 BIN_CENTRES = [(index - HISTOGRAM_BINS // 2) / 10 for index in range(HISTOGRAM_BINS)]
 COLUMNS = {
     STATS: list(Record._fields),
     HISTOGRAMS: ["step", "name", "kind", *(f"bin_{index}" for index in range(HISTOGRAM_BINS))],
     ALERTS: ["step", "kind", "name", "ranks", "message"],
+    SCALARS: ["step", "name", "value"],
+    TIMINGS: [
+        *("step", "rank", "host"),
+        *("step_ms", "before_ms", "backward_ms", "communication_ms", "waiting_ms"),
+    ],
 }
 
-_STEP_LIMIT = 10**18
+STEP_LIMIT = 10**18
 _MOST_RUN_MIB = 1
 _TAIL_BYTES = 1 << 16
 _FORMULA = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
@@ -65,7 +72,7 @@ def read_run(folder: Path) -> int:
     try:
         run = _files.parse_json(_files.read_bytes(path, _MOST_RUN_MIB).decode("utf-8-sig"))
         version = int(run["version"])
-        if version <= VERSION and not 0 <= (step := int(run["step"])) < _STEP_LIMIT:
+        if version <= VERSION and not 0 <= (step := int(run["step"])) < STEP_LIMIT:
             raise ValueError(step)
     except _files.PastLimit as error:
         raise UsageError(f"{path} is not a monitor's: {error}. Delete it.") from None
@@ -101,6 +108,10 @@ def prepare(path: Path) -> int:
     aside = path.rename(path.with_stem(f"{path.stem}-{number}"))
     log.warning("%s was saved in another layout, so it is now %s.", path, aside.name)
     return 0
+
+
+def has_no_rows(path: Path) -> bool:
+    return path.name in COLUMNS and path.stat().st_size <= len(_header(path))
 
 
 def append_rows(path: Path, lines: str) -> None:

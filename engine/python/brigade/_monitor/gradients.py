@@ -6,6 +6,7 @@ gradients as they arrive, and the averaged ones are measured when they are final
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,7 +38,10 @@ class Reading:
     # The place in backward order and the row: of the first of this rank's own gradients that had
     # such a value, and of the first of its copies of the averaged ones.
     produced: tuple[int, int] | None
+    # The size of this rank's own gradient of a row, or of all, in some unit. NaN if it is unknown.
+    own_norm: Callable[[int | None], float]
     seen: tuple[int, int] | None = None
+    backwards: int = 1  # that have averaged
 
 
 class Gradients:
@@ -75,7 +79,7 @@ class Gradients:
         self._early: dict[Held, tuple[int, int] | None] | None = None
         self._early_meter = Meter(0, eps)
 
-        self._wrapper = wrapper
+        self.wrapper = wrapper
         self._log = None if wrapper is None else _C.RoundLog([])
         self._hook()
         self._name_rows()
@@ -85,7 +89,7 @@ class Gradients:
         for hooks in (self._arrivals, self._triggers, self._newcomers):
             hooks.close()
         if self._log is not None:
-            self._wrapper.reducer.native.unobserve(self._log)
+            self.wrapper.reducer.native.unobserve(self._log)
 
     def expect_backward(self) -> None:
         """Tells the fused pass what counts as zero at the present loss scale."""
@@ -96,7 +100,7 @@ class Gradients:
             factor, scale = None, self._scaling.of_backward()
         else:
             scale = self._adapter.loss_scale()
-        self._wrapper.reducer.native.observe(self._log, self._eps * scale, factor)
+        self.wrapper.reducer.native.observe(self._log, self._eps * scale, factor)
 
     def read(self) -> Callable[[], Reading]:
         """Collective, unless the fused pass has taken everything. Starts the next step afresh.
@@ -139,7 +143,15 @@ class Gradients:
             reading.bad |= rest.bad
             reading.produced = reading.produced or rest.produced
             reading.seen = rest.seen
+            in_pass = reading.own_norm
+            reading.own_norm = lambda row: (
+                rest.own_norm if row is not None and rows[row] else in_pass
+            )(row)
         return fused
+
+    def are_new(self) -> bool:
+        """Whether a backward has made gradients since the last `read`."""
+        return self._arrivals.any() or (self._log is not None and not self._log.empty())
 
     def forget(self) -> None:
         """The step was left out."""
@@ -153,7 +165,7 @@ class Gradients:
         self._look()
         outdated = np.array([self._parameters.outdated])
         # brigade's wrapper has compared the ranks' models, but for the parameters that it ignores.
-        if self._wrapper is None or self._wrapper.parameters_to_ignore:
+        if self.wrapper is None or self.wrapper.parameters_to_ignore:
             self._peers.reduce([outdated], dist.ReduceOp.MAX)
         if outdated[0]:
             self._parameters.agree()
@@ -167,9 +179,9 @@ class Gradients:
         if self._log is None:
             return
         latest = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
-        if latest is not None and latest.process_group is self._wrapper.process_group:
-            self._wrapper.reducer.native.unobserve(self._log)
-            self._wrapper = latest
+        if latest is not None and latest.process_group is self.wrapper.process_group:
+            self.wrapper.reducer.native.unobserve(self._log)
+            self.wrapper = latest
             self.expect_backward()
 
     def _look(self) -> None:
@@ -194,7 +206,7 @@ class Gradients:
         return self._on_backward is not None and not self._bypasses_buckets(held)
 
     def _bypasses_buckets(self, held: Held) -> bool:
-        wrapper = self._wrapper
+        wrapper = self.wrapper
         if wrapper is None or _torch.comm_hooks(wrapper) or held.path in self._strays:
             return True
         owner = functools.reduce(getattr, held.path.split(".")[:-1], self._module)
@@ -218,7 +230,8 @@ class Gradients:
         if self._reads_early and self._hooked:
             self._look()
             self._drop_early()
-            self._add(self._early_meter, self._hooked, self._scaling.of_backward())
+            scale = self._scaling.of_backward()
+            self._add(self._early_meter, self._hooked, lambda _: scale)
             self._early = _versions(self._hooked)
         if self._on_backward is not None:
             self._on_backward()
@@ -228,12 +241,15 @@ class Gradients:
             self._early = None
             self._early_meter.take()
 
-    def _add(self, meter: Meter, parameters: list[Held], scale: float) -> None:
+    def _add(self, meter: Meter, parameters: list[Held], scale: Callable[[Tensor], float]) -> None:
         """They fill the meter's rows in order, since the parameter table may lack them."""
         meter.grow(len(parameters))
         # All ranks ask for all gradients, because an adapter may have to communicate for one.
-        gradients = ((held, self._adapter.gradient(held.parameter)) for held in parameters)
-        meter.add(((at, g) for at, (held, g) in enumerate(gradients) if held.has_shard), scale)
+        for factor, alike in itertools.groupby(
+            enumerate(parameters), lambda p: scale(p[1].parameter)
+        ):
+            gradients = ((at, held, self._adapter.gradient(held.parameter)) for at, held in alike)
+            meter.add(((at, g) for at, held, g in gradients if held.has_shard), factor)
 
     def _take(self, meter: Meter, added: Iterable[Held]) -> tuple[Array, Array]:
         """In the parameter table's rows, and without the parameters that have left it."""
@@ -246,7 +262,7 @@ class Gradients:
         return table, types
 
     def _measure_now(self, parameters: list[Held]) -> tuple[Array, Array]:
-        self._add(self._meter, parameters, self._scaling.of_step())
+        self._add(self._meter, parameters, self._scaling.of_step)
         return self._take(self._meter, parameters)
 
     def _measure(self, parameters: list[Held]) -> Reading:
@@ -279,6 +295,7 @@ class Gradients:
             local=own,
             local_types=np.where(types == UNSEEN, UNSEEN, MISSING),
             produced=next(((at, row) for at, row in enumerate(order) if produced[row]), None),
+            own_norm=functools.partial(_norm_in, own),
             seen=next(((at, r) for at, r in enumerate(order) if seen[r] and r in replicated), None),
         )
 
@@ -307,7 +324,13 @@ def _take_fused(log: _C.RoundLog, scale: float, all_types: Array) -> Reading:
     types[absent] = MISSING
     local_types = types.copy()
     local_types[late] = MISSING
-    return Reading(table, types, not_finite(table), local, local_types, log.origin())
+    own = (local, local_types, log.origin(), log.own_norm)
+    return Reading(table, types, not_finite(table), *own, backwards=log.backwards())
+
+
+def _norm_in(table: Array, row: int | None) -> float:
+    rows = table if row is None else table[[row]]
+    return math.sqrt(rows[:, SQUARES].sum()) if rows[:, COUNT].any() else math.nan
 
 
 def _values_in(held: Held) -> int:

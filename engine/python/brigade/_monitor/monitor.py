@@ -8,26 +8,35 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 
-from brigade import _logging
+from brigade import _logging, _torch
 from brigade._C import Error, MismatchError, UsageError
 from brigade._ddp import wrapper as ddp
-from brigade._monitor import alerts, later
+from brigade._monitor import later
 from brigade._monitor.activations import Activations
 from brigade._monitor.adapters import adapter_for, unwrapped
+from brigade._monitor.adapters.several import ListAdapter
+from brigade._monitor.alarm import Alarm
+from brigade._monitor.delta import Delta
+from brigade._monitor.forward import Forward
 from brigade._monitor.gradients import Gradients, Reading
+from brigade._monitor.noise import NoiseScale
 from brigade._monitor.omissions import Omissions
 from brigade._monitor.options import Options, check_others
-from brigade._monitor.output import Output
+from brigade._monitor.output import open_output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
+from brigade._monitor.publisher import Publisher
 from brigade._monitor.records import ACTIVATION_KINDS, Alert, Block, NonFiniteError, Record
+from brigade._monitor.scalars import Scalars
 from brigade._monitor.scaling import Scale, Scaling
 from brigade._monitor.state import State
+from brigade._monitor.steps import Steps
+from brigade._monitor.times import Times
 from brigade._monitor.wrappers import find_wrappers
 
 log = logging.getLogger("brigade.monitor")
@@ -40,6 +49,7 @@ class _Queued:
     step: int
     read: Callable[[], Reading]
     scale: Scale
+    forward: Forward
     unpublished: bool  # it is one to record, and has not been
     updated: bool | later.Later = False
 
@@ -51,18 +61,22 @@ class Monitor:
 
     Args:
         model: A module, wrapped or not, or a list of Megatron's model chunks.
-        optimizer: Without one, each backward that averages the gradients counts as a step.
-        out: The folder for stats.csv. A resumed run appends.
+        optimizer: One, or a list. Without any, each backward that averages counts as a step.
+        out: The folder for the files. A resumed run appends, and a new one moves the old aside.
         watch: Kinds, of grad, local_grad, param, exp_avg, exp_avg_sq, update, ratio, direction,
-            activation, activation_grad, and those added with `register_metric`.
+            delta, noise_scale, activation, activation_grad, and those added with `register_metric`.
         targets: Globs on the names of parameters and modules. The default is all.
         every: Record every so many steps. NaNs and spikes are looked for at all steps.
         start: The first step to record. Steps count from 1.
         steps: How many steps to record.
         eps: Values smaller than this in size count as zero.
         on_alert: Called on every rank with each `Alert`, before the update.
-        on_nonfinite: "warn", or "raise" for a `NonFiniteError` on every rank before the update.
+        on_records: Called on every rank with a list of each recorded step's records.
+        on_nonfinite: "warn"; "raise" for a `NonFiniteError` on every rank before the update; or
+            "skip" to leave the update out, and raise only after ten such steps in a row.
         spike: A gradient norm this many times its running mean is a spike. None: none is.
+        scaler: The script's GradScaler. Without it, the monitor listens to all.
+        steps_taken: Where the count starts: 0 for a new run. The default is the optimizer's count.
         tensorboard: Also write TensorBoard's events into `out`.
         process_group: The ranks that train this model. The default is the wrapper's, or all.
     """
@@ -80,23 +94,25 @@ class Monitor:
         steps: int | None = None,
         eps: float = 1e-8,
         on_alert: Callable[[Alert], object] | None = None,
+        on_records: Callable[[list[Record]], object] | None = None,
         on_nonfinite: str = "warn",
         spike: float | None = 10.0,
+        scaler: GradScaler | None = None,
+        steps_taken: int | None = None,
         tensorboard: bool = False,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        options = Options.checked(watch, targets, every, start, steps, eps, on_nonfinite, spike)
-        check_others(out, on_alert, tensorboard, process_group)
-        eps, spike = options.eps, options.spike
+        self._options = options = Options.checked(
+            watch, targets, every, start, steps, eps, on_nonfinite, spike, steps_taken
+        )
+        check_others(out, on_alert, on_records, scaler, tensorboard, process_group)
         _logging.adopt(log)
         module, wrapper, engine = find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
         fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
-        options.require(optimizer is not None, fused is not None)
-        self._options = options
-        self._on_alert = on_alert
         self._wrapper = wrapper
         self._adapter = adapter = adapter_for(optimizer)
+        options.require(adapter, fused is not None)
         self._peers = peers = Peers(
             process_group or getattr(wrapper, "process_group", None), wrapper
         )
@@ -105,43 +121,70 @@ class Monitor:
             module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
         _require_tensors(parameters, options)
-        self._output, self._last_run = self._open(out, tensorboard)
+        self._output, stored_steps = open_output(out, tensorboard, peers)
         if peers.leads and optimizer is not None:
             log.info("%s is read by %s", type(optimizer).__name__, type(adapter).__name__)
 
-        self._taken: int | None = None  # steps; known once the script has loaded its checkpoint
-        self._first = 1  # of this run's steps
+        self._steps = Steps(options, adapter, peers, self._output, stored_steps)
         self._due: list[Block] | None = None  # the records so far of the step that is under way
-        self._latest: list[Block] = []
         self._queued: _Queued | None = None
         # The ranks confer about a NaN, so all must look for one at the same point.
-        asks = on_alert is not None or options.on_nonfinite == "raise"
+        asks = on_alert is not None or options.on_nonfinite != "warn"
         behind = fused is not None and any(map(later.runs_behind, module.parameters()))
         self._runs_ahead = all(peers.gather(behind and not asks).values())
-        self._omissions = Omissions(parameters, peers.leads)
-        self._repeats = alerts.Repeats()
-        self._spikes = alerts.Spikes(parameters, spike) if spike is not None else None
+        omissions = Omissions(parameters, peers.leads)
+        self._publisher = Publisher(self._output, omissions, on_records, peers.rank)
+        self._alarm = Alarm(options, parameters, self._output, on_alert)
+        self._watch(fused, optimizer, scaler, omissions)
+
+    def _watch(self, fused: Any, optimizer: Any, scaler: Any, omissions: Omissions) -> None:
+        """Puts the hooks on."""
+        options, parameters, adapter = self._options, self._parameters, self._adapter
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self._scaling = scaling = Scaling(
-            adapter, unwrapped(optimizer), lambda: self._gradients.expect_backward(), self._skipped
+            adapter,
+            [unwrapped(each) for each in given],
+            scaler,
+            lambda: self._gradients.expect_backward(),
+            self._left_out,
         )
         on_backward = self._step_without_optimizer if optimizer is None else None
-        self._gradients = Gradients(fused, parameters, scaling, eps, on_backward)
-        self._state = State(options.watch, parameters, eps)
-        self._activations = Activations(
-            options.watch, parameters, self._omissions, eps, self._may_record, scaling.of_backward
+        self._gradients = gradients = Gradients(
+            fused, parameters, scaling, options.eps, on_backward
         )
-        self._undo = [scaling.close, self._gradients.close, self._activations.close]
+        self._state = State(options.watch, parameters, options.eps)
+        self._delta = Delta(parameters, options.eps) if options.watches("delta") else None
+        self._noise = None
+        if options.watches("noise_scale"):
+            self._noise = NoiseScale(self._peers, omissions, fused.reducer.options.average)
+        self._activations = Activations(
+            options.watch, parameters, omissions, options.eps, self._may_record, scaling.of_backward
+        )
+        self._times = fused and Times(lambda: gradients.wrapper, self._peers, self._output)
+        self._scalars = Scalars(self._progress, lambda now: self._publisher.publish([], now))
+        self._undo = [scaling.close, gradients.close, self._activations.close]
         if self._runs_ahead:  # unlike atexit, this also runs in a child that was forked
             self._undo.append(
                 multiprocessing.util.Finalize(None, self._at_exit, (), None, 0).cancel
             )
+        if isinstance(adapter, ListAdapter):
+            adapter.has_new_gradients = gradients.are_new
         if optimizer is not None:
             self._undo.append(adapter.attach(self._before_update, self._after_update))
+
+    def log(self, /, **scalars: Any) -> None:
+        """Stores numbers, such as `loss=loss`, with the step whose forward ran last.
+
+        No peer takes part. The files get those of the group's first rank.
+        """
+        if not self._undo:
+            raise UsageError("the monitor has been closed, so it logs no more.")
+        self._scalars.add(scalars)
 
     def latest(self) -> list[Record]:
         """The records of the last step that was recorded, which are the same on every rank."""
         self._publish_queued()
-        return [Record(*row) for block in self._latest for row in block.rows()]
+        return self._publisher.latest()
 
     def flush(self) -> None:
         """Waits until the records so far are in the files."""
@@ -151,11 +194,21 @@ class Monitor:
 
     def close(self) -> None:
         """Stops monitoring, and flushes. Call it on all ranks, between the same two steps."""
+        if not self._undo:
+            return self.flush()
         while self._undo:
             self._undo.pop()()
         self._peers.parted = True
-        self._check_queued()
-        self.flush()
+        try:
+            self._adapter._end_step()
+            self._check_queued()
+            if self._scalars:
+                self._publisher.publish([], self._scalars.end_step(self._steps.settle(False)))
+            if self._times and self._steps.settled:
+                self._times.write(self._steps.next() - 1, at_once=True)
+        finally:
+            if self._output is not None:
+                self._output.close()
 
     def __enter__(self) -> "Monitor":
         return self
@@ -169,80 +222,91 @@ class Monitor:
         with writing, contextlib.suppress(Error):  # which is why the script is ending
             self._check_queued()
 
-    def _open(self, out: Any, tensorboard: bool) -> tuple[Output | None, int]:
-        """One rank writes. If it cannot, all of them raise."""
-        output = None
-        outcome: int | UsageError = 0
-        if self._peers.leads and out is not None:
-            try:
-                output = Output(out, tensorboard)
-                outcome = output.step
-            except UsageError as error:
-                outcome = error
-        outcome = next(iter(self._peers.gather(outcome).values()))
-        if isinstance(outcome, UsageError):
-            raise outcome
-        return output, outcome
-
-    def _resume(self, taken: int) -> None:
-        self._taken, self._first = taken, taken + 1
+    def _progress(self) -> object:
+        """Changes with each training forward. Without brigade's wrapper, only autograd can tell."""
+        if (wrapper := self._gradients.wrapper) is None:
+            return _torch.next_node_number()
+        return wrapper.reducer.training_forwards, wrapper.reducer.native.rounds
 
     def _may_record(self) -> bool:
         self._count_queued()
-        return self._taken is None or self._options.records(self._taken + 1, self._first)
-
-    def _next_step(self) -> int:
-        if self._taken is None:
-            taken = np.array([self._adapter.steps_taken()])
-            self._peers.reduce([taken], dist.ReduceOp.MAX)
-            self._resume(int(taken[0]) or self._last_run)
-        assert self._taken is not None
-        return self._taken + 1
+        return self._steps.may_record()
 
     def _step_without_optimizer(self) -> None:
         if getattr(self._wrapper, "require_forward_param_sync", True):  # False under no_sync
             self._before_update()
             self._after_update(True)
 
-    def _before_update(self) -> None:
+    def _before_update(self) -> bool:
+        """Returns whether to skip the update."""
         self._check_queued()
-        step, records = self._next_step(), self._may_record()
+        steps = self._steps
+        step, records = steps.next(), self._may_record()
         with torch.no_grad():
-            read = self._gradients.read()
+            read, forward = self._gradients.read(), self._activations.take_forward()
             self._due = []
-            if not records and step == self._first:
+            if not records and step == steps.first:
                 self._activations.forget()
-            if self._runs_ahead and (not records or set(self._options.watch) == {"grad"}):
-                self._queued = _Queued(step, read, self._scaling.now(), records)
-                return
+            for alert in self._times.alerts(step) if self._times and steps.settled else ():
+                self._alarm.tell(alert)
+            needs_peers = records and set(self._options.watch) != {"grad"}
+            if self._runs_ahead and steps.settled and not needs_peers:
+                self._queued = _Queued(step, read, self._scaling.now(), forward, records)
+                return False
             if records:
                 self._due = self._gradient_blocks(step, read()) + self._activations.blocks(step)
-                self._state.before_update(self._scaling.of_step())
-        self._check(step, read(), self._scaling.now())
+                self._state.before_update(self._scaling.of_step)
+                if self._delta is not None:
+                    self._delta.before_update()
+        return self._check(step, read(), self._scaling.now(), forward)
 
     def _after_update(self, updated: bool | later.Later) -> None:
-        if self._due is None:
+        if (blocks := self._due) is None:
             return
         if self._queued is not None:
             self._queued.updated = updated
-        elif updated:
-            step = self._next_step()
-            if self._may_record():
-                with torch.no_grad():
-                    self._publish(self._due + self._state.after_update(step))
-            self._reach(step)
-        self._end_step()
+            return self._end_step(self._queued.step, [])
+        if not updated:
+            return self._end_step(self._steps.next(), [])
+        step = self._steps.settle(True)
+        if self._may_record():
+            with torch.no_grad():
+                blocks = blocks + self._state.after_update(step)
+                blocks += self._delta.after_update(step) if self._delta else []
+            for block in blocks:
+                block.step = step
+        else:
+            blocks = []
+        self._steps.reach(step)
+        self._end_step(step, blocks)
 
-    def _reach(self, step: int) -> None:
-        self._taken = step
-        if self._output is not None:
-            self._output.reached(step)
+    def _end_step(self, step: int, blocks: list[Block]) -> None:
+        self._due = None
+        self._state.forget()
+        if self._delta is not None:
+            self._delta.forget()
+        self._scaling.reset()
+        if self._steps.settled:
+            if self._times:
+                self._times.write(step)
+            self._publisher.publish(blocks, self._scalars.end_step(step))
+
+    def _left_out(self) -> None:
+        """GradScaler has left out a step, or that of one of several optimizers."""
+        if self._adapter._end_step():
+            return
+        if not self._scaling.now().handles_overflow():
+            self._before_update()
+        self._gradients.forget()
+        self._activations.forget()
+        self._activations.take_forward()
+        self._end_step((self._steps.taken or 0) + 1, [])
 
     # These three wait for the GPU's last step. By the next one it has a backward to go on with.
 
     def _count_queued(self) -> None:
-        if (queued := self._queued) and self._taken != queued.step and queued.updated:
-            self._reach(queued.step)
+        if (queued := self._queued) and self._steps.taken != queued.step and queued.updated:
+            self._steps.reach(queued.step)
 
     def _publish_queued(self) -> None:
         self._count_queued()
@@ -250,27 +314,14 @@ class Monitor:
             reading = queued.read()
             if queued.updated or (reading.bad.any() and not queued.scale.handles_overflow()):
                 queued.unpublished = False
-                self._publish(self._gradient_blocks(queued.step, reading))
+                self._publisher.publish(self._gradient_blocks(queued.step, reading), [])
 
     def _check_queued(self) -> None:
         """Collective."""
         self._publish_queued()
         if queued := self._queued:
             self._queued = self._due = None
-            self._check(queued.step, queued.read(), queued.scale)
-
-    def _end_step(self) -> None:
-        self._due = None
-        self._state.forget()
-        self._scaling.reset()
-
-    def _skipped(self) -> None:
-        """GradScaler has left a step out."""
-        if not self._scaling.now().handles_overflow():
-            self._before_update()
-        self._gradients.forget()
-        self._activations.forget()
-        self._end_step()
+            self._check(queued.step, queued.read(), queued.scale, queued.forward)
 
     def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
         block, blocks = self._parameters.block, []
@@ -279,47 +330,25 @@ class Monitor:
         if "local_grad" in self._options.watch:
             everyone = self._peers.gather((reading.local, reading.local_types))
             blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
-        return blocks
+        return blocks + (self._noise.blocks(step, reading) if self._noise else [])
 
-    def _check(self, step: int, reading: Reading, scale: Scale) -> None:
+    def _check(self, step: int, reading: Reading, scale: Scale, forward: Forward) -> bool:
+        """Returns whether to skip the update."""
         if not reading.bad.any():
-            self._alert(self._spikes.check(step, reading) if self._spikes else None)
-        elif not scale.handles_overflow():
-            alert = alerts.nonfinite(step, reading, self._parameters, self._peers)
-            if self._due:  # there may be no update
-                self._publish(self._due)
-                self._due = []
-            self._alert(alert)
-            if self._options.on_nonfinite == "raise":
-                self._end_step()
-                self.flush()
-                self._peers.gather(None)  # a launcher kills all ranks as soon as one has ended
-                raise NonFiniteError(alert.message)
-
-    def _alert(self, alert: Alert | None) -> None:
-        alert, is_news = self._repeats.count(alert)
-        if alert is None:
-            return
-        if is_news:
-            if self._peers.leads or self._peers.apart:
-                log.warning("%s", alert)
-            if self._output is not None:
-                self._output.add_alert(alert)
-        if self._on_alert is not None:
-            self._on_alert(alert)
-
-    def _publish(self, blocks: list[Block]) -> None:
-        if not blocks:
-            return
-        same_step = [
-            block
-            for block in self._latest
-            if block.step == blocks[0].step and all(block.kind != new.kind for new in blocks)
-        ]
-        self._latest = same_step + blocks
-        if self._output is not None:
-            self._output.add_blocks(blocks)
-        self._omissions.check(blocks)
+            self._alarm.check_finite(step, reading, forward)
+            return False
+        if scale.handles_overflow():
+            return False
+        self._steps.settle(False)
+        if self._due:  # there may be no update
+            blocks, self._due = self._due, []
+            self._publisher.publish(blocks, [])
+        if (words := self._alarm.check_nonfinite(step, reading, forward)) is not None:
+            self._end_step(step, [])
+            self.flush()
+            self._peers.gather(None)  # a launcher kills all ranks as soon as one has ended
+            raise NonFiniteError(words)
+        return self._options.on_nonfinite == "skip"
 
 
 def _require_equal(peers: Peers, options: Options) -> None:

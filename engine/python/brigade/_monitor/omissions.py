@@ -7,10 +7,14 @@ import numpy as np
 
 from brigade._monitor.options import Options
 from brigade._monitor.parameter_table import ParameterTable
-from brigade._monitor.records import ACTIVATION_KINDS, MISSING, UNREADABLE, Block
+from brigade._monitor.records import HISTOGRAM_KINDS, MISSING, UNREADABLE, Block, present
 
 log = logging.getLogger("brigade.monitor")
 
+_NOT_ADAM = (
+    "update and ratio are Adam's formula, which is not known to be that of %s. For the true change "
+    'of the weights, watch "delta".'
+)
 _PROBLEMS = {
     MISSING: "is missing",
     UNREADABLE: "is quantized, low-rank, factored or of an unknown tensor class",
@@ -30,13 +34,16 @@ class Omissions:
             log.warning(f"{message} This is said once.", *values)
 
     def check(self, blocks: list[Block]) -> None:
-        """They are of one step, and have the parameter table's rows."""
+        """They are of one step. Those with the parameter table's rows are checked."""
         if not self._speaks:
             return
         for target in self._parameters.unmatched:
             self.say('the target "%s" no longer matches anything.', target, cause=target)
+        adams = any(b.kind in HISTOGRAM_KINDS and present(b.types).any() for b in blocks)
+        if adams and (optimizer := self._parameters.adapter._unlike_adam()):
+            self.say(_NOT_ADAM, optimizer)
         lacking: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(dict)
-        for block in (block for block in blocks if block.kind not in ACTIVATION_KINDS):
+        for block in (block for block in blocks if block.names is self._parameters.names):
             for code in _PROBLEMS:
                 cause = Options.source_of(block.kind), code
                 if cause in self._said or not (rows := (block.types == code) & block.wanted).any():

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch.amp.grad_scaler import GradScaler
 
 from brigade._C import UsageError
 from brigade._ddp.options import as_list
+from brigade._monitor.adapters.base import Adapter
+from brigade._monitor.files import STEP_LIMIT
 from brigade._monitor.records import KINDS, MOMENT_KINDS
 from brigade._monitor.state import metrics
 
@@ -26,10 +29,11 @@ class Options:
     eps: float
     on_nonfinite: str
     spike: float | None
+    steps_taken: int | None
 
     @classmethod
     def checked(cls, watch: Any, targets: Any, *others: Any) -> "Options":
-        known = [*KINDS, *sorted(metrics)]
+        known = list(dict.fromkeys([*KINDS, *sorted(metrics)]))
         watch = _texts("watch", watch)
         if unknown := [kind for kind in watch if kind not in known]:
             raise UsageError(f'there is no kind "{unknown[0]}". Use any of: {", ".join(known)}.')
@@ -37,28 +41,47 @@ class Options:
             raise UsageError("targets is empty, so it matches nothing. Leave it out to watch all.")
         self = cls(tuple(kind for kind in known if kind in watch), targets, *others)
 
-        for name in ("every", "start", "steps"):
+        for name in ("every", "start", "steps", "steps_taken"):
             value = getattr(self, name)
-            least = 0 if name == "start" else 1
+            least = 0 if name in ("start", "steps_taken") else 1
             if (value is not None or name == "every") and not _is(numbers.Integral, value, least):
                 raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
         if not _is(numbers.Real, self.eps, 0):
             raise UsageError(f"eps must be a number from 0 up, not {self.eps!r}.")
         if self.spike is not None and not (_is(numbers.Real, self.spike, 1) and self.spike > 1):
             raise UsageError(f"spike must be a factor above 1, or None, not {self.spike!r}.")
-        if not isinstance(self.on_nonfinite, str) or self.on_nonfinite not in ("warn", "raise"):
-            raise UsageError(f'on_nonfinite must be "warn" or "raise", not {self.on_nonfinite!r}.')
-        spike = None if self.spike is None else float(self.spike)
-        return dataclasses.replace(self, eps=float(self.eps), spike=spike)
-
-    def require(self, has_optimizer: bool, has_wrapper: bool) -> None:
-        for kind in self.watch:
-            if self.source_of(kind) == _STATE and not has_optimizer:
-                raise UsageError(f"{kind} comes from the optimizer, so give the monitor that too.")
-        if "local_grad" in self.watch and not has_wrapper:
+        if not isinstance(self.on_nonfinite, str) or self.on_nonfinite not in _ON_NONFINITE:
             raise UsageError(
-                "local_grad comes from brigade.DistributedDataParallel, so wrap the model in that "
-                "before making the monitor. grad works on any model."
+                f'on_nonfinite must be "skip", "warn" or "raise", not {self.on_nonfinite!r}.'
+            )
+        if (self.steps_taken or 0) >= STEP_LIMIT:
+            raise UsageError(f"steps_taken must be below {STEP_LIMIT:.0e}.")
+        spike = None if self.spike is None else float(self.spike)
+        taken = None if self.steps_taken is None else int(self.steps_taken)
+        return dataclasses.replace(self, eps=float(self.eps), spike=spike, steps_taken=taken)
+
+    def watches(self, kind: str) -> bool:
+        """Whether one of the monitor's own kinds is watched."""
+        return kind in self.watch and kind not in metrics
+
+    def require(self, adapter: Adapter, has_wrapper: bool) -> None:
+        for kind in self.watch:
+            needs_optimizer = self.source_of(kind) == _STATE or (
+                kind == "delta" and self.watches(kind)
+            )
+            if needs_optimizer and adapter.optimizer is None:
+                raise UsageError(f"{kind} comes from the optimizer, so give the monitor that too.")
+        for kind in ("local_grad", "noise_scale"):
+            if self.watches(kind) and not has_wrapper:
+                raise UsageError(
+                    f"{kind} comes from brigade.DistributedDataParallel, so wrap the model in that "
+                    "before making the monitor. grad works on any model."
+                )
+        if self.on_nonfinite == "skip" and not adapter._can_skip():
+            given = "none" if adapter.optimizer is None else type(adapter.optimizer).__name__
+            raise UsageError(
+                'on_nonfinite="skip" works on optimizers that step as torch\'s do, and the monitor '
+                f'was given {given}. Use "raise", and catch the error.'
             )
 
     def records(self, step: int, first: int) -> bool:
@@ -73,17 +96,24 @@ class Options:
         kind = metrics[kind].of if kind in metrics else kind
         if kind in MOMENT_KINDS:
             return _STATE
-        return "the master copy" if kind == "param" else "the gradient"
+        return "the master copy" if kind in ("param", "delta", "delta_ratio") else "the gradient"
 
 
 _STATE = "Adam's state"
+_ON_NONFINITE = "warn", "skip", "raise"
 _LARGEST = sys.float_info.max
 
 
-def check_others(out: Any, on_alert: Any, tensorboard: Any, process_group: Any) -> None:
+def check_others(
+    out: Any, on_alert: Any, on_records: Any, scaler: Any, tensorboard: Any, process_group: Any
+) -> None:
     """The arguments that may differ between ranks. Only the rank that writes checks `out`."""
     if on_alert is not None and not callable(on_alert):
         raise UsageError(f"on_alert must be a function of an alert, not {on_alert!r:.80}.")
+    if on_records is not None and not callable(on_records):
+        raise UsageError(f"on_records must be a function of a list, not {on_records!r:.80}.")
+    if not isinstance(scaler, GradScaler | None):
+        raise UsageError(f"scaler must be a torch.amp.GradScaler, not {scaler!r:.80}.")
     if not isinstance(tensorboard, numbers.Integral | np.bool_ | None):
         raise UsageError(
             f"tensorboard must be True or False, not {tensorboard!r:.80}. Its events go into out."

@@ -5,14 +5,16 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from brigade._C import UsageError
 from brigade._files import path_of
 from brigade._monitor import files
-from brigade._monitor.records import Alert, Block
+from brigade._monitor.folder import Claim, set_aside, supersede
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import Alert, Block, Scalar
 
 log = logging.getLogger("brigade.monitor")
 
@@ -22,13 +24,15 @@ _GATHER = 0.5
 _MOST_WAITING_ROWS = 2_000_000
 _FLUSH_SECONDS = 120
 
+Item = Block | Alert | Scalar | str  # the last: lines of timings
+
 
 class Output:
     def __init__(self, folder: Any, tensorboard: bool) -> None:
         self._folder = Path(os.path.expanduser(path_of("out", folder, "a folder"))).absolute()
         self._tensorboard = _tensorboard() if tensorboard else None
         self._lock = threading.Lock()
-        self._waiting: list[Block | Alert] = []
+        self._waiting: list[Item] = []
         self._rows = 0
         # It lives only while there is something to write, and Python waits for it at exit.
         self._thread: threading.Thread | None = None
@@ -38,9 +42,14 @@ class Output:
         self._cell = functools.lru_cache(1 << 16)(files.cell)
         self._shape = functools.lru_cache(1 << 16)(lambda shape: files.cell(str(list(shape))))
 
+        self._begins_after: int | None = None  # until the thread has heard of that
+        self._unmet: int | None = None  # the same, until it has made the folder ready
+        self._claim = Claim(self._folder, self.flush)
+
         self.step = 0
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            self._claim.hold()
             self.step = files.read_run(self._folder)
             self.step = max(self.step, self._prepare(files.STATS))
             files.append_rows(self._folder / files.STATS, "")
@@ -52,12 +61,23 @@ class Output:
             self._failed(error)
         self._written_step = self.step
 
-    def add_blocks(self, blocks: list[Block]) -> None:
-        rows = sum(len(block.names) for block in blocks)
+    def begin(self, taken: int) -> None:
+        """Comes before any record: this run goes on after so many steps."""
+        with self._lock:
+            self._begins_after = self.step = taken
+            self._start()
+
+    def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
+        self._queue([*blocks, *scalars], sum(len(block.names) for block in blocks) + len(scalars))
+
+    def add_timings(self, lines: str) -> None:
+        self._queue([lines], lines.count("\n"))
+
+    def _queue(self, items: list[Item], rows: int) -> None:
         if self._rows and self._rows + rows > _MOST_WAITING_ROWS:
             return self._failed("the disk cannot keep up")
         with self._lock:
-            self._waiting += blocks
+            self._waiting += items
             self._rows += rows
             self._start()
 
@@ -81,6 +101,11 @@ class Output:
         if thread.is_alive():
             log.warning("%s has not taken its records within %d s.", self._folder, _FLUSH_SECONDS)
 
+    def close(self) -> None:
+        self.flush()
+        if self._thread is None:
+            self._claim.release()
+
     @contextlib.contextmanager
     def at_exit(self) -> Iterator[None]:
         """Writes what is added meanwhile on this thread, since Python may start no more."""
@@ -103,25 +128,37 @@ class Output:
         while True:
             with self._lock:
                 items, self._waiting, self._rows = self._waiting, [], 0
-                if not items and self.step == self._written_step:
+                begins_after, self._begins_after = self._begins_after, None
+                if not items and self.step == self._written_step and begins_after is None:
                     self._thread = None
                     self._hurry.clear()
                     return
                 self._written_step = self.step
+            if begins_after is not None:
+                self._unmet = begins_after
             self._write(items)
             with self._lock:
                 behind = bool(self._waiting) or self.step != self._written_step
             if behind:
                 self._hurry.wait(_GATHER)
 
-    def _write(self, items: list[Block | Alert]) -> None:
+    def _write(self, items: list[Item]) -> None:
+        try:
+            self._claim.hold()
+            self._make_way()
+        except Exception as error:
+            return self._failed(error)
         alerts = [item for item in items if isinstance(item, Alert)]
         blocks = [item for item in items if isinstance(item, Block)]
+        scalars = [item for item in items if isinstance(item, Scalar)]
+        board = self._tensorboard
         jobs: list[Callable[[], object]] = [
             lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
             lambda: self._add(files.STATS, "".join(map(self._stats_lines, blocks))),
             lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
-            lambda: self._tensorboard and self._tensorboard.write(self._folder, blocks, alerts),
+            lambda: self._add(files.SCALARS, "".join(map(self._scalar_line, scalars))),
+            lambda: self._add(files.TIMINGS, "".join(i for i in items if isinstance(i, str))),
+            lambda: board and board.write(self._folder, blocks, scalars, alerts),
             lambda: files.write_run(self._folder, self._written_step),
         ]
         for job in jobs:
@@ -129,6 +166,17 @@ class Output:
                 job()
             except Exception as error:  # nothing that goes wrong here may end the training
                 self._failed(error)
+
+    def _make_way(self) -> None:
+        """Moves aside what the folder has of the steps that this run is about to take."""
+        if (taken := self._unmet) is None:
+            return
+        supersede(self._folder, taken) if taken else set_aside(self._folder)
+        self._prepared.clear()
+        files.append_rows(self._folder / files.STATS, "")
+        if self._tensorboard is not None and taken:
+            self._tensorboard.resume(self._folder, taken)
+        self._unmet = None
 
     def _failed(self, cause: object) -> None:
         if not self._warned:
@@ -149,9 +197,11 @@ class Output:
         line = f"{block.step},%s,{block.kind}{',%d' * len(files.BIN_CENTRES)}\n"
         return "".join([line % (self._cell(name), *counts) for name, counts in block.bins()])
 
+    def _scalar_line(self, scalar: Scalar) -> str:
+        return f"{scalar.step},{self._cell(scalar.name)},{float(scalar.value):.9g}\n"
+
     def _add(self, name: str, lines: str) -> None:
         if lines:
-            self._folder.mkdir(parents=True, exist_ok=True)
             if name not in self._prepared:
                 self._prepare(name)
             files.append_rows(self._folder / name, lines)
@@ -160,6 +210,22 @@ class Output:
         step = files.prepare(self._folder / name)
         self._prepared.add(name)
         return step
+
+
+def open_output(folder: Any, tensorboard: bool, peers: Peers) -> tuple[Output | None, int]:
+    """Collective. Also returns the folder's last step. One rank writes. If it cannot, all raise."""
+    output = None
+    outcome: int | UsageError = 0
+    if peers.leads and folder is not None:
+        try:
+            output = Output(folder, tensorboard)
+            outcome = output.step
+        except UsageError as error:
+            outcome = error
+    outcome = next(iter(peers.gather(outcome).values()))
+    if isinstance(outcome, UsageError):
+        raise outcome
+    return output, outcome
 
 
 def _alert_line(alert: Alert) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ GRADIENT_KINDS = ("grad", "local_grad")
 MOMENT_KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")  # in the kernel's order
 HISTOGRAM_KINDS = ("update", "ratio")
 ACTIVATION_KINDS = ("activation", "activation_grad")
-KINDS = (*GRADIENT_KINDS, "param", *MOMENT_KINDS, *ACTIVATION_KINDS)
+RESERVED_KINDS = (*GRADIENT_KINDS, "param", *MOMENT_KINDS, *ACTIVATION_KINDS)
+KINDS = (*RESERVED_KINDS, "delta", "noise_scale")  # a user's metric may have one of these names
 
 Array = NDArray[Any]
 
@@ -57,9 +58,17 @@ class Record(NamedTuple):
         return self._asdict()[key] if isinstance(key, str) else tuple.__getitem__(self, key)
 
 
+class Scalar(NamedTuple):
+    """A number that the script has logged."""
+
+    step: int
+    name: str
+    value: SupportsFloat
+
+
 @dataclasses.dataclass(frozen=True)
 class Alert:
-    """`kind` is "nonfinite" or "spike". `ranks` are those that produced a NaN or an infinity."""
+    """`kind` is "nonfinite", "spike" or "straggler". `ranks` are those that caused it."""
 
     step: int
     kind: str
@@ -85,6 +94,14 @@ def empty_table(rows: int) -> Array:
     return table
 
 
+def total_of(table: Array) -> Array:
+    """The figures of all its tensors together."""
+    total = table.sum(0, where=np.arange(8) >= SUM)
+    total[MIN] = table[:, MIN].min(initial=math.inf)
+    total[MAX] = table[:, MAX].max(initial=-math.inf)
+    return total
+
+
 def not_finite(table: Array) -> Array:
     return table[:, NANS] + table[:, INFS] > 0
 
@@ -107,6 +124,23 @@ class Block:
     wanted: Array  # for each row, whether it becomes a record
     whole: bool  # whether the table covers the whole model
     histograms: Array | None = None
+    total: Array | None = None  # the whole model's figures, if they are not the sum of the rows'
+
+    @classmethod
+    def of_number(cls, step: int, kind: str, rank: int | None, name: str, value: float) -> "Block":
+        table = empty_table(1)
+        if math.isfinite(value):
+            table[0, : ZEROS + 1] = value, value, value, value * value, 1, value == 0
+        else:
+            table[0, [COUNT, NANS if math.isnan(value) else INFS]] = 1
+        types = np.array([TYPE_CODES[torch.float64]])
+        return cls(step, kind, rank, [name], [()], table, types, np.ones(1, bool), False)
+
+    def norm_of_whole(self) -> float | None:
+        """That of its record of the whole model, if it has one."""
+        if self._has_total(there := present(self.types)):
+            return math.sqrt(self._total(there)[SQUARES])
+        return math.sqrt(self.table[0, SQUARES]) if self.names == [WHOLE_MODEL] else None
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """The fields of each record."""
@@ -135,6 +169,9 @@ class Block:
     def _has_total(self, there: Array) -> bool:
         return self.whole and bool(there.any()) and UNREADABLE not in self.types
 
+    def _total(self, there: Array) -> Array:
+        return total_of(self.table[there]) if self.total is None else self.total
+
     def _select(self, chosen: Array, there: Array) -> tuple[list[Any], list[Any], list[str], Array]:
         rows = np.flatnonzero(chosen).tolist()
         names = [self.names[row] for row in rows]
@@ -142,9 +179,7 @@ class Block:
         dtypes = [_TYPE_NAMES[code] for code in self.types[chosen].tolist()]
         table = self.table[chosen]
         if self._has_total(there):
-            parts = self.table[there]
-            total = parts.sum(0, where=np.arange(8) >= SUM)
-            total[MIN], total[MAX] = parts[:, MIN].min(), parts[:, MAX].max()
+            total = self._total(there)
             codes = set(self.types[there].tolist())
             names.append(WHOLE_MODEL)
             shapes.append((int(total[COUNT]),))

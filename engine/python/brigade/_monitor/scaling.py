@@ -1,11 +1,13 @@
 """The loss scale, from torch's GradScaler or from the optimizer.
 
-Nothing leads from a model or an optimizer to its GradScaler. So while a monitor is open, that
-class's `scale` and `update` tell the monitor of each call, and do what they always do.
+Nothing leads from a model or an optimizer to its GradScaler. So while a monitor that was not given
+one is open, that class's `scale` and `update` tell it of each call, and do what they always do.
+Otherwise only the given one's do.
 """
 
 import dataclasses
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,25 +47,38 @@ class Scaling:
     def __init__(
         self,
         adapter: Adapter,
-        optimizers: list[Any],
+        optimizers: list[list[Any]],
+        scaler: GradScaler | None,
         on_scale: Callable[[], None],
         on_skip: Callable[[], None],
     ) -> None:
-        """`on_scale` comes before a scaled backward, and `on_skip` after a step was left out."""
+        """`on_scale` comes before a scaled backward, and `on_skip` after a step was left out.
+
+        Each of the `optimizers` comes with those that it wraps.
+        """
         self._adapter = adapter
-        self._keys = [id(optimizer) for optimizer in optimizers if optimizer is not None]
+        # A scaler knows an optimizer by the id of whichever layer it was given.
+        keys = [[id(layer) for layer in layers if layer is not None] for layers in optimizers]
+        self._keys = [key for own in keys for key in own]
+        self._keys_of = {key: own for own in keys for key in own}
+        self._given = scaler
         self._on_scale = on_scale
         self._on_skip = on_skip
         self._scaler: GradScaler | None = None  # that has scaled a loss since the last step
         self._scale: float | later.Later | None = None
         self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
         _listeners.append(self)
-        self._releases = [patch.hold(self) for patch in _patches_of(GradScaler)]
+        self._releases = [] if scaler else [patch.hold(self) for patch in _patches_of(GradScaler)]
+        if scaler is not None:
+            _listen_to(scaler)
 
     def close(self) -> None:
         _listeners.remove(self)
         for release in self._releases:
             release()
+        if self._given is not None and all(other._given is not self._given for other in _listeners):
+            for method in _LISTENERS:
+                vars(self._given).pop(method, None)
 
     def now(self) -> Scale:
         return Scale(self._scale, self._adapter.loss_scale(), self._adapter.handles_overflow())
@@ -76,14 +91,15 @@ class Scaling:
         """The GradScaler's part of that, if the host would have to wait for it."""
         return _torch.loss_scale(self._scaler) if isinstance(self._scale, later.Later) else None
 
-    def of_step(self) -> float:
-        """How many times too large they are as the optimizer's step begins."""
-        unscaled = any(state["stage"] != OptState.READY for state in self._states())
+    def of_step(self, parameter: torch.Tensor) -> float:
+        """How many times too large a parameter's is as the optimizer's step begins."""
+        keys = self._keys_of.get(id(self._adapter._optimizer_of(parameter)), [])
+        unscaled = any(state["stage"] != OptState.READY for state in self._states(keys))
         return self._adapter.loss_scale() if unscaled else self.of_backward()
 
     def confirm(self) -> bool:
         """At a step. False if the scale that was heard of turns out to be another model's."""
-        if self._scaler is None or not self._keys or self._states():
+        if self._scaler is None or not self._keys or self._states(self._keys):
             return True
         self._others.add(self._scaler)
         self.reset()
@@ -92,9 +108,9 @@ class Scaling:
     def reset(self) -> None:
         self._scaler = self._scale = None
 
-    def _states(self) -> list[dict[str, Any]]:
+    def _states(self, keys: list[int]) -> list[dict[str, Any]]:
         states = _torch.scaler_states(self._scaler) if self._scaler else {}
-        return [states[key] for key in self._keys if key in states]
+        return [states[key] for key in keys if key in states]
 
     def _before_scale(self, scaler: GradScaler) -> None:
         if scaler not in self._others:
@@ -110,24 +126,40 @@ class Scaling:
                 self._on_skip()
 
 
+_LISTENERS = {"scale": Scaling._before_scale, "update": Scaling._before_update}
+
+
 def _patches_of(kind: type[GradScaler]) -> Iterator[Patch]:
-    for method, listen in [("scale", Scaling._before_scale), ("update", Scaling._before_update)]:
-        if method in vars(kind):
-            patch = Patch(kind, method, functools.partial(_told, listen=listen))
-            yield _patches.setdefault((kind, method), patch)
+    for method in _LISTENERS.keys() & vars(kind):
+        patch = Patch(kind, method, functools.partial(_told, method=method, given=False))
+        yield _patches.setdefault((kind, method), patch)
     for subclass in kind.__subclasses__():
         yield from _patches_of(subclass)
 
 
-def _told(original: Any, listen: Callable[[Scaling, GradScaler], None]) -> Any:
+def _listen_to(scaler: GradScaler) -> None:
+    """By attributes of its own. They go by way of the class, so a copy calls its own methods."""
+
+    def own(method: str) -> Any:
+        @functools.wraps(getattr(GradScaler, method))
+        def original(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+            return getattr(type(scaler), method)(scaler, *args, **kwargs)
+
+        return types.MethodType(_told(original, method, given=True), scaler)
+
+    vars(scaler).update({method: own(method) for method in _LISTENERS})
+
+
+def _told(original: Any, method: str, given: bool) -> Any:
     @torch.compiler.disable
     def tell(scaler: GradScaler) -> None:
         for listener in list(_listeners) if scaler.is_enabled() else ():
-            listen(listener, scaler)
+            if listener._given is (scaler if given else None):
+                _LISTENERS[method](listener, scaler)
 
     @functools.wraps(original)
-    def method(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         tell(scaler)
         return original(scaler, *args, **kwargs)
 
-    return method
+    return wrapper

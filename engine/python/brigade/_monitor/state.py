@@ -47,7 +47,7 @@ def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "gra
         raise UsageError(
             f"a metric's name is in lower-case letters, digits and _, unlike {name!r}."
         )
-    if name in records.KINDS:
+    if name in records.RESERVED_KINDS:
         raise UsageError(f'"{name}" is one of the monitor\'s own kinds. Choose another name.')
     if not callable(function):
         raise UsageError(f"a metric is a function of a tensor, not {function!r}.")
@@ -73,8 +73,8 @@ class State:
         self._tables: dict[str, tuple[Array, Array]] = {}
         self._groups = self._count_groups()
 
-    def before_update(self, scale: float) -> None:
-        """The gradients are `scale` times too large."""
+    def before_update(self, scale: Callable[[Tensor], float]) -> None:
+        """`scale` says how many times too large a parameter's gradient is."""
         if not self._fused and not self._plain:
             return
         if self._rows != (rows := len(self._parameters.names)):
@@ -127,7 +127,7 @@ class State:
     def _count_groups(self) -> int:
         """A new group may move the state between ranks."""
         moments = self._fused or any(metric.of in MOMENT_KINDS for metric in self._plain.values())
-        return len(vars(self._adapter.optimizer).get("param_groups", ())) if moments else 0
+        return self._adapter._count_groups() if moments else 0
 
     def _source(self, held: Held, of: str) -> Tensor | None:
         if of == "param":
@@ -139,7 +139,7 @@ class State:
         kind: str,
         metric: Metric,
         tensors: Iterator[tuple[Held, Tensor | None]],
-        scale: float = 1.0,
+        scale: Callable[[Tensor], float] = lambda _: 1.0,
     ) -> None:
         unreadable = []
 
@@ -149,8 +149,8 @@ class State:
             if tensor is None or metric.function is None:
                 return tensor
             copy = tensor.detach().to_dense().clone()
-            if scale != 1:
-                copy = copy.to(torch.promote_types(copy.dtype, torch.float32)) / scale
+            if (factor := scale(held.parameter)) != 1:
+                copy = copy.to(torch.promote_types(copy.dtype, torch.float32)) / factor
             result = metric.function(copy)
             result = (
                 result if isinstance(result, Tensor) else torch.from_numpy(np.array(result, float))

@@ -6,7 +6,7 @@ from torch import Tensor
 from brigade import _torch
 from brigade._monitor.adapters.base import local
 
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -41,7 +41,7 @@ def moment_of(moment: Tensor, parameter: Tensor, elements: int) -> Tensor | None
     Integers and 8-bit floats are codes, whose scale only their optimizer knows.
     """
     values = values_of(moment)
-    if values is None or values.dtype.to_real() not in _FLOATS:
+    if values is None or values.dtype.to_real() not in FLOATS:
         return None
     shape = local(parameter).shape
     rearranged = values.dim() == len(shape) > 1 and values.shape != shape

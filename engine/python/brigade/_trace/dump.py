@@ -65,6 +65,10 @@ class Dump:
         return self.state["time"]
 
     @property
+    def was_requested(self) -> bool:
+        return self.state["inquiry"].startswith("dump ")
+
+    @property
     def lanes(self) -> dict[int, dict[str, Any]]:
         return {lane["id"]: lane for lane in self.state["lanes"]}
 
@@ -79,8 +83,11 @@ class _Unusable(Exception):
     """The file tells nothing about its rank."""
 
 
-def read_job(folder: Path) -> Job:
-    """The latest job's dumps in a folder, or the one dump that it names."""
+def read_job(folder: Path, request: str | None = None) -> Job:
+    """The latest job's dumps in a folder, or the one dump that it names.
+
+    With a `request`, only those that answer it.
+    """
     paths = [folder] if folder.is_file() else sorted(filter(_may_be_dump, folder.iterdir()))
     dumps, notes = [], []
     for path in paths:
@@ -90,6 +97,7 @@ def read_job(folder: Path) -> Job:
             notes.append(f"{path.name} was left out: {error}.")
         except OSError as error:
             notes.append(f"{path.name} was left out: {error.strerror}.")
+    dumps = [dump for dump in dumps if request in (None, dump.state["inquiry"])]
     if not dumps:
         hint = "Ranks write them when they hang or fail, and at exit if BRIGADE_TRACE_DIR is set."
         raise _C.UsageError(" ".join([f"{folder} has no dump to read.", *(notes[:3] or [hint])]))

@@ -40,7 +40,7 @@ def _events(dumps: list[Dump], tasks: list[list[Stay]]) -> Iterator[dict[str, An
 
     origin = min((stay.begin for group in tasks for stay in group), default=0)
     for group in tasks:
-        last = next((f"rank {other.rank}" for other in group if other.last), "a peer")
+        last = "a peer" if group[0].awaited is None else f"rank {group[0].awaited}"
         for stay in group:
             task = stay.task
             start = {"ph": "X", **place(stay.rank, task.lane), "ts": (stay.begin - origin) / 1e3}

@@ -1,11 +1,12 @@
 """Picks the adapter for an optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from brigade._C import UsageError
 from brigade._monitor.adapters import deepspeed, megatron, pytorch, sharded
 from brigade._monitor.adapters.base import Adapter, lineage
+from brigade._monitor.adapters.several import ListAdapter
 from brigade._optim.base import Sharded
 
 Factory = Callable[[Any], Adapter]
@@ -40,19 +41,36 @@ def register_adapter(optimizer_class: type, adapter: Factory) -> None:
 
 def adapter_for(optimizer: Any) -> Adapter:
     """The most derived class that has an adapter decides. Unknown wrappers are unwrapped."""
+    if isinstance(optimizer, list | tuple):
+        return _adapter_for_all(optimizer)
     for layer in (layers := unwrapped(optimizer)):
         if (factory := _factory_for(layer)) is not None:
             if not isinstance(adapter := factory(layer), Adapter):
                 raise UsageError(f"{factory!r} gave {adapter!r}, which is not an Adapter.")
             return adapter
     if optimizer is not None and not callable(getattr(layers[-1], "step", None)):
-        if isinstance(optimizer, list | tuple | set | dict):
+        if isinstance(optimizer, set | dict):
             raise UsageError(
-                f"the monitor takes one optimizer, but was given a {type(optimizer).__name__} of "
-                f"{len(optimizer)}. Make a monitor for each optimizer, each with its own out."
+                f"give several optimizers as a list, not a {type(optimizer).__name__}."
             )
         raise UsageError(f"the optimizer must have a step method, and {optimizer!r:.80} has none.")
     return pytorch.TorchAdapter(layers[-1])
+
+
+def _adapter_for_all(optimizers: Sequence[Any]) -> Adapter:
+    if not optimizers:
+        raise UsageError(
+            "the list of optimizers is empty. Leave it out to monitor the model alone."
+        )
+    children = [adapter_for(optimizer) for optimizer in optimizers]
+    if len({id(child.optimizer) for child in children}) < len(children):
+        raise UsageError("the list of optimizers has one of them twice.")
+    for given, child in zip(optimizers, children, strict=True):
+        if given is None or (len(children) > 1 and not isinstance(child, pytorch.TorchAdapter)):
+            raise UsageError(f"a list takes optimizers that step as torch's do, not {given!r:.80}.")
+        if len(children) > 1 and not hasattr(child.optimizer, "param_groups"):
+            raise UsageError(f"an optimizer in a list needs param_groups, unlike {given!r:.80}.")
+    return ListAdapter(children) if len(children) > 1 else children[0]
 
 
 def unwrapped(optimizer: Any) -> list[Any]:

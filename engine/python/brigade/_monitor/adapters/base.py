@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
 import math
-import traceback
-import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -12,9 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from brigade import _torch
-from brigade._monitor import later
+from brigade._monitor.adapters.step_hooks import StepHooks, Undo, surround
 
-Undo = Callable[[], None]
+# torch's optimizers whose state has a count, from their first step on.
+_COUNTING = {
+    f"torch.{name}"
+    for name in [
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "Adamax",
+        "AdamW",
+        "ASGD",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+        "SparseAdam",
+    ]
+}
+# The steps that are Adam's: torch's, brigade's, DeepSpeed's, Apex's and Transformer Engine's.
+_ADAMS = {f"{name}.step" for name in ("Adam", "Sharded", "FusedAdam", "DeepSpeedCPUAdam")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +115,44 @@ class Adapter:
         steps = (_number(holder.get("step")) for holder in holders if isinstance(holder, dict))
         return max((int(step or 0) for step in steps), default=0)
 
-    def attach(self, before: Callable[[], None], after: Callable[[bool], None]) -> Undo:
+    def attach(self, before: Callable[[], Any], after: Callable[[bool], None]) -> Undo:
         """Has each step call `before()`, and then `after(whether it updated the parameters)`.
 
         Returns a function that undoes this.
         """
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             return surround(self.optimizer, "step", before, lambda _: after(True))
-        return _StepHooks(self.optimizer, before, after).remove
+        return StepHooks(self.optimizer, before, after).remove
+
+    def _can_skip(self) -> bool:
+        """Whether a step changes nothing if `before()` returns True."""
+        is_torchs = isinstance(self.optimizer, torch.optim.Optimizer)
+        return is_torchs and type(self).attach is Adapter.attach
+
+    def _end_step(self) -> bool:
+        """Calls `after` if a step is still waiting for one of several optimizers, and says so."""
+        return False
+
+    def _optimizer_of(self, parameter: Tensor) -> Any:
+        return self.optimizer
+
+    def _counts_steps(self) -> bool:
+        """False if that is not known."""
+        return not _COUNTING.isdisjoint(lineage(self._inner()))
+
+    def _count_groups(self) -> int:
+        return len(vars(self.optimizer).get("param_groups", ()))
+
+    def _unlike_adam(self) -> str | None:
+        """The optimizer's name, if it has Adam's moments and may step by another formula."""
+        if not isinstance(inner := self._inner(), torch.optim.Optimizer):
+            return None
+        if any(group.get("amsgrad") for group in inner.param_groups):
+            return f"{type(inner).__name__} with amsgrad"
+        if _steps_as_adam(type(inner)):
+            return None
+        states = (state for state in inner.state.values() if isinstance(state, Mapping))
+        return type(inner).__name__ if any("exp_avg_sq" in state for state in states) else None
 
     def _measure_in_update(self, eps: float) -> None:
         """Asks the coming update for `_figures`."""
@@ -131,6 +179,17 @@ class Adapter:
                 id(p): (i, at) for i, g in enumerate(groups) for at, p in enumerate(g["params"])
             }
         return groups[self._group_places[id(key)][0]] if id(key) in self._group_places else {}
+
+
+@functools.cache
+def _steps_as_adam(kind: type) -> bool:
+    """Whether its step is Adam's, or hands over to a base class's that is."""
+    for step in (inspect.unwrap(vars(k)["step"]) for k in kind.__mro__ if "step" in vars(k)):
+        if getattr(step, "__qualname__", None) in _ADAMS:
+            return True
+        if "super" not in getattr(getattr(step, "__code__", None), "co_names", ()):
+            break
+    return False
 
 
 def moments_in(state: Any, group: dict[str, Any], at: slice | None = None) -> Moments | None:
@@ -170,90 +229,3 @@ def local(tensor: Tensor) -> Tensor:
         return tensor
     part: Any = getattr(tensor, _torch.LOCAL_TENSOR, tensor)
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
-
-
-def surround(
-    owner: Any, method: str, before: Callable[[], None], after: Callable[[Any], None]
-) -> Undo:
-    """Has a method of one object call `before()` and `after(its result)`."""
-    original = getattr(owner, method)
-    was_own = method in vars(owner)
-    active = True
-
-    @functools.wraps(getattr(original, "__func__", original))
-    def wrapper(_: Any, *args: Any, **kwargs: Any) -> Any:
-        if active:
-            before()
-        result = original(*args, **kwargs)
-        if active:
-            after(result)
-        return result
-
-    def undo() -> None:
-        nonlocal active
-        active = False  # someone else may have wrapped it since
-        if vars(owner).get(method) is bound:
-            setattr(owner, method, original) if was_own else delattr(owner, method)
-
-    # A learning-rate scheduler expects a bound method.
-    setattr(owner, method, bound := types.MethodType(wrapper, owner))
-    return undo
-
-
-class _StepHooks:
-    """torch's step hooks. A step that calls its base class's runs them twice."""
-
-    def __init__(
-        self, optimizer: Any, before: Callable[[], None], after: Callable[[Any], None]
-    ) -> None:
-        self._before = before
-        self._after = after
-        self._handles = [
-            optimizer.register_step_pre_hook(self._enter),
-            optimizer.register_step_post_hook(self._leave),
-        ]
-        self._depth = 0
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    @torch.compiler.disable
-    def _enter(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A step that raised has left the depth too high, and only the stack can tell.
-        self._depth = min(self._depth + 1, _steps_under_way(optimizer)) if self._depth else 1
-        if self._depth > 1:
-            return None
-        positional = len(args) > 1 and callable(args[1])
-        closure = args[1] if positional else kwargs.get("closure")
-        if closure is None:
-            return self._before()
-
-        # With a closure, the gradients come inside the step. Its first call's are those monitored.
-        calls = 0
-
-        def watched() -> Any:
-            nonlocal calls
-            loss = closure()
-            if (calls := calls + 1) == 1:
-                self._before()
-            return loss
-
-        if positional:
-            return (args[0], watched, *args[2:]), kwargs
-        return args, {**kwargs, "closure": watched}
-
-    @torch.compiler.disable
-    def _leave(self, optimizer: Any, *_: Any) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            # A fused optimizer under GradScaler is called after an overflow too, and does nothing.
-            found: Any = getattr(optimizer, "found_inf", False)
-            behind = isinstance(found, Tensor) and later.runs_behind(found)
-            self._after(later.Later(found == 0) if behind else not found)
-
-
-def _steps_under_way(optimizer: Any) -> int:
-    hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked)
-    return max(1, sum(frame.f_locals.get("self") is optimizer for frame in frames))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from brigade._C import UsageError
-from brigade._monitor.adapters.base import Adapter, Moments, Shard, Undo, moments_in, surround
+from brigade._monitor.adapters.base import Adapter, Moments, Shard, moments_in
+from brigade._monitor.adapters.step_hooks import Undo, surround
 
 
 class DeepSpeedAdapter(Adapter):

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brigade._monitor.adapters.base import Adapter, Moments, Shard, Undo, moments_in, surround
+from brigade._monitor.adapters.base import Adapter, Moments, Shard, moments_in
+from brigade._monitor.adapters.several import Delegating
+from brigade._monitor.adapters.step_hooks import Undo, surround
 
 
 class FP32Adapter(Adapter):
@@ -119,40 +121,13 @@ def distributed_adapter(optimizer: Any) -> Adapter:
     return SwapAdapter(optimizer) if swaps else DistributedAdapter(optimizer)
 
 
-class ChainedAdapter(Adapter):
-    """Passes each question to the adapter of the optimizer that updates the parameter."""
-
+class ChainedAdapter(Delegating):
     def __init__(self, optimizer: Any, children: list[Adapter]) -> None:
-        super().__init__(optimizer)
-        self._children: list[Adapter] = []
+        flat: list[Adapter] = []
         for child in children:
-            self._children += child._children if isinstance(child, ChainedAdapter) else [child]
-        self._keeps_gradients = all(child._keeps_gradients for child in children)
+            flat += child._children if isinstance(child, ChainedAdapter) else [child]
+        super().__init__(optimizer, flat)
         self._owners: dict[Tensor, Adapter] = {}
-
-    def shard(self, parameter: Any) -> Shard:
-        return self._owner(parameter).shard(parameter)
-
-    def name(self, name: str, parameter: Any) -> str:
-        return self._owner(parameter).name(name, parameter)
-
-    def gradient(self, parameter: Any) -> Tensor | None:
-        return self._owner(parameter).gradient(parameter)
-
-    def master(self, parameter: Any) -> Tensor | None:
-        return self._owner(parameter).master(parameter)
-
-    def moments(self, parameter: Any) -> Moments | None:
-        return self._owner(parameter).moments(parameter)
-
-    def loss_scale(self) -> float:
-        return self._children[0].loss_scale()
-
-    def handles_overflow(self) -> bool:
-        return self._children[0].handles_overflow()
-
-    def steps_taken(self) -> int:
-        return max(child.steps_taken() for child in self._children)
 
     def attach(self, before: Callable[[], None], after: Callable[[bool], None]) -> Undo:
         return _attach([child.optimizer for child in self._children], before, after)

@@ -1,0 +1,48 @@
+"""Hands records to the files and to the script."""
+
+from collections.abc import Callable
+
+from brigade._monitor.omissions import Omissions
+from brigade._monitor.output import Output
+from brigade._monitor.records import Block, Record, Scalar
+
+
+class Publisher:
+    def __init__(
+        self,
+        output: Output | None,
+        omissions: Omissions,
+        on_records: Callable[[list[Record]], object] | None,
+        rank: int,
+    ) -> None:
+        self._output = output
+        self._omissions = omissions
+        self._on_records = on_records
+        self._rank = rank
+        self.blocks: list[Block] = []  # of the last step that was recorded
+
+    def latest(self) -> list[Record]:
+        return _records(self.blocks)
+
+    def publish(self, blocks: list[Block], scalars: list[Scalar]) -> None:
+        """The blocks are of one step."""
+        if not blocks and not scalars:
+            return
+        if self._output is not None:
+            self._output.add_records(blocks, scalars)
+        if blocks:
+            step, kinds = blocks[0].step, {block.kind for block in blocks}
+            self.blocks = [
+                b for b in self.blocks if b.step == step and b.kind not in kinds
+            ] + blocks
+            self._omissions.check(blocks)
+        if self._on_records is not None:
+            numbers = [
+                Block.of_number(step, "scalar", self._rank, name, float(value))
+                for step, name, value in scalars
+            ]
+            self._on_records(_records(blocks + numbers))
+
+
+def _records(blocks: list[Block]) -> list[Record]:
+    return [Record(*row) for block in blocks for row in block.rows()]

@@ -1,0 +1,61 @@
+"""Takes the wrapper's timings for timings.csv, and its stragglers for alerts."""
+
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from brigade._monitor import files
+from brigade._monitor.output import Output
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import Alert
+
+_LEAST_SECONDS = 1  # between two rows of one rank
+_MOST_ROWS_A_SECOND = 8
+
+
+class Times:
+    """Making one is collective, and nothing else is: each rank's wrapper has all ranks' times."""
+
+    def __init__(self, wrapper: Callable[[], Any], peers: Peers, output: Output | None) -> None:
+        """`wrapper` gives brigade's, which the script may replace."""
+        self._get_wrapper = wrapper
+        self._output = output
+        self._hosts = peers.gather(socket.gethostname())
+        self._follow(wrapper())
+
+    def alerts(self, step: int) -> list[Alert]:
+        """Of the stragglers that have been found since the last call."""
+        if (wrapper := self._get_wrapper()) is not self._wrapper:
+            self._follow(wrapper)
+        found = self._wrapper.reducer.native.stragglers(self._stragglers)
+        self._stragglers += len(found)
+        return [Alert(step, "straggler", "", tuple(r), f"step {step}: {text}") for r, text in found]
+
+    def write(self, step: int, at_once: bool = False) -> None:
+        """Each rank's means since the last rows, if it is time for more."""
+        if self._output is None or (not at_once and time.monotonic() < self._due):
+            return
+        steps, totals = self._wrapper.reducer.native.total_times()
+        if steps == self._steps:
+            return
+        means = (np.array(totals) - (self._totals or 0)) / (steps - self._steps) * 1000
+        self._mark(steps, totals)
+        lines = (
+            f"{step},{rank},{files.cell(self._hosts.get(rank, ''))}{',%.4g' * len(row) % (*row,)}\n"
+            for rank, row in zip(self._ranks, means, strict=True)
+        )
+        self._output.add_timings("".join(lines))
+
+    def _follow(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        self._ranks = dist.get_process_group_ranks(wrapper.process_group)
+        self._stragglers = 0
+        self._mark(*wrapper.reducer.native.total_times())
+
+    def _mark(self, steps: int, totals: list[list[float]]) -> None:
+        self._steps, self._totals = steps, totals
+        self._due = time.monotonic() + max(_LEAST_SECONDS, len(self._ranks) / _MOST_ROWS_A_SECOND)

@@ -1,0 +1,24 @@
+// Named ranges for profilers. Any thread may make one, and nothing throws.
+#pragma once
+
+#include <memory>
+
+namespace brigade::trace {
+
+// Opens a range in a framework's profiler, which lasts as long as the result. Null if that is off.
+using Profiler = std::shared_ptr<void> (*)(const char* name);
+
+// From its making to its end: in NVTX, in a build with CUDA, and in the `profiler`, if any.
+class Range {
+ public:
+  // `name` must be a literal.
+  Range(const char* name, Profiler profiler);
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+  ~Range();
+
+ private:
+  std::shared_ptr<void> in_profiler_;
+};
+
+}  // namespace brigade::trace
