@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brigade._C import UsageError
+from brigade._C import HISTOGRAM_BINS, UsageError
 from brigade._monitor import files
 from brigade._monitor.records import WHOLE_MODEL, Array
+from brigade._report.rows import Rows, last_of_each
 from brigade._report.sheet import Sheet
+
+NORM, MEAN, ZERO_FRACTION, NOT_FINITE = range(4)
+
+TIMES = ("step_ms", "before_ms", "backward_ms", "communication_ms", "waiting_ms")
+STEP, BEFORE, BACKWARD, COMMUNICATION, WAITING = range(5)
 
 
 class Series(NamedTuple):
@@ -24,22 +30,33 @@ class Notice(NamedTuple):
     step: int
     kind: str
     message: str
+    ranks: str = ""
 
 
 @dataclasses.dataclass
 class Run:
     folder: Path
-    rows: int
+    source: Path  # the folder, or the table if that came alone
+    rows: int = 0
     # By kind and name. The values are norm, mean, zero_fraction, and the count of values that are
     # not finite. Of several ranks' rows, they are the one's with the largest norm.
-    figures: dict[str, dict[str, Series]]
-    per_rank: set[str]  # those kinds
-    histograms: dict[str, dict[str, Series]]
-    alerts: list[Notice]
-    notes: list[str]
+    figures: dict[str, dict[str, Series]] = dataclasses.field(default_factory=dict)
+    per_rank: set[str] = dataclasses.field(default_factory=set)  # those kinds
+    histograms: dict[str, dict[str, Series]] = dataclasses.field(default_factory=dict)
+    # By name. The values are the mean of a step's finite values, and the count of the others.
+    scalars: dict[str, Series] = dataclasses.field(default_factory=dict)
+    timings: dict[int, Series] = dataclasses.field(default_factory=dict)  # TIMES, by rank
+    hosts: dict[int, str] = dataclasses.field(default_factory=dict)
+    alerts: list[Notice] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
-
-NORM, MEAN, ZERO_FRACTION, NOT_FINITE = range(4)
+    def span(self) -> tuple[int, int] | None:
+        """The first and the last step that any table has."""
+        groups = [*self.figures.values(), *self.histograms.values(), self.scalars]
+        every = [*(series for group in groups for series in group.values()), *self.timings.values()]
+        ends = [int(series.steps[end]) for series in every for end in (0, -1)]
+        ends += [alert.step for alert in self.alerts]
+        return (min(ends), max(ends)) if ends else None
 
 
 def read_run(path: Path) -> Run:
@@ -52,49 +69,20 @@ def read_run(path: Path) -> Run:
     def parts(name: str) -> list[Path]:
         return [part for part in files.parts_of(folder, name) if whole and part.is_file()]
 
+    def filled(name: str) -> list[Path]:
+        return [part for part in parts(name) if part.stat().st_size > 0]
+
     tables = parts(files.STATS) if whole else [path]
     if not tables:
         raise UsageError(f"{folder} has no {files.STATS}. Name the folder that is a monitor's out.")
-    run = Run(folder, 0, {}, set(), {}, [], [])
-    _read_figures(run, tables)
-    _read_histograms(run, _not_empty(parts(files.HISTOGRAMS)))
-    _read_alerts(run, _not_empty(parts(files.ALERTS)))
+    run = Run(folder, folder if whole else path)
+    with np.errstate(all="ignore"):
+        _read_figures(run, tables)
+        _read_histograms(run, filled(files.HISTOGRAMS))
+        _read_scalars(run, filled(files.SCALARS))
+        _read_timings(run, filled(files.TIMINGS))
+    _read_alerts(run, filled(files.ALERTS))
     return run
-
-
-def _not_empty(paths: list[Path]) -> list[Path]:
-    return [path for path in paths if path.stat().st_size > 0]
-
-
-class _Keys:
-    """Numbers the pairs of kind and name, in the order in which they first come."""
-
-    def __init__(self) -> None:
-        self.pairs: dict[tuple[str, str], int] = {}
-        self._cells: dict[tuple[str, str], int] = {}
-
-    def of(self, kinds: Sequence[str], names: Sequence[str]) -> list[int]:
-        cells = list(zip(kinds, names, strict=True))
-        for kind, name in dict.fromkeys(cells).keys() if cells else ():
-            pair = kind.strip().lower(), files.text_of(name.strip())
-            self._cells[kind, name] = self.pairs.setdefault(pair, len(self.pairs))
-        return [self._cells[cell] for cell in cells]
-
-    def split(self, keys: Array, steps: Array, values: Array) -> dict[str, dict[str, Series]]:
-        """The rows are sorted by key."""
-        bounds = np.searchsorted(keys, np.arange(len(self.pairs) + 1))
-        series: dict[str, dict[str, Series]] = {}
-        for (kind, name), key in self.pairs.items():
-            rows = slice(bounds[key], bounds[key + 1])
-            series.setdefault(kind, {})[name] = Series(steps[rows], values[rows])
-        return series
-
-
-def _last_of_each(*keys: Array, by: Array) -> Array:
-    """The indices of the row with the largest `by` among those with equal keys, sorted by keys."""
-    order = np.lexsort((by, *reversed(keys)))
-    changes = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
-    return order[np.append(changes, True)]
 
 
 def _chunks(run: Run, paths: list[Path], *columns: Sequence[str]) -> Iterator[tuple]:
@@ -105,8 +93,17 @@ def _chunks(run: Run, paths: list[Path], *columns: Sequence[str]) -> Iterator[tu
         run.notes += sheet.notes
 
 
+def _texts(cells: Sequence[str]) -> list[str]:
+    texts = {cell: files.text_of(cell.strip()) for cell in set(cells)}
+    return [texts[cell] for cell in cells]
+
+
+def _pairs(kinds: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
+    return list(zip(map(str.lower, _texts(kinds)), _texts(names), strict=True))
+
+
 def _read_figures(run: Run, paths: list[Path]) -> None:
-    keys, labels, figures = _Keys(), [], []
+    table: Rows[tuple[str, str]] = Rows(step=np.int64, rank=np.int64, values=(float, 4))
     columns = ["step", "name", "kind", "norm"], ["rank", "mean", "zero_fraction", "nans", "infs"]
     for sheet, lines, cells in _chunks(run, paths, *columns):
         step, name, kind, norm, rank, mean, zeros, nans, infs = cells
@@ -115,52 +112,78 @@ def _read_figures(run: Run, paths: list[Path]) -> None:
             sheet.wholes("step", lines, step, None),
             sheet.wholes("rank", lines, rank, -1),
         )
-        labels.append(np.array([keys.of(kind, name), steps, ranks]))
         numbers = {"norm": norm, "mean": mean, "zero_fraction": zeros}
         bad = np.add(sheet.wholes("nans", lines, nans, 0), sheet.wholes("infs", lines, infs, 0))
-        figures.append(np.array([*(sheet.numbers(c, lines, n) for c, n in numbers.items()), bad]))
-    if not labels:
-        return
-    key, step, rank = np.concatenate(labels, axis=1)
-    values = np.concatenate(figures, axis=1).T
-    run.rows = len(key)
-    kinds = [kind for kind, _ in keys.pairs]
-    run.per_rank = {kinds[index] for index in np.unique(key[rank >= 0])}
-
-    # An element that has never had a gradient has the ratio 0 / 0, which is no fault.
-    values[np.array([kind == "ratio" for kind in kinds])[key], NOT_FINITE] = 0
-
-    # A run that went back to a checkpoint has recorded some steps twice.
-    rows = _last_of_each(key, step, rank, by=np.arange(len(key)))
-    worst = np.where(values[rows, NOT_FINITE] > 0, np.inf, values[rows, NORM])
-    rows = rows[_last_of_each(key[rows], step[rows], by=worst)]
-    run.figures = keys.split(key[rows], step[rows], values[rows])
+        values = np.array([*(sheet.numbers(c, lines, n) for c, n in numbers.items()), bad])
+        table.add(_pairs(kind, name), step=steps, rank=ranks, values=values.T)
+    for (kind, name), rows in table.by_key():
+        run.rows += len(rows)
+        if rows["rank"].max() >= 0:
+            run.per_rank.add(kind)
+        # A run that went back to a checkpoint may have recorded some steps twice.
+        rows = rows[last_of_each(rows["step"], rows["rank"])]
+        values = rows["values"]
+        if kind == "ratio":  # An element that has never had a gradient gives 0 / 0: no fault.
+            values[:, NOT_FINITE] = 0
+        size = np.where(values[:, NOT_FINITE] > 0, np.inf, values[:, NORM])
+        worst = last_of_each(rows["step"], by=size)
+        run.figures.setdefault(kind, {})[name] = Series(rows["step"][worst], values[worst])
 
 
 def _read_histograms(run: Run, paths: list[Path]) -> None:
-    keys, labels, counts = _Keys(), [], []
+    table: Rows[tuple[str, str]] = Rows(step=np.int64, counts=(np.float32, HISTOGRAM_BINS))
     columns = files.COLUMNS[files.HISTOGRAMS]
     for sheet, lines, (step, name, kind, *bins) in _chunks(run, paths, columns):
-        labels.append(np.array([keys.of(kind, name), sheet.wholes("step", lines, step, None)]))
-        counts.append(np.array([sheet.wholes("count", lines, b, 0) for b in bins], np.float32))
-    if labels:
-        key, step = np.concatenate(labels, axis=1)
-        rows = _last_of_each(key, step, by=np.arange(len(key)))
-        run.histograms = keys.split(key[rows], step[rows], np.concatenate(counts, axis=1).T[rows])
+        steps = sheet.wholes("step", lines, step, None)
+        counts = np.array([sheet.wholes("count", lines, cells, 0) for cells in bins])
+        table.add(_pairs(kind, name), step=steps, counts=counts.T)
+    for (kind, name), rows in table.by_key():
+        last = last_of_each(rows["step"])
+        run.histograms.setdefault(kind, {})[name] = Series(rows["step"][last], rows["counts"][last])
+
+
+def _read_scalars(run: Run, paths: list[Path]) -> None:
+    table: Rows[str] = Rows(step=np.int64, value=float)
+    for sheet, lines, (step, name, value) in _chunks(run, paths, files.COLUMNS[files.SCALARS]):
+        sheet.learn_decimal_mark(value)
+        steps = sheet.wholes("step", lines, step, None)
+        table.add(_texts(name), step=steps, value=sheet.numbers("value", lines, value))
+    for name, rows in table.by_key():
+        steps, places = np.unique(rows["step"], return_inverse=True)
+        finite = np.isfinite(rows["value"])
+        sums, good, bad = (
+            np.bincount(places, weights)
+            for weights in (np.where(finite, rows["value"], 0), finite, ~finite)
+        )
+        run.scalars[name] = Series(steps, np.stack([sums / good, bad], axis=1))
+
+
+def _read_timings(run: Run, paths: list[Path]) -> None:
+    table: Rows[int] = Rows(step=np.int64, times=(np.float32, len(TIMES)))
+    for sheet, lines, cells in _chunks(run, paths, ["step", "rank", *TIMES], ["host"]):
+        step, rank, *times, host = cells
+        sheet.learn_decimal_mark(*times)
+        steps = sheet.wholes("step", lines, step, None)
+        ranks = sheet.wholes("rank", lines, rank, None)
+        values = [sheet.times(c, lines, cells) for c, cells in zip(TIMES, times, strict=True)]
+        table.add(ranks, step=steps, times=np.transpose(values))
+        run.hosts.update(zip(ranks, _texts(host), strict=True))
+    for rank, rows in table.by_key():
+        last = last_of_each(rows["step"])
+        run.timings[rank] = Series(rows["step"][last], rows["times"][last])
 
 
 def _read_alerts(run: Run, paths: list[Path]) -> None:
-    for sheet, lines, (step, kind, message) in _chunks(run, paths, ["step", "kind", "message"]):
-        for at, what, text in zip(
-            sheet.wholes("step", lines, step, None), kind, message, strict=True
-        ):
-            words = files.text_of(text).removeprefix(f"step {at}: ")
-            run.alerts.append(Notice(at, what.strip().lower(), words))
+    for sheet, lines, cells in _chunks(run, paths, ["step", "kind", "message"], ["ranks"]):
+        steps = sheet.wholes("step", lines, cells[0], None)
+        for step, kind, message, ranks in zip(steps, *map(_texts, cells[1:]), strict=True):
+            words = message.removeprefix(f"step {step}: ")
+            run.alerts.append(Notice(step, kind.lower(), words, ranks.strip("[]")))
     if not any(alert.kind == "nonfinite" for alert in run.alerts):  # the table came alone
         firsts: dict[int, list[str]] = {}
         for name, series in run.figures.get("grad", {}).items():
-            if (steps := series.steps[series.values[:, NOT_FINITE] > 0]).size:
-                firsts.setdefault(int(steps[0]), []).append(name)
+            if (bad := series.steps[series.values[:, NOT_FINITE] > 0]).size:
+                firsts.setdefault(int(bad[0]), []).append(name)
         for step, names in firsts.items():
             *others, last = [name for name in names if name != WHOLE_MODEL] or ["the model"]
             more = f", and so {'have' if others[1:] else 'has'} {len(others)} more" * bool(others)

@@ -15,11 +15,13 @@ from brigade._C import UsageError
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _SAMPLE_BYTES = 1 << 20
-_CHUNK_ROWS = 1 << 16
+_CHUNK_ROWS = 1 << 12  # few enough to stay in the cache
 _MOST_LINE = 1 << 24  # characters
+_MOST_MS = 1e15
 
 # What spreadsheets and data frames write for no value.
 _NOTHING = {"", "-", "nan", "na", "n/a", "#n/a", "#num!", "#div/0!", "null", "none", "<na>"}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 
 
@@ -42,7 +44,8 @@ class Sheet:
             places = [header.index(c) if c in header else -1 for c in self._columns]
             pick = operator.itemgetter(*places)
             width = max(index for index, name in enumerate(header) if name) + 1
-            reader = csv.reader(self._lines(file), delimiter=self._delimiter, skipinitialspace=True)
+            texts = self._lines(file, needs_last=header[-1] in self._required)
+            reader = csv.reader(texts, delimiter=self._delimiter, skipinitialspace=True)
             lines, rows, short = [], [], 0
             try:
                 for row in reader:
@@ -106,6 +109,13 @@ class Sheet:
                 pass
         return [self._number(column, line, cell) for line, cell in zip(lines, cells, strict=True)]
 
+    def times(self, column: str, lines: list[int], cells: Sequence[str]) -> list[float]:
+        values = self.numbers(column, lines, cells)
+        for line, cell, value in zip(lines, cells, values, strict=True):
+            if not abs(value) < _MOST_MS:
+                self._refuse(line, column, cell, "a time in milliseconds")
+        return values
+
     def _number(self, column: str, line: int, cell: str) -> float:
         text = _bare(cell)
         if text.lower() in _NOTHING:
@@ -129,10 +139,12 @@ class Sheet:
         except ValueError:
             return self._refuse(line, column, cell, "a number")
 
-    def _lines(self, file: Any) -> Iterator[str]:
+    def _lines(self, file: Any, needs_last: bool) -> Iterator[str]:
         while line := file.readline(_MOST_LINE + 1):
             if len(line) > _MOST_LINE:
                 raise UsageError(f"{self.path} has a line of over {_MOST_LINE:,} characters.")
+            if needs_last and line[-1] == self._delimiter:  # a kill came just before the last cell
+                line = line[:-1]
             yield line.replace("\0", "")  # a crash can leave these
 
     def _find_header(self, file: Any) -> tuple[int, list[str]]:
@@ -171,7 +183,8 @@ def _labels(row: list[str]) -> list[str]:
 def _is_filler(row: list[str], header: list[str]) -> bool:
     """An empty row, a comment, or the header once more."""
     text = "".join(row).strip("\x1a").strip()
-    return not text or text.startswith("#") or _labels(row) == header
+    is_comment = text.startswith("#") and not _SPREADSHEET_ERROR.match(text)
+    return not text or is_comment or _labels(row) == header
 
 
 def _bare(cell: str) -> str:
