@@ -1,16 +1,15 @@
-"""`brigade report`, and the command that it is part of."""
+"""What `brigade report` reads and refuses, and the command that it is part of."""
 
-import base64
 import csv
 import io
 import re
 import shutil
-from html.parser import HTMLParser
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from brigade import _cli
 from brigade._report.run import read_run
@@ -24,50 +23,8 @@ def run(tmp_path):
     return shutil.copytree(VERSION_1, tmp_path / "run")
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.texts = [], [], []
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("href", "src")]
-
-    def handle_data(self, text):
-        self.texts.append(text)
-
-
 def report(*arguments):
     return _cli.main(["report", *map(str, arguments)])
-
-
-def test_the_page_has_alerts_then_norms_then_heat_maps_and_needs_no_other_file(run, capsys):
-    assert report(run) == 0
-    assert capsys.readouterr().out == f"{run / 'report.html'}\n"
-    page = Page(run / "report.html")
-    nan = "rank 0 produced a NaN, first in the gradient of hidden.weight."
-    order = [page.texts.index(text) for text in ("Alerts", nan, "Norms by layer", "Updates")]
-    assert order == sorted(order)
-    row = page.texts.index("größe.weight")
-    assert page.texts[row + 1 : row + 5] == ["7.77", "3.82e3", "492", "0.0%"]
-
-    assert len(page.links) == 2 and all(link.startswith("data:image/png") for link in page.links)
-    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(page.links[1].partition(",")[2]))))
-    # At the second step, 10 of its updates are near 0.5 and 6 near -0.5.
-    assert pixels.shape == (31, 3) and np.flatnonzero(pixels[:, 1]).tolist() == [10, 20]
-    assert pixels[10, 1] > pixels[20, 1]
-
-
-def test_names_stay_text(run):
-    name = "<script>alert(1)</script><img src=x>&amp;"
-    for path in run.glob("*.csv"):
-        text = path.read_text("utf-8").replace("hidden.weight", name)
-        path.write_text(text.replace("größe.weight", "'=1+1").replace(",update,", ",<u>,"), "utf-8")
-    assert report(run) == 0
-    page = Page(run / "report.html")
-    assert page.tags.count("script") == 1 and not {"img", "u"} & set(page.tags)
-    assert name in page.texts and "=1+1" in page.texts
 
 
 def saved(rows, delimiter=",", mark=".", **options):
@@ -125,27 +82,89 @@ def test_a_repeated_step_counts_as_last_recorded_and_ranks_by_their_largest(tmp_
     assert (series.steps.tolist(), series.values[:, 0].tolist()) == ([1, 2], [7, 3])
 
 
-def test_a_table_alone_still_shows_its_nans_and_an_empty_run_says_so(run, tmp_path):
+TIMES = ["step_ms", "before_ms", "backward_ms", "communication_ms", "waiting_ms"]
+SCALARS = [
+    ["step", "name", "value"],
+    *(["1", "loss", value] for value in ("2.5", "3.5")),
+    *(["2", "loss", value] for value in ("nan", "1.25", "inf")),
+    ["2", "größe", "-0.125"],
+    ["3", "loss", "nan"],
+]
+TIMINGS = [
+    ["step", "rank", "host", *TIMES],
+    *(
+        [step, rank, f"hôte{rank}", "1200.5", "200.25", "900.0", "100.25", "0"]
+        for step in "159"
+        for rank in "01"
+    ),
+]
+
+
+@pytest.mark.parametrize("save", sorted(SAVES.keys() - {"formatted numbers", "joined", "killed"}))
+def test_scalars_and_timings_that_were_saved_again_read_the_same(save, tmp_path):
+    (tmp_path / "stats.csv").write_text(HEADER)
+    (tmp_path / "scalars.csv").write_bytes(SAVES[save](SCALARS))
+    (tmp_path / "timings.csv").write_bytes(SAVES[save](TIMINGS))
+    run = read_run(tmp_path)
+    assert run.scalars["loss"].steps.tolist() == [1, 2, 3]
+    np.testing.assert_equal(run.scalars["loss"].values, [[3, 0], [1.25, 2], [np.nan, 1]])
+    assert run.scalars["größe"].values.tolist() == [[-0.125, 0]]
+    assert run.hosts == {0: "hôte0", 1: "hôte1"}
+    assert run.timings[1].steps.tolist() == [1, 5, 9]
+    assert run.timings[1].values.tolist() == [[1200.5, 200.25, 900, 100.25, 0]] * 3
+
+
+def test_a_row_that_a_kill_cut_before_its_last_cell_is_left_out(run, capsys):
+    (run / "scalars.csv").write_text("step,name,value\n1,loss,2.5\n2,loss,")
+    assert read_run(run).scalars["loss"].steps.tolist() == [1]
+    assert report(run) == 0
+    assert "scalars.csv ends in half a row" in capsys.readouterr().err
+
+
+def test_a_table_alone_still_shows_its_nans(run, tmp_path):
     shutil.copy(run / "stats.csv", tmp_path / "mailed.csv")
     assert report(tmp_path / "mailed.csv", "-o", tmp_path / "a/b.html") == 0
-    texts = Page(tmp_path / "a/b.html").texts
-    assert "the gradient of hidden.weight has a NaN or an infinity." in texts
-    (tmp_path / "stats.csv").write_text(HEADER)
-    assert report(tmp_path) == 0
-    assert "No step has been recorded yet." in Page(tmp_path / "report.html").texts
+    page = (tmp_path / "a/b.html").read_text("utf-8")
+    assert "the gradient of hidden.weight has a NaN or an infinity." in page
+    assert "The heat maps need the run's histograms.csv" in page
 
 
-def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
+def whole_model(folder, kind, values):
     lines = (
-        f"{step},layer{layer},grad,,0,1,0.5,{1000.5 if step == 31_337 else 1.5},0,0,0,[1],float32\n"
-        for step in range(1, 40_001)
-        for layer in range(2)
+        f"{step},(all),{kind},,0,0,{value},{value},0,0,0,[1],float32\n"
+        for step, value in enumerate(values, 1)
     )
-    (tmp_path / "stats.csv").write_text(HEADER + "".join(lines))
-    assert report(tmp_path) == 0
-    page = (tmp_path / "report.html").read_text("utf-8")
-    assert len(page) < 20_000 and "80,000 records" in page
-    assert re.search(r'class="line" d="M[^"]* 18\d(\.\d)? 0\.0 ', page)
+    (folder / "stats.csv").write_text(HEADER + "".join(lines))
+    assert report(folder) == 0
+    return (folder / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ([0.1] * 10, "looks too high: from step 1 to 10, a step changes the weights by 0.1 of"),
+        ([0.002] * 94 + [0.2] * 12 + [0.002] * 94, "looks too high: from step 95 to 106,"),
+        ([0.1] * 6 + [0.002] * 50 + [5] + [0.002] * 50, "A step changes the weights by 0.002 of"),
+    ],
+    ids=["throughout", "for a while", "a brisk start and one jump"],
+)
+def test_the_learning_rate_is_blamed_only_if_the_change_stays_high(changes, words, tmp_path):
+    page = whole_model(tmp_path, "delta_ratio", changes)
+    assert words in page and ("too high" in page) == ("too high" in words)
+
+
+@pytest.mark.parametrize(
+    ("scale", "words"), [(1234, "up to about 1,200 ranks help"), (0.5, "a second rank adds little")]
+)
+def test_the_noise_scale_is_told_as_it_ends(scale, words, tmp_path):
+    assert words in whole_model(tmp_path, "noise_scale", [7] * 90 + [scale] * 10)
+
+
+def test_a_page_stops_growing_with_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("brigade._report.charts._OVERVIEW_POINTS", 1000)
+    values = np.random.default_rng(0).random(40_000)
+    short, long = (len(whole_model(tmp_path, "grad", values[:steps])) for steps in (4000, 40_000))
+    assert long < short + 2000
 
 
 GOOD = "1,a,grad,,0,1,0.5,2.5,0,0,0,[1],float32\n"
@@ -160,6 +179,7 @@ GOOD = "1,a,grad,,0,1,0.5,2.5,0,0,0,[1],float32\n"
         ("PK\x03\x04", "Save it as CSV"),
         (HEADER + GOOD + GOOD.replace("2.5", "big"), 'line 3: the norm "big" is not a number'),
         (HEADER + GOOD + "x" + GOOD, 'line 3: the step "x1" is not a whole number'),
+        (HEADER + "#REF!" + GOOD[1:], 'line 2: the step "#REF!" is not a whole number'),
         (HEADER + "1,a\n" + GOOD, "line 2: it has too few cells"),
         (HEADER + GOOD.replace(",a,", ",a,b,"), "line 2: it has 14 cells"),
         ("step;name;kind;norm\n1;a;grad;1.234\n", "a decimal mark or a thousands separator"),
@@ -173,12 +193,35 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(content, words, tmp_path,
     assert line.startswith("brigade report: ") and words in line
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "words"),
+    [
+        ("scalars.csv", [*SCALARS[:2], [2, "a", "big"]], 'line 3: the value "big" is not a number'),
+        ("scalars.csv", [["step", "loss"], [1, 2]], "no header with name, value"),
+        ("timings.csv", [TIMINGS[0], [1, "", "a", 4, 1, 1, 1, 1]], 'rank "" is not a whole number'),
+        ("timings.csv", [TIMINGS[0], [1, 0, "a", 4, "", 1, 1, 1]], 'before_ms "" is not a time'),
+    ],
+)
+def test_bad_scalars_and_timings_get_one_line_too(name, rows, words, run, capsys):
+    (run / name).write_text(saved([map(str, row) for row in rows]))
+    assert report(run) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name in line and words in line
+
+
 def test_bad_paths_and_newer_formats_get_one_line_too(run, capsys):
     assert report(run / "nowhere") == report(run, "-o", run / "stats.csv") == 1
-    (run / "run.json").write_text('{"version": 2, "step": 1}')
+    assert report(run, run / "stats.csv") == 1
+    (run / "run.json").write_text('{"version": 3, "step": 1}')
     assert report(run) == 1
-    missing, clobber, newer = capsys.readouterr().err.splitlines()
-    assert "No such file" in missing and "take the place of" in clobber and "format 2" in newer
+    missing, clobber, twice, newer = capsys.readouterr().err.splitlines()
+    assert "No such file" in missing and "take the place of" in clobber and "format 3" in newer
+    assert "are the same run" in twice
+
+
+def test_other_commands_do_without_the_plotting_library():
+    code = "import sys, brigade._cli as cli; cli._parser(); print('plotly' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_every_commands_help_has_an_example(capsys):

@@ -256,3 +256,26 @@ def test_any_monitors_folder_is_reported_and_resumed_or_refused(file, tmp_path, 
         assert resume(folder) >= 1
     except brigade.UsageError as error:
         assert "is in format" in str(error)
+
+
+TABLES = {
+    "scalars.csv": "step,name,value\n" + "".join(f"{step},loss,2.5\n" for step in (6, 7, 7, 8)),
+    "timings.csv": "step,rank,host,step_ms,before_ms,backward_ms,communication_ms,waiting_ms\n"
+    + "".join(f"{step},0,a,9,1,2,1,5\n{step},1,b,9,6,2,1,0\n" for step in range(5, 9)),
+}
+
+
+def damaged_table(name):
+    data = TABLES[name].encode()
+    return st.tuples(st.just(name), with_odd_bytes(data) | with_odd_cells(data))
+
+
+@fuzzing
+@given(file=st.one_of(*map(damaged_table, TABLES)))
+def test_any_scalars_and_timings_are_reported_or_refused(file, tmp_path_factory, capsys):
+    folder, (name, data) = tmp_path_factory.mktemp("run"), file
+    shutil.copy(RUN / "stats.csv", folder)
+    (folder / name).write_bytes(data)
+    status = _cli.main(["report", str(folder)])
+    assert (folder / "report.html").exists() if status == 0 else name in capsys.readouterr().err
+    shutil.rmtree(folder)
