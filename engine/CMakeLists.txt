@@ -31,6 +31,7 @@ add_library(brigade_engine STATIC
   monitor/laps.cpp
   monitor/round_log.cpp
   monitor/spikes.cpp
+  monitor/stats_form.cpp
   monitor/stragglers.cpp
   monitor/survey.cpp
   monitor/timings.cpp

@@ -1,7 +1,7 @@
 """Trains a small network with one trouble planted in it. docs/troubles.md walks through them.
 
 Example:
-  torchrun --nproc-per-node 3 docs/examples/troubles.py bad-batch --out runs/a
+  torchrun --nproc-per-node 2 docs/examples/troubles.py bad-batch --out runs/a
 """
 
 import argparse
@@ -25,14 +25,14 @@ class Root(nn.Module):
 
 
 def train(trouble: str, out: str) -> None:
-    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    rank = dist.get_rank()
     torch.manual_seed(0)
     teacher = nn.Linear(32, 4).requires_grad_(False)
     module = nn.Sequential()
     layers = {"root": Root(), "fc": nn.Linear(32, 64), "act": nn.GELU(), "head": nn.Linear(64, 4)}
     for name, layer in layers.items():
         module.add_module(name, layer)
-    if trouble == "slow-backward" and rank == last:
+    if trouble == "slow-backward" and rank == 1:
         layers["act"].register_full_backward_hook(lambda *_: time.sleep(0.02))
     torch.manual_seed(1 + rank)
 
@@ -41,7 +41,7 @@ def train(trouble: str, out: str) -> None:
     watch = "grad", "delta", "activation"
     with brigade.Monitor(model, optimizer, out=out, watch=watch, on_nonfinite="skip") as monitor:
         for step in range(1, STEPS + 1):
-            time.sleep(0.05 if trouble == "slow-loader" and rank == 1 else 0.03)  # loading
+            time.sleep(0.05 if trouble == "slow-loader" and rank == 0 else 0.03)  # loading
             inputs = torch.randn(64, 32)
             targets = teacher(inputs) + 0.1 * torch.randn(64, 4)
             if step == 60 and rank == 1 and trouble == "bad-batch":

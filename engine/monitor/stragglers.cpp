@@ -49,7 +49,8 @@ std::vector<Stragglers> StragglerDetector::add(std::span<const Lap> laps) {
   for (std::size_t index = 0; index < laps.size(); ++index) {
     const Lap& lap = laps[index];
     const double own = lap.own();
-    const Sums step{lap.before, lap.backward, own * own, own + unavoidable, &lap == &last ? waiting : 0};
+    const Sums step{lap.before, lap.backward, own * own, own + unavoidable,
+                    &lap == &last ? waiting : 0};
     Rank& rank = ranks_[index];
     rank.window.add(step);
     if (step.own() >= rank.worst.own()) rank.worst = step;

@@ -42,8 +42,8 @@ class StragglerDetector {
     double before = 0;
     double backward = 0;
     double squares = 0;  // of its own time; in a streak, the variance of the lead
-    double whole = 0;  // the step, if no rank had come later than this one
-    double caused = 0;  // the peers' waiting, in the steps in which this rank came last
+    double whole = 0;    // the step, if no rank had come later than this one
+    double caused = 0;   // the peers' waiting, in the steps in which this rank came last
 
     double own() const { return before + backward; }
     void add(const Sums& more, double sign = 1);

@@ -109,8 +109,7 @@ void Timings::report(const Stragglers& stragglers) {
   }
   finding.text =
       stragglers.describe(cat(describe_ranks(finding.ranks), " (on ", describe_hosts(hosts), ")"));
-  if (members.rank == 0 && is_news(finding.ranks))
-    members.log.warning(finding.text);
+  if (members.rank == 0 && is_news(finding.ranks)) members.log.warning(finding.text);
   findings_.push_back(std::move(finding));
 }
 

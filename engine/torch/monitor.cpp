@@ -7,6 +7,7 @@
 #include "core/environment.h"
 #include "monitor/round_log.h"
 #include "monitor/spikes.h"
+#include "monitor/stats_form.h"
 #include "monitor/survey.h"
 #include "torch/bindings.h"
 #include "torch/gil.h"
@@ -21,6 +22,7 @@ namespace {
 namespace py = pybind11;
 using monitor::RoundLog;
 using monitor::SpikeDetector;
+using monitor::StatsForm;
 using monitor::Survey;
 
 // The order of brigade._monitor.records.
@@ -131,11 +133,14 @@ py::object origin(const RoundLog& log) {
   return found ? py::object(py::make_tuple(found->arrival, found->row)) : py::none();
 }
 
-py::list observe(SpikeDetector& detector,
-                 const py::array_t<double, py::array::c_style | py::array::forcecast>& values) {
+using Numbers = py::array_t<double, py::array::c_style | py::array::forcecast>;
+std::span<const double> span_of(const Numbers& numbers) {
+  return {numbers.data(), static_cast<std::size_t>(numbers.size())};
+}
+
+py::list observe(SpikeDetector& detector, const Numbers& values) {
   py::list found;
-  for (const auto& [series, value, mean] :
-       detector.observe({values.data(), static_cast<std::size_t>(values.size())})) {
+  for (const auto& [series, value, mean] : detector.observe(span_of(values))) {
     found.append(py::make_tuple(series, value, mean));
   }
   return found;
@@ -168,6 +173,11 @@ void bind_monitor(py::module_& module) {
       .def("origin", &origin)
       .def("backwards", &RoundLog::backwards)
       .def("own_norm", &RoundLog::own_norm);
+  py::class_<StatsForm>(module, "StatsForm")
+      .def(py::init<StatsForm::Texts>())
+      .def("fill", [](const StatsForm& form, std::uint64_t step, const Numbers& figures) {
+        return form.fill(step, span_of(figures));
+      });
   py::class_<SpikeDetector>(module, "SpikeDetector")
       .def(py::init<std::size_t, double>())
       .def("observe", &observe)

@@ -265,7 +265,10 @@ def test_tensorboard_reads_figures_and_histograms(tmp_path):
     events = accumulator.EventAccumulator(str(tmp_path)).Reload()
     points = events.Scalars("grad.norm/0.weight")
     assert [point.step for point in points] == [1, 2]
-    assert points[1].value == pytest.approx(monitor.latest()[0].norm)
+    for record in monitor.latest():
+        for figure in ("norm", "mean", "min", "max", "zero_fraction"):
+            point = events.Scalars(f"{record.kind}.{figure}/{record.name}")[1]
+            assert point.value == pytest.approx(record[figure])
     assert sum(events.Histograms("update/0.weight")[0].histogram_value.bucket) == 12
 
 

@@ -137,16 +137,17 @@ def test_several_optimizers_under_a_scaler_have_unscaled_figures(monkeypatch):
     assert monitor.latest()[0].step == 3
 
 
-def estimate_noise(spread, steps, accumulate=False, **options):
+def estimate_noise(spread, steps, accumulate=False, bad_step=None, **options):
     """The gradient is 1 in each element, and a rank's batch adds noise of that spread."""
     torch.manual_seed(dist.get_rank())
     model = brigade.DistributedDataParallel(nn.Linear(500, 1, bias=False), **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     with logged() as lines, brigade.Monitor(model, optimizer, watch="noise_scale") as monitor:
-        for _ in range(steps):
+        for step in range(steps):
             optimizer.zero_grad()
             for _ in range(1 + accumulate):
-                model(1 + spread * torch.randn(500)).backward()
+                factor = 1000 if (step, dist.get_rank()) == (bad_step, 1) else 1
+                model(factor * (1 + spread * torch.randn(500))).backward()
             optimizer.step()
     return [(r.name, r.kind, r.mean) for r in monitor.latest()], lines
 
@@ -157,6 +158,8 @@ def test_the_noise_scale_is_the_known_one(size):
         for spread, average in [(0.5, True), (3, True), (3, False)]:
             records, _ = estimate_noise(spread, 200, average=average)
             assert records == [("(all)", "noise_scale", pytest.approx(spread**2, rel=0.1))]
+        ((*_, scale),), _ = estimate_noise(0.5, 200, bad_step=50)
+        assert scale == pytest.approx(0.25, rel=0.3)
 
     ranks.run(work, size)
 

@@ -215,7 +215,8 @@ def test_a_damaged_run_file_is_a_warning_and_the_table_gives_the_step(step, tmp_
     (tmp_path / "run.json").write_text(f'{{"version": 1, "step": {step}}}')
     with logged() as lines:
         assert resume(tmp_path) == 9
-    assert len(lines) == 1 and "run.json has no version and step" in lines[0]
+    damaged, goes_on = lines
+    assert "run.json has no version and step" in damaged and "the folder's step 8" in goes_on
 
 
 def test_a_table_with_an_endless_line_is_refused(tmp_path, capsys):

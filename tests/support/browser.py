@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 PROGRAM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 
@@ -36,6 +35,7 @@ def opened(path, width=1280, height=900):
     """Fails on leaving if the page has logged an error, opened a dialog or asked for a file."""
     if PROGRAM is None:
         pytest.skip("it needs a browser: apt-get install chromium-headless-shell")
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
     address, faults = Path(path).absolute().as_uri(), []
 
     def on_request(request):

@@ -96,6 +96,7 @@ void bind_values(py::module_& module) {
       .def_readwrite("wire_deny", &Options::wire_deny);
   py::class_<ModuleState>(module, "ModuleState")
       .def(py::init(&walk))
+      .def("fingerprint", [](const ModuleState& self) { return py::bytes(self.fingerprint()); })
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
   py::class_<GpuActivity>(module, "GpuActivity")

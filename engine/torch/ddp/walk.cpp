@@ -65,6 +65,22 @@ class Walker {
 
 }  // namespace
 
+std::string ModuleState::fingerprint() const {
+  std::string bytes;
+  const auto add = [&](auto number) {
+    bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+  };
+  for (const auto& [name, tensor] : parameters) {
+    add(name.size());
+    bytes += name;
+    add(reinterpret_cast<std::uintptr_t>(identity_of(tensor)));
+    add(tensor.scalar_type());
+    add(tensor.dim());
+    for (const std::int64_t size : tensor.sizes()) add(size);
+  }
+  return bytes;
+}
+
 ModuleState walk(pybind11::handle module, const pybind11::set& ignored) {
   Walker walker(ignored);
   walker.visit(module);

@@ -13,6 +13,9 @@ namespace brigade::ddp {
 struct ModuleState {
   std::vector<NamedTensor> parameters;  // in the order of named_parameters()
   std::vector<NamedTensor> buffers;     // in the order of their names
+
+  // Changes with any parameter's name, identity, shape or type.
+  std::string fingerprint() const;
 };
 
 // Leaves out the names that are in `ignored`. It needs the GIL. Each step makes this walk up to

@@ -38,7 +38,7 @@ class Alarm:
     def check_finite(self, step: int, reading: Reading, forward: Forward) -> None:
         """Collective, if there is a spike."""
         self._healthy, self._skips = forward, 0
-        self._count(self._spikes and self._spikes.check(step, reading))
+        self._count(self._spikes.check(step, reading) if self._spikes else None)
 
     def check_nonfinite(self, step: int, reading: Reading, forward: Forward) -> str | None:
         """Collective. Returns the words to raise with, if the script is to stop."""

@@ -17,6 +17,8 @@ from brigade._monitor.records import SQUARES, WHOLE_MODEL, Block, present
 
 # One step's estimates are unbiased, but their ratio is not. Each is averaged over so many records.
 _RECORDS = 100
+# One bad batch would outweigh them all, so a square counts as at most this many times their mean.
+_MOST = 10
 
 
 class NoiseScale:
@@ -24,7 +26,7 @@ class NoiseScale:
         self._peers = peers
         self._omissions = omissions
         self._averages = averages
-        self._noise = self._signal = 0.0
+        self._noise = self._signal = self._records = 0.0
 
     def blocks(self, step: int, reading: Reading) -> list[Block]:
         """Collective."""
@@ -41,6 +43,10 @@ class NoiseScale:
             return self._omit("no gradient has gone through the wrapper's buckets")
         small = own[rows].sum() / ranks
         big = reading.table[rows, SQUARES].sum() / (1 if self._averages else ranks**2)
+        most = _MOST * (self._noise + self._signal) / (self._records or 1)
+        if small > most > 0:
+            small, big = most, big * most / small
+        self._records += 1 - self._records / _RECORDS
         noise = (small - big) * ranks / (ranks - 1)
         self._noise += noise - self._noise / _RECORDS
         self._signal += small - noise - self._signal / _RECORDS

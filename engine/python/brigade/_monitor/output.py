@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from brigade import _C
 from brigade._C import UsageError
 from brigade._files import path_of
 from brigade._monitor import files
 from brigade._monitor.folder import Claim, set_aside, supersede
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import Alert, Block, Scalar
+from brigade._monitor.records import Alert, Block, Labels, Scalar
 
 log = logging.getLogger("brigade.monitor")
 
@@ -40,7 +41,6 @@ class Output:
         self._warned = False
         self._prepared: set[str] = set()
         self._cell = functools.lru_cache(1 << 16)(files.cell)
-        self._shape = functools.lru_cache(1 << 16)(lambda shape: files.cell(str(list(shape))))
 
         self._begins_after: int | None = None  # until the thread has heard of that
         self._unmet: int | None = None  # the same, until it has made the folder ready
@@ -154,7 +154,7 @@ class Output:
         board = self._tensorboard
         jobs: list[Callable[[], object]] = [
             lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
-            lambda: self._add(files.STATS, "".join(map(self._stats_lines, blocks))),
+            lambda: self._add(files.STATS, "".join(map(_stats_lines, blocks))),
             lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
             lambda: self._add(files.SCALARS, "".join(map(self._scalar_line, scalars))),
             lambda: self._add(files.TIMINGS, "".join(i for i in items if isinstance(i, str))),
@@ -186,12 +186,6 @@ class Output:
                 "this lasts. This is said once.",
                 *(self._folder, getattr(cause, "strerror", None) or cause),
             )
-
-    def _stats_lines(self, block: Block) -> str:
-        cell, shape = self._cell, self._shape
-        rank = "" if block.rank is None else block.rank
-        line = f"{block.step},%s,{block.kind},{rank},%.9g,%.9g,%.9g,%.9g,%.9g,%d,%d,%s,%s\n"
-        return "".join([line % (cell(r[1]), *r[4:11], shape(r[11]), r[12]) for r in block.rows()])
 
     def _histogram_lines(self, block: Block) -> str:
         line = f"{block.step},%s,{block.kind}{',%d' * len(files.BIN_CENTRES)}\n"
@@ -228,6 +222,21 @@ def open_output(folder: Any, tensorboard: bool, peers: Peers) -> tuple[Output | 
     return output, outcome
 
 
+def _stats_lines(block: Block) -> str:
+    form = _stats_form(block.labels, block.kind, block.rank)
+    return form.fill(block.step, block.figures)
+
+
+@functools.lru_cache(64)
+def _stats_form(labels: Labels, kind: str, rank: int | None) -> _C.StatsForm:
+    middle = f"{kind},{'' if rank is None else rank}"
+    texts = (
+        (f"{files.cell(name)},{middle}", f"{files.cell(str(list(shape)))},{dtype}")
+        for name, shape, dtype in labels.rows
+    )
+    return _C.StatsForm([(a.encode(errors="backslashreplace"), b) for a, b in texts])
+
+
 def _alert_line(alert: Alert) -> str:
     texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
     return f"{alert.step},{','.join(map(files.cell, texts))}\n"
@@ -237,5 +246,7 @@ def _tensorboard() -> Any:
     try:
         from brigade._monitor.tensorboard_writer import TensorBoardWriter
     except ImportError as error:
-        raise UsageError(f"tensorboard=True needs `pip install tensorboard`: {error}.") from None
+        raise UsageError(
+            f"tensorboard=True needs `pip install tensorboard google-crc32c`: {error}."
+        ) from None
     return TensorBoardWriter()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from brigade import _torch
+from brigade import _C, _torch
 from brigade._C import MismatchError, UsageError
 from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.peers import Peers
@@ -57,7 +57,7 @@ class ParameterTable:
         self.peers = peers
         self._targets = targets
         self._unaveraged = unaveraged
-        self._seen: list[tuple[Any, ...]] = []
+        self._fingerprint = b""
         self._agreed: dict[str, Held] = {}
         self.held: list[Held] = []
         self.outdated = False
@@ -70,11 +70,11 @@ class ParameterTable:
 
     def look(self) -> bool:
         """Whether `held` has changed. A lazy parameter counts from when it has values."""
-        named = [(n, p) for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)]
-        seen = [(path, id(p), p.shape, p.dtype) for path, p in named]
-        if seen == self._seen:
+        fingerprint = _C.ModuleState(self.module, set()).fingerprint()
+        if fingerprint == self._fingerprint:
             return False
-        self._seen = seen
+        self._fingerprint = fingerprint
+        named = [(n, p) for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)]
         before = {held.path: held for held in self.held}
         self.held = [self._hold(path, p, before.get(path)) for path, p in named]
         shapes = {held.name: held.shape for held in self.held}

@@ -1,6 +1,7 @@
 """What the monitor tells: records and alerts, and the tables that records are made from."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, SupportsFloat
@@ -96,7 +97,8 @@ def empty_table(rows: int) -> Array:
 
 def total_of(table: Array) -> Array:
     """The figures of all its tensors together."""
-    total = table.sum(0, where=np.arange(8) >= SUM)
+    total = np.empty(8)
+    total[SUM:] = table[:, SUM:].sum(0)
     total[MIN] = table[:, MIN].min(initial=math.inf)
     total[MAX] = table[:, MAX].max(initial=-math.inf)
     return total
@@ -108,6 +110,11 @@ def not_finite(table: Array) -> Array:
 
 def present(types: Array) -> Array:
     return (types != UNSEEN) & (types < MISSING)
+
+
+@dataclasses.dataclass(eq=False)
+class Labels:
+    rows: list[tuple[str, tuple[int, ...], str]]  # each record's name, shape and dtype
 
 
 @dataclasses.dataclass
@@ -124,7 +131,7 @@ class Block:
     wanted: Array  # for each row, whether it becomes a record
     whole: bool  # whether the table covers the whole model
     histograms: Array | None = None
-    total: Array | None = None  # the whole model's figures, if they are not the sum of the rows'
+    total: Array | None = None  # the whole model's figures; by default, those of all rows
 
     @classmethod
     def of_number(cls, step: int, kind: str, rank: int | None, name: str, value: float) -> "Block":
@@ -142,19 +149,34 @@ class Block:
             return math.sqrt(self._total(there)[SQUARES])
         return math.sqrt(self.table[0, SQUARES]) if self.names == [WHOLE_MODEL] else None
 
+    @functools.cached_property
+    def labels(self) -> Labels:
+        """Equal ones are mostly the same object, so writers can keep what they make of them."""
+        there = present(self.types)
+        size = int(self._total(there)[COUNT]) if self._has_total(there) else None
+        codes = tuple(self.types.tolist())
+        return _labels(tuple(self.names), tuple(self.shapes), codes, self.wanted.tobytes(), size)
+
+    @functools.cached_property
+    def figures(self) -> Array:
+        """A row for each record, with its fields from `min` to `infs`."""
+        there = present(self.types)
+        table = self.table[there & self.wanted]
+        if self._has_total(there):
+            table = np.vstack([table, self._total(there)])
+        finite = table[:, COUNT] - table[:, NANS] - table[:, INFS]
+        figures = table[:, [MIN, MAX, SUM, SQUARES, ZEROS, NANS, INFS]]
+        figures[finite <= 0, :2] = math.nan
+        with np.errstate(all="ignore"):
+            figures[:, 2] /= finite
+            figures[:, 3] **= 0.5
+            figures[:, 4] /= table[:, COUNT]
+        return figures
+
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """The fields of each record."""
-        there = present(self.types)
-        names, shapes, dtypes, table = self._select(there & self.wanted, there)
-        finite = table[:, COUNT] - table[:, NANS] - table[:, INFS]
-        with np.errstate(all="ignore"):
-            lowest, highest = np.where(finite > 0, table[:, [MIN, MAX]].T, math.nan)
-            mean = table[:, SUM] / finite
-            zero_fraction = table[:, ZEROS] / table[:, COUNT]
-        figures = [lowest, highest, mean, np.sqrt(table[:, SQUARES]), zero_fraction]
-        figures += list(table[:, [NANS, INFS]].T.astype(np.int64))
-        for name, *row in zip(names, *(f.tolist() for f in figures), shapes, dtypes, strict=True):
-            yield self.step, name, self.kind, self.rank, *row
+        for (name, *rest), row in zip(self.labels.rows, self.figures.tolist(), strict=True):
+            yield self.step, name, self.kind, self.rank, *row[:5], *map(int, row[5:]), *rest
 
     def bins(self) -> Iterator[tuple[str, list[int]]]:
         if self.histograms is None:
@@ -170,19 +192,22 @@ class Block:
         return self.whole and bool(there.any()) and UNREADABLE not in self.types
 
     def _total(self, there: Array) -> Array:
-        return total_of(self.table[there]) if self.total is None else self.total
+        if self.total is None:
+            self.total = total_of(self.table[there])
+        return self.total
 
-    def _select(self, chosen: Array, there: Array) -> tuple[list[Any], list[Any], list[str], Array]:
-        rows = np.flatnonzero(chosen).tolist()
-        names = [self.names[row] for row in rows]
-        shapes = [self.shapes[row] for row in rows]
-        dtypes = [_TYPE_NAMES[code] for code in self.types[chosen].tolist()]
-        table = self.table[chosen]
-        if self._has_total(there):
-            total = self._total(there)
-            codes = set(self.types[there].tolist())
-            names.append(WHOLE_MODEL)
-            shapes.append((int(total[COUNT]),))
-            dtypes.append(_TYPE_NAMES[codes.pop()] if len(codes) == 1 else "mixed")
-            table = np.vstack([table, total])
-        return names, shapes, dtypes, table
+
+@functools.lru_cache(64)
+def _labels(
+    names: tuple[str, ...],
+    shapes: tuple[tuple[int, ...], ...],
+    codes: tuple[int, ...],
+    wanted: bytes,
+    whole_size: int | None,
+) -> Labels:
+    rows = zip(names, shapes, map(_TYPE_NAMES.get, codes), wanted, strict=True)
+    found = [(name, shape, dtype) for name, shape, dtype, chosen in rows if dtype and chosen]
+    if whole_size is not None:
+        dtypes = {_TYPE_NAMES[code] for code in codes if code in _TYPE_NAMES}
+        found.append((WHOLE_MODEL, (whole_size,), dtypes.pop() if len(dtypes) == 1 else "mixed"))
+    return Labels(found)

@@ -1,18 +1,22 @@
 """Records as TensorBoard's events."""
 
-import io
+import functools
 import os
+import struct
 import time
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from brigade._monitor import files
-from brigade._monitor.records import Alert, Block, Record, Scalar
+from brigade._monitor.records import Alert, Array, Block, Labels, Record, Scalar
 
+_COLUMNS = Record._fields[4:11]  # of a block's figures
 _FIGURES = ("norm", "mean", "min", "max", "zero_fraction")
 _EDGES = [centre + 0.05 for centre in files.BIN_CENTRES]
 
@@ -30,33 +34,63 @@ class TensorBoardWriter:
     def resume(self, folder: Path, taken: int) -> None:
         """Has TensorBoard drop what it has of later steps."""
         start = SessionLog(status=SessionLog.START)
-        self._append(folder, [Event(wall_time=time.time(), step=taken + 1, session_log=start)])
+        event = Event(wall_time=time.time(), step=taken + 1, session_log=start)
+        self._append(folder, [event.SerializeToString()])
 
-    def _append(self, folder: Path, events: list[Any]) -> None:
+    def _append(self, folder: Path, events: list[bytes]) -> None:
         if events:
-            header = Event(wall_time=time.time(), file_version="brain.Event:2")
+            header = Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
             files.append(folder / self._name, _framed([header]), _framed(events))
 
 
-def _framed(events: list[Any]) -> bytes:
-    buffer = io.BytesIO()
-    writer = RecordWriter(buffer)
-    for event in events:
-        writer.write(event.SerializeToString())
-    return buffer.getvalue()
+def _framed(events: list[bytes]) -> bytes:
+    """TensorBoard's own writer takes the checksums byte by byte in Python."""
+    parts = (part for event in events for part in (struct.pack("<Q", len(event)), event))
+    return b"".join(piece for part in parts for piece in (part, _checksum(part)))
 
 
-def _of_block(block: Block) -> Any:
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _tag(kind: str, figure: str, name: str, rank: int | None) -> str:
+    return f"{kind}.{figure}/{name}" + ("" if rank is None else f"/rank {rank}")
+
+
+@functools.lru_cache(64)
+def _form(labels: Labels, kind: str, rank: int | None) -> tuple[Array, Array, list[int]]:
+    """An event's bytes, the places of its values' bytes, and the columns that go there."""
+    figures = ("mean",) if kind in ("direction", "noise_scale") else _FIGURES
+    event, sizes = Event(), []
+    for name, *_ in labels.rows:
+        for figure in figures:
+            value = event.summary.value.add(tag=_tag(kind, figure, name, rank), simple_value=0)
+            sizes.append(Summary(value=[value]).ByteSize())  # the number comes last in each
+    form = np.frombuffer(event.SerializeToString(), np.uint8)
+    ends = len(form) - sum(sizes) + np.cumsum(sizes, dtype=int)
+    return form, (ends[:, None] + np.arange(-4, 0)).ravel(), list(map(_COLUMNS.index, figures))
+
+
+def _of_block(block: Block) -> bytes:
+    """Protocol buffers that are joined are read as one."""
+    form, places, columns = _form(block.labels, block.kind, block.rank)
+    filled = form.copy()
+    with np.errstate(over="ignore"):
+        filled[places] = block.figures[:, columns].astype("<f4", order="C").ravel().view(np.uint8)
     event = Event(wall_time=time.time(), step=block.step)
+    if block.histograms is not None or block.figures[:, -2:].any():
+        _add_counts(event, block)
+    return event.SerializeToString() + filled.tobytes()
+
+
+def _add_counts(event: Any, block: Block) -> None:
     add = event.summary.value.add
-    rank = "" if block.rank is None else f"/rank {block.rank}"
-    found = {}
-    for record in map(Record._make, block.rows()):
-        found[record.name] = record
-        counts = [figure for figure in ("nans", "infs") if getattr(record, figure)]
-        for figure in ("mean",) if block.kind == "direction" else (*_FIGURES, *counts):
-            tag = f"{block.kind}.{figure}/{record.name}{rank}"
-            add(tag=tag, simple_value=getattr(record, figure))
+    found = {record.name: record for record in map(Record._make, block.rows())}
+    for name, record in found.items():
+        for figure in ("nans", "infs") if block.kind != "direction" else ():
+            if count := getattr(record, figure):
+                add(tag=_tag(block.kind, figure, name, block.rank), simple_value=count)
     for name, bins in block.bins():
         if total := sum(bins):
             record, histogram = found[name], add(tag=f"{block.kind}/{name}").histo
@@ -64,20 +98,19 @@ def _of_block(block: Block) -> Any:
             histogram.sum, histogram.sum_squares = record.mean * total, record.norm * record.norm
             histogram.bucket_limit[:] = [*_EDGES[:-1], max(_EDGES[-1], record.max)]
             histogram.bucket[:] = bins
-    return event
 
 
-def _of_scalar(scalar: Scalar) -> Any:
+def _of_scalar(scalar: Scalar) -> bytes:
     event = Event(wall_time=time.time(), step=scalar.step)
     event.summary.value.add(tag=f"scalar/{scalar.name}", simple_value=float(scalar.value))
-    return event
+    return event.SerializeToString()
 
 
-def _of_alert(alert: Alert) -> Any:
+def _of_alert(alert: Alert) -> bytes:
     event = Event(wall_time=time.time(), step=alert.step)
     value = event.summary.value.add(tag="alerts")
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
     # Indented, it is no Markdown.
     value.tensor.string_val.append(("    " + alert.message.replace("\n", " ")).encode())
-    return event
+    return event.SerializeToString()

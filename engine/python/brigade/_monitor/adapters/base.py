@@ -1,7 +1,6 @@
 """What the monitor asks of an optimizer."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -181,7 +180,6 @@ class Adapter:
         return groups[self._group_places[id(key)][0]] if id(key) in self._group_places else {}
 
 
-@functools.cache
 def _steps_as_adam(kind: type) -> bool:
     """Whether its step is Adam's, or hands over to a base class's that is."""
     for step in (inspect.unwrap(vars(k)["step"]) for k in kind.__mro__ if "step" in vars(k)):
