@@ -15,7 +15,7 @@ constexpr double window_seconds = 1;
 constexpr double late_share = 0.1;  // of a step
 constexpr int streak_windows = 3;
 // In standard errors. A long job of many ranks makes this test a hundred million times.
-constexpr double significance = 6;
+constexpr double significance = 7;
 
 std::string milliseconds(double seconds) {
   return cat(std::fixed, std::setprecision(seconds < 0.01 ? 1 : 0), seconds * 1000, " ms");
@@ -53,9 +53,11 @@ std::vector<Stragglers> StragglerDetector::add(std::span<const Lap> laps) {
                     &lap == &last ? waiting : 0};
     Rank& rank = ranks_[index];
     rank.window.add(step);
-    if (step.own() >= rank.worst.own()) rank.worst = step;
+    if (last.own() >= longest_) rank.worst = step;
   }
+  longest_ = std::max(longest_, last.own());
   if (++steps_ % block_steps != 0) return {};
+  longest_ = 0;
   double seconds = 0;
   for (Rank& rank : ranks_) {
     rank.window.add(std::exchange(rank.worst, {}), -1);

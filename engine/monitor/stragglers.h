@@ -1,7 +1,7 @@
 // Finds the ranks that keep the others waiting. Every rank has the same laps, and so the same
 // answer at the same step. It is for one thread at a time.
 //
-// Steps are taken in blocks of ten, and each rank's worst step in a block is left out: that is a
+// Steps are taken in blocks of ten, and the longest step of a block is left out: that is a
 // checkpoint or a validation. Blocks make up windows of a second or more. In a window a rank is
 // late if its own work takes a tenth of a step longer than that of the reference, the rank at the
 // lower quartile. It is named once it has been late for three windows in a row, by far more than
@@ -49,7 +49,7 @@ class StragglerDetector {
     void add(const Sums& more, double sign = 1);
   };
   struct Rank {
-    Sums worst;  // step of this block
+    Sums worst;  // in this block's longest step
     Sums window;
     Sums streak;
     double streak_steps = 0;
@@ -62,7 +62,8 @@ class StragglerDetector {
   std::vector<Stragglers> name_new();
 
   std::vector<Rank> ranks_;
-  int steps_ = 0;  // of this window
+  float longest_ = 0;  // of this block's steps
+  int steps_ = 0;      // of this window
 };
 
 }  // namespace brigade::monitor

@@ -84,6 +84,7 @@ TEST_CASE("jitter, checkpoints and a slow stretch of a few steps name nobody") {
     const bool stalls = rank == 1 && step % 1000 < 8;
     return std::pair(step_seconds * (jitter(random) + (saves || stalls ? 30 : 0)), 0.0);
   });
+  CAPTURE(step_seconds, ranks, spread);
   CHECK(found.empty());
 }
 

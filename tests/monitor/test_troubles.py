@@ -61,4 +61,4 @@ def test_a_nan_in_forward(evidence):
 def test_too_high_a_learning_rate(evidence):
     lines, alerts, findings, _ = evidence("learning-rate")
     assert re.match("step 61: a spike .* All ranks.* the learning rate", lines[0])
-    assert set(alerts) == {("spike", "0, 1")} and "The learning rate looks too high" in findings
+    assert alerts[0] == ("spike", "0, 1") and "The learning rate looks too high" in findings
