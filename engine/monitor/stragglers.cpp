@@ -13,9 +13,10 @@ namespace {
 constexpr int block_steps = 10;
 constexpr double window_seconds = 1;
 constexpr double late_share = 0.1;  // of a step
-constexpr int streak_windows = 3;
+constexpr int least_windows = 3;
+constexpr int longest_pause = 4;  // in windows
 // In standard errors. A long job of many ranks makes this test a hundred million times.
-constexpr double significance = 7;
+constexpr double significance = 6;
 
 std::string milliseconds(double seconds) {
   return cat(std::fixed, std::setprecision(seconds < 0.01 ? 1 : 0), seconds * 1000, " ms");
@@ -30,7 +31,8 @@ std::string Stragglers::describe(const std::string& who) const {
              std::lround(share * 100), "% of all waiting. ", one ? "It is" : "They are", " late ",
              backward > before
                  ? "in backward: look for a slow or shared device, or larger inputs."
-                 : "before backward: look at data loading, forward and the optimizer.");
+                 : "before backward: look at data loading, forward, the optimizer and "
+                   "steps under no_sync().");
 }
 
 void StragglerDetector::Sums::add(const Sums& more, double sign) {
@@ -72,8 +74,9 @@ std::vector<Stragglers> StragglerDetector::add(std::span<const Lap> laps) {
 void StragglerDetector::end_window(double steps) {
   std::vector<Sums> sorted;
   sorted.reserve(ranks_.size());
-  double waiting = 0;
-  for (const Rank& rank : ranks_) waiting += sorted.emplace_back(rank.window).caused;
+  Sums all;
+  for (const Rank& rank : ranks_) all.add(sorted.emplace_back(rank.window));
+  const auto others = static_cast<double>(std::max<std::size_t>(ranks_.size() - 1, 1));
   std::ranges::stable_sort(sorted, {}, &Sums::own);
   const Sums& reference = sorted[(sorted.size() - 1) / 4];
   const auto variance = [&](const Sums& sums) {
@@ -81,15 +84,19 @@ void StragglerDetector::end_window(double steps) {
   };
   for (Rank& rank : ranks_) {
     const Sums window = std::exchange(rank.window, {});
-    if (window.own() - reference.own() < late_share * window.whole) {
-      rank = {.worst = {}, .window = {}, .streak = {}, .named = rank.named};
-      continue;
-    }
-    rank.streak.add({window.before - reference.before, window.backward - reference.backward,
+    const bool late = window.own() - reference.own() >= late_share * window.whole;
+    Streak& streak = rank.streak;
+    streak.lead.add({window.before - reference.before, window.backward - reference.backward,
                      variance(window) + variance(reference), window.whole, window.caused});
-    rank.streak_steps += steps;
-    rank.streak_waiting += waiting;
-    ++rank.streak_windows;
+    streak.steps += steps;
+    streak.waiting += all.caused;
+    const double excess = window.own() - (all.own() - window.own()) / others;
+    streak.excess += excess;
+    streak.most_excess = std::max(streak.most_excess, excess);
+    streak.late_windows += late ? 1 : 0;
+    streak.pause = late ? 0 : streak.pause + 1;
+    if (streak.pause > longest_pause || streak.lead.own() < late_share * streak.lead.whole)
+      streak = {};
   }
 }
 
@@ -97,16 +104,16 @@ std::vector<Stragglers> StragglerDetector::name_new() {
   std::vector<Stragglers> found(2);
   for (std::size_t index = 0; index < ranks_.size(); ++index) {
     Rank& rank = ranks_[index];
-    const Sums& lead = rank.streak;
-    if (rank.named || rank.streak_windows < streak_windows) continue;
-    if (lead.own() < significance * std::sqrt(lead.squares)) continue;
+    const auto& [lead, excess, most_excess, steps, waiting, late_windows, pause] = rank.streak;
+    if (rank.named || late_windows < least_windows || pause > 0) continue;
+    if (excess - most_excess <= significance * std::sqrt(lead.squares)) continue;
     rank.named = true;
     Stragglers& alike = found[lead.backward > lead.before ? 1 : 0];
     alike.ranks.push_back(static_cast<int>(index));
-    alike.step += lead.whole / rank.streak_steps;
-    alike.before += lead.before / rank.streak_steps;
-    alike.backward += lead.backward / rank.streak_steps;
-    alike.share += rank.streak_waiting > 0 ? lead.caused / rank.streak_waiting : 0;
+    alike.step += lead.whole / steps;
+    alike.before += lead.before / steps;
+    alike.backward += lead.backward / steps;
+    alike.share += waiting > 0 ? lead.caused / waiting : 0;
   }
   std::erase_if(found, [](const Stragglers& alike) { return alike.ranks.empty(); });
   for (Stragglers& alike : found) {

@@ -4,8 +4,9 @@
 // Steps are taken in blocks of ten, and the longest step of a block is left out: that is a
 // checkpoint or a validation. Blocks make up windows of a second or more. In a window a rank is
 // late if its own work takes a tenth of a step longer than that of the reference, the rank at the
-// lower quartile. It is named once it has been late for three windows in a row, by far more than
-// its jitter explains.
+// lower quartile. A streak lasts while that holds over the whole of it, through a few windows in
+// which a loader did not stall. A rank is named once its streak has three late windows, and a lead
+// far larger than its jitter explains.
 #pragma once
 
 #include <span>
@@ -48,13 +49,20 @@ class StragglerDetector {
     double own() const { return before + backward; }
     void add(const Sums& more, double sign = 1);
   };
+  struct Streak {
+    Sums lead;
+    // The lead over the others' mean. Jitter alone gives every rank one over the reference.
+    double excess = 0;
+    double most_excess = 0;  // in one window, which alone proves nothing
+    double steps = 0;
+    double waiting = 0;  // for any rank
+    int late_windows = 0;
+    int pause = 0;  // windows since the last of those
+  };
   struct Rank {
     Sums worst;  // in this block's longest step
     Sums window;
-    Sums streak;
-    double streak_steps = 0;
-    double streak_waiting = 0;  // for any rank
-    int streak_windows = 0;
+    Streak streak;
     bool named = false;
   };
 

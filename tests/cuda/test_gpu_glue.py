@@ -20,7 +20,7 @@ from brigade._launch import _choose_gpu
 
 
 def stand_in_for_nccl():
-    """Gives the groups made from now on a Gloo in place of NCCL. Returns what it is asked to do."""
+    """Starts the job again with a Gloo in place of NCCL. Returns what that is asked to do."""
     calls, made, gloo = [], [], dist.ProcessGroupGloo
 
     class StandIn(gloo):
@@ -39,6 +39,10 @@ def stand_in_for_nccl():
     )
     StandIn._add_ephemeral_timeout = lambda *_: calls.append("_add_ephemeral_timeout")
     dist.ProcessGroupNCCL, torch.cuda.device_count = StandIn, lambda: 1
+    store, rank, size = c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    dist.destroy_process_group()
+    again = dist.PrefixStore("again", store)
+    dist.init_process_group("brigade", store=again, rank=rank, world_size=size)
     return calls
 
 
@@ -54,9 +58,9 @@ def activity(model):
 @needs_nccl
 def test_the_reducer_learns_of_gpu_collectives_and_other_armed_models():
     def rank():
+        stand_in_for_nccl()
         first, second = (brigade.DistributedDataParallel(Net()) for _ in range(2))
         on_gloo = dist.new_group(backend="gloo")
-        stand_in_for_nccl()
         subgroup = dist.new_group([0, 1])
         first(data(0)).sum().backward()
         assert activity(first) == (0, False, False)
@@ -107,7 +111,7 @@ def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace)
         destroy.assert_not_called()
         return calls
 
-    assert ranks.run(rank, 2) == [[(2, grace)]] * 2
+    assert ranks.run(rank, 2) == [[(3, grace)]] * 2
 
 
 def test_an_earlier_exception_at_a_prompt_does_not_abort_the_groups():
@@ -136,10 +140,10 @@ def set_timeouts_and_options():
     brigade.DistributedDataParallel(Net())
     (numbers, network), of_world = told
     assert (numbers["max_ctas"], network) == (4, "Socket")
-    assert of_world == ({}, "")
+    assert (of_world[0]["max_ctas"], of_world[1]) == (type(options)().config.max_ctas, "")
 
     c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=1))
-    assert calls == ["_add_ephemeral_timeout"]
+    assert calls == ["_add_ephemeral_timeout"] * 2
     c10d._set_pg_timeout(timedelta(seconds=77), group)
     return group._get_backend(torch.device("cpu")).options._timeout
 

@@ -81,6 +81,10 @@ def test_a_straggler_is_named_once_with_no_monitor_and_a_rank_that_saves_is_not(
         for step in range(75):
             time.sleep(0.02 + 0.04 * (rank == 2) + 0.3 * (rank == 0 and step % 15 == 0))
             (first(torch.ones(4, 8)) + second(torch.ones(4, 8))).sum().backward()
+        with brigade.Monitor(
+            first, on_alert=lambda alert: pytest.fail(alert.message)
+        ):  # it is old news
+            train(first, 1)
 
     ranks.run(work, 3)
     (line,) = capfd.readouterr().err.splitlines()

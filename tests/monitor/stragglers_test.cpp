@@ -64,24 +64,25 @@ TEST_CASE("a slow half of the ranks is named together") {
   CHECK(found[0].stragglers.ranks == std::vector{8, 9, 10, 11, 12, 13, 14, 15});
 }
 
-TEST_CASE("a loader that stalls at every fourth step is found, beside a rank that saves") {
-  const auto found = play(3, 1000, [](int rank, int step) {
+TEST_CASE("a loader that stalls every few steps is found, beside a rank that saves") {
+  const int period = GENERATE(4, 8);
+  const auto found = play(3, 5000, [=](int rank, int step) {
     const double saving = rank == 0 && step % 50 == 0 ? 10 : 0;
-    return std::pair(0.02 + saving + (rank == 1 && step % 4 == 0 ? 0.15 : 0), 0.05);
+    return std::pair(0.02 + saving + (rank == 1 && step % period == 0 ? 0.8 : 0), 0.05);
   });
   REQUIRE(found.size() == 1);
   CHECK(found[0].stragglers.ranks == std::vector{1});
 }
 
-TEST_CASE("jitter, checkpoints and a slow stretch of a few steps name nobody") {
+TEST_CASE("jitter, checkpoints and one slow stretch of a few steps name nobody") {
   std::mt19937 random(1);
   const double step_seconds = GENERATE(0.002, 0.1, 2.0);
-  const int ranks = GENERATE(2, 8);
+  const int ranks = GENERATE(2, 32);
   const auto spread = GENERATE(0.1, 0.5);
   std::lognormal_distribution jitter(0.0, spread);
-  const auto found = play(ranks, 10'000, [&](int rank, int step) {
+  const auto found = play(ranks, 5000, [&](int rank, int step) {
     const bool saves = rank == 0 && step % 10 == 0;
-    const bool stalls = rank == 1 && step % 1000 < 8;
+    const bool stalls = rank == 1 && step >= 1000 && step < 1008;
     return std::pair(step_seconds * (jitter(random) + (saves || stalls ? 30 : 0)), 0.0);
   });
   CAPTURE(step_seconds, ranks, spread);

@@ -170,3 +170,49 @@ def test_skip_is_refused_where_it_could_not_be_kept():
     for optimizer in (None, Foreign()):
         with pytest.raises(brigade.UsageError, match='"skip" works on optimizers'):
             brigade.Monitor(Known(), optimizer, on_nonfinite="skip")
+
+
+def test_skip_holds_back_all_optimizers_where_a_scaler_would_stop_only_one():
+    model, scaler = Known(), torch.amp.GradScaler("cpu", 4)
+    optimizers, before = optimizers_for("two", model), copy.deepcopy(model.state_dict())
+    with brigade.Monitor(model, optimizers, on_nonfinite="skip"):
+        for poisoned in "ac":
+            model.zero_grad()
+            scaler.scale(model(1, {poisoned: math.inf})).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_wrapper_that_may_move_weights_itself_refuses_skip_and_warns_of_delta():
+    class Lookahead:
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+    model = Known()
+    optimizer = Lookahead(torch.optim.SGD(model.parameters()))
+    with pytest.raises(brigade.UsageError, match="Lookahead"):
+        brigade.Monitor(model, optimizer, on_nonfinite="skip")
+    with logged() as lines:
+        brigade.Monitor(model, optimizer, watch="delta").close()
+    assert len(lines) == 1 and "Lookahead" in lines[0]
+
+
+def test_a_spike_in_one_of_two_wrappers_groups_is_blamed_within_that():
+    def work():
+        group, _ = dist.new_subgroups(2)
+        model, alerts = brigade.DistributedDataParallel(Sleepy(), process_group=group), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        with brigade.Monitor(
+            model, optimizer, process_group=dist.group.WORLD, on_alert=alerts.append
+        ):
+            for step in range(8):
+                optimizer.zero_grad()
+                factor = 500 if (step, dist.get_rank()) == (6, 3) else 1
+                (model(torch.ones(4, 8)).sum() * factor).backward()
+                optimizer.step()
+        dist.barrier()
+        return [alert.ranks for alert in alerts]
+
+    assert ranks.run(work, 4) == [[], [], [(3,)], [(3,)]]

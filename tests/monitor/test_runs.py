@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import os
+import resource
 import shutil
 import time
 from pathlib import Path
@@ -99,7 +100,7 @@ def test_a_version_1_folder_is_kept_whole_by_a_fresh_run_and_by_a_resume(tmp_pat
 
     # It has gone back to a checkpoint once before.
     rows = (VERSION_1 / "stats.csv").read_text().splitlines(True)
-    (resumed / "stats.csv").write_text("".join(rows + rows[1:]))
+    (resumed / "stats.csv").write_text("".join(rows + rows[1:2]))
     old = read_csv(resumed / "stats.csv")
     taken = int(old[0]["step"])
     train(resumed, 1, steps_taken=taken)
@@ -114,6 +115,7 @@ def test_two_jobs_cannot_write_one_folder_and_a_dead_one_holds_nothing(tmp_path)
         folder._LOCK_SECONDS = 0.2
         if os.environ["RANK"] == "0":
             monitor = brigade.Monitor(Known(), out=tmp_path / "run")
+            shutil.copytree(tmp_path / "run", tmp_path / "backup")
             (tmp_path / "open").write_text(str(os.getpid()))
             wait_for("refused")
             if os.fork() == 0:  # as a loader's worker that outlives its rank
@@ -201,3 +203,53 @@ def test_a_given_scaler_is_followed_and_torchs_class_is_left_alone():
     record = monitor.latest()[0]
     assert (record.step, record.norm) == (1, pytest.approx(model.a.weight.grad.norm().item()))
     assert "scale" not in vars(scaler)
+
+
+def two_optimizers(model):
+    first, *others = model.parameters()
+    return torch.optim.Adam([first]), torch.optim.Adam(others)
+
+
+def test_numbers_keep_their_step_while_one_of_two_optimizers_sits_out(tmp_path):
+    model = Known()
+    often, seldom = optimizers = two_optimizers(model)
+    with brigade.Monitor(model, optimizers, out=tmp_path) as monitor:
+        for step in range(1, 7):
+            model(step).backward()
+            monitor.log(before=step)
+            for optimizer in [often] if step % 3 else [often, seldom]:
+                optimizer.step()
+            monitor.log(after=step)
+    rows = read_csv(tmp_path / "scalars.csv")
+    assert len(rows) == 12 and all(row["step"] == row["value"] for row in rows)
+
+
+def test_optimizers_that_take_turns_resume_at_the_step_of_their_checkpoint(tmp_path):
+    def take_turns(rounds, states=()):
+        model = Known()
+        optimizers = two_optimizers(model)
+        for optimizer, state in zip(optimizers, copy.deepcopy(states), strict=False):
+            optimizer.load_state_dict(state)
+        with brigade.Monitor(model, optimizers, out=tmp_path):
+            for optimizer in optimizers * rounds:
+                model(1).backward()
+                optimizer.step()
+        return [optimizer.state_dict() for optimizer in optimizers]
+
+    checkpoint = take_turns(3)
+    take_turns(2, checkpoint)
+    assert steps_in(tmp_path) == list(range(1, 11)) and not list(tmp_path.glob("superseded*"))
+    take_turns(1, checkpoint)
+    assert steps_in(tmp_path) == list(range(1, 9))
+
+
+def test_a_resume_on_a_full_disk_leaves_the_folder_as_it_was(tmp_path):
+    def work():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+        return train(tmp_path, 3, steps_taken=1)[1]
+
+    train(tmp_path, 9)
+    before = contents(tmp_path)
+    (line,) = ranks.run(work, 1, backend=None)[0]
+    assert "Training goes on" in line and contents(tmp_path) == before
+    assert not list(tmp_path.glob("superseded*"))

@@ -169,3 +169,15 @@ def test_a_noise_scale_that_cannot_be_known_is_left_out_with_the_reason():
     assert records == [] and len(lines) == 1 and "under no_sync()" in lines[0]
     records, lines = ranks.run(lambda: estimate_noise(1, 3), 1)[0]
     assert records == [] and len(lines) == 1 and "several ranks" in lines[0]
+
+
+def test_a_step_that_only_close_ends_has_no_figures_that_the_ranks_would_have_to_merge():
+    def work():
+        model = brigade.DistributedDataParallel(Known())
+        optimizers = muon_with_adamw(torch.optim, model.parameters())
+        with brigade.Monitor(model, optimizers, watch=["grad", "delta"]) as monitor:
+            model(1).backward()
+            optimizers[1].step()
+        assert {record.kind for record in monitor.latest()} == {"grad"}
+
+    ranks.run(work, 2)

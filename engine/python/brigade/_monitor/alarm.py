@@ -10,6 +10,7 @@ from brigade._monitor.gradients import Reading
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert
 
 log = logging.getLogger("brigade.monitor")
@@ -22,6 +23,7 @@ class Alarm:
         self,
         options: Options,
         parameters: ParameterTable,
+        averaging: Peers,
         output: Output | None,
         on_alert: Callable[[Alert], object] | None,
     ) -> None:
@@ -29,7 +31,9 @@ class Alarm:
         self._parameters = parameters
         self._output = output
         self._on_alert = on_alert
-        self._spikes = None if options.spike is None else alerts.Spikes(parameters, options.spike)
+        self._spikes = None
+        if options.spike is not None:
+            self._spikes = alerts.Spikes(parameters, averaging, options.spike)
         self._healthy: Forward | None = None  # the last such step's
         self._skips = 0
         self._event: object = None  # what the last step's alert was about

@@ -8,6 +8,7 @@ from brigade import _C
 from brigade._monitor.forward import Finding, Forward
 from brigade._monitor.gradients import Reading
 from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.peers import Peers
 from brigade._monitor.records import INFS, NANS, SQUARES, WHOLE_MODEL, Alert
 from brigade._monitor.tensors import FLOATS, values_of
 
@@ -78,7 +79,9 @@ def spoilt_buffers(parameters: ParameterTable) -> str:
 class Spikes:
     """Watches the gradient norms of the whole model and of each wanted parameter."""
 
-    def __init__(self, parameters: ParameterTable, factor: float) -> None:
+    def __init__(self, parameters: ParameterTable, peers: Peers, factor: float) -> None:
+        """The `peers` have the same averaged gradients, and so the same spikes."""
+        self._peers = peers
         self._parameters = parameters
         self._factor = factor
         self._followed: list[str] | None = None  # the table's names, which are replaced whole
@@ -120,8 +123,8 @@ class Spikes:
 
     def _blame(self, own_norm: float, rise: float) -> tuple[tuple[int, ...], str]:
         """The ranks with the largest gradients, and any whose share would be a spike by itself."""
-        peers = self._parameters.peers
-        if peers.alone:
+        peers = self._peers
+        if peers.alone or self._parameters.peers.apart:
             return () if len(peers.ranks) > 1 else (peers.rank,), ""
         norms = {r: norm for r, norm in peers.gather(own_norm).items() if math.isfinite(norm)}
         if not (total := sum(norms.values())):

@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from brigade import _files
 from brigade._C import HISTOGRAM_BINS, UsageError
@@ -44,6 +44,13 @@ _TAIL_BYTES = 1 << 16
 _FORMULA = re.compile(r"['\s]*[-=+@]|'*[\t\r]")
 
 
+class Run(NamedTuple):
+    """How far a run has come."""
+
+    step: int = 0
+    count: int = 0  # with a list of optimizers, the largest of their own counts at that step
+
+
 def cell(text: str) -> str:
     """A spreadsheet takes what follows an apostrophe for text, and never for a formula."""
     text = "'" + text if _FORMULA.match(text) else text
@@ -62,35 +69,37 @@ def parts_of(folder: Path, name: str) -> list[Path]:
     return [*(folder / entry for _, entry in aside), folder / name]
 
 
-def read_run(folder: Path) -> int:
-    """Checks the version, and returns the last step that the run is known to have taken.
+def read_run(folder: Path) -> Run:
+    """Checks the version, and returns how far the run is known to have come.
 
     A crash of the host can leave the file damaged, and the tables have their own steps.
     """
     if not (path := folder / RUN).is_file():
-        return 0
+        return Run()
     try:
         run = _files.parse_json(_files.read_bytes(path, _MOST_RUN_MIB).decode("utf-8-sig"))
         version = int(run["version"])
-        if version <= VERSION and not 0 <= (step := int(run["step"])) < STEP_LIMIT:
-            raise ValueError(step)
+        found = Run(int(run["step"]), int(run.get("count", 0))) if version <= VERSION else Run()
+        if not all(0 <= number < STEP_LIMIT for number in found):
+            raise ValueError(found)
     except _files.PastLimit as error:
         raise UsageError(f"{path} is not a monitor's: {error}. Delete it.") from None
     except (OSError, ValueError, TypeError, KeyError, OverflowError):
         log.warning("%s has no version and step that can be read, so it is ignored.", path)
-        return 0
+        return Run()
     if version > VERSION:
         raise UsageError(
             f"{folder} is in format {version!s:.20}, and this brigade knows formats up to "
             f"{VERSION}. Upgrade brigade."
         )
-    return step
+    return found
 
 
-def write_run(folder: Path, step: int) -> None:
+def write_run(folder: Path, run: Run) -> None:
+    entries = {"version": VERSION, "step": run.step} | ({"count": run.count} if run.count else {})
     draft = folder / f".{RUN}.{os.getpid()}"
     try:
-        draft.write_text(json.dumps({"version": VERSION, "step": step}) + "\n")
+        draft.write_text(json.dumps(entries) + "\n")
         draft.replace(folder / RUN)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Keeps runs apart: one job writes a folder at a time, and nothing of an earlier run is lost."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -23,7 +24,6 @@ _LOCK_SECONDS = 3  # a job that has just been killed may take a moment to end
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 _NOT_TABLES = re.compile(r"events\.out\.tfevents\..*\.brigade\.\d+|report\.html")
 
-# The system's lock is a whole process's, so it cannot keep that one's monitors apart.
 _claims: "weakref.WeakValueDictionary[Path, Claim]" = weakref.WeakValueDictionary()
 
 
@@ -72,13 +72,21 @@ class Claim:
         self.release()
 
 
+def _release_all() -> None:
+    for claim in _claims.values():
+        claim.release()
+
+
+os.register_at_fork(after_in_child=_release_all)  # or a loader's worker could outlive its rank
+
+
 def _lock(file: BinaryIO, folder: Path) -> None:
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError:
             if time.monotonic() > deadline:
                 holder = file.read(200).decode(errors="replace").strip() or "unknown"
                 raise UsageError(
@@ -116,7 +124,8 @@ def supersede(folder: Path, taken: int) -> None:
     """Moves the rows of steps beyond `taken` into a subfolder."""
     aside = None
     for path in (folder / name for name in files.COLUMNS):
-        if files.prepare(path) <= taken:
+        files.prepare(path)
+        if not path.is_file():
             continue
         with path.open("r+b") as table:
             header = table.readline()
@@ -135,12 +144,18 @@ def _move_rows(table: BinaryIO, start: int, taken: int, header: bytes, aside: Pa
     """The table is cut only once its later rows are safe."""
     table.seek(start)
     kept = bytearray()  # in a folder of format 1, a resume has left the steps out of order
-    with aside.open("wb") as later:
-        later.write(header)
-        for row, is_later in _rows(table, taken):
-            later.write(row) if is_later else kept.extend(row)
-        later.flush()
-        os.fsync(later.fileno())
+    try:
+        with aside.open("wb") as later:
+            later.write(header)
+            for row, is_later in _rows(table, taken):
+                later.write(row) if is_later else kept.extend(row)
+            later.flush()
+            os.fsync(later.fileno())
+    except OSError:
+        aside.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            aside.parent.rmdir()
+        raise
     table.seek(start)
     table.write(kept)
     table.truncate()

@@ -18,7 +18,7 @@ from brigade._C import Error, MismatchError, UsageError
 from brigade._ddp import wrapper as ddp
 from brigade._monitor import later
 from brigade._monitor.activations import Activations
-from brigade._monitor.adapters import adapter_for, unwrapped
+from brigade._monitor.adapters import adapter_for, unknown_wrapper, unwrapped
 from brigade._monitor.adapters.several import ListAdapter
 from brigade._monitor.alarm import Alarm
 from brigade._monitor.delta import Delta
@@ -112,7 +112,7 @@ class Monitor:
         fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
         self._wrapper = wrapper
         self._adapter = adapter = adapter_for(optimizer)
-        options.require(adapter, fused is not None)
+        options.require(adapter, fused is not None, unknown_wrapper(optimizer))
         self._peers = peers = Peers(
             process_group or getattr(wrapper, "process_group", None), wrapper
         )
@@ -134,7 +134,7 @@ class Monitor:
         self._runs_ahead = all(peers.gather(behind and not asks).values())
         omissions = Omissions(parameters, peers.leads)
         self._publisher = Publisher(self._output, omissions, on_records, peers.rank)
-        self._alarm = Alarm(options, parameters, self._output, on_alert)
+        self._alarm = Alarm(options, parameters, peers.of_wrapper(fused), self._output, on_alert)
         self._watch(fused, optimizer, scaler, omissions)
 
     def _watch(self, fused: Any, optimizer: Any, scaler: Any, omissions: Omissions) -> None:
@@ -156,7 +156,7 @@ class Monitor:
         self._delta = Delta(parameters, options.eps) if options.watches("delta") else None
         self._noise = None
         if options.watches("noise_scale"):
-            self._noise = NoiseScale(self._peers, omissions, fused.reducer.options.average)
+            self._noise = NoiseScale(self._peers, omissions, fused)
         self._activations = Activations(
             options.watch, parameters, omissions, options.eps, self._may_record, scaling.of_backward
         )
@@ -168,7 +168,10 @@ class Monitor:
                 multiprocessing.util.Finalize(None, self._at_exit, (), None, 0).cancel
             )
         if isinstance(adapter, ListAdapter):
-            adapter.has_new_gradients = gradients.are_new
+            adapter.has_new_gradients, adapter.on_update = (
+                gradients.are_new,
+                self._scalars.note_update,
+            )
         if optimizer is not None:
             self._undo.append(adapter.attach(self._before_update, self._after_update))
 
@@ -269,14 +272,14 @@ class Monitor:
         if not updated:
             return self._end_step(self._steps.next(), [])
         step = self._steps.settle(True)
-        if self._may_record():
+        if not self._may_record():
+            blocks = []
+        elif not self._peers.parted or len(self._peers.ranks) == 1:  # each has only its share
             with torch.no_grad():
                 blocks = blocks + self._state.after_update(step)
                 blocks += self._delta.after_update(step) if self._delta else []
-            for block in blocks:
-                block.step = step
-        else:
-            blocks = []
+        for block in blocks:
+            block.step = step
         self._steps.reach(step)
         self._end_step(step, blocks)
 
@@ -337,8 +340,9 @@ class Monitor:
         if not reading.bad.any():
             self._alarm.check_finite(step, reading, forward)
             return False
+        skips = self._options.on_nonfinite == "skip"
         if scale.handles_overflow():
-            return False
+            return skips  # of several optimizers, a scaler stops only those that have overflowed
         self._steps.settle(False)
         if self._due:  # there may be no update
             blocks, self._due = self._due, []
@@ -348,7 +352,7 @@ class Monitor:
             self.flush()
             self._peers.gather(None)  # a launcher kills all ranks as soon as one has ended
             raise NonFiniteError(words)
-        return self._options.on_nonfinite == "skip"
+        return skips
 
 
 def _require_equal(peers: Peers, options: Options) -> None:

@@ -6,6 +6,7 @@ S / |G|², in ranks' batches.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -22,16 +23,19 @@ _MOST = 10
 
 
 class NoiseScale:
-    def __init__(self, peers: Peers, omissions: Omissions, averages: bool) -> None:
+    def __init__(self, peers: Peers, omissions: Omissions, wrapper: Any) -> None:
         self._peers = peers
+        self._ranks = dist.get_process_group_ranks(wrapper.process_group)
         self._omissions = omissions
-        self._averages = averages
+        self._averages = wrapper.reducer.options.average
         self._noise = self._signal = self._records = 0.0
 
     def blocks(self, step: int, reading: Reading) -> list[Block]:
         """Collective."""
         if self._peers.alone:
             return self._omit("it compares several ranks' gradients, outside a Join")
+        if self._peers.ranks != self._ranks:
+            return self._omit("the monitor's process_group is not the wrapper's")
         if reading.bad.any():
             return []
         ranks = len(self._peers.ranks)

@@ -1,6 +1,7 @@
 """The monitor's arguments, checked."""
 
 import dataclasses
+import logging
 import numbers
 import sys
 from typing import Any
@@ -64,7 +65,8 @@ class Options:
         """Whether one of the monitor's own kinds is watched."""
         return kind in self.watch and kind not in metrics
 
-    def require(self, adapter: Adapter, has_wrapper: bool) -> None:
+    def require(self, adapter: Adapter, has_wrapper: bool, around: str | None) -> None:
+        """`around` names what wraps the optimizer, and may change weights by itself."""
         for kind in self.watch:
             needs_optimizer = self.source_of(kind) == _STATE or (
                 kind == "delta" and self.watches(kind)
@@ -82,6 +84,16 @@ class Options:
             raise UsageError(
                 'on_nonfinite="skip" works on optimizers that step as torch\'s do, and the monitor '
                 f'was given {given}. Use "raise", and catch the error.'
+            )
+        if around and self.on_nonfinite == "skip":
+            raise UsageError(
+                f'on_nonfinite="skip" cannot stop what {around} does around its optimizer\'s step. '
+                "If that changes no weight, give the monitor the optimizer inside it."
+            )
+        if around and self.watches("delta"):
+            logging.getLogger("brigade.monitor").warning(
+                "delta leaves out whatever %s does to the weights around its optimizer's step.",
+                around,
             )
 
     def records(self, step: int, first: int) -> bool:

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from brigade import _C
 from brigade._C import UsageError
 from brigade._files import path_of
 from brigade._monitor import files
+from brigade._monitor.files import Run
 from brigade._monitor.folder import Claim, set_aside, supersede
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert, Block, Labels, Scalar
@@ -24,6 +26,7 @@ _GATHER = 0.5
 # A disk that cannot keep up must not fill the memory, nor hold training for ever.
 _MOST_WAITING_ROWS = 2_000_000
 _FLUSH_SECONDS = 120
+_RETRY_SECONDS = 30  # between tries to move records aside, each of which reads them all
 
 Item = Block | Alert | Scalar | str  # the last: lines of timings
 
@@ -44,27 +47,30 @@ class Output:
 
         self._begins_after: int | None = None  # until the thread has heard of that
         self._unmet: int | None = None  # the same, until it has made the folder ready
+        self._next_try = 0.0
         self._claim = Claim(self._folder, self.flush)
 
-        self.step = 0
+        self.run = Run()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._claim.hold()
-            self.step = files.read_run(self._folder)
-            self.step = max(self.step, self._prepare(files.STATS))
+            self.run = files.read_run(self._folder)
+            self.run = max(self.run, Run(self._prepare(files.STATS)))
             files.append_rows(self._folder / files.STATS, "")
-            files.write_run(self._folder, self.step)
+            files.write_run(self._folder, self.run)
         except OSError as error:
             if not files.is_full(error):
                 cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
                 raise UsageError(f"out: cannot write to {error.filename}: {cause}.") from None
             self._failed(error)
-        self._written_step = self.step
+        self._written_run = self.run
 
     def begin(self, taken: int) -> None:
         """Comes before any record: this run goes on after so many steps."""
         with self._lock:
-            self._begins_after = self.step = taken
+            self._begins_after = taken
+            if taken != self.run.step:
+                self.run = Run(taken, self.run.count * taken // max(self.run.step, 1))
             self._start()
 
     def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
@@ -87,9 +93,9 @@ class Output:
             self._hurry.set()
             self._start()
 
-    def reached(self, step: int) -> None:
+    def reached(self, run: Run) -> None:
         with self._lock:
-            self.step = step
+            self.run = run
             self._start()
 
     def flush(self) -> None:
@@ -129,16 +135,16 @@ class Output:
             with self._lock:
                 items, self._waiting, self._rows = self._waiting, [], 0
                 begins_after, self._begins_after = self._begins_after, None
-                if not items and self.step == self._written_step and begins_after is None:
+                if not items and self.run == self._written_run and begins_after is None:
                     self._thread = None
                     self._hurry.clear()
                     return
-                self._written_step = self.step
+                self._written_run = self.run
             if begins_after is not None:
                 self._unmet = begins_after
             self._write(items)
             with self._lock:
-                behind = bool(self._waiting) or self.step != self._written_step
+                behind = bool(self._waiting) or self.run != self._written_run
             if behind:
                 self._hurry.wait(_GATHER)
 
@@ -159,7 +165,7 @@ class Output:
             lambda: self._add(files.SCALARS, "".join(map(self._scalar_line, scalars))),
             lambda: self._add(files.TIMINGS, "".join(i for i in items if isinstance(i, str))),
             lambda: board and board.write(self._folder, blocks, scalars, alerts),
-            lambda: files.write_run(self._folder, self._written_step),
+            lambda: files.write_run(self._folder, self._written_run),
         ]
         for job in jobs:
             try:
@@ -171,6 +177,9 @@ class Output:
         """Moves aside what the folder has of the steps that this run is about to take."""
         if (taken := self._unmet) is None:
             return
+        if time.monotonic() < self._next_try:
+            raise UsageError("its earlier records could not be moved aside")
+        self._next_try = time.monotonic() + _RETRY_SECONDS
         supersede(self._folder, taken) if taken else set_aside(self._folder)
         self._prepared.clear()
         files.append_rows(self._folder / files.STATS, "")
@@ -206,14 +215,14 @@ class Output:
         return step
 
 
-def open_output(folder: Any, tensorboard: bool, peers: Peers) -> tuple[Output | None, int]:
-    """Collective. Also returns the folder's last step. One rank writes. If it cannot, all raise."""
+def open_output(folder: Any, tensorboard: bool, peers: Peers) -> tuple[Output | None, Run]:
+    """Collective. Also says how far its run has come. One rank writes. If it cannot, all raise."""
     output = None
-    outcome: int | UsageError = 0
+    outcome: Run | UsageError = Run()
     if peers.leads and folder is not None:
         try:
             output = Output(folder, tensorboard)
-            outcome = output.step
+            outcome = output.run
         except UsageError as error:
             outcome = error
     outcome = next(iter(peers.gather(outcome).values()))

@@ -33,6 +33,12 @@ class Peers:
     def alone(self) -> bool:
         return len(self.ranks) == 1 or self.apart
 
+    def of_wrapper(self, wrapper: Any) -> "Peers":
+        """Those that have the same averaged gradients as this rank, which may be fewer."""
+        if wrapper is None or wrapper.process_group.size() >= len(self.ranks):
+            return self
+        return Peers(wrapper.process_group, wrapper)
+
     def gather(self, mine: T) -> dict[int, T]:
         if self.alone:
             return {self.rank: mine}

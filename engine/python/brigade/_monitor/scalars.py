@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from torch import Tensor
@@ -22,12 +22,16 @@ class Scalars:
         self._emit = emit
         self._step: int | None = None  # the last whose update has ended, or was left out
         self._progress_then = progress()
-        self._waiting: list[tuple[bool, str, float | later.Later]] = []  # for the step's number
+        # These two wait for their step's number.
+        self._waiting: list[tuple[bool, str, SupportsFloat]] = []  # and whether it had begun
+        self._updating: list[tuple[bool, str, SupportsFloat]] | None = None
 
     def add(self, values: dict[str, Any]) -> None:
         checked = {name: _number(name, value) for name, value in values.items()}
         begun = self._progress() != self._progress_then
-        if self._step is not None and not begun:
+        if self._updating is not None and not begun:
+            self._updating += [(True, *pair) for pair in checked.items()]
+        elif self._step is not None and not begun:
             self._emit([Scalar(self._step, *pair) for pair in checked.items()])
         else:
             self._waiting += [(begun, *pair) for pair in checked.items()]
@@ -36,11 +40,17 @@ class Scalars:
         """Whether any are waiting for the end of a step."""
         return bool(self._waiting)
 
+    def note_update(self) -> None:
+        """One of several optimizers has stepped. The step may end only after the next forward."""
+        self._updating = [*(self._updating or ()), *self._waiting]
+        self._waiting, self._progress_then = [], self._progress()
+
     def end_step(self, step: int) -> list[Scalar]:
         """Returns those that have waited for it."""
-        self._step, self._progress_then = step, self._progress()
-        waiting, self._waiting = self._waiting, []
-        return [Scalar(step if begun else step - 1, *pair) for begun, *pair in waiting]  # type: ignore[arg-type]
+        if self._updating is None:
+            self.note_update()
+        ended, self._updating, self._step = self._updating or [], None, step
+        return [Scalar(step if begun else step - 1, name, value) for begun, name, value in ended]
 
 
 def _number(name: str, value: Any) -> float | later.Later:

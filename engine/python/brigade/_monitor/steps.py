@@ -6,6 +6,7 @@ import numpy as np
 import torch.distributed as dist
 
 from brigade._monitor.adapters.base import Adapter
+from brigade._monitor.files import Run
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.peers import Peers
@@ -21,14 +22,14 @@ class Steps:
     """
 
     def __init__(
-        self, options: Options, adapter: Adapter, peers: Peers, output: Output | None, stored: int
+        self, options: Options, adapter: Adapter, peers: Peers, output: Output | None, stored: Run
     ) -> None:
-        """`stored` is the last step that the folder knows of."""
+        """`stored` is how far the folder's run has come."""
         self._options = options
         self._adapter = adapter
         self._peers = peers
         self._output = output
-        self._stored = stored
+        self._stored, self._stored_count = stored
         self.of_framework: int | None = None  # a count to go by if the optimizer has none
         self.taken: int | None = None
         self.first = 1
@@ -40,7 +41,10 @@ class Steps:
             return self.taken + 1
         known = self._options.steps_taken
         if known is None:
-            known = self._optimizers_count() or self.of_framework
+            count = self._optimizers_count()
+            if self._stored_count:  # optimizers that take turns each count only some of the steps
+                count = round(count * self._stored / self._stored_count)
+            known = count or self.of_framework
         if known is None and (self._stored == 0 or self._adapter._counts_steps()):
             known = 0
         self._start(self._stored if known is None else known, known is not None)
@@ -64,7 +68,7 @@ class Steps:
     def reach(self, step: int) -> None:
         self.taken = step
         if self._output is not None:
-            self._output.reached(step)
+            self._output.reached(Run(step, self._adapter._running_count() or 0))
 
     def may_record(self) -> bool:
         """Whether the coming step is one to record, or may turn out to be."""

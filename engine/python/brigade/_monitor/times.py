@@ -53,7 +53,7 @@ class Times:
     def _follow(self, wrapper: Any) -> None:
         self._wrapper = wrapper
         self._ranks = dist.get_process_group_ranks(wrapper.process_group)
-        self._stragglers = 0
+        self._stragglers = len(wrapper.reducer.native.stragglers(0))
         self._mark(*wrapper.reducer.native.total_times())
 
     def _mark(self, steps: int, totals: list[list[float]]) -> None:

@@ -28,6 +28,7 @@ _factories: dict[type | str, Factory] = {
         [adapter_for(child) for child in optimizer.chained_optimizers],
     ),
 }
+_PLAIN_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
 
 def register_adapter(optimizer_class: type, adapter: Factory) -> None:
@@ -82,6 +83,14 @@ def unwrapped(optimizer: Any) -> list[Any]:
             break
         layers.append(inner)
     return layers
+
+
+def unknown_wrapper(optimizers: Any) -> str | None:
+    """The name of one around an optimizer, unless it is known to leave the weights to that."""
+    given = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    wrappers = (layer for optimizer in given for layer in unwrapped(optimizer)[:-1])
+    names = ([kind.__name__ for kind in type(wrapper).__mro__] for wrapper in wrappers)
+    return next((own[0] for own in names if _PLAIN_WRAPPERS.isdisjoint(own)), None)
 
 
 def _factory_for(optimizer: Any) -> Factory | None:

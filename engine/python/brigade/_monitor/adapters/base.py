@@ -132,6 +132,10 @@ class Adapter:
         """Calls `after` if a step is still waiting for one of several optimizers, and says so."""
         return False
 
+    def _running_count(self) -> int | None:
+        """`steps_taken()`, of optimizers whose count may fall behind the monitor's."""
+        return None
+
     def _optimizer_of(self, parameter: Tensor) -> Any:
         return self.optimizer
 
