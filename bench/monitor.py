@@ -6,7 +6,8 @@ Example:
 One model is trained throughout. In each round every variant takes a few steps, in shuffled order.
 A step is forward, backward and fused AdamW, and takes as long as on its slowest rank. A variant's
 cost is the median over rounds of its steps' median, less the same for that round's plain steps,
-plus its share of the time to write the files.
+plus its share of the time to write the files. The monitor writes by itself after half a second,
+which that median would miss, so keep a variant's steps together shorter than that or few.
 """
 
 import argparse
@@ -124,8 +125,9 @@ def main() -> None:
         ).square().mean().backward()
         optimizer.step()
 
-    def plain() -> float:
+    def plain(settle: Callable[[], object] = lambda: None) -> float:
         step()
+        settle()  # the files are made once in a run, so that is not timed
         return statistics.median(timed(step) for _ in range(arguments.steps))
 
     def operators() -> float:
@@ -140,7 +142,7 @@ def main() -> None:
                     model, optimizer, out=folder, watch=watch, tensorboard=arguments.tensorboard
                 )
             )
-            seconds = plain() + timed(monitor.flush) / arguments.steps
+            seconds = plain(monitor.flush) + timed(monitor.flush) / arguments.steps
         if not times[monitored]:
             gradients = {("grad", n): figures_of(p.grad, False) for n, p in mine.items()}  # type: ignore[arg-type]
             verify(monitor, with_torch(mine, optimizer) if watch is KINDS else gradients)

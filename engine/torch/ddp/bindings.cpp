@@ -96,7 +96,6 @@ void bind_values(py::module_& module) {
       .def_readwrite("wire_deny", &Options::wire_deny);
   py::class_<ModuleState>(module, "ModuleState")
       .def(py::init(&walk))
-      .def("fingerprint", [](const ModuleState& self) { return py::bytes(self.fingerprint()); })
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
   py::class_<GpuActivity>(module, "GpuActivity")
@@ -115,6 +114,7 @@ void bind_values(py::module_& module) {
 void bind_reducer(py::module_& module) {
   bind_values(module);
   module.def("write_file", &write_file);
+  module.def("fingerprint", [](py::handle model) { return py::bytes(fingerprint(model)); });
   module.def("overwrite", &overwrite);
   module.def("prepare_gpu_leases", &prepare_gpu_leases);
   module.def("with_cleanup", &with_cleanup);

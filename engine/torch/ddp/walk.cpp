@@ -9,6 +9,13 @@
 namespace brigade::ddp {
 namespace {
 
+pybind11::dict members_of(pybind11::handle module, pybind11::handle attribute) {
+  pybind11::object members = module.attr(attribute);
+  // TorchScript's only look like dictionaries.
+  if (!PyDict_Check(members.ptr())) members = members.attr("items")();
+  return members;
+}
+
 class Walker {
  public:
   explicit Walker(const pybind11::set& ignored) : ignored_(ignored) {}
@@ -36,11 +43,8 @@ class Walker {
   // Calls `take` for each member that is new, with its name in `path_`.
   template <class Take>
   void each(pybind11::handle module, Kind& kind, const Take& take) {
-    pybind11::object members = module.attr(kind.attribute);
-    // TorchScript's only look like dictionaries.
-    if (!PyDict_Check(members.ptr())) members = members.attr("items")();
     const std::size_t prefix = path_.size();
-    for (const auto& [name, member] : pybind11::dict(members)) {
+    for (const auto& [name, member] : members_of(module, kind.attribute)) {
       if (member.is_none()) continue;
       if (!kind.met.emplace(member.ptr(), pybind11::reinterpret_borrow<pybind11::object>(member))
                .second)
@@ -65,18 +69,32 @@ class Walker {
 
 }  // namespace
 
-std::string ModuleState::fingerprint() const {
+std::string fingerprint(pybind11::handle module) {
+  static PyObject* const parameters = PyUnicode_InternFromString(internals::module_parameters);
+  static PyObject* const children = PyUnicode_InternFromString(internals::module_children);
   std::string bytes;
   const auto add = [&](auto number) {
     bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
   };
-  for (const auto& [name, tensor] : parameters) {
-    add(name.size());
-    bytes += name;
-    add(reinterpret_cast<std::uintptr_t>(identity_of(tensor)));
-    add(tensor.scalar_type());
-    add(tensor.dim());
-    for (const std::int64_t size : tensor.sizes()) add(size);
+  std::vector modules{pybind11::reinterpret_borrow<pybind11::object>(module)};
+  ska::flat_hash_set<PyObject*> met{module.ptr()};
+  for (std::size_t next = 0; next < modules.size(); ++next) {
+    for (const auto& [name, member] : members_of(modules[next], parameters)) {
+      if (!THPVariable_Check(member.ptr())) continue;
+      const at::Tensor& tensor = THPVariable_Unpack(member.ptr());
+      add(next);
+      add(pybind11::hash(name));
+      add(reinterpret_cast<std::uintptr_t>(identity_of(tensor)));
+      add(tensor.scalar_type());
+      add(tensor.dim());
+      for (const std::int64_t size : tensor.sizes()) add(size);
+    }
+    for (const auto& [name, child] : members_of(modules[next], children)) {
+      if (child.is_none() || !met.insert(child.ptr()).second) continue;
+      add(next);
+      add(pybind11::hash(name));
+      modules.push_back(pybind11::reinterpret_borrow<pybind11::object>(child));
+    }
   }
   return bytes;
 }

@@ -13,14 +13,14 @@ namespace brigade::ddp {
 struct ModuleState {
   std::vector<NamedTensor> parameters;  // in the order of named_parameters()
   std::vector<NamedTensor> buffers;     // in the order of their names
-
-  // Changes with any parameter's name, identity, shape or type.
-  std::string fingerprint() const;
 };
 
 // Leaves out the names that are in `ignored`. It needs the GIL. Each step makes this walk up to
 // three times, and Python's own would take ten times as long. An exception that the module raises
 // passes through.
 ModuleState walk(pybind11::handle module, const pybind11::set& ignored);
+
+// Changes with any parameter's name, identity, shape or type. It is cheaper still.
+std::string fingerprint(pybind11::handle module);
 
 }  // namespace brigade::ddp

@@ -48,7 +48,7 @@ class Run(NamedTuple):
     """How far a run has come."""
 
     step: int = 0
-    count: int = 0  # with a list of optimizers, the largest of their own counts at that step
+    optimizer_steps: int = 0  # with a list of optimizers, the largest of their own counts
 
 
 def cell(text: str) -> str:
@@ -79,7 +79,11 @@ def read_run(folder: Path) -> Run:
     try:
         run = _files.parse_json(_files.read_bytes(path, _MOST_RUN_MIB).decode("utf-8-sig"))
         version = int(run["version"])
-        found = Run(int(run["step"]), int(run.get("count", 0))) if version <= VERSION else Run()
+        found = (
+            Run(int(run["step"]), int(run.get("optimizer_steps", 0)))
+            if version <= VERSION
+            else Run()
+        )
         if not all(0 <= number < STEP_LIMIT for number in found):
             raise ValueError(found)
     except _files.PastLimit as error:
@@ -96,7 +100,9 @@ def read_run(folder: Path) -> Run:
 
 
 def write_run(folder: Path, run: Run) -> None:
-    entries = {"version": VERSION, "step": run.step} | ({"count": run.count} if run.count else {})
+    entries = {"version": VERSION, **run._asdict()}
+    if not run.optimizer_steps:
+        del entries["optimizer_steps"]
     draft = folder / f".{RUN}.{os.getpid()}"
     try:
         draft.write_text(json.dumps(entries) + "\n")

@@ -120,7 +120,13 @@ class Gradients:
             return lambda: measured
 
         absent, scale, types = log.absent(), self._scaling.now(), self._types
-        fused = functools.cache(lambda: _take_fused(log, scale.value(), types))
+        taken: list[Reading] = []
+
+        def fused() -> Reading:
+            if not taken:
+                taken.append(_take_fused(log, scale.value(), types))
+            return taken[0]
+
         # What has been replaced or resized since backward is not what the pass saw.
         for held in new:
             reading = fused()
@@ -320,10 +326,9 @@ def _take_fused(log: _C.RoundLog, scale: float, all_types: Array) -> Reading:
     taken = log.take(scale)
     assert taken is not None
     table, local, absent, late = taken
-    types = all_types.copy()
-    types[absent] = MISSING
-    local_types = types.copy()
-    local_types[late] = MISSING
+    types, local_types = all_types.copy(), all_types.copy()
+    if absent or late:
+        types[absent] = local_types[absent + late] = MISSING
     own = (local, local_types, log.origin(), log.own_norm)
     return Reading(table, types, not_finite(table), *own, backwards=log.backwards())
 

@@ -43,7 +43,9 @@ class Omissions:
         if adams and (optimizer := self._parameters.adapter._unlike_adam()):
             self.say(_NOT_ADAM, optimizer)
         lacking: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(dict)
-        for block in (block for block in blocks if block.names is self._parameters.names):
+        for block in blocks:
+            if block.names is not self._parameters.names or max(block.types.tolist()) < MISSING:
+                continue
             for code in _PROBLEMS:
                 cause = Options.source_of(block.kind), code
                 if cause in self._said or not (rows := (block.types == code) & block.wanted).any():

@@ -70,7 +70,7 @@ class Output:
         with self._lock:
             self._begins_after = taken
             if taken != self.run.step:
-                self.run = Run(taken, self.run.count * taken // max(self.run.step, 1))
+                self.run = Run(taken, self.run.optimizer_steps * taken // max(self.run.step, 1))
             self._start()
 
     def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:

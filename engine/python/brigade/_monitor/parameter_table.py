@@ -70,7 +70,7 @@ class ParameterTable:
 
     def look(self) -> bool:
         """Whether `held` has changed. A lazy parameter counts from when it has values."""
-        fingerprint = _C.ModuleState(self.module, set()).fingerprint()
+        fingerprint = _C.fingerprint(self.module)
         if fingerprint == self._fingerprint:
             return False
         self._fingerprint = fingerprint
