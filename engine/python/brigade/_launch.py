@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from brigade import _C, _open_mpi
+from brigade import _C, _open_mpi, _second_start
 from brigade._hosts import describe_host, find_routes, local_bridges
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ def init(timeout: timedelta | None = None) -> None:
     Starts torch's default group on the brigade backend, and exports torchrun's variables (`RANK`,
     `LOCAL_RANK`, `WORLD_SIZE` and so on) for the code that reads them. If there are several GPUs,
     the local rank's becomes the current one. `timeout` is how long to wait for a peer: by default
-    `BRIGADE_TIMEOUT`, in seconds, or else 30 minutes.
+    `BRIGADE_TIMEOUT`, in seconds, or else 30 minutes. The script's own `init_process_group` may
+    follow, and takes this group as its own.
     """
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
         raise _C.UsageError(f"timeout must be a positive datetime.timedelta, not {timeout!r}.")
@@ -55,6 +56,21 @@ def init(timeout: timedelta | None = None) -> None:
         )
 
     timeout = timeout or _C.default_timeout()
+    store = join(timeout)
+    _choose_gpu(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(
+        "brigade",
+        store=store,
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=timeout,
+        pg_options=_C.BackendOptions(timeout),
+    )
+    _second_start.allow()
+
+
+def join(timeout: timedelta) -> dist.Store:
+    """Meets the other ranks, and exports torchrun's variables. Returns a store for a new group."""
     launch = _C.detect_launch()
     if launch.under_mpirun and _process.mpi is None:
         _process.mpi = _start_mpi(launch, timeout)
@@ -64,16 +80,8 @@ def init(timeout: timedelta | None = None) -> None:
     store = dist.PrefixStore(f"job {launch.job}", _process.store)
     group = _C.make_group(store, "world", launch.rank, list(range(size)), timeout)
     _export_variables(launch, _process.store, group)
-    _choose_gpu(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(
-        "brigade",
-        # torch's own keys are the same at every start.
-        store=dist.PrefixStore(group.consult("", lambda _: [uuid.uuid4().hex] * size), store),
-        rank=launch.rank,
-        world_size=size,
-        timeout=timeout,
-        pg_options=_C.BackendOptions(timeout),
-    )
+    # torch's own keys are the same at every start.
+    return dist.PrefixStore(group.consult("", lambda _: [uuid.uuid4().hex] * size), store)
 
 
 def _choose_gpu(local_rank: int) -> None:

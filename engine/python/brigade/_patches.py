@@ -1,6 +1,8 @@
 """Changes to torch that last only while something needs them. docs/effects.md lists them."""
 
+import inspect
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -35,3 +37,34 @@ class Patch:
             if self._holds == 0 and getattr(self._owner, self._name) is self._replacement:
                 setattr(self._owner, self._name, self._original)
                 self._replacement = None
+
+
+class Body:
+    """An owner whose attribute `runs` is what a function does, under whatever name it is called."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = bare = inspect.unwrap(function)
+        bare.__signature__ = inspect.signature(bare)
+        self._original = types.FunctionType(
+            bare.__code__, bare.__globals__, None, bare.__defaults__
+        )
+        self._original.__kwdefaults__ = bare.__kwdefaults__
+
+    @property
+    def runs(self) -> Any:
+        return (self._function.__kwdefaults__ or {}).get("_runs", self._original)
+
+    @runs.setter
+    def runs(self, function: Any) -> None:
+        original = function is self._original
+        self._function.__code__ = (function if original else _pass_on).__code__
+        self._function.__kwdefaults__ = function.__kwdefaults__ if original else {"_runs": function}
+
+
+def _pass_on(*args: Any, _runs: Any, **kwargs: Any) -> Any:
+    return _runs(*args, **kwargs)
+
+
+def by_name(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, each under its name."""
+    return dict(**inspect.signature(function).bind_partial(*args).arguments, **kwargs)

@@ -5,6 +5,7 @@ wrapper also overrides private methods of the class that it derives from: see _d
 engine/torch/internals.h is the same for C++.
 """
 
+import traceback
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -82,6 +83,13 @@ def without_hooks(step: Any) -> Any:
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
+def stepping_optimizers() -> list[Any]:
+    """One for each call of an optimizer's `step` that this thread is in."""
+    hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked)
+    return [frame.f_locals.get("self") for frame in frames]
+
+
 def process_groups() -> list[Any]:
     """Those that have not been destroyed."""
     return list(c10d._world.pg_map)
@@ -100,3 +108,7 @@ def collectives_of(backend: Any) -> int:
 
 def extend_timeout(backend: Any, by: timedelta) -> None:
     backend._add_ephemeral_timeout(by)
+
+
+def set_timeout(timeout: timedelta, group: Any) -> None:
+    getattr(*SET_TIMEOUT)(timeout, group)

@@ -15,6 +15,9 @@ from brigade._C import UsageError
 
 Selector = str | type[nn.Module]
 
+# The ways to cut buckets, of which a wrapper takes one.
+CUTS = "bucket_cap_mb", "bucket_tensors", "bucket_splits", "plan"
+
 _WIRE_TYPES: dict[object, _C.DType] = {
     **dict.fromkeys([torch.float16, "fp16", "float16"], _C.DType.fp16),
     **dict.fromkeys([torch.bfloat16, "bf16", "bfloat16"], _C.DType.bf16),
@@ -47,8 +50,7 @@ class Options:
     def for_engine(self, module: nn.Module, names: list[str], changed: bool) -> _C.Options:
         """`names` are those of the parameters that are not ignored. In a model that has `changed`
         since it was wrapped, an index or a class may refer to nothing."""
-        cuts = ("bucket_cap_mb", "bucket_tensors", "bucket_splits", "plan")
-        if len(given := [name for name in cuts if getattr(self, name) is not None]) > 1:
+        if len(given := [name for name in CUTS if getattr(self, name) is not None]) > 1:
             raise UsageError(
                 f"buckets are cut in one way, but {' and '.join(given)} were given. Keep one."
             )

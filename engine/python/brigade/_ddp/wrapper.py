@@ -226,6 +226,11 @@ def wrapper_of(module: nn.Module) -> DistributedDataParallel | None:
     return _wrappers.get(id(module))
 
 
+def wrappers() -> list[DistributedDataParallel]:
+    """The latest wrapper of each module."""
+    return list(_wrappers.values())
+
+
 def _require_init() -> None:
     if not dist.is_initialized():
         raise UsageError(
@@ -241,17 +246,28 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
     group = arguments.get("process_group")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise UsageError(f"rank {dist.get_rank()} is not a member of that process_group.")
-    for name, reason in REFUSED_ARGUMENTS.items():
-        if arguments.get(name) is not None and arguments[name] is not False:
-            refuse(name, reason)
-    ignored = getattr(module, _torch.IGNORED, ())
-    parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
-    for name, parameter in parameters.items():
-        # Given a device_mesh, torch would put new local parameters in their place at every forward.
-        if hasattr(parameter, "device_mesh"):
-            refuse(f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend")
-    if not any(p.requires_grad for p in parameters.values()):
+    if found := unsupported(arguments):
+        refuse(*found)
+    if not any(p.requires_grad for p in _parameters(module).values()):
         raise UsageError(
             f"{type(module).__name__} has no trainable parameter, so there is nothing to average. "
             "Use it without the wrapper, or unfreeze a parameter first."
         )
+
+
+def unsupported(arguments: dict[str, Any]) -> tuple[str, str] | None:
+    """What only torch's wrapper can do with these arguments, and why."""
+    for name, reason in REFUSED_ARGUMENTS.items():
+        if arguments.get(name) is not None and arguments[name] is not False:
+            return name, reason
+    module = arguments.get("module")
+    for name, parameter in _parameters(module).items() if isinstance(module, nn.Module) else ():
+        # Given a device_mesh, torch would put new local parameters in their place at every forward.
+        if hasattr(parameter, "device_mesh"):
+            return f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend"
+    return None
+
+
+def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    ignored = getattr(module, _torch.IGNORED, ())
+    return {name: p for name, p in module.named_parameters() if name not in ignored}

@@ -19,6 +19,7 @@ from brigade._ddp import wrapper as ddp
 from brigade._monitor import later
 from brigade._monitor.activations import Activations
 from brigade._monitor.adapters import adapter_for, unknown_wrapper, unwrapped
+from brigade._monitor.adapters.any_optimizer import AnyOptimizer
 from brigade._monitor.adapters.several import ListAdapter
 from brigade._monitor.alarm import Alarm
 from brigade._monitor.delta import Delta
@@ -171,6 +172,11 @@ class Monitor:
             adapter.has_new_gradients, adapter.on_update = (
                 gradients.are_new,
                 self._scalars.note_update,
+            )
+        if isinstance(adapter, AnyOptimizer):
+            adapter.has_new_gradients, adapter.on_found = (
+                gradients.are_new,
+                scaling.await_optimizer(),
             )
         if optimizer is not None:
             self._undo.append(adapter.attach(self._before_update, self._after_update))

@@ -7,6 +7,7 @@ Otherwise only the given one's do.
 
 import dataclasses
 import functools
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -61,6 +62,7 @@ class Scaling:
         keys = [[id(layer) for layer in layers if layer is not None] for layers in optimizers]
         self._keys = [key for own in keys for key in own]
         self._keys_of = {key: own for own in keys for key in own}
+        self._awaits_optimizer = False
         self._given = scaler
         self._on_scale = on_scale
         self._on_skip = on_skip
@@ -79,6 +81,17 @@ class Scaling:
         if self._given is not None and all(other._given is not self._given for other in _listeners):
             for method in _LISTENERS:
                 vars(self._given).pop(method, None)
+
+    def await_optimizer(self) -> Callable[[Any], None]:
+        """For optimizers that show themselves by stepping. Call the result in each one's first."""
+        self._keys, self._awaits_optimizer = [], True
+        return self._add_optimizer
+
+    def _add_optimizer(self, optimizer: Any) -> None:
+        calls = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+        given = [c.get("optimizer") for c in calls if isinstance(c.get("self"), GradScaler)]
+        self._keys_of[id(optimizer)] = own = [id(layer) for layer in (optimizer, *given)]
+        self._keys, self._awaits_optimizer = self._keys + own, False
 
     def now(self) -> Scale:
         return Scale(self._scale, self._adapter.loss_scale(), self._adapter.handles_overflow())
@@ -120,7 +133,7 @@ class Scaling:
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:
-        if any(key in _torch.scaler_states(scaler) for key in self._keys):
+        if self._awaits_optimizer or any(key in _torch.scaler_states(scaler) for key in self._keys):
             self._others.discard(scaler)
             if scaler is self._scaler:  # a step would have reset that
                 self._on_skip()

@@ -60,7 +60,8 @@ class Steps:
         if not fresh and self._peers.leads:
             log.warning(
                 "no optimizer's count says whether this run is a new one, so it goes on after the "
-                "folder's step %d. To start anew, give the monitor steps_taken=0.",
+                "folder's step %d. To start anew, give the monitor steps_taken=0, or another "
+                "folder.",
                 self._stored,
             )
         return self.first

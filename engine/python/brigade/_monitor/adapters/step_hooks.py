@@ -1,7 +1,6 @@
 """Tells the monitor of an optimizer's steps."""
 
 import functools
-import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from brigade import _torch
 from brigade._monitor import later
 
 Undo = Callable[[], None]
@@ -112,6 +112,4 @@ class StepHooks:
 
 
 def _steps_under_way(optimizer: Any) -> int:
-    hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked)
-    return max(1, sum(frame.f_locals.get("self") is optimizer for frame in frames))
+    return max(1, sum(one is optimizer for one in _torch.stepping_optimizers()))

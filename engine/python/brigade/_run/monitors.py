@@ -1,0 +1,46 @@
+"""`--monitor`: a monitor for each model that a script wraps."""
+
+import multiprocessing.util
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from brigade._ddp.wrapper import DistributedDataParallel
+from brigade._monitor.adapters.any_optimizer import AnyOptimizer
+from brigade._monitor.callback import MonitorOwner
+from brigade._run.outcome import note
+
+
+class Monitors:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._watched: dict[nn.Module, _Watched] = {}
+
+    def watch(self, wrapper: DistributedDataParallel) -> None:
+        """Collective, in the wrapper's group."""
+        if (known := self._watched.get(wrapper.module)) is None:
+            folder = self._folder
+            if first := dist.get_global_rank(wrapper.process_group, 0):
+                folder /= f"rank-{first}"
+            if self._watched:
+                folder /= f"model-{len(self._watched) + 1}"
+            known = self._watched[wrapper.module] = _Watched(out=folder)
+        known.follow(wrapper)
+
+
+class _Watched(MonitorOwner):
+    _group: object = None
+
+    def follow(self, wrapper: DistributedDataParallel) -> None:
+        if wrapper.process_group is self._group:  # a monitor follows those wrappers by itself
+            return
+        self._start(wrapper, AnyOptimizer(wrapper.module, self._on_step), None)
+        self._group = wrapper.process_group
+        # Unlike atexit, this also runs in a child that was forked. It comes before the writer's.
+        multiprocessing.util.Finalize(None, self._stop, exitpriority=10)
+
+    def _on_step(self, optimizer: Any) -> None:
+        note("monitored")
+        self._log_learning_rate(optimizer)
