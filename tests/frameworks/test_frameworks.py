@@ -1,7 +1,6 @@
 """The real frameworks train through brigade's reducer, by the one line that the docs give."""
 
 import os
-import socket
 
 import pytest
 import torch
@@ -9,21 +8,9 @@ import torch.distributed as dist
 from support import ranks
 from support.optimizers import Wide
 from support.oracle import Net, assert_equal_on_all_ranks, data
+from support.ranks import run_as_under_torchrun
 
 import brigade
-
-
-def run_as_under_torchrun(function, *args):
-    """The framework starts the process group itself, from torchrun's variables."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_WORLD_SIZE": "2"}
-
-    def be_rank():
-        os.environ["LOCAL_RANK"] = os.environ["RANK"]
-        function(*args)
-
-    ranks.run(be_rank, 2, backend=None, env={**env, "TORCHELASTIC_RUN_ID": "test"}, deadline=550)
 
 
 def rounds(model):

@@ -117,6 +117,20 @@ def run(function, size, *args, **options):
     return results
 
 
+def run_as_under_torchrun(function, *args, env=None):
+    """Two ranks, which start the process group themselves from torchrun's variables."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_WORLD_SIZE": "2"}
+    variables |= {"TORCHELASTIC_RUN_ID": "test", **(env or {})}
+
+    def be_rank():
+        os.environ["LOCAL_RANK"] = os.environ["RANK"]
+        return function(*args)
+
+    return run(be_rank, 2, backend=None, env=variables, deadline=550)
+
+
 def launch(launcher, size, *command, env=None, deadline=120):
     """Runs `python *command` under "mpirun", "torchrun" or (one rank) "python".
 

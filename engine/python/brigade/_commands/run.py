@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", type=_positive, metavar="N", help="start N ranks, each with its share of the cores")
     add("-m", action="store_true", help="the script is a module, as in python -m")
-    add("--monitor", metavar="DIR", help="record gradients and timings there, for brigade report")
+    add("--monitor", type=_folder, metavar="DIR", help="record gradients and timings there")
     add("--optim", action="store_true", help="use brigade.optim where it gives torch's results")
     add("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {
         "prefix": sys.prefix,
         "several": (arguments.n or launch.size) != 1,
-        "joins": not arguments.n and launch.launcher not in ("none", "torchrun"),
+        "joins": not arguments.n and launch.launcher not in ("plain python", "torchrun"),
         "wrapper": {name: value for name, value in options.items() if value is not None},
         "monitor": arguments.monitor and os.path.abspath(arguments.monitor),
         "optim": arguments.optim,
@@ -112,11 +112,17 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _folder(text: str) -> str:
+    if not text or os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"name a folder, not {'the file ' * bool(text)}{text!r}")
+    return text
+
+
 def _cap(text: str) -> float | str:
     if text.lower() == "auto":
         return "auto"
     with contextlib.suppress(ValueError):
-        if float(text) >= 0:
+        if float(text) > 0:
             return float(text)
     raise argparse.ArgumentTypeError(f'{text!r} is neither a size in MiB nor "auto"')
 

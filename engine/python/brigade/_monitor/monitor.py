@@ -164,10 +164,8 @@ class Monitor:
         self._times = fused and Times(lambda: gradients.wrapper, self._peers, self._output)
         self._scalars = Scalars(self._progress, lambda now: self._publisher.publish([], now))
         self._undo = [scaling.close, gradients.close, self._activations.close]
-        if self._runs_ahead:  # unlike atexit, this also runs in a child that was forked
-            self._undo.append(
-                multiprocessing.util.Finalize(None, self._at_exit, (), None, 0).cancel
-            )
+        if self._runs_ahead:
+            self._at_exit(self._check_queued)
         if isinstance(adapter, ListAdapter):
             adapter.has_new_gradients, adapter.on_update = (
                 gradients.are_new,
@@ -205,16 +203,8 @@ class Monitor:
         """Stops monitoring, and flushes. Call it on all ranks, between the same two steps."""
         if not self._undo:
             return self.flush()
-        while self._undo:
-            self._undo.pop()()
-        self._peers.parted = True
         try:
-            self._adapter._end_step()
-            self._check_queued()
-            if self._scalars:
-                self._publisher.publish([], self._scalars.end_step(self._steps.settle(False)))
-            if self._times and self._steps.settled:
-                self._times.write(self._steps.next() - 1, at_once=True)
+            self._finish()
         finally:
             if self._output is not None:
                 self._output.close()
@@ -225,11 +215,28 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _at_exit(self) -> None:
+    def _finish(self) -> None:
+        while self._undo:
+            self._undo.pop()()
         self._peers.parted = True
-        writing = self._output.at_exit() if self._output else contextlib.nullcontext()
-        with writing, contextlib.suppress(Error):  # which is why the script is ending
-            self._check_queued()
+        self._adapter._end_step()
+        self._check_queued()
+        if self._scalars:
+            self._publisher.publish([], self._scalars.end_step(self._steps.settle(False)))
+        if self._times and self._steps.settled:
+            self._times.write(self._steps.next() - 1, at_once=True)
+
+    def _at_exit(self, action: Callable[[], None]) -> None:
+        """Has it run as the process ends, unless the monitor has been closed."""
+
+        def run() -> None:
+            self._peers.parted = True
+            writing = self._output.at_exit() if self._output else contextlib.nullcontext()
+            with writing, contextlib.suppress(Error):  # which is why the script is ending
+                action()
+
+        # Unlike atexit, this also runs in a child that was forked.
+        self._undo.append(multiprocessing.util.Finalize(None, run, (), None, 0).cancel)
 
     def _progress(self) -> object:
         """Changes with each training forward. Without brigade's wrapper, only autograd can tell."""

@@ -1,6 +1,5 @@
 """`--monitor`: a monitor for each model that a script wraps."""
 
-import multiprocessing.util
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +37,8 @@ class _Watched(MonitorOwner):
             return
         self._start(wrapper, AnyOptimizer(wrapper.module, self._on_step), None)
         self._group = wrapper.process_group
-        # Unlike atexit, this also runs in a child that was forked. It comes before the writer's.
-        multiprocessing.util.Finalize(None, self._stop, exitpriority=10)
+        assert self.monitor is not None
+        self.monitor._at_exit(self.monitor._finish)
 
     def _on_step(self, optimizer: Any) -> None:
         note("monitored")

@@ -53,7 +53,9 @@ def _replace(optimizer: Any) -> bool:
     """Collective, among the ranks of the first wrapper whose parameters it has."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     names = {p: name for wrapper in wrappers() for p, name in _names(wrapper).items()}
-    owners = [wrapper for wrapper in wrappers() if not _names(wrapper).keys().isdisjoint(parameters)]
+    owners = [
+        wrapper for wrapper in wrappers() if not _names(wrapper).keys().isdisjoint(parameters)
+    ]
     if not owners:
         return False
     note("optimizer")
