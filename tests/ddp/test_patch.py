@@ -94,7 +94,7 @@ def test_a_scripts_own_start_may_follow_init_once():
         code = init_process_group.__wrapped__.__wrapped__.__code__
         brigade.init()
         world = dist.group.WORLD
-        with pytest.raises(brigade.UsageError, match="given world_size=3, but .* it is 2"):
+        with pytest.raises(brigade.UsageError, match=r"given world_size=3, but .* it is 2"):
             init_process_group("nccl", world_size=3)
         init_process_group("nccl", None, timedelta(seconds=77), rank=dist.get_rank())
         assert dist.group.WORLD is world

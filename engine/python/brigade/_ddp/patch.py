@@ -77,7 +77,7 @@ _patches = [
 
 
 def _made_ours(wrapper: Any) -> Any:
-    kind = type(wrapper)
+    kind: Any = type(wrapper)
     wrapper.__class__ = DistributedDataParallel if kind is TorchDDP else _rebased(kind)
     return wrapper
 

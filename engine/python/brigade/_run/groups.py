@@ -75,7 +75,7 @@ def _monitoring_ours(barrier: Any) -> Any:
             timeout = _torch.timeout_of(backend.options)
         elif not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
-        members.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+        members.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)  # type: ignore[attr-defined]
 
     return call
 

@@ -43,7 +43,8 @@ class AnyOptimizer(TorchAdapter):
         handle = register_optimizer_step_pre_hook(notice)
 
         def undo() -> None:
-            for hooks in handle, *self._hooks.values():
+            handle.remove()
+            for hooks in self._hooks.values():
                 hooks.remove()
 
         return undo
