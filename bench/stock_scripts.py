@@ -27,7 +27,7 @@ WAYS = {
     "stock": TORCHRUN,
     "`-n 2`": [sys.executable, *RUN, "-n", "2"],
     "mpirun": [*MPIRUN, sys.executable, *RUN],
-    "torchrun": [*TORCHRUN, *RUN],
+    "torchrun": [*TORCHRUN, "-m", "--", "brigade", "run"],
     "`-n 2 --optim`": [sys.executable, *RUN, "-n", "2", "--optim"],
 }
 

@@ -13,7 +13,6 @@ from support import ranks
 from support.monitoring import read_csv
 
 SCRIPTS = Path(__file__).with_name("scripts")
-RUN = "-m", "brigade", "run"
 
 
 def on_stock(script, out):
@@ -45,7 +44,8 @@ def test_a_script_reaches_stocks_weights(script, launcher, options, tmp_path):
     command = [script if "-m" in options else SCRIPTS / f"{script}.py", "--out", tmp_path / "ours"]
     if script == "like_imagenet":
         command += ["--spawn", "2", "--dist-url", f"file://{tmp_path}/store"]
-    words = *RUN, "--monitor", tmp_path / "run", *options, *command
+    run = ["-m", *["--"] * (launcher == "torchrun"), "brigade", "run"]
+    words = *run, "--monitor", tmp_path / "run", *options, *command
     job = ranks.launch(launcher, 2, *words, env={"PYTHONPATH": str(SCRIPTS)}, deadline=300)
     assert job.returncode == 0, job.stderr
     assert job.stderr.count("brigade run:") == 1, job.stderr

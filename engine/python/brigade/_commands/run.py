@@ -22,7 +22,7 @@ from brigade._run.outcome import say
 EXAMPLE = """
 brigade run -n 2 --monitor runs/first train.py --epochs 3
 mpirun -np 16 --bind-to none brigade run --wire-dtype bf16 train.py
-torchrun --nproc-per-node 8 -m brigade run --optim -m my_package.train
+torchrun --nproc-per-node 8 -m -- brigade run --optim -m my_package.train
 """
 
 

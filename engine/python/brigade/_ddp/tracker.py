@@ -42,6 +42,7 @@ class ModuleTracker:
         self._first_node: int | None = None  # of the forward that is running
         self.last_training_synchronized = True
         self.training_forwards = 0
+        self.on_comm_hook: list[Callable[[], None]] = []
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
         activity = _weakly(self._gpu_activity)
@@ -142,6 +143,8 @@ class ModuleTracker:
 
     def set_comm_hook(self, hook: Callable[[Any, dist.GradBucket], Any], state: object) -> None:
         self.native.set_comm_hook(lambda bucket: hook(state, bucket))
+        for listener in self.on_comm_hook:
+            listener()
 
     def _still_inherited(self, state: _C.ModuleState) -> Iterator[tuple[str, Tensor, Tensor]]:
         """The buffers that have not changed since the copy was made, with rank 0's values."""

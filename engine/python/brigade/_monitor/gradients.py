@@ -83,13 +83,14 @@ class Gradients:
         self._log = None if wrapper is None else _C.RoundLog([])
         self._hook()
         self._name_rows()
-        self.expect_backward()
+        if wrapper is not None:
+            self._observe(wrapper)
 
     def close(self) -> None:
         for hooks in (self._arrivals, self._triggers, self._newcomers):
             hooks.close()
         if self._log is not None:
-            self.wrapper.reducer.native.unobserve(self._log)
+            self._unobserve()
 
     def expect_backward(self) -> None:
         """Tells the fused pass what counts as zero at the present loss scale."""
@@ -113,7 +114,7 @@ class Gradients:
             self.expect_backward()
         log = self._log.detach() if self._log is not None else None
         if log is None:
-            self._follow_wrapper()
+            self.follow_wrapper()
             if len(self._hooked) < len(self._parameters.held):
                 self._drop_early()
             measured = self._measure(self._parameters.held)
@@ -180,15 +181,23 @@ class Gradients:
         new, self._new = self._new, set()
         return [held for held in self._parameters.held if held in new] if new else []
 
-    def _follow_wrapper(self) -> None:
+    def follow_wrapper(self) -> None:
         """The script may have wrapped the model again."""
         if self._log is None:
             return
         latest = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
         if latest is not None and latest.process_group is self.wrapper.process_group:
-            self.wrapper.reducer.native.unobserve(self._log)
-            self.wrapper = latest
-            self.expect_backward()
+            self._unobserve()
+            self._observe(latest)
+
+    def _observe(self, wrapper: Any) -> None:
+        self.wrapper, self._listeners = wrapper, wrapper.reducer.on_comm_hook
+        self._listeners.append(self._hook)  # the fused pass does not see what a hook averages
+        self.expect_backward()
+
+    def _unobserve(self) -> None:
+        self._listeners.remove(self._hook)
+        self.wrapper.reducer.native.unobserve(self._log)
 
     def _look(self) -> None:
         before = self._parameters.held

@@ -33,8 +33,8 @@ class _Watched(MonitorOwner):
     _group: object = None
 
     def follow(self, wrapper: DistributedDataParallel) -> None:
-        if wrapper.process_group is self._group:  # a monitor follows those wrappers by itself
-            return
+        if self.monitor is not None and wrapper.process_group is self._group:
+            return self.monitor._gradients.follow_wrapper()
         self._start(wrapper, AnyOptimizer(wrapper.module, self._on_step), None)
         self._group = wrapper.process_group
         assert self.monitor is not None
