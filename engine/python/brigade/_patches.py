@@ -44,9 +44,9 @@ class Body:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = bare = inspect.unwrap(function)
-        bare.__signature__ = inspect.signature(bare)
+        self._signature = inspect.signature(bare)
         self._original = types.FunctionType(
-            bare.__code__, bare.__globals__, None, bare.__defaults__
+            bare.__code__, bare.__globals__, None, bare.__defaults__, bare.__closure__
         )
         self._original.__kwdefaults__ = bare.__kwdefaults__
 
@@ -56,9 +56,12 @@ class Body:
 
     @runs.setter
     def runs(self, function: Any) -> None:
-        original = function is self._original
-        self._function.__code__ = (function if original else _pass_on).__code__
-        self._function.__kwdefaults__ = function.__kwdefaults__ if original else {"_runs": function}
+        bare = self._function
+        if function is self._original:
+            bare.__code__, bare.__kwdefaults__ = function.__code__, function.__kwdefaults__
+        else:
+            bare.__code__ = _pass_on.__code__.replace(co_freevars=bare.__code__.co_freevars)
+            bare.__kwdefaults__, bare.__signature__ = {"_runs": function}, self._signature
 
 
 def _pass_on(*args: Any, _runs: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Lets a script's own `init_process_group` follow `brigade.init()`."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ from brigade import _torch
 from brigade._C import UsageError
 from brigade._patches import Body, Patch, by_name
 
-INIT_PROCESS_GROUP = Body(dist.init_process_group)
+INIT_PROCESS_GROUP = Body(dist.distributed_c10d.init_process_group)
 
 # The group that brigade.init() started, until the script takes it, and what ends the patch.
 _offered: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -22,11 +23,12 @@ def allow() -> None:
 
 
 def _taking_over(start: Any) -> Any:
+    @functools.wraps(start)
     def call(*args: Any, **kwargs: Any) -> None:
         world = dist.group.WORLD
         if world is None or world not in _offered:
             return start(*args, **kwargs)
-        given = by_name(dist.init_process_group, args, kwargs)
+        given = by_name(start, args, kwargs)
         for name, actual in ("rank", world.rank()), ("world_size", world.size()):
             if given.get(name) not in (None, -1, actual):
                 raise UsageError(

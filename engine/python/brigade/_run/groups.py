@@ -1,7 +1,9 @@
 """Starts each of a script's process groups on the brigade backend, and sees whether it is used."""
 
 import atexit
+import functools
 import itertools
+import multiprocessing.util
 import os
 from datetime import timedelta
 from typing import Any
@@ -37,12 +39,16 @@ def replace(several: bool) -> None:
 
 
 def _starting_ours(start: Any) -> Any:
+    @functools.wraps(start)
     def call(*args: Any, **kwargs: Any) -> None:
-        given = _on_brigade(by_name(dist.init_process_group, args, kwargs))
+        given = _on_brigade(by_name(start, args, kwargs))
         by_variables = given.get("store") is None and given.get("init_method") in (None, "env://")
-        if by_variables and given.get("rank", -1) == -1 and "RANK" not in os.environ:
-            _launch.join(_C.default_timeout())  # a job of one rank
+        alone = given.get("world_size", -1) in (-1, 1) and "RANK" not in os.environ
+        if by_variables and alone and given.get("rank", -1) == -1:
+            _launch.join(_C.default_timeout())
         start(**given)
+        # Unlike atexit, this also runs in a child that was forked.
+        multiprocessing.util.Finalize(None, _note_collectives, exitpriority=0)
         if dist.get_world_size() > 1 and backend_of(dist.group.WORLD):
             note("ranks")
         while _until_started:
@@ -53,7 +59,7 @@ def _starting_ours(start: Any) -> Any:
 
 def _making_ours(make: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = by_name(dist.new_group, args, kwargs)
+        given = by_name(make, args, kwargs)
         return make(**_on_brigade(given) if given.get("backend") else given)
 
     return call
