@@ -55,8 +55,10 @@ add_library(brigade_engine STATIC
   trace/status_store.cpp
   trace/watch.cpp
   trace/watchdog.cpp
+  transport/array_collectives.cpp
   transport/channel.cpp
   transport/communicator.cpp
+  transport/exact.cpp
   transport/group.cpp
   transport/header.cpp
   transport/hierarchical/arrays.cpp
@@ -112,14 +114,18 @@ endif()
 
 # Apart, so that the Python package can be imported where libmpi is missing.
 if(BRIGADE_HAS_MPI)
-  add_library(brigade_mpi STATIC transport/mpi/communicator.cpp transport/mpi/network.cpp)
+  add_library(brigade_mpi STATIC
+    transport/mpi/communicator.cpp transport/mpi/network.cpp transport/mpi/world.cpp)
   target_link_libraries(brigade_mpi PUBLIC brigade_engine MPI::MPI_CXX PRIVATE brigade_warnings)
+  target_link_libraries(brigade_mpi PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 # The library for C++ users. It exports what engine/include declares, and nothing else.
-add_library(brigade SHARED)
+# Its own files are those that the Python package has no use for.
+add_library(brigade SHARED monitor/api.cpp monitor/folder.cpp transport/init.cpp)
+target_compile_options(brigade PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(brigade::brigade ALIAS brigade)
-set_target_properties(brigade PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(brigade PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 UNITY_BUILD ON)
 target_include_directories(brigade PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_options(brigade PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(brigade PUBLIC cxx_std_20)

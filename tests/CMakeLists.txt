@@ -21,7 +21,9 @@ brigade_test(kernels kernels/cpu_test.cpp LIBRARIES brigade_kernels hwy::hwy)
 
 # The cases that run on every device. A program adds them to its own definition of platforms().
 add_library(brigade_device_cases OBJECT support/rig.cpp bucket/reducer_test.cpp
-  monitor/statistics_test.cpp optimizer/optimizer_test.cpp)
+  monitor/statistics_test.cpp optimizer/optimizer_test.cpp transport/communicator_test.cpp)
+# Catch2 is slow to read.
+set_target_properties(brigade_device_cases PROPERTIES UNITY_BUILD ON)
 target_include_directories(brigade_device_cases PRIVATE .)
 target_link_libraries(brigade_device_cases PUBLIC brigade_engine PRIVATE brigade_warnings Catch2::Catch2)
 
@@ -47,8 +49,11 @@ if(BRIGADE_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
 
-# The ranks that tests/trace/test_hangs_native.py starts.
+# The ranks that tests/programs/test_cpp_library.py and tests/trace/test_hangs_native.py start.
 if(NOT BRIGADE_SANITIZE)
+  add_executable(library-rank programs/library_rank.cpp)
+  target_link_libraries(library-rank PRIVATE brigade::brigade brigade_warnings)
+
   add_executable(troubled-rank trace/troubled_rank.cpp)
   target_include_directories(troubled-rank PRIVATE .)
   target_link_libraries(troubled-rank PRIVATE brigade_engine brigade_warnings)

@@ -1,7 +1,5 @@
-if(BRIGADE_HAS_MPI)
-  add_executable(example-train train.cpp)
-  target_link_libraries(example-train PRIVATE brigade::brigade brigade_warnings)
-endif()
+add_executable(example-train train.cpp)
+target_link_libraries(example-train PRIVATE brigade::brigade brigade_warnings)
 
 if(BRIGADE_HAS_MPI AND BRIGADE_HAS_CUDA)
   add_executable(example-train-cuda train_cuda.cu)

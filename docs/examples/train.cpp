@@ -1,6 +1,7 @@
-// Trains a small network on all ranks, with no Python.
+// Trains a small network on all ranks, with no Python and no call to MPI.
 //
-//   mpirun -np 2 build/bin/example-train
+//   build/bin/example-train                        one rank
+//   mpirun -np 2 build/bin/example-train runs/a    two, which record a run for `brigade report`
 //
 // The network, y = w2 . tanh(w1 x + b1) + b2, learns sin(3x). Each rank draws its own samples and
 // makes two micro-batches a step.
@@ -9,6 +10,7 @@
 #include <array>
 #include <cmath>
 #include <cstdio>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -17,6 +19,7 @@ namespace {
 constexpr std::size_t hidden = 32;
 constexpr int micro_batches = 2;
 constexpr int batch = 16;
+constexpr int steps = 3000;
 
 enum Tensor : std::uint8_t { w1, b1, w2, b2 };
 using Tensors = std::array<std::vector<float>, 4>;
@@ -52,27 +55,32 @@ float backward(const Tensors& weights, Tensors& gradients, std::mt19937& random)
   return loss;
 }
 
-float train() {
-  const brigade::Communicator world = brigade::mpi_communicator(MPI_COMM_WORLD);
+// Returns the last loss. `folder` may be null.
+float train(const char* folder) {
+  const brigade::Communicator world = brigade::init();
   brigade::Reducer reducer(world, {{"w1", hidden}, {"b1", hidden}, {"w2", hidden}, {"b2", 1}},
-                           {.bucket_tensors = 2});
+                           {.bucket_tensors = 2, .statistics_eps = 1e-8});
+  std::optional<brigade::Monitor> monitor;
+  if (folder != nullptr) monitor.emplace(reducer, folder);
 
-  // The same seed gives every rank the same weights; its own then gives it its own data.
-  std::mt19937 random(0);
+  // Each rank has random numbers of its own, and all start from rank 0's weights.
+  std::mt19937 random(world.rank());
   Tensors weights = zeros();
   for (float& w : weights[w1]) w = std::normal_distribution<float>(0, 2)(random);
-  random.seed(world.rank() + 1);
+  for (std::vector<float>& tensor : weights) world.broadcast(tensor);
 
-  // Each rank of a host updates a share of the weights, and gives the others the result.
+  // It clips the gradients. Each rank of a host then updates a share of the weights, and gives the
+  // others the result.
   brigade::Optimizer optimizer(
       reducer, {weights[w1].data(), weights[b1].data(), weights[w2].data(), weights[b2].data()},
       {.learning_rate = 0.01}, {.max_grad_norm = 1});
 
   float loss = 0;
   Tensors gradients;
-  for (int step = 0; step <= 3000; ++step) {
+  for (int step = 1; step <= steps; ++step) {
+    loss = 0;
     for (int micro = 1; micro <= micro_batches; ++micro) {
-      loss = backward(weights, gradients, random);
+      loss += backward(weights, gradients, random) / micro_batches;
       for (const Tensor t : {b2, w2, b1, w1}) {
         const brigade::Gradient gradient{gradients[t].data(), gradients[t].size()};
         if (micro < micro_batches) {
@@ -84,7 +92,15 @@ float train() {
     }
     reducer.finish();
     optimizer.step();
-    if (world.rank() == 0 && step % 500 == 0) std::printf("step %4d  loss %.5f\n", step, loss);
+
+    world.allreduce({&loss, 1}, brigade::Reduce::mean);
+    if (monitor) {
+      monitor->record(step);
+      monitor->log(step, "loss", loss);
+    }
+    if (world.rank() == 0 && (step == 1 || step % 500 == 0)) {
+      std::printf("step %4d  loss %.5f\n", step, loss);
+    }
   }
   return loss;
 }
@@ -92,14 +108,10 @@ float train() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  int threads = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &threads);
   try {
-    const bool learned = train() < 0.05F;
-    MPI_Finalize();
-    return learned ? 0 : 1;
+    return train(argc > 1 ? argv[1] : nullptr) < 0.05F ? 0 : 1;
   } catch (const brigade::Error& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return MPI_Abort(MPI_COMM_WORLD, 1);
+    return 1;  // and the launcher ends the other ranks
   }
 }

@@ -1,8 +1,8 @@
-// Fits a linear model on the GPUs of all ranks, with no Python.
+// Fits a linear model on the GPUs of all ranks, with no Python and no call to MPI.
 //
 //   mpirun -np 2 build/bin/example-train-cuda
 //
-// A step only queues work: the gradient's kernel, brigade's reduction, and then the update.
+// The gradient's kernel, brigade's reductions and the update are all queued on one stream.
 #include <brigade/brigade.h>
 
 #include <cmath>
@@ -19,61 +19,68 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+__global__ void initialize(float* weights, int seed) {
+  const int i = blockIdx.x * threads + threadIdx.x;
+  weights[i] = cosf(i + seed);
+}
+
 // Of (weight - sample)^2 / 2. Each rank's sample is off the truth, sin(i), by its own `error`.
-__global__ void backward(const float* weights, float error, float* gradient) {
+__global__ void backward(const float* weights, float error, float* gradient, float* loss) {
   const int i = blockIdx.x * threads + threadIdx.x;
   gradient[i] = weights[i] - (sinf(i) + error);
-}
-
-__global__ void update(float* weights, const float* gradient) {
-  const int i = blockIdx.x * threads + threadIdx.x;
-  weights[i] -= 0.2F * gradient[i];
-}
-
-// The GPU of this rank's place on its host, or the only one that it sees.
-int choose_gpu() {
-  MPI_Comm host;
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  int local_rank = 0;
-  MPI_Comm_rank(host, &local_rank);
-  MPI_Comm_free(&host);
-  int gpus = 0;
-  check(cudaGetDeviceCount(&gpus));
-  return gpus == 1 ? 0 : local_rank;
+  atomicAdd(loss, gradient[i] * gradient[i] / (2 * width));
 }
 
 // Returns the largest distance from the truth.
 double train() {
-  const brigade::Communicator world = brigade::mpi_communicator(MPI_COMM_WORLD);
-  const int gpu = choose_gpu();
-  brigade::Reducer reducer(
-      world, {{"weights", width, brigade::DType::fp32, brigade::DeviceId::cuda(gpu)}});
-  check(cudaSetDevice(gpu));
+  const brigade::Communicator world = brigade::init();
+  int gpus = 0;
+  check(cudaGetDeviceCount(&gpus));
+  // A launcher may show each rank only its own.
+  const auto gpu = brigade::DeviceId::cuda(gpus == 1 ? 0 : world.local_rank());
+  brigade::Reducer reducer(world, {{"weights", width, brigade::DType::fp32, gpu}});
+  check(cudaSetDevice(gpu.index));
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   float* weights = nullptr;
+  float* loss = nullptr;
   check(cudaMalloc(&weights, width * sizeof(float)));
-  check(cudaMemsetAsync(weights, 0, width * sizeof(float), stream));
+  check(cudaMalloc(&loss, sizeof(float)));
+
+  initialize<<<width / threads, threads, 0, stream>>>(weights, world.rank());
+  world.broadcast({weights, width, gpu}, 0, stream);
+  brigade::Optimizer optimizer(
+      reducer, {weights},
+      {.algorithm = brigade::Hyperparameters::Algorithm::sgd, .learning_rate = 0.2},
+      {.max_grad_norm = 100});
 
   // The errors cancel over the ranks, so only the mean gradient leads to the truth.
   const float error = world.rank() - (world.size() - 1) / 2.0F;
-  for (int step = 0; step < 100; ++step) {
+  for (int step = 1; step <= 100; ++step) {
     float* gradient = nullptr;
     check(cudaMallocAsync(&gradient, width * sizeof(float), stream));
-    backward<<<width / threads, threads, 0, stream>>>(weights, error, gradient);
+    check(cudaMemsetAsync(loss, 0, sizeof(float), stream));
+    backward<<<width / threads, threads, 0, stream>>>(weights, error, gradient, loss);
+    check(cudaGetLastError());
     reducer.ready(0, {.data = gradient, .count = width, .stream = stream, .release = [=] {
                         cudaFreeAsync(gradient, stream);
                       }});
     reducer.finish(stream);  // the stream waits for the mean, and the host does not
-    update<<<width / threads, threads, 0, stream>>>(weights,
-                                                    static_cast<float*>(reducer.result(0)));
-    check(cudaGetLastError());
+    optimizer.step(stream);
+
+    if (step != 1 && step % 20 != 0) continue;
+    world.allreduce({loss, 1, gpu}, brigade::Reduce::mean, stream);
+    float mean = 0;
+    check(cudaStreamSynchronize(stream));
+    check(cudaMemcpy(&mean, loss, sizeof mean, cudaMemcpyDeviceToHost));
+    if (world.rank() == 0) std::printf("step %3d  loss %.5f\n", step, mean);
   }
 
   std::vector<float> learned(width);
   check(cudaStreamSynchronize(stream));
   check(cudaMemcpy(learned.data(), weights, width * sizeof(float), cudaMemcpyDeviceToHost));
   check(cudaFree(weights));
+  check(cudaFree(loss));
   check(cudaStreamDestroy(stream));
   double worst = 0;
   for (int i = 0; i < width; ++i) {
@@ -86,15 +93,11 @@ double train() {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  int level = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
+int main() {
   try {
-    const bool learned = train() < 1e-4;
-    MPI_Finalize();
-    return learned ? 0 : 1;
+    return train() < 1e-4 ? 0 : 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return MPI_Abort(MPI_COMM_WORLD, 1);
+    return 1;  // and the launcher ends the other ranks
   }
 }

@@ -10,6 +10,7 @@
 #include "bucket/profile.h"
 #include "bucket/round.h"
 #include "core/system.h"
+#include "transport/array_collectives.h"
 
 namespace brigade {
 namespace {
@@ -28,6 +29,7 @@ struct OpenRound : Round {
     bool made = false;  // by wait()
   };
   std::vector<Copy> copies;  // by tensor; empty if there are none
+  std::optional<ArrayCollectives::GpusBusy> gpus_busy;
 };
 
 }  // namespace
@@ -54,6 +56,10 @@ struct Reducer::State {
     if (!round) reducer.slot(index, gradient);  // one that is refused opens no round
     void* const copy = gradient.copy_back ? gradient.data : nullptr;
     (open().*call)(index, std::move(gradient));
+    const bool on_gpu = reducer.tensors()[index].device.kind != DeviceId::Kind::host;
+    if (on_gpu && call == &Round::ready && !round->gpus_busy) {
+      round->gpus_busy.emplace(*reducer.channel()->group().collectives);
+    }
     if (copy == nullptr) return;
     round->copies.resize(reducer.tensors().size());
     round->copies[index] = {copy};

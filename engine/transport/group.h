@@ -17,6 +17,8 @@
 
 namespace brigade {
 
+class ArrayCollectives;
+
 // What the user has configured for NCCL's communicators.
 struct NcclSettings {
   std::map<std::string, int> numbers;  // by their names in torch's NCCLConfig
@@ -47,6 +49,7 @@ struct Group {
   Connect connect_mpi;   // empty unless the job runs under MPI
   Connect connect_gloo;  // empty outside PyTorch
   std::string host;      // stands in for the machine's name, unless it is empty
+  int local_rank = 0;    // for Communicator::local_rank()
   // How many threads this rank computes with. Cores beyond those are spare.
   int compute_threads = 1;
   GpuAllocator gpu_allocator;
@@ -60,6 +63,9 @@ struct Group {
   std::size_t chunk_bytes = 128 << 10;
   // The most that a transport holds of one step of a collective.
   std::size_t scratch_bytes = 16 << 20;
+
+  // Null unless a Communicator has the group. It uses the members above, so it comes last.
+  std::shared_ptr<ArrayCollectives> collectives;
 };
 
 // 0, 1, ..., size - 1.

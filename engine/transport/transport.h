@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/device.h"
+#include "transport/exact.h"
 #include "transport/op_tracker.h"
 #include "transport/slicing.h"
 
@@ -108,6 +109,10 @@ class Transport {
   // In place: block r of `blocks` comes from rank r. Errors and the trace call it by its `purpose`.
   virtual EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
                               OpKind purpose) = 0;
+  // In place.
+  virtual EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) = 0;
+  // Moves nothing, but has the ranks compare this header. Only the host's transport is asked.
+  virtual EventPtr barrier(const Header& header) = 0;
   // The bitwise OR of every rank's flags, in place. Only the host's transport is asked.
   virtual EventPtr allreduce_or(std::span<std::uint8_t> flags) = 0;
 

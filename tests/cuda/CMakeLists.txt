@@ -11,8 +11,8 @@ target_link_options(brigade_fake INTERFACE -rdynamic)
 # These loops stand in for a GPU. They run under one lock, where there is no race to find.
 set_source_files_properties(fake_kernels.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-sanitize=thread")
 
-brigade_test(cuda blocking_test.cpp counts_test.cpp failure_test.cpp injection_test.cpp
-  overlap_test.cpp timings_test.cpp
+brigade_test(cuda blocking_test.cpp communicator_test.cpp counts_test.cpp failure_test.cpp
+  injection_test.cpp overlap_test.cpp timings_test.cpp
   LABELS cuda LIBRARIES brigade_fake brigade_cuda_cases brigade_device_cases)
 
 set_target_properties(brigade_cuda_cases PROPERTIES UNITY_BUILD ON)  # Catch2 is slow to read

@@ -16,6 +16,7 @@
 
 #include "cuda/fake_machine.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/number.h"
 
 namespace {
 
@@ -30,6 +31,7 @@ struct Call {
   std::size_t bytes;  // of one block
   ncclDataType_t type;
   int root = 0;
+  ncclRedOp_t op = ncclSum;
 
   bool operator==(const Call&) const = default;
 };
@@ -56,14 +58,43 @@ DType type_of(ncclDataType_t type) {
   return type == ncclFloat16 ? DType::fp16 : DType::bf16;
 }
 
+// Calls `function` with a zero of that type.
+template <class Function>
+void with_element(ncclDataType_t type, const Function& function) {
+  if (type == ncclInt32) return function(std::int32_t{});
+  if (type == ncclInt64) return function(std::int64_t{});
+  if (type == ncclUint32) return function(std::uint32_t{});
+  if (type == ncclUint64) return function(std::uint64_t{});
+  brigade::with_type(type_of(type), function);
+}
+
+// It rounds at every hop, like a ring.
+void combine(const Call& call, const char* from, char* to) {
+  with_element(call.type, [&]<class T>(T) {
+    const std::size_t count = call.bytes / sizeof(T);
+    if (call.op == ncclSum && !std::is_integral_v<T>) {
+      const void* inputs[] = {to, from};
+      void* outputs[] = {to};
+      return brigade::cpu::sum({inputs, outputs, type_of(call.type), type_of(call.type), count});
+    }
+    for (std::size_t i = 0; i < count; ++i) {
+      T& a = reinterpret_cast<T*>(to)[i];
+      const T b = reinterpret_cast<const T*>(from)[i];
+      if constexpr (std::is_integral_v<T>) {
+        if (call.op != ncclSum) a = call.op == ncclMin ? std::min(a, b) : std::max(a, b);
+        if (call.op == ncclSum) __builtin_add_overflow(a, b, &a);
+      } else if ((brigade::widen(b) < brigade::widen(a)) == (call.op == ncclMin)) {
+        a = b;
+      }
+    }
+  });
+}
+
 void receive(const Meeting& meeting, const Call& call, int rank, char* to) {
   for (const auto& [peer, sent] : meeting) {
     const char* from = sent.second.data();
-    if (call.kind == Kind::all_reduce && peer > 0) {  // rounding at every hop, like a ring
-      const DType type = type_of(call.type);
-      const void* inputs[] = {to, from};
-      void* outputs[] = {to};
-      brigade::cpu::sum({inputs, outputs, type, type, call.bytes / size_of(type)});
+    if (call.kind == Kind::all_reduce && peer > 0) {
+      combine(call, from, to);
     } else if (call.kind == Kind::all_to_all) {
       std::copy_n(from + rank * call.bytes, call.bytes, to + peer * call.bytes);
     } else if (call.kind == Kind::all_gather) {
@@ -263,9 +294,10 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  if (op != ncclSum) return ncclInvalidArgument;
-  return collective(comm, stream, {Kind::all_reduce, count * size_of(type_of(type)), type}, from,
-                    to);
+  if (op != ncclSum && op != ncclMin && op != ncclMax) return ncclInvalidArgument;
+  std::size_t bytes = 0;
+  with_element(type, [&](auto zero) { bytes = count * sizeof zero; });
+  return collective(comm, stream, {Kind::all_reduce, bytes, type, 0, op}, from, to);
 }
 ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t bytes, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from support import ranks
 
+from brigade._report.run import read_run
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -25,12 +27,16 @@ def mpirun(size, program, *arguments, transport="auto"):
     )
 
 
+@ranks.needs_mpi
 @pytest.mark.parametrize("transport", ["shm", "mpi"])
-def test_the_cpp_example_learns(transport):
-    result = mpirun(2, "example-train", transport=transport)
+def test_the_cpp_example_learns(transport, tmp_path):
+    result = mpirun(2, "example-train", tmp_path, transport=transport)
     assert result.returncode == 0, result.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert losses[-1] < losses[0] / 10
+    run = read_run(tmp_path)
+    assert run.scalars["loss"].values[-1, 0] == pytest.approx(losses[-1], abs=1e-5)
+    assert list(run.figures["grad"]) == ["w1", "b1", "w2", "b2", "(all)"]
 
 
 @pytest.mark.parametrize(("size", "transport", "dtype"), [(2, "shm", "FP32"), (3, "mpi", "bf16")])

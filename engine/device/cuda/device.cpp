@@ -234,9 +234,9 @@ EventPtr Gpu::record(Stream stream) {
   check(cudaStreamIsCapturing(native(stream), &capture), index_, "record an event");
   if (capture != cudaStreamCaptureStatusNone) {
     throw UsageError(
-        "a round or an optimizer's step cannot be captured in a CUDA graph, because the hosts take "
-        "part in it. Capture "
-        "the model alone, as torch.cuda.make_graphed_callables does.");
+        "a round, a collective or an optimizer's step cannot be captured in a CUDA graph, because "
+        "the hosts take part in it. Capture the model alone, as torch.cuda.make_graphed_callables "
+        "does.");
   }
   auto mark = std::make_shared<Mark>(state_);
   mark->record(stream);

@@ -119,6 +119,7 @@ class BRIGADE_API Reducer {
   void record_profile(std::string path);
 
  private:
+  friend class Monitor;
   friend class Optimizer;
   const BucketReducer& engine() const;
 

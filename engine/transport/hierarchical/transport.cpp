@@ -60,6 +60,16 @@ class HierarchicalTransport final : public Transport {
                [=, this] { return Arrays::all_gather(outputs[members_.rank], outputs, bytes); });
   }
 
+  EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) override {
+    pre->block(stream_.get());
+    const std::size_t width = size_of(exact.type);
+    const Shape shape{Pattern::allreduce, count, 0, width, width, width};
+    return run({OpKind::allreduce, count, exact.name()},
+               [=] { return Arrays(shape, {data}, {data}, exact, exact); });
+  }
+
+  EventPtr barrier(const Header& header) override { return run(header, Arrays::barrier); }
+
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
     return run({OpKind::allreduce_or, flags.size()},
                [=] { return Arrays::allreduce_or(flags.data(), flags.size()); });

@@ -1,8 +1,12 @@
 #include <brigade/error.h>
 #include <brigade/mpi.h>
 
+#include <map>
+
+#include "core/system.h"
 #include "transport/group.h"
 #include "transport/mpi/network.h"
+#include "transport/mpi/world.h"
 
 namespace brigade {
 namespace {
@@ -22,14 +26,18 @@ std::vector<int> world_ranks(MPI_Comm comm) {
   return ranks;
 }
 
+// For each rank, how many before it have its host.
+std::vector<std::string> local_ranks(std::span<const std::string> hosts) {
+  std::map<std::string_view, int> seen;
+  std::vector<std::string> answers;
+  for (const std::string& host : hosts) answers.push_back(std::to_string(seen[host]++));
+  return answers;
+}
+
 }  // namespace
 
 Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
-  int started = 0;
-  int ended = 0;
-  MPI_Initialized(&started);
-  MPI_Finalized(&ended);
-  if (started == 0 || ended != 0) {
+  if (!mpi::is_running()) {
     throw UsageError("mpi_communicator needs MPI to be running. Call MPI_Init_thread first.");
   }
   if (comm == MPI_COMM_NULL) throw UsageError("mpi_communicator was given MPI_COMM_NULL.");
@@ -42,6 +50,9 @@ Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
   const auto context = std::make_shared<mpi::Context>(comm, group->members);
   group->connect_mpi = context->connector();
   group->rendezvous = context->rendezvous(group->members);
+  // From here on, a rank that never comes to a call is diagnosed.
+  group->watch();
+  group->local_rank = std::stoi(group->rendezvous->consult(host_name() + boot_id(), local_ranks));
   return Communicator(group);
 }
 

@@ -24,7 +24,8 @@ namespace brigade::nccl {
 
 class Communicator {
  public:
-  // All that NCCL chooses an algorithm by: the call's name, its count, and its type or root.
+  // All that NCCL chooses an algorithm by: the call's name, its count, and its type and
+  // operator, or its root.
   using Kind = std::tuple<std::string_view, std::size_t, int>;
   // It may outlive the caller, so it must own all that it uses.
   using Call = std::function<ncclResult_t(const Library&, ncclComm_t&)>;

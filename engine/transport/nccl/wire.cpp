@@ -54,8 +54,21 @@ EventPtr NcclWire::end(Stream stream) {
 
 // Not ncclAvg, which rounds 1/N to the data's type and rules out NVLink's switch.
 void NcclWire::sum(Stream stream, void* data, std::size_t count, DType type) {
-  call({"allreduce", count, type_of(type)}, [=](const Library& nccl, ncclComm_t& to) {
-    return nccl.all_reduce(data, data, count, type_of(type), ncclSum, to, native(stream));
+  call_allreduce(stream, data, count, static_cast<Buffer::Type>(type), ncclSum);
+}
+
+void NcclWire::allreduce(Stream stream, void* data, std::size_t count, Exact exact) {
+  const ncclRedOp_t op = exact.reduce == Reduce::min   ? ncclMin
+                         : exact.reduce == Reduce::max ? ncclMax
+                                                       : ncclSum;
+  call_allreduce(stream, data, count, exact.type, op);
+}
+
+void NcclWire::call_allreduce(Stream stream, void* data, std::size_t count, Buffer::Type type,
+                              ncclRedOp_t op) {
+  const int variant = static_cast<int>(op) * ncclNumTypes + type_of(type);
+  call({"allreduce", count, variant}, [=](const Library& nccl, ncclComm_t& to) {
+    return nccl.all_reduce(data, data, count, type_of(type), op, to, native(stream));
   });
   spoil_if_aborted(stream, data, count * size_of(type));
   watch_until(gpu_->record(stream));

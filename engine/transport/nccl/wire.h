@@ -30,6 +30,7 @@ class NcclWire final : public GpuWire {
   EventPtr end(Stream stream) override;
   bool can_sum(DType /*type*/) const override { return true; }
   void sum(Stream stream, void* data, std::size_t count, DType type) override;
+  void allreduce(Stream stream, void* data, std::size_t count, Exact exact) override;
   void all_to_all(Stream stream, const void* send, void* receive, std::size_t bytes) override;
   void all_gather(Stream stream, void* blocks, std::size_t bytes) override;
   void broadcast(Stream stream, void* data, std::size_t bytes, int root) override;
@@ -42,6 +43,8 @@ class NcclWire final : public GpuWire {
   };
 
   void call(const Communicator::Kind& kind, const Communicator::Call& call);
+  void call_allreduce(Stream stream, void* data, std::size_t count, Buffer::Type type,
+                      ncclRedOp_t op);
   void spoil_if_aborted(Stream stream, void* data, std::size_t bytes);
   void watch_until(EventPtr end);
   void watch(const std::stop_token& stop);

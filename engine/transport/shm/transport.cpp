@@ -1,5 +1,6 @@
 #include "transport/shm/transport.h"
 
+#include <cstring>
 #include <utility>
 
 #include "device/host.h"
@@ -91,7 +92,7 @@ class ShmTransport final : public Transport {
       segments->own = std::make_shared<Segment>(create_segment(bytes));
       // The FdExchange needs the ranks to meet between exchanges, and a dead or failed peer shows
       // here.
-      run(barrier(), Driver::caller)->synchronize();
+      run(shm::barrier(), Driver::caller)->synchronize();
       segments->peers = node_->fd_exchange->exchange(*segments->own, bytes);
       std::vector<std::unique_ptr<BucketMemory>> buckets;
       buckets.reserve(extents.size());
@@ -129,6 +130,21 @@ class ShmTransport final : public Transport {
     pre->synchronize();
     const auto ranks = first_ranks(pipeline_.members().size());
     return run(allgather_blocks(pipeline_, blocks, block_bytes, ranks, purpose), Driver::caller);
+  }
+
+  EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) override {
+    pre->synchronize();
+    const std::string name = exact.name();
+    const std::size_t width = size_of(exact.type);
+    const auto combine = [=](auto inputs, auto outputs, std::size_t some) {
+      exact(inputs, outputs[0], some);
+      for (void* output : outputs.subspan(1)) std::memcpy(output, outputs[0], some * width);
+    };
+    return run(shm::allreduce(pipeline_, data, count, {name, width, combine}), Driver::caller);
+  }
+
+  EventPtr barrier(const Header& header) override {
+    return run(shm::barrier(header), Driver::caller);
   }
 
   EventPtr allreduce_or(std::span<std::uint8_t> flags) override {

@@ -88,6 +88,15 @@ class StagedTransport final : public Transport {
     return wire_->end(stream());
   }
 
+  EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) override {
+    pre->block(stream());
+    wire_->begin(stream(), {OpKind::allreduce, count, exact.name()});
+    wire_->allreduce(stream(), data, count, exact);
+    return wire_->end(stream());
+  }
+
+  EventPtr barrier(const Header& /*header*/) override { throw Error(name() + " has no barrier"); }
+
   EventPtr allreduce_or(std::span<std::uint8_t> /*flags*/) override {
     throw Error(name() + " carries no flags");
   }

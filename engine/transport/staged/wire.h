@@ -5,6 +5,7 @@
 #include <string>
 
 #include "device/device.h"
+#include "transport/exact.h"
 #include "transport/op_tracker.h"
 
 namespace brigade {
@@ -25,6 +26,7 @@ class Wire {
   virtual std::string name() const = 0;
   virtual bool can_sum(DType type) const = 0;
   virtual void sum(Stream stream, void* data, std::size_t count, DType type) = 0;
+  virtual void allreduce(Stream stream, void* data, std::size_t count, Exact exact) = 0;
   // Block r of `send` goes to rank r, and block r of `receive` comes from it.
   virtual void all_to_all(Stream stream, const void* send, void* receive,
                           std::size_t block_bytes) = 0;

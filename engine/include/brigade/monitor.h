@@ -1,0 +1,44 @@
+// Writes a reducer's statistics, and numbers of your own, to a folder that `brigade report` reads.
+//
+//   brigade::Monitor monitor(reducer, "runs/a");
+//   for (step = 1, 2, ...) {
+//     ... reducer.finish();
+//     monitor.record(step);
+//     monitor.log(step, "loss", loss);
+//   }
+//
+// It is for the thread that uses the reducer. Rank 0 writes, and only the constructor communicates.
+// A write that fails is one warning, and training goes on.
+#pragma once
+
+#include <brigade/reducer.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace brigade {
+
+class BRIGADE_API Monitor {
+ public:
+  // Collective, between rounds. The reducer needs Options::statistics_eps, and must outlast every
+  // record(). A run that resumes gives its checkpoint's `steps_taken`. What the folder has of later
+  // steps, or without that of any, moves into a subfolder. If rank 0 cannot write there, or another
+  // job does, all ranks throw a UsageError.
+  Monitor(const Reducer& reducer, const std::string& folder, std::uint64_t steps_taken = 0);
+  Monitor(Monitor&& other) noexcept;
+  Monitor& operator=(Monitor&& other) noexcept;
+  ~Monitor();
+
+  // After the reducer's finish(): the statistics of each result, and of all together. The first
+  // step is 1. On a GPU it makes rank 0 wait for the round.
+  void record(std::uint64_t step);
+  // Keeps rank 0's value.
+  void log(std::uint64_t step, const std::string& name, double value);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace brigade

@@ -1,0 +1,119 @@
+// brigade::init(): from what the launcher says to the job's communicator.
+#include <brigade/communicator.h>
+#include <brigade/error.h>
+
+#include <mutex>
+#include <optional>
+
+#include "core/launcher.h"
+#include "transport/group.h"
+
+#ifdef BRIGADE_HAS_MPI
+#include <brigade/mpi.h>
+
+#include "transport/mpi/world.h"
+#endif
+
+namespace brigade {
+namespace {
+
+// For a job of one rank.
+class OwnRendezvous final : public Rendezvous {
+ public:
+  std::vector<std::string> all_gather(const std::string& mine) override { return {mine}; }
+  std::string consult(const std::string& mine, const Decide& decide) override {
+    return decide({&mine, 1}).front();
+  }
+};
+
+Communicator alone(Timeout timeout) {
+  auto group = std::make_shared<Group>("world", 0, first_ranks(1), timeout);
+  group->rendezvous = std::make_shared<OwnRendezvous>();
+  return Communicator(group);
+}
+
+// Only PyTorch's store needs an address, so one that is missing or wrong must not count.
+std::optional<std::string> launchers_variable(const char* name) {
+  return std::string_view(name).starts_with("MASTER_") ? "1" : environment_variable(name);
+}
+
+UsageError cannot_join(const Launch& launch, const char* reason) {
+  return UsageError(cat("this process was started as rank ", launch.rank,
+                        launch.size ? cat(" of ", *launch.size) : "",
+                        ", but brigade::init() joins a job through MPI, and ", reason));
+}
+
+#ifdef BRIGADE_HAS_MPI
+
+constexpr mpi::Caller caller{"brigade::init()",
+                             "set RANK=0 and WORLD_SIZE=1, if this job has one rank."};
+
+// Without one of these, MPI would abort or take each rank for a job of its own.
+bool srun_serves_mpi() {
+  return environment_variable("PMIX_RANK") || environment_variable("PMI_RANK");
+}
+
+Communicator join_job(const Launch& launch, const Membership& members, Timeout timeout) {
+  if (!mpi::is_running()) {
+    if (launch.size == 1) return alone(timeout);
+    if (launch.launcher == Launcher::torchrun) {
+      throw cannot_join(launch,
+                        "RANK and WORLD_SIZE, as torchrun sets them, give it no way to. Start the "
+                        "program with mpirun or srun, and without those two.");
+    }
+    if (launch.launcher == Launcher::srun && !srun_serves_mpi()) {
+      throw cannot_join(launch,
+                        "this srun does not serve MPI. Give it --mpi=pmix or --mpi=pmi2, whichever "
+                        "your MPI speaks, or use mpirun within the allocation.");
+    }
+  }
+  // A program that has started MPI may have a launcher that leaves no trace.
+  if (launch.launcher != Launcher::none) mpi::join_world(members, launch.size, caller);
+  return mpi_communicator(MPI_COMM_WORLD, timeout);
+}
+
+#else
+
+Communicator join_job(const Launch& launch, const Membership& /*members*/, Timeout timeout) {
+  if (launch.size == 1) return alone(timeout);
+  throw cannot_join(launch,
+                    "this brigade was built without it. Install MPI's development package, and "
+                    "build brigade again.");
+}
+
+#endif
+
+// MPI starts only once, so the first attempt to join decides.
+struct Job {
+  std::mutex mutex;
+  std::optional<Communicator> world;
+  std::chrono::milliseconds timeout{};
+  std::exception_ptr failure;
+};
+
+}  // namespace
+
+Communicator init(Timeout timeout) {
+  static Job& job = *new Job;  // never destroyed, so that static objects may use it to the end
+  const std::lock_guard lock(job.mutex);
+  if (job.failure) std::rethrow_exception(job.failure);
+  if (job.world) {
+    if (timeout.value_or(job.timeout) == job.timeout) return *job.world;
+    throw UsageError(cat("brigade::init() has joined the job with a timeout of ",
+                         describe_seconds(job.timeout), ", and cannot change it to ",
+                         describe_seconds(*timeout), ". Give it to the first call."));
+  }
+
+  const Launch launch = detect_launch(launchers_variable);
+  const Membership members =
+      Group("world", launch.rank, first_ranks(launch.rank + 1), timeout).members;
+  job.timeout = members.wait_policy.timeout;
+  try {
+    return job.world.emplace(join_job(launch, members, timeout));
+  } catch (const std::exception&) {
+    job.failure = std::current_exception();
+    throw;
+  }
+}
+
+}  // namespace brigade
