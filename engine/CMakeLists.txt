@@ -115,9 +115,13 @@ endif()
 # Apart, so that the Python package can be imported where libmpi is missing.
 if(BRIGADE_HAS_MPI)
   add_library(brigade_mpi STATIC
-    transport/mpi/communicator.cpp transport/mpi/network.cpp transport/mpi/world.cpp)
-  target_link_libraries(brigade_mpi PUBLIC brigade_engine MPI::MPI_CXX PRIVATE brigade_warnings)
-  target_link_libraries(brigade_mpi PRIVATE ${CMAKE_DL_LIBS})
+    transport/mpi/communicator.cpp
+    transport/mpi/network.cpp
+    transport/mpi/store.cpp
+    transport/mpi/world.cpp)
+  target_link_libraries(brigade_mpi
+    PUBLIC brigade_engine MPI::MPI_CXX
+    PRIVATE brigade_warnings ${CMAKE_DL_LIBS})
 endif()
 
 # The library for C++ users. It exports what engine/include declares, and nothing else.

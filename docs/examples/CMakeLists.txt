@@ -1,7 +1,7 @@
 add_executable(example-train train.cpp)
 target_link_libraries(example-train PRIVATE brigade::brigade brigade_warnings)
 
-if(BRIGADE_HAS_MPI AND BRIGADE_HAS_CUDA)
+if(BRIGADE_HAS_CUDA)
   add_executable(example-train-cuda train_cuda.cu)
   target_link_libraries(example-train-cuda PRIVATE
     brigade::brigade brigade_nvcc CUDA::cudart_static)

@@ -110,8 +110,9 @@ void ArrayCollectives::barrier() {
 }
 
 std::unique_lock<std::mutex> ArrayCollectives::enter() {
-  if (getpid() != process_)
+  if (getpid() != process_) {
     throw UsageError("a forked child cannot use its parent's communicator.");
+  }
   std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) {
     throw UsageError(

@@ -1,6 +1,7 @@
 #include "transport/exact.h"
 
 #include <array>
+#include <cmath>
 
 #include "kernels/number.h"
 
@@ -10,7 +11,7 @@ namespace {
 using Inputs = std::span<const void* const>;
 
 template <class T, class Combine>
-void fold(Inputs inputs, void* output, std::size_t count, Combine combine) {
+void fold_by(Inputs inputs, void* output, std::size_t count, Combine combine) {
   for (std::size_t i = 0; i < count; ++i) {
     T result = static_cast<const T*>(inputs.front())[i];
     for (const void* input : inputs.subspan(1)) {
@@ -24,13 +25,14 @@ template <class T>
 void fold(Inputs inputs, void* output, std::size_t count, Reduce reduce) {
   const bool least = reduce == Reduce::min;
   if constexpr (!std::is_integral_v<T>) {
-    fold<T>(inputs, output, count, [least](T a, T b) {
+    fold_by<T>(inputs, output, count, [least](T a, T b) {
       return std::isnan(widen(b)) || (least ? widen(b) < widen(a) : widen(b) > widen(a)) ? b : a;
     });
   } else if (reduce == Reduce::sum) {  // without a sign, an overflow is defined
-    fold<std::make_unsigned_t<T>>(inputs, output, count, [](auto a, auto b) { return a + b; });
+    fold_by<std::make_unsigned_t<T>>(inputs, output, count, [](auto a, auto b) { return a + b; });
   } else {
-    fold<T>(inputs, output, count, [least](T a, T b) { return (least ? b < a : b > a) ? b : a; });
+    fold_by<T>(inputs, output, count,
+               [least](T a, T b) { return (least ? b < a : b > a) ? b : a; });
   }
 }
 

@@ -9,8 +9,7 @@
 #include "transport/group.h"
 
 #ifdef BRIGADE_HAS_MPI
-#include <brigade/mpi.h>
-
+#include "transport/mpi/communicator.h"
 #include "transport/mpi/world.h"
 #endif
 
@@ -69,7 +68,7 @@ Communicator join_job(const Launch& launch, const Membership& members, Timeout t
   }
   // A program that has started MPI may have a launcher that leaves no trace.
   if (launch.launcher != Launcher::none) mpi::join_world(members, launch.size, caller);
-  return mpi_communicator(MPI_COMM_WORLD, timeout);
+  return mpi::world_communicator(timeout);
 }
 
 #else

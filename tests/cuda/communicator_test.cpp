@@ -1,4 +1,6 @@
 // What a communicator's collectives do only on GPUs.
+#include <latch>
+
 #include "cuda/support.h"
 
 namespace brigade::test {
@@ -72,6 +74,24 @@ TEST_CASE("a collective refuses memory that is not on the GPU that it is said to
     world.allreduce(data, Reduce::sum, rank.stream());
     rank.expect(rank.read(data.data, 1), {2});
   });
+}
+
+TEST_CASE("a rank that never comes to a collective on a GPU is named") {
+  std::latch over(3);
+  run(
+      platforms().back(), 3,
+      [&](Rank& rank) {
+        const Communicator world = rank.communicator();
+        const Buffer data = on_gpu(rank, {1, 2});
+        const auto call = [&] { world.allreduce(data, Reduce::max, rank.stream()); };
+        call();
+        if (rank.id() != 1) {
+          rank.expect_error<Error>(call, {"(2 x fp32, max", "rank 1 did not arrive within 2 s"});
+          rank.expect_error<Error>([&] { world.barrier(); }, {"rank 1 did not arrive"});
+        }
+        over.arrive_and_wait();
+      },
+      std::chrono::seconds(2));
 }
 
 }  // namespace

@@ -2,9 +2,12 @@
 //
 //   library-rank sum                                    prints its place, after a large sum
 //   library-rank own-mpi                                the same, but it starts and ends MPI itself
-//   library-rank sleeps|returns                         what rank 1 does in place of that sum
+//   library-rank forks                                  the same, after a child has tried to
+//   library-rank sleeps|returns|differs RANK            what that rank does in place of the sum
 //   library-rank record FOLDER STEPS_TAKEN LAST NAME    records the steps up to LAST
 #include <brigade/brigade.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -53,8 +56,12 @@ void run(const Words& words) {
   const brigade::Communicator world = brigade::init();
   if (task == "record") return record(world, words);
   brigade::init().barrier();
-  if (world.rank() == 1 && task == "sleeps") std::this_thread::sleep_for(10min);
-  if (world.rank() == 1 && task == "returns") return;
+  if (words.size() > 2 && world.rank() == std::stoi(words[2])) {
+    if (task == "sleeps") std::this_thread::sleep_for(10min);
+    if (task == "differs") world.barrier();
+    return;
+  }
+  if (task == "forks" && fork() != 0) wait(nullptr);
   sum(world);
 #ifdef BRIGADE_HAS_MPI
   if (task == "own-mpi") MPI_Finalize();

@@ -50,8 +50,15 @@ def test_it_joins_under_mpirun_whoever_starts_mpi(task):
 
 
 @ranks.needs_mpi
-def test_it_joins_across_hosts():
-    assert_summed(ranks.on_hosts(RANK, "sum", env={"HOST_RANKS": "2 1"}), [0, 1, 0])
+@pytest.mark.parametrize("task", ["sum", "own-mpi"])
+def test_it_joins_across_hosts(task):
+    assert_summed(ranks.on_hosts(RANK, task, env={"HOST_RANKS": "2 1"}), [0, 1, 0])
+
+
+def test_a_forked_child_is_refused_and_its_parent_goes_on():
+    job = start(RANK, "forks")
+    assert_summed(job, [0])
+    assert "error: a forked child cannot use" in job.stderr
 
 
 SRUN = "SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=localhost"
@@ -82,9 +89,26 @@ def test_under_a_launcher_that_it_cannot_join_it_does_not_run_alone(variables, w
     ],
 )
 def test_a_rank_that_misses_a_collective_is_named_and_the_job_ends(task, timeout, words):
-    job = start(RANK, task, size=2, BRIGADE_TIMEOUT=timeout)
+    job = start(RANK, task, 1, size=2, BRIGADE_TIMEOUT=timeout)
     assert (job.returncode, job.stdout) == (1, "")
     assert re.search(rf"(?s)error: .*\(600001 x fp64, sum\).*{words}", job.stderr)
+
+
+# Rank 0 holds the store through which the hosts ask each other.
+@ranks.needs_mpi
+@pytest.mark.parametrize(
+    ("task", "rank", "words"),
+    [
+        ("sleeps", 1, r"rank 1 \(host host2, .*\) is alive, outside any collective"),
+        ("returns", 0, r"rank 0 \(host host1, .*\) has exited"),
+        ("differs", 1, r"out of step: .*rank 1 is in barrier"),
+    ],
+)
+def test_a_rank_of_another_host_is_diagnosed_too(task, rank, words):
+    env = {"HOST_RANKS": "1 1"}
+    job = ranks.on_hosts("env", "BRIGADE_TIMEOUT=2", RANK, task, rank, env=env)
+    assert (job.returncode, job.stdout) == (1, "")
+    assert re.search(rf"(?s)error: (?=.*\(600001 x fp64, sum\)).*{words}", job.stderr)
 
 
 def record(folder, taken, last, name="w", size=None):

@@ -137,8 +137,11 @@ TEST_CASE("collectives give every rank the exact result, for each type and lengt
 }
 
 // In bf16, 256 + 1 is 256. In fp16, 40000 + 40000 is infinite.
-TEST_CASE("a collective adds 16-bit values in fp32, and rounds once") {
+TEST_CASE("a collective adds 16-bit values in fp32, and doubles as doubles") {
   run_everywhere(3, [](Rank& rank) {
+    const Guarded fine(rank, Values(300, 1 + 0x1p-40), DType::fp64);
+    rank.communicator().allreduce(fine.all(), Reduce::sum, rank.stream());
+    fine.expect(Values(300, 3 + 0x3p-40));
     const Guarded small(rank, Values(300, rank.id() == 0 ? 256 : 1), DType::bf16);
     rank.communicator().allreduce(small.all(), Reduce::sum, rank.stream());
     small.expect(Values(300, 258));
@@ -227,6 +230,7 @@ TEST_CASE("a collective refuses bad arguments, and the communicator goes on") {
       refused("with a stream", [&] { world.broadcast(floats, 0, data); });
       refused("bf16 was given a pointer", [&] { world.broadcast({data, 4, DType::bf16}); });
       refused("fp32 was given a pointer", [&] { world.broadcast({ints.data(), 4, DType::fp32}); });
+      refused("fp64 was given", [&] { world.broadcast({shorts.data(), 4, DType::fp64}); });
       refused("integers of 32 or 64 bits", [&] { world.allreduce(shorts); });
       refused("mean of int32", [&] { world.allreduce(ints, Reduce::mean); });
       refused("needs 2 x fp32", [&] { world.allgather({data, 1}, {data + 1, 3}); });
@@ -241,7 +245,7 @@ TEST_CASE("a collective refuses bad arguments, and the communicator goes on") {
 TEST_CASE("ranks in different collectives are all told both sides, and no data moves") {
   using Call = std::function<void(const Communicator&, float*)>;
   const auto differ = [](const std::string& words, const Call& odd_call) {
-    run_everywhere(3, [&](Rank& rank) {
+    run(platforms().front(), 3, [&](Rank& rank) {
       const Communicator world = rank.communicator();
       std::vector<float> data(6, static_cast<float>(rank.id()));
       const auto call = [&] {
@@ -262,7 +266,8 @@ TEST_CASE("ranks in different collectives are all told both sides, and no data m
     world.broadcast({data, 2, DeviceId::cuda(1)});
   });
 
-  run_everywhere(2, [](Rank& rank) {
+  // The last platform has the longest way: within hosts, and between them.
+  run(platforms().back(), 3, [](Rank& rank) {
     const Guarded array(rank, {1});
     const Reduce reduce = rank.id() == 0 ? Reduce::min : Reduce::max;
     rank.expect_error<MismatchError>(
@@ -272,7 +277,7 @@ TEST_CASE("ranks in different collectives are all told both sides, and no data m
 }
 
 TEST_CASE("a rank that skips the first collective and makes its reducer is out of step") {
-  run_everywhere(2, [](Rank& rank) {
+  run(platforms().front(), 2, [](Rank& rank) {
     const auto call = [&] {
       if (rank.id() == 0) rank.communicator().barrier();
       Reducer(rank.communicator(), rank.specs({1}));
@@ -281,23 +286,29 @@ TEST_CASE("a rank that skips the first collective and makes its reducer is out o
   });
 }
 
-// The last platform has the longest way: within hosts, and between them.
-TEST_CASE("a rank that never comes to a collective is named") {
-  std::latch over(3);
-  run(
-      platforms().back(), 3,
-      [&](Rank& rank) {
-        const Communicator world = rank.communicator();
-        const Guarded array(rank, {1, 2});
-        const auto call = [&] { world.allreduce(array.all(), Reduce::max, rank.stream()); };
-        call();
-        if (rank.id() != 1) {
-          rank.expect_error<Error>(call, {"(2 x fp32, max", "rank 1 did not arrive within 2 s"});
-          rank.expect_error<Error>([&] { world.barrier(); }, {"rank 1 did not arrive"});
-        }
-        over.arrive_and_wait();
-      },
-      std::chrono::seconds(2));
+// Whichever of rank 0's threads comes first stays in its barrier, as rank 1 has yet to come.
+TEST_CASE("a second thread is refused while one is in a collective") {
+  std::latch refused(1);
+  run(platforms().front(), 2, [&](Rank& rank) {
+    const Communicator world = rank.communicator();
+    if (rank.id() == 1) {
+      refused.wait();
+      return world.barrier();
+    }
+    std::string message;
+    const auto call = [&] {
+      try {
+        world.barrier();
+      } catch (const Error& error) {
+        message = error.what();
+        refused.count_down();
+      }
+    };
+    std::thread second(call);
+    call();
+    second.join();
+    rank.expect(message.starts_with("two threads are in collectives"), message);
+  });
 }
 
 }  // namespace

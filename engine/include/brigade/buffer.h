@@ -37,9 +37,8 @@ struct Buffer {
         device(device),
         writable(!std::is_const_v<T>) {
     if constexpr (!std::is_void_v<T>) {
-      const bool fits = type_of<T>() == Type::bytes ? sizeof(T) <= size_of(type)  // raw storage
-                                                    : type_of<T>() == this->type;
-      if (fits) return;
+      const bool holds_them = sizeof(T) == 1 || sizeof(T) == size_of(type);  // as raw storage
+      if (type_of<T>() == Type::bytes ? holds_them : type_of<T>() == this->type) return;
       throw UsageError(std::string("a buffer of ") + name_of(type) +
                        " was given a pointer to numbers of another type.");
     }

@@ -53,8 +53,7 @@ class BRIGADE_API Communicator {
   // In place, and with the same bits on every rank. 16-bit values are added in fp32. Integers wrap
   // around, and have no mean. On the host a NaN wins a minimum or maximum; NCCL may pass it over.
   void allreduce(Buffer data, Reduce reduce = Reduce::sum, Stream stream = nullptr) const;
-  // `all` gets each rank's `mine`, in rank order. `mine` is this rank's part of it, or lies
-  // outside.
+  // `all` gets each rank's `mine`, in rank order. `mine` is this rank's part of it, or lies apart.
   void allgather(Buffer mine, Buffer all, Stream stream = nullptr) const;
   // Also waits until the GPUs have done the calls above.
   void barrier() const;

@@ -1,3 +1,5 @@
+#include "transport/mpi/communicator.h"
+
 #include <brigade/error.h>
 #include <brigade/mpi.h>
 
@@ -6,6 +8,7 @@
 #include "core/system.h"
 #include "transport/group.h"
 #include "transport/mpi/network.h"
+#include "transport/mpi/store.h"
 #include "transport/mpi/world.h"
 
 namespace brigade {
@@ -34,14 +37,7 @@ std::vector<std::string> local_ranks(std::span<const std::string> hosts) {
   return answers;
 }
 
-}  // namespace
-
-Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
-  if (!mpi::is_running()) {
-    throw UsageError("mpi_communicator needs MPI to be running. Call MPI_Init_thread first.");
-  }
-  if (comm == MPI_COMM_NULL) throw UsageError("mpi_communicator was given MPI_COMM_NULL.");
-
+Communicator connect(MPI_Comm comm, Timeout timeout, bool with_store) {
   int rank = 0;
   MPI_Comm_rank(comm, &rank);
   auto group = std::make_shared<Group>(comm == MPI_COMM_WORLD ? "world" : "mpi", rank,
@@ -50,10 +46,27 @@ Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
   const auto context = std::make_shared<mpi::Context>(comm, group->members);
   group->connect_mpi = context->connector();
   group->rendezvous = context->rendezvous(group->members);
-  // From here on, a rank that never comes to a call is diagnosed.
-  group->watch();
+  trace::Surroundings surroundings;
+  if (with_store) surroundings.open_store = [&] { return mpi::open_world_store(group->members); };
+  group->watch(surroundings);  // from here on, a rank that never comes to a call is diagnosed
   group->local_rank = std::stoi(group->rendezvous->consult(host_name() + boot_id(), local_ranks));
   return Communicator(group);
+}
+
+}  // namespace
+
+Communicator mpi::world_communicator(Timeout timeout) {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return connect(MPI_COMM_WORLD, timeout, level == MPI_THREAD_MULTIPLE);
+}
+
+Communicator mpi_communicator(MPI_Comm comm, Timeout timeout) {
+  if (!mpi::is_running()) {
+    throw UsageError("mpi_communicator needs MPI to be running. Call MPI_Init_thread first.");
+  }
+  if (comm == MPI_COMM_NULL) throw UsageError("mpi_communicator was given MPI_COMM_NULL.");
+  return connect(comm, timeout, false);
 }
 
 }  // namespace brigade

@@ -23,24 +23,10 @@ constexpr std::size_t most_bytes = 1 << 30;
 constexpr std::size_t eager_bytes = 63 << 10;
 constexpr std::size_t most_eager = 8;
 
-// Every channel has a thread. None of our calls waits, so one lock makes MPI_THREAD_SERIALIZED do.
-std::unique_lock<std::mutex> enter_mpi() {
-  static std::mutex mutex;
-  return std::unique_lock(mutex);
-}
-
 bool finalized() {
   int result = 0;
   MPI_Finalized(&result);
   return result != 0;
-}
-
-void check(int code) {
-  if (code == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(code, text.data(), &length);
-  throw PeerError(cat("MPI failed: ", text.data()));
 }
 
 void require_threads() {
@@ -198,6 +184,19 @@ std::vector<std::string> addresses_by_part(std::span<const std::string> texts) {
 }
 
 }  // namespace
+
+std::unique_lock<std::mutex> enter_mpi() {
+  static std::mutex mutex;
+  return std::unique_lock(mutex);
+}
+
+void check(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw PeerError(cat("MPI failed: ", text.data()));
+}
 
 Context::Context(MPI_Comm parent, const Membership& members) {
   // If the wait fails, MPI may still write the handle, so it is not freed.

@@ -5,10 +5,16 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "transport/group.h"
 
 namespace brigade::mpi {
+
+// Every channel has a thread. None of our calls waits, so one lock makes MPI_THREAD_SERIALIZED do.
+std::unique_lock<std::mutex> enter_mpi();
+// Takes what a call returned.
+void check(int code);
 
 // brigade's own duplicate of a communicator. Any number of networks share it, each with tags of its
 // own, so that opening one makes no call that waits. Any thread may use it.
