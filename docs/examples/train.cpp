@@ -93,6 +93,7 @@ float train(const char* folder) {
     reducer.finish();
     optimizer.step();
 
+    if (step != 1 && step % 20 != 0) continue;
     world.allreduce({&loss, 1}, brigade::Reduce::mean);
     if (monitor) {
       monitor->record(step);

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,9 @@ pytestmark = pytest.mark.skipif(not RANK.exists(), reason="needs a build of the 
 
 def start(*command, size=None, **env):
     launcher = ["mpirun", "-np", size, "--oversubscribe", "--bind-to", "none"] if size else []
-    words = [str(word) for word in (*launcher, *command)]
-    return subprocess.run(words, env=os.environ | env, capture_output=True, text=True, timeout=120)
+    # A launcher that is terminated, and not killed, takes its ranks with it.
+    words = [str(word) for word in ("timeout", 100, *launcher, *command)]
+    return subprocess.run(words, env=os.environ | env, capture_output=True, text=True)
 
 
 def assert_summed(job, local_ranks):
@@ -80,35 +82,31 @@ def test_under_a_launcher_that_it_cannot_join_it_does_not_run_alone(variables, w
     assert re.search(f"error: .*{words}", job.stderr)
 
 
-@ranks.needs_mpi
-@pytest.mark.parametrize(
-    ("task", "timeout", "words"),
-    [
-        ("sleeps", "3", r"rank 1 \(host .*\) is alive, outside any collective"),
-        ("returns", "600", r"rank 1 \(host .*\) has exited"),
-    ],
-)
-def test_a_rank_that_misses_a_collective_is_named_and_the_job_ends(task, timeout, words):
-    job = start(RANK, task, 1, size=2, BRIGADE_TIMEOUT=timeout)
-    assert (job.returncode, job.stdout) == (1, "")
-    assert re.search(rf"(?s)error: .*\(600001 x fp64, sum\).*{words}", job.stderr)
+# The ranks on each host, the timeout, what one rank does in place of the sum, and what is said.
+# Between hosts, rank 0 holds the store through which the ranks ask each other.
+TROUBLES = [
+    ("2", 4, "sleeps 1", r"rank 1 \(host .*\) is alive, outside any collective"),
+    ("2", 600, "returns 1", r"rank 1 \(host .*\) has exited"),
+    ("1 1", 4, "sleeps 1", r"rank 1 \(host host2, .*\) is alive, outside any collective"),
+    ("1 1", 4, "returns 0", r"rank 0 \(host host1, .*\) has exited"),
+    ("1 1", 600, "differs 1", "out of step: .*rank 1 is in barrier"),
+]
 
 
-# Rank 0 holds the store through which the hosts ask each other.
 @ranks.needs_mpi
-@pytest.mark.parametrize(
-    ("task", "rank", "words"),
-    [
-        ("sleeps", 1, r"rank 1 \(host host2, .*\) is alive, outside any collective"),
-        ("returns", 0, r"rank 0 \(host host1, .*\) has exited"),
-        ("differs", 1, r"out of step: .*rank 1 is in barrier"),
-    ],
-)
-def test_a_rank_of_another_host_is_diagnosed_too(task, rank, words):
-    env = {"HOST_RANKS": "1 1"}
-    job = ranks.on_hosts("env", "BRIGADE_TIMEOUT=2", RANK, task, rank, env=env)
-    assert (job.returncode, job.stdout) == (1, "")
-    assert re.search(rf"(?s)error: (?=.*\(600001 x fp64, sum\)).*{words}", job.stderr)
+def test_a_rank_that_misses_a_collective_is_named_on_any_host_and_the_job_ends():
+    def start_job(hosts, timeout, task):
+        command = ["env", f"BRIGADE_TIMEOUT={timeout}", RANK, *task.split()]
+        if hosts == "2":
+            return start(*command, size=2)
+        return ranks.on_hosts(*command, env={"HOST_RANKS": hosts})
+
+    with ThreadPoolExecutor(3) as pool:  # the jobs mostly sleep
+        jobs = {trouble: pool.submit(start_job, *trouble[:3]) for trouble in TROUBLES}
+    for (*_, words), started in jobs.items():
+        job = started.result()
+        assert (job.returncode, job.stdout) == (1, "")
+        assert re.search(rf"(?s)error: (?=.*\(600001 x fp64, sum\)).*{words}", job.stderr)
 
 
 def record(folder, taken, last, name="w", size=None):
@@ -187,8 +185,8 @@ def test_a_monitor_leaves_a_newer_format_and_another_jobs_folder_alone(tmp_path)
 
 
 def test_a_write_that_fails_is_one_warning_and_leaves_whole_rows(tmp_path):
-    job = start("prlimit", "--fsize=1000", RANK, "record", tmp_path, 0, 20, "w")
+    job = start("prlimit", "--fsize=8192", RANK, "record", tmp_path, 0, 100, "w")
     assert job.returncode == 0 and job.stderr.count("Training goes on") == 1, job.stderr
     run = read_run(tmp_path)
-    assert 0 < run.rows < 60 and run.rows % 3 == 0 and not run.notes
-    assert len(run.scalars["w"].steps) == 20
+    assert 0 < run.rows < 300 and run.rows % 3 == 0 and not run.notes
+    assert len(run.scalars["w"].steps) == 100

@@ -233,6 +233,17 @@ void Pipeline::check_peers() {
   check_alive(task.op_.header, task.end());
 }
 
+// A rank whose program has ended may live on in MPI_Finalize, with its channels open. Only its
+// watchdog's last note shows that. Any other fate is for check_peers() to put in words.
+void Pipeline::check_exits() {
+  try {
+    ops_.log.check_neighbours();
+  } catch (const PeerError&) {
+    check_peers();
+    throw;
+  }
+}
+
 void Pipeline::check_alive(const Header& header) const { check_alive(header, UINT64_MAX); }
 
 // A peer that has combined the steps before `end` is no longer needed.
@@ -289,6 +300,7 @@ void Pipeline::drive(Task* task, const WaitPolicy& wait_policy) {
   };
   const auto sleep = [this, &poll](Clock::duration /*idle*/, Clock::duration limit) {
     check_peers();
+    check_exits();
     for (int rank = 0; rank < members_.size(); ++rank) {
       if (rank != members_.rank) control(rank).call_helper();
     }

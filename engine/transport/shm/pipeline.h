@@ -132,6 +132,7 @@ class Pipeline {
   void end_front(const std::exception_ptr& error);
   void check_headers_of(const Task& task) const;
   void check_peers();
+  void check_exits();
   void check_alive(const Header& header, std::uint64_t end) const;
   std::string timeout_message();
   void drive(Task* task, const WaitPolicy& wait_policy);
