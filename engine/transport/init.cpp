@@ -1,7 +1,10 @@
 // brigade::init(): from what the launcher says to the job's communicator.
 #include <brigade/communicator.h>
 #include <brigade/error.h>
+#include <unistd.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <optional>
 
@@ -9,6 +12,8 @@
 #include "transport/group.h"
 
 #ifdef BRIGADE_HAS_MPI
+#include <mpi.h>
+
 #include "transport/mpi/communicator.h"
 #include "transport/mpi/world.h"
 #endif
@@ -52,8 +57,22 @@ bool srun_serves_mpi() {
   return environment_variable("PMIX_RANK") || environment_variable("PMI_RANK");
 }
 
+// The mpirun of MPICH and its kin leaves the ranks of other hosts running when one exits with an
+// error. It ends them only for MPI_Abort, which this program has no other way to call.
+void abort_job_on_failure() {
+  if (!environment_variable("MPI_LOCALRANKID")) return;
+  static const pid_t process = getpid();
+  const auto end = [](int status, void* /*unused*/) {
+    if (status == 0 || getpid() != process || !mpi::is_running()) return;
+    std::fflush(nullptr);
+    MPI_Abort(MPI_COMM_WORLD, status);
+  };
+  on_exit(end, nullptr);
+}
+
 Communicator join_job(const Launch& launch, const Membership& members, Timeout timeout) {
-  if (!mpi::is_running()) {
+  const bool starts_mpi = !mpi::is_running();
+  if (starts_mpi) {
     if (launch.size == 1) return alone(timeout);
     if (launch.launcher == Launcher::torchrun) {
       throw cannot_join(launch,
@@ -68,6 +87,7 @@ Communicator join_job(const Launch& launch, const Membership& members, Timeout t
   }
   // A program that has started MPI may have a launcher that leaves no trace.
   if (launch.launcher != Launcher::none) mpi::join_world(members, launch.size, caller);
+  if (starts_mpi) abort_job_on_failure();
   return mpi::world_communicator(timeout);
 }
 
