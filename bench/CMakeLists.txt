@@ -8,7 +8,7 @@ endforeach()
 file(CONFIGURE OUTPUT shipped_profiles.inc CONTENT "${shipped}" @ONLY)
 
 if(BRIGADE_HAS_MPI)
-  brigade_require(CLI11 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
+  brigade_require(CLI11 CLI11::CLI11)
   add_library(brigade_sweep STATIC contenders.cpp sweep.cpp workload.cpp)
   target_compile_definitions(brigade_sweep PUBLIC BRIGADE_HAS_MPI)
   target_link_libraries(brigade_sweep PUBLIC brigade_mpi PRIVATE brigade_warnings)
@@ -35,17 +35,16 @@ endif()
 # A wheel has brigade-bench alone.
 if(SKBUILD)
   if(BRIGADE_HAS_MPI)
-    install(TARGETS brigade-bench DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-  else()
-    install(PROGRAMS without_mpi.sh RENAME brigade-bench DESTINATION ${SKBUILD_SCRIPTS_DIR}
-            COMPONENT python)
+    install(TARGETS brigade-bench DESTINATION brigade COMPONENT python)
   endif()
+  install(PROGRAMS entry_point.py RENAME brigade-bench DESTINATION ${SKBUILD_SCRIPTS_DIR}
+          COMPONENT python)
   return()
 endif()
 
 set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
 set(BENCHMARK_ENABLE_INSTALL OFF CACHE BOOL "")
-brigade_require(benchmark benchmark::benchmark google/benchmark v1.9.4)
+brigade_require(benchmark benchmark::benchmark)
 add_executable(brigade-kernel-bench kernels.cpp trace.cpp)
 target_link_libraries(brigade-kernel-bench PRIVATE
   brigade_warnings brigade_engine benchmark::benchmark)

@@ -1,33 +1,19 @@
-# An installed package is used first. Otherwise a pinned release is fetched.
+# The libraries that the engine is built with.
 
-include(FetchContent)
-
-# A macro, so that the package's variables and targets reach the caller.
-macro(brigade_require package target repository tag)
-  if(NOT TARGET ${target})
-    find_package(${package} CONFIG QUIET)
-  endif()
-  if(NOT TARGET ${target} AND NOT ${package}_FOUND)
-    message(STATUS "brigade: ${package} is not installed; fetching ${repository} ${tag}")
-    FetchContent_Declare(${package} SYSTEM
-      URL https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz
-      DOWNLOAD_EXTRACT_TIMESTAMP ON)
-    FetchContent_MakeAvailable(${package})
-  endif()
-endmacro()
+include(${CMAKE_CURRENT_LIST_DIR}/Require.cmake)
 
 find_package(Threads REQUIRED)
 
 foreach(part TESTS EXAMPLES CONTRIB INSTALL)
   set(HWY_ENABLE_${part} OFF CACHE BOOL "")
 endforeach()
-brigade_require(hwy hwy::hwy google/highway 1.2.0)
+brigade_require(hwy hwy::hwy)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 
-brigade_require(spdlog spdlog::spdlog gabime/spdlog v1.15.3)
-brigade_require(nlohmann_json nlohmann_json::nlohmann_json nlohmann/json v3.11.3)
+brigade_require(spdlog spdlog::spdlog)
+brigade_require(nlohmann_json nlohmann_json::nlohmann_json)
 
 if(BRIGADE_MPI)  # AUTO counts as true
   set(MPI_CXX_SKIP_MPICXX ON)

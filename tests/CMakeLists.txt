@@ -1,4 +1,4 @@
-brigade_require(Catch2 Catch2::Catch2 catchorg/Catch2 v3.8.1)
+brigade_require(Catch2 Catch2::Catch2)
 # The headers must be those of the package that was found, though both versions may be installed.
 if(Catch2_VERSION MATCHES "^2")
   add_compile_definitions(BRIGADE_CATCH_2)

@@ -1,6 +1,11 @@
-"""Refuses to load extension modules that were built for another torch, which could crash."""
+"""Refuses extension modules that were built for another torch, or on a newer system.
 
+The first could crash, and for the second the loader gives no cure.
+"""
+
+import importlib
 import json
+import re
 import shlex
 import sys
 from importlib import metadata
@@ -21,25 +26,43 @@ def require() -> str:
         _refuse(
             f"brigade was built for torch {TORCH}, but torch {present} is installed. Build it "
             f"again:\n  {_command_to_build()}\nor go back to that torch:\n"
-            f"  pip install torch=={TORCH}"
+            f"  {_pip()} install torch=={TORCH}"
+        )
+    try:
+        importlib.import_module("brigade._C")
+    except ImportError as error:
+        if not re.search(r"version `(GLIBC|GLIBCXX|CXXABI|GCC)_", str(error)):
+            raise
+        _refuse(
+            f"brigade was built with a newer C or C++ library than this Python has: {error}. Build "
+            f"the wheel on the oldest system that will run it, or here:\n  {_command_to_build()}"
         )
     return VERSION
 
 
-def _command_to_build() -> str:
+def _installed(name: str) -> str:
+    """What the installer wrote into that file of the package's metadata."""
     try:
-        origin = json.loads(
-            metadata.distribution("brigade-ddp").read_text("direct_url.json") or "{}"
-        )
+        return (metadata.distribution("brigade-ddp").read_text(name) or "").strip()
     except metadata.PackageNotFoundError:
-        origin = {}
+        return ""
+
+
+def _pip() -> str:
+    return "uv pip" if _installed("INSTALLER") == "uv" else "pip"
+
+
+def _command_to_build() -> str:
+    origin = json.loads(_installed("direct_url.json") or "{}")
     if origin.get("dir_info", {}).get("editable"):
         return "scripts/setup"
     source = origin.get("url", ".whl")
     if vcs := origin.get("vcs_info"):
         source = f"{vcs['vcs']}+{source}@{vcs['commit_id']}"
     source = "<brigade's git URL or sdist>" if source.endswith(".whl") else shlex.quote(source)
-    return f"pip install --force-reinstall --no-deps --no-cache-dir {source}"
+    if _pip() == "pip":
+        return f"pip install --force-reinstall --no-deps --no-cache-dir {source}"
+    return f"uv pip install --reinstall --no-deps --no-cache --no-build-isolation {source}"
 
 
 def _refuse(reason: str) -> NoReturn:
