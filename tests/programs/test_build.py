@@ -1,12 +1,15 @@
-"""Where the build takes its libraries and its torch from. Nothing here compiles or downloads."""
+"""Where the build takes its libraries and its torch from. Nothing here compiles."""
 
+import functools
 import hashlib
+import http.server
 import importlib.util
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 import venv
 from pathlib import Path
 
@@ -19,14 +22,25 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def configure(tmp_path):
+def url(tmp_path):
+    """Where a server on loopback offers widget.tar.gz of tmp_path."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}/widget.tar.gz"
+        server.shutdown()
+
+
+@pytest.fixture
+def configure(tmp_path, url, monkeypatch):
     """Configures a project that requires `widget`, whose sources and archive are in tmp_path."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "widget").mkdir()
     (tmp_path / "widget/CMakeLists.txt").write_text('message(STATUS "widget is from source")')
     with tarfile.open(tmp_path / "widget.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "widget", "widget")
     digest = hashlib.sha256((tmp_path / "widget.tar.gz").read_bytes()).hexdigest()
-    (tmp_path / "sources.txt").write_text(f"widget {digest} https://127.0.0.1:1/widget.tar.gz\n")
+    (tmp_path / "sources.txt").write_text(f"widget {digest} {url}\n")
     shutil.copy(ROOT / "cmake/Require.cmake", tmp_path)
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.25)\nproject(user NONE)\n"
@@ -41,22 +55,44 @@ def configure(tmp_path):
     return run
 
 
-def test_an_archive_with_the_pinned_hash_is_used(configure, tmp_path):
-    status, said = configure(f"-DBRIGADE_ARCHIVES={tmp_path}")
+def test_the_pinned_release_is_downloaded_once(configure, tmp_path):
+    for _ in range(2):
+        status, said = configure()
+        assert status == 0 and "widget is from source" in said
+        (tmp_path / "widget.tar.gz").unlink(missing_ok=True)
+
+
+def test_a_folder_of_archives_replaces_the_download(configure, tmp_path):
+    (tmp_path / "offline").mkdir()
+    shutil.move(tmp_path / "widget.tar.gz", tmp_path / "offline")
+    status, said = configure(f"-DBRIGADE_ARCHIVES={tmp_path}/offline")
     assert status == 0 and "widget is from source" in said
 
 
-def test_an_archive_with_another_hash_is_refused(configure, tmp_path):
+@pytest.mark.parametrize("offline", [False, True])
+def test_another_archive_is_refused_until_the_pinned_one_is_back(configure, tmp_path, offline):
+    options = [f"-DBRIGADE_ARCHIVES={tmp_path}"] * offline
+    pinned = (tmp_path / "widget.tar.gz").read_bytes()
     with tarfile.open(tmp_path / "widget.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "widget", "other")
-    status, said = configure(f"-DBRIGADE_ARCHIVES={tmp_path}")
-    assert status != 0 and "does not match expected value" in said
+    status, said = configure(*options)
+    assert status != 0 and "is not the pinned release" in said
     assert "widget is from source" not in said
+    (tmp_path / "widget.tar.gz").write_bytes(pinned)
+    assert configure(*options)[0] == 0
 
 
-def test_a_missing_archive_is_named_with_its_address(configure, tmp_path):
+def test_a_failed_download_points_to_the_offline_build(configure, tmp_path):
+    (tmp_path / "widget.tar.gz").unlink()
+    status, said = configure()
+    assert status != 0
+    heading = re.search(r'See "(.*)" in docs/installing.md', said)[1]
+    assert f"## {heading}\n" in (ROOT / "docs/installing.md").read_text()
+
+
+def test_a_missing_archive_is_named_with_its_address(configure, tmp_path, url):
     status, said = configure(f"-DBRIGADE_ARCHIVES={tmp_path}/widget")
-    assert status != 0 and "Download https://127.0.0.1:1/widget.tar.gz under that name" in said
+    assert status != 0 and f"Download {url} under that name" in said
 
 
 def test_a_source_folder_comes_before_an_installed_package(configure, tmp_path):
