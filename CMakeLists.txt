@@ -22,6 +22,9 @@ endif()
 
 add_subdirectory(kernels)
 add_subdirectory(engine)
+if(SKBUILD)  # a wheel does not hold the C++ library
+  set_target_properties(brigade PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 if(BRIGADE_PROGRAMS OR SKBUILD)
   add_subdirectory(bench)
 endif()

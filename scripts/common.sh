@@ -60,3 +60,9 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -qq -y --no-install-recommends "${available[@]}"
 }
+
+# Passes on what docs/examples/train_gpt.py prints, and fails unless the loss fell as stock DDP's did.
+learned() {
+  awk '{ print } $1 == "loss" { fell = $4 < $2 - 1 && ($4 - $7) ^ 2 < 1e-6 } END { exit !fell }' ||
+    fail "the loss did not fall as with stock DDP."
+}
