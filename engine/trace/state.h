@@ -121,7 +121,7 @@ std::string encode(const RankState& state);
 // Throws a UsageError if the line is not a state. Its numbers are trusted: for a user's file,
 // brigade/_trace/schema.py has checked them.
 RankState decode(std::string_view line);
-// A dump, as docs/hangs.md describes it.
+// A dump, as docs/reference/hangs.md describes it.
 std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
                         std::span<const OpRecord> tasks);
 

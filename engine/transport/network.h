@@ -52,7 +52,7 @@ class Network {
   virtual std::unique_ptr<Request> send(Tag tag, std::span<const Transfer> transfers) = 0;
   virtual std::unique_ptr<Request> receive(Tag tag, std::span<const Transfer> transfers) = 0;
 
-  // The size of the messages that a long transfer is best cut into (docs/hosts.md).
+  // The size of the messages that a long transfer is best cut into (docs/reference/launching.md).
   virtual std::size_t message_bytes() const { return 1 << 20; }
   // Moves the messages on. False if the library does that by itself.
   virtual bool drive() { return false; }

@@ -1,4 +1,4 @@
-// What a step asks of the host and the GPU. docs/gpu.md sets these counts beside stock DDP's.
+// What a step asks of the host and the GPU. docs/reference/gpu.md compares it with stock DDP.
 #include <barrier>
 
 #include "bucket/saved_plan.h"

@@ -111,7 +111,7 @@ def test_times_of_any_size_are_stretched(tmp_path):
 
 
 def test_both_commands_take_every_option_in_the_manual(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "bucket-sizes.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/buckets.md").read_text()
     rows = re.findall(r"^\| (`-.*?) \| (.*)", manual, re.MULTILINE)
     assert len(rows) >= 10
     with pytest.raises(SystemExit):

@@ -1,4 +1,4 @@
-"""Reads dumps, whole or cut short. docs/hangs.md describes the format."""
+"""Reads dumps, whole or cut short. docs/reference/hangs.md describes the format."""
 
 import dataclasses
 import itertools
