@@ -1,7 +1,7 @@
 """Trains a small network with one trouble planted in it. docs/troubles.md walks through them.
 
 Example:
-  torchrun --nproc-per-node 2 docs/examples/troubles.py bad-batch --out runs/a
+  brigade run -n 2 docs/examples/troubles.py bad-batch --out runs/a
 """
 
 import argparse
