@@ -1,7 +1,7 @@
 """Runs the manual's examples, and compares what they print. pages.py says how they are written.
 
-A launcher and its ranks take seconds to import torch. So only the README's commands go to a shell
-as they stand, and the others run on forked ranks. With TEST_AS_TYPED=1 all go to a shell.
+A launcher and its ranks take seconds to import torch. So forked ranks stand in for it, unless the
+script depends on `brigade run`. With TEST_AS_TYPED=1 every command goes to a shell as it stands.
 """
 
 import os
@@ -22,11 +22,19 @@ from brigade import _cli
 SCRIPTS = {name: text for page in PAGES for name, text in page.scripts().items() if name}
 # The launchers that forked ranks stand in for, and the program that each then runs.
 LAUNCHERS = {
-    r"brigade run -n (?P<ranks>\d+) ": "brigade run ",
+    r"brigade run -n (?P<ranks>\d+) ": "python ",
     r"mpirun -np (?P<ranks>\d+) --bind-to none ": "",
     r"torchrun --nproc-per-node (?P<ranks>\d+) ": "python ",
     r"torchrun --nnodes (?P<hosts>\d+) --nproc-per-node (?P<ranks>\d+) (--\S+ \S+ )*": "python ",
 }
+
+
+def needs_brigade_run(line):
+    """Whether it gives that command options, or a script that does not join the job by itself."""
+    if "brigade run" not in line:
+        return False
+    script = re.search(r"brigade run -n \d+ (\S+\.py)", line)
+    return not script or "brigade.init()" not in Path(script[1]).read_text()
 
 
 def run_as_typed(line):
@@ -86,8 +94,8 @@ def test_a_pages_commands_print_what_it_shows(page, tmp_path, monkeypatch, capfd
     for name, text in SCRIPTS.items():
         Path(name).write_text(text)
 
-    as_typed = str(page) == "README.md" or os.environ.get("TEST_AS_TYPED") == "1"
     for command in page.commands():
+        as_typed = os.environ.get("TEST_AS_TYPED") == "1" or needs_brigade_run(command.line)
         status, output = run_as_typed(command.line) if as_typed else run_forked(command.line, capfd)
         story = f"$ {command.line}\n{output}"
         # The doctor also fails for what is wrong with this machine, such as having one core.

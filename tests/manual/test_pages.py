@@ -48,7 +48,7 @@ def test_the_messages_that_the_symptoms_quote_are_in_the_code():
 
 def test_every_public_name_is_in_the_manual():
     names = [*brigade.__all__, *brigade.monitor.__all__, *brigade.optim.__all__]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b|\n{name}\(", MANUAL)] == []
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", MANUAL)] == []
 
 
 def test_the_reference_has_the_variables_that_are_read():
