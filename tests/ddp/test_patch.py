@@ -11,6 +11,8 @@ from support import ranks
 from support.oracle import Net, assert_next_step_is_right, data
 from torch.distributed import init_process_group
 from torch.distributed._composable.replicate import replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel as Early
 
 import brigade
@@ -72,6 +74,34 @@ def test_what_brigade_cannot_do_is_left_to_torch_with_a_warning():
             model = Early(Net(), skip_all_reduce_unused_params=True)
         assert type(model) is Early
         assert_next_step_is_right(model)
+
+    ranks.run(check, 2)
+
+
+def test_a_wrappers_type_equals_the_class_that_was_called():
+    def check():
+        brigade.patch()
+        model, named = Early(Net()), Named("mine", Net())
+        assert type(model) in (torch.nn.DataParallel, Early)
+        assert type(named) in (Named,) and type(named) not in (Early,)
+        assert type(model) not in (Named,) and type(model) is brigade.DistributedDataParallel
+        assert not issubclass(Early, brigade.DistributedDataParallel)
+        torch.compile(model, backend="eager")(data(0)).sum().backward()
+
+    ranks.run(check, 2)
+
+
+def test_a_tensor_parallel_model_with_local_parameters_is_left_to_torch():
+    def check():
+        mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "tensor"))
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        parallelize_module(net, mesh["tensor"], {"0": ColwiseParallel()})
+        _pre_dp_module_transform(net)
+        with pytest.raises(brigade.UsageError, match="DTensor"):
+            brigade.DistributedDataParallel(net)
+        brigade.patch()
+        with pytest.warns(UserWarning, match="DTensor.*torch's own wrapper"):
+            assert not isinstance(Early(net), brigade.DistributedDataParallel)
 
     ranks.run(check, 2)
 

@@ -109,6 +109,31 @@ def test_one_rank_needs_no_launcher_and_unused_options_are_named(write):
     assert "--no-average and --optim had no effect" in job.stderr
 
 
+def test_the_only_task_of_a_launcher_may_spawn_ranks_on_its_port(write):
+    script = write(
+        "import os, torch.distributed as dist, torch.multiprocessing as mp\n"
+        "def rank(index):\n"
+        "    dist.init_process_group('gloo', rank=index, world_size=2)\n"
+        "    dist.barrier()\n"
+        "if __name__ == '__main__':\n"
+        "    print(*map(os.environ.get, ['RANK', 'LOCAL_RANK', 'WORLD_SIZE']))\n"
+        "    mp.start_processes(rank, nprocs=2, start_method='fork')\n"
+    )
+    job = ranks.launch("mpirun", 1, *RUN, script)
+    assert (job.returncode, job.stdout) == (0, "0 0 1\n"), job.stderr
+
+
+def test_torchs_compiler_reads_the_variables_that_the_script_sets_after_its_imports(write):
+    script = write(
+        "import os, torch\n"
+        "assert 'TORCHINDUCTOR_CACHE_DIR' not in os.environ\n"
+        "os.environ['TORCHDYNAMO_VERBOSE'] = '1'\n"
+        "assert torch._dynamo.config.verbose\n"
+    )
+    job = ranks.launch("python", 1, *RUN, "--optim", script)
+    assert job.returncode == 0, job.stderr
+
+
 def test_a_script_that_needs_a_launchers_variable_is_told_of_n(write):
     job = ranks.launch("python", 1, *RUN, write("import os; os.environ['LOCAL_RANK']"))
     assert job.returncode == 1

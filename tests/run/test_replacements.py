@@ -219,3 +219,82 @@ def test_an_optimizer_stays_torchs_where_the_results_could_differ(make, reason, 
     assert "brigade.optim" not in under_run(script, optim=True)
     [warning] = (line for line in capfd.readouterr().err.splitlines() if "--optim" in line)
     assert reason in warning
+
+
+def train(model, optimizer, steps=3):
+    for step in range(steps):
+        optimizer.zero_grad()
+        backward(model, step)
+        optimizer.step()
+
+
+def test_an_optimizer_whose_state_is_shared_stays_torchs(capfd):
+    def script():
+        optimizer = torch.optim.Adam((model := wrap(Net())).parameters())
+        shared = optimizer.state
+        train(model, optimizer)
+        return {int(state["step"]) for state in shared.values()}
+
+    assert under_run(script, optim=True) == [{3}] * 2
+    assert "holds its state" in capfd.readouterr().err
+
+
+def test_a_step_of_one_rank_before_training_decides_nothing():
+    def script():
+        optimizer = torch.optim.Adam((model := wrap(Net())).parameters())
+        if dist.get_rank() == 0:
+            optimizer.step()
+        dist.barrier()
+        train(model, optimizer)
+        return type(optimizer).__module__
+
+    assert under_run(script, optim=True) == ["brigade.optim"] * 2
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_second_wrapper_for_validation_changes_nothing(alone, tmp_path):
+    def script():
+        optimizer = torch.optim.Adam((model := wrap(net := Net())).parameters())
+        group = dist.new_group([0]) if alone else None
+        for _ in range(2):
+            if not alone or dist.get_rank() == 0:
+                with torch.no_grad():
+                    wrap(net, process_group=group)(data(0))
+            train(model, optimizer)
+        return type(optimizer).__module__
+
+    assert under_run(script, optim=True, monitor=str(tmp_path)) == ["brigade.optim"] * 2
+    assert list(norms(tmp_path)) == [1, 2, 3, 4, 5, 6]
+
+
+def test_each_of_two_scalers_counts_for_its_own_model(tmp_path):
+    def script():
+        models = [wrap(Net(dtype=torch.float32)) for _ in range(2)]
+        optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+        scalers = [torch.amp.GradScaler("cpu", scale) for scale in (256.0, 4.0)]
+        for model, scaler in zip(models, scalers, strict=True):
+            scaler.scale(model(data(dist.get_rank(), dtype=torch.float32)).sum()).backward()
+        for optimizer, scaler in zip(optimizers, scalers, strict=True):
+            scaler.step(optimizer)
+            scaler.update()
+        return [model.module.a.weight.grad.norm().item() for model in models]
+
+    expected = under_run(script, monitor=str(tmp_path))[0]
+    assert [norms(tmp_path)[1], norms(tmp_path / "model-2")[1]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_ranks_that_only_send_and_receive_have_met(tmp_path, monkeypatch):
+    monkeypatch.setenv("_BRIGADE_RUN_NOTES", str(tmp_path / "notes"))
+
+    def script():
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
+
+    under_run(script)
+    assert "collective" in (tmp_path / "notes").read_text().split()
+
+
+def test_a_helper_process_of_a_healthy_job_may_train_alone(tmp_path, monkeypatch, capfd):
+    (tmp_path / "notes").write_text("ranks\n")
+    monkeypatch.setenv("_BRIGADE_RUN_NOTES", str(tmp_path / "notes"))
+    under_run(lambda: [torch.optim.SGD(Net().parameters()).step() for _ in range(30)], start=False)
+    assert "warning" not in capfd.readouterr().err

@@ -84,6 +84,13 @@ def join(timeout: timedelta) -> dist.Store:
     return dist.PrefixStore(group.consult("", lambda _: [uuid.uuid4().hex] * size), store)
 
 
+def prepare_script(timeout: timedelta) -> None:
+    """The same, for a script that starts its own group."""
+    join(timeout)
+    if os.environ["WORLD_SIZE"] == "1":  # its port is free for ranks that the script spawns
+        _process.store = _process.directory = None
+
+
 def _choose_gpu(local_rank: int) -> None:
     # Ranks beyond the GPUs are no error yet, as the model may be for CPUs. If it is not, wrapping
     # it names the ranks that share a card.

@@ -27,6 +27,9 @@ EXTEND_TIMEOUTS = c10d, "_add_ephemeral_timeout_for_all_pgs"
 SET_TIMEOUT = c10d, "_set_pg_timeout"
 CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
 
+# torch.compiler.disable, but it imports the compiler only at the function's first call.
+not_compiled = torch._disable_dynamo
+
 # Autograd. Nodes are numbered as they are made, and a backward's id is negative outside any.
 AutogradEngine = _ImperativeEngine
 next_node_number = torch.autograd._get_sequence_nr
@@ -59,6 +62,7 @@ COMPILED = "_orig_mod"
 IGNORED = "_ddp_params_and_buffers_to_ignore"
 FSDP_STATE = "_get_fsdp_state"
 FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"
+LOCALIZED_DTENSOR = "_st_info"
 LOCAL_TENSOR = "_local_tensor"
 IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
 EXPORTING_FLAG = "_is_exporting_flag"

@@ -77,12 +77,24 @@ _patches = [
 
 
 def _made_ours(wrapper: Any) -> Any:
-    kind: Any = type(wrapper)
-    wrapper.__class__ = DistributedDataParallel if kind is TorchDDP else _rebased(kind)
+    wrapper.__class__ = _in_place_of(type(wrapper))
     return wrapper
 
 
 @functools.cache
+def _in_place_of(theirs: Any) -> Any:
+    """The two classes are equal, for scripts that unwrap a model if `type(model) in (DP, DDP)`."""
+    ours = DistributedDataParallel if theirs is TorchDDP else _rebased(theirs)
+    meta = type(theirs)
+
+    def equals(kind: type, other: object) -> Any:
+        return (kind is theirs and other is ours) or meta.__eq__(kind, other)
+
+    # The hashes still differ, so caches of classes tell them apart.
+    theirs.__class__ = type(meta.__name__, (meta,), {"__eq__": equals, "__hash__": meta.__hash__})
+    return ours
+
+
 def _rebased(subclass: Any) -> Any:
     """A subclass of torch's class, with brigade's between the two. Pickles name the original."""
 

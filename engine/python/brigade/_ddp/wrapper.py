@@ -30,6 +30,7 @@ _FORMAT_VERSION = 1
 _wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
     weakref.WeakValueDictionary()
 )
+on_takeover: list[Callable[[], None]] = []  # called when that has changed
 
 
 class Timings(NamedTuple):
@@ -126,12 +127,21 @@ class DistributedDataParallel(Inherited):
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
         is_remade = "_comm_hooks" in vars(self)  # torch's constructor sets that after this call
         self.reducer = ModuleTracker(self, options, changed=is_remade)
-        _wrappers[id(dict(self.module.named_children()).get(_torch.COMPILED, self.module))] = self
+        self._take_over()
         self.logger = None
         self._join_hook: ShadowRounds | None = None
         self._passing_sync_batchnorm_handle(self.module)
         for hook, state in self._comm_hooks if is_remade else ():
             self.reducer.set_comm_hook(hook, state)
+
+    def _take_over(self) -> None:
+        children = _torch.children(self.module)  # a script module's has no get()
+        is_compiled = _torch.COMPILED in children
+        key = id(children[_torch.COMPILED] if is_compiled else self.module)
+        if _wrappers.get(key) is not self:
+            _wrappers[key] = self
+            for listener in on_takeover:
+                listener()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_join_hook": None}
@@ -154,7 +164,7 @@ class DistributedDataParallel(Inherited):
         twin.reducer.inherit_buffers(self.reducer)
         return twin
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not self._lazy_init_ran:
             self._lazy_init()
@@ -171,17 +181,18 @@ class DistributedDataParallel(Inherited):
         moved = _torch.move_inputs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
         return moved[0][0], moved[1][0]
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def _post_forward(self, output: Any) -> Any:
         self.require_forward_param_sync = (
             torch.is_grad_enabled() and self.require_backward_grad_sync
         )
         self._has_rebuilt_buckets = self.reducer.native.rounds > 0
         if torch.is_grad_enabled():
+            self._take_over()
             self.reducer.after_forward(output, self.require_backward_grad_sync)
         return output
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def _sync_buffers(self) -> None:
         """For subclasses that run another method than forward."""
         self.reducer.take_buffers(self.reducer.walk(), wanted=True)
@@ -222,12 +233,12 @@ DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
 
 
 def wrapper_of(module: nn.Module) -> DistributedDataParallel | None:
-    """The latest wrapper of a module, or of its compiled form."""
+    """Of those of a module or its compiled form, the one that was last made or last trained."""
     return _wrappers.get(id(module))
 
 
 def wrappers() -> list[DistributedDataParallel]:
-    """The latest wrapper of each module."""
+    """The same, of each module."""
     return list(_wrappers.values())
 
 
@@ -263,7 +274,7 @@ def unsupported(arguments: dict[str, Any]) -> tuple[str, str] | None:
     module = arguments.get("module")
     for name, parameter in _parameters(module).items() if isinstance(module, nn.Module) else ():
         # Given a device_mesh, torch would put new local parameters in their place at every forward.
-        if hasattr(parameter, "device_mesh"):
+        if hasattr(parameter, "device_mesh") or hasattr(parameter, _torch.LOCALIZED_DTENSOR):
             return f"DTensor parameters such as {name}", "use torch's wrapper on brigade's backend"
     return None
 

@@ -68,6 +68,7 @@ class Scaling:
         self._on_skip = on_skip
         self._scaler: GradScaler | None = None  # that has scaled a loss since the last step
         self._scale: float | later.Later | None = None
+        self._heard: dict[GradScaler, float | later.Later] = {}  # all that have
         self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
         _listeners.append(self)
         self._releases = [] if scaler else [patch.hold(self) for patch in _patches_of(GradScaler)]
@@ -114,12 +115,17 @@ class Scaling:
         """At a step. False if the scale that was heard of turns out to be another model's."""
         if self._scaler is None or not self._keys or self._states(self._keys):
             return True
-        self._others.add(self._scaler)
+        heard = self._heard
         self.reset()
+        for scaler, scale in heard.items():
+            if _torch.scaler_states(scaler).keys().isdisjoint(self._keys):
+                self._others.add(scaler)
+            else:
+                self._scaler, self._scale = scaler, scale
         return False
 
     def reset(self) -> None:
-        self._scaler = self._scale = None
+        self._scaler, self._scale, self._heard = None, None, {}
 
     def _states(self, keys: list[int]) -> list[dict[str, Any]]:
         states = _torch.scaler_states(self._scaler) if self._scaler else {}
@@ -130,6 +136,7 @@ class Scaling:
             scale = _torch.loss_scale(scaler)
             behind = scale is not None and later.runs_behind(scale)
             self._scaler, self._scale = scaler, later.Later(scale) if behind else scaler.get_scale()
+            self._heard[scaler] = self._scale
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:

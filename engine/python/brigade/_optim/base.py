@@ -104,7 +104,7 @@ class Sharded(torch.optim.Optimizer):
         if self.max_grad_norm is not None or self.master_weights or self.defaults.get("fused"):
             setattr(self, _torch.UNSCALES, True)
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Collective, among the ranks that have averaged the gradients."""
         self._check_options()

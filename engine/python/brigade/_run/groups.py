@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from brigade import _C, _launch, _torch
 from brigade._group import backend_of
 from brigade._patches import Body, by_name
-from brigade._run.outcome import note, say
+from brigade._run.outcome import events, note, say
 from brigade._second_start import INIT_PROCESS_GROUP
 
 # A script may fit something small before it starts its group.
@@ -29,6 +29,8 @@ def replace(several: bool) -> None:
         (INIT_PROCESS_GROUP, _starting_ours),
         (Body(dist.new_group), _making_ours),
         (Body(dist.monitored_barrier), _monitoring_ours),
+        (Body(dist.isend), _noting_a_message),
+        (Body(dist.irecv), _noting_a_message),
         (Body(dist.destroy_process_group), _noting_collectives),
     ):
         body.runs = replacement(body.runs)
@@ -86,6 +88,16 @@ def _monitoring_ours(barrier: Any) -> Any:
     return call
 
 
+def _noting_a_message(call_torch: Any) -> Any:
+    """A backend's count leaves these out."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        note("collective")
+        return call_torch(*args, **kwargs)
+
+    return call
+
+
 def _noting_collectives(destroy: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> None:
         _note_collectives()
@@ -101,7 +113,7 @@ def _note_collectives() -> None:
 
 
 def _alone(step: int) -> None:
-    if step == _STEPS_ALONE and os.environ.get("RANK") == "0":
+    if step == _STEPS_ALONE and os.environ.get("RANK") == "0" and "ranks" not in events():
         say(
             f"warning: the job has several ranks, but the script has taken {step} optimizer steps "
             "without starting a process group. Each rank is training a copy of its own."

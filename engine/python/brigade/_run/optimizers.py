@@ -1,9 +1,11 @@
 """`--optim`: turns torch's optimizers into brigade's, where the results are the same.
 
-Only an optimizer's first step shows that: by then it has its parameters, and they have a wrapper.
+That shows at an optimizer's first step with averaged gradients. By then it has its parameters, and
+all ranks are stepping.
 """
 
 import functools
+import sys
 import weakref
 from typing import Any
 
@@ -24,7 +26,7 @@ _OURS: dict[type, Any] = {
     torch.optim.Muon: algorithms.Muon,
 }
 
-_replaced: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+_replaced: "weakref.WeakKeyDictionary[Any, bool | None]" = weakref.WeakKeyDictionary()
 
 
 def replace() -> None:
@@ -42,25 +44,26 @@ def _stepping_ours(step: Any) -> Any:
     return call
 
 
-@torch.compiler.disable
+@_torch.not_compiled
 def _is_replaced(optimizer: Any) -> bool:
-    if optimizer not in _replaced:
+    if _replaced.get(optimizer) is None:
         _replaced[optimizer] = not isinstance(optimizer, Sharded) and _replace(optimizer)
-    return _replaced[optimizer]
+    return bool(_replaced[optimizer])
 
 
-def _replace(optimizer: Any) -> bool:
-    """Collective, among the ranks of the first wrapper whose parameters it has."""
+def _replace(optimizer: Any) -> bool | None:
+    """None until a wrapper has averaged its gradients. Then collective, in that one's group."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    names = {p: name for wrapper in wrappers() for p, name in _names(wrapper).items()}
     owners = [
         wrapper for wrapper in wrappers() if not _names(wrapper).keys().isdisjoint(parameters)
     ]
-    if not owners:
-        return False
+    groups = [wrapper.process_group for wrapper in owners if wrapper.reducer.native.rounds]
+    if not groups or groups[0] not in _torch.process_groups():
+        return None
+    names = {p: name for wrapper in owners for p, name in _names(wrapper).items()}
     note("optimizer")
     obstacle = _may_be_alone(optimizer, owners) or _among_ranks(
-        _obstacle(optimizer, parameters, names, owners), optimizer, names, owners[0].process_group
+        _obstacle(optimizer, parameters, names, owners), optimizer, names, groups[0]
     )
     if obstacle is not None:
         if dist.get_rank() == 0:
@@ -94,6 +97,8 @@ def _obstacle(
     groups = optimizer.param_groups
     found = {
         "it is a subclass, which may step in a way of its own": type(optimizer) not in _OURS,
+        # The optimizer and getrefcount make two.
+        "something else holds its state": sys.getrefcount(optimizer.state) > 2,
         "it is capturable": any(group.get("capturable") for group in groups),
         "it is differentiable": any(group.get("differentiable") for group in groups),
         "it has a parameter twice": len(set(parameters)) < len(parameters),

@@ -31,6 +31,13 @@ def note(event: Event) -> None:
         print(event, file=notes)
 
 
+def events() -> set[str]:
+    """What the script and its children have noted."""
+    with contextlib.suppress(OSError), open(os.environ.get(_NOTES, "")) as notes:
+        return set(notes.read().split())
+    return set()
+
+
 def say(words: str) -> None:
     sys.stderr.write(f"brigade run: {words}\n")
     sys.stderr.flush()

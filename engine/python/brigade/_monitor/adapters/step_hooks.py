@@ -5,7 +5,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from brigade import _torch
@@ -64,7 +63,7 @@ class StepHooks:
         for handle in self._handles:
             handle.remove()
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def _enter(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A step that raised has left the depth too high, and only the stack can tell.
         self._depth = min(self._depth + 1, _steps_under_way(optimizer)) if self._depth else 1
@@ -96,7 +95,7 @@ class StepHooks:
             for parameter in self._hidden:
                 parameter.grad = None
 
-    @torch.compiler.disable
+    @_torch.not_compiled
     def _leave(self, optimizer: Any, *_: Any) -> None:
         self._depth -= 1
         if self._depth == 0 and self._hidden is not None:

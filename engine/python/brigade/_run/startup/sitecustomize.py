@@ -4,6 +4,8 @@ Python runs this file as it starts, since its folder is on PYTHONPATH. So the sc
 `__main__`, it can set variables before torch reads them, and its children get brigade too.
 """
 
+from __future__ import annotations  # a child may be an older Python
+
 import contextlib
 import importlib
 import importlib.machinery
@@ -53,7 +55,7 @@ def _start(settings: dict[str, Any]) -> None:
     if settings["joins"]:
         import brigade
 
-        brigade._launch.join(brigade._C.default_timeout())
+        brigade._launch.prepare_script(brigade._C.default_timeout())
 
 
 def _run_hidden_namesake() -> None:
