@@ -117,7 +117,7 @@ def test_the_only_task_of_a_launcher_may_spawn_ranks_on_its_port(write):
         "    dist.barrier()\n"
         "if __name__ == '__main__':\n"
         "    print(*map(os.environ.get, ['RANK', 'LOCAL_RANK', 'WORLD_SIZE']))\n"
-        "    mp.start_processes(rank, nprocs=2, start_method='fork')\n"
+        "    mp.spawn(rank, nprocs=2)\n"
     )
     job = ranks.launch("mpirun", 1, *RUN, script)
     assert (job.returncode, job.stdout) == (0, "0 0 1\n"), job.stderr
