@@ -57,9 +57,11 @@ def test_a_nan_stops_all_ranks_before_the_update_and_names_its_origin(wrapper, t
         assert not any(map(torch.equal, before[:1], weights()))
         return lines, [(a.step, a.kind, a.name, a.ranks) for a in alerts]
 
+    hint = " If forward made it, watching activation names the module."
     expected = [
-        "step 2: rank 2 produced a NaN, first in the gradient of c.weight.",
-        "step 2: rank 0 and rank 1 produced an infinity, first in the gradient of d.weight.",
+        f"step 2: rank 2 produced a NaN, first in the gradient of c.weight.{hint}",
+        f"step 2: rank 0 and rank 1 produced an infinity, first in the gradient of d.weight.{hint}"
+        " The count leaves out 1 earlier step that was skipped.",
     ]
     alerts = [(2, "nonfinite", "c.weight", (2,)), (2, "nonfinite", "d.weight", (0, 1))]
     assert ranks.run(work, 3) == [(expected, alerts), ([], alerts), ([], alerts)]

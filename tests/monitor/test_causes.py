@@ -216,3 +216,21 @@ def test_a_spike_in_one_of_two_wrappers_groups_is_blamed_within_that():
         return [alert.ranks for alert in alerts]
 
     assert ranks.run(work, 4) == [[], [], [(3,)], [(3,)]]
+
+
+@pytest.mark.parametrize("by", ["monitor", "scaler", "scaler in a fused step"])
+def test_an_alert_says_how_many_skipped_steps_its_number_leaves_out(by):
+    model, alerts = Known(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, fused="fused" in by)
+    scaler = torch.amp.GradScaler("cpu", 2.0**10, enabled=by != "monitor")
+    with brigade.Monitor(model, optimizer, on_nonfinite="skip", on_alert=alerts.append):
+        for batch in range(1, 21):
+            optimizer.zero_grad()
+            factor = {3: math.inf, 5: math.inf, 20: 1000}.get(batch, 1)
+            scaler.scale(model(1) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (alerts[-1].kind, alerts[-1].step) == ("spike", 18)
+    assert alerts[-1].message.endswith("The count leaves out 2 earlier steps that were skipped.")
+    if by == "monitor":
+        assert "leaves out" not in alerts[0].message and "1 earlier step that" in alerts[1].message

@@ -86,6 +86,7 @@ def test_a_nan_is_told_at_the_next_step_with_its_own_number_and_its_origin():
         return lines
 
     told = "step 1: rank 1 produced a NaN, first in the gradient of c.weight."
+    told += " If forward made it, watching activation names the module."
     assert ranks.run(work, 2) == [[told], []]
 
 

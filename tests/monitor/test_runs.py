@@ -253,3 +253,15 @@ def test_a_resume_on_a_full_disk_leaves_the_folder_as_it_was(tmp_path):
     (line,) = ranks.run(work, 1, backend=None)[0]
     assert "Training goes on" in line and contents(tmp_path) == before
     assert not list(tmp_path.glob("superseded*"))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, brigade.optim.SGD])
+def test_sgd_that_has_no_momentum_yet_starts_a_new_run(kind, tmp_path):
+    def make(parameters):
+        return kind(parameters, momentum=0.9)
+
+    train(tmp_path, 3, make)
+    checkpoint, _ = train(tmp_path, 2, make)
+    assert steps_in(tmp_path) == [1, 2] and steps_in(tmp_path / "previous-1") == [1, 2, 3]
+    train(tmp_path, 2, make, checkpoint)
+    assert steps_in(tmp_path) == [1, 2, 3, 4]

@@ -1,5 +1,6 @@
 """Checks each step's gradients, and tells the log, the file and the script."""
 
+import bisect
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -36,6 +37,7 @@ class Alarm:
             self._spikes = alerts.Spikes(parameters, averaging, options.spike)
         self._healthy: Forward | None = None  # the last such step's
         self._skips = 0
+        self._left_out: list[int] = []  # the numbers of steps that made no update
         self._event: object = None  # what the last step's alert was about
         self._repeats = 0
 
@@ -59,6 +61,10 @@ class Alarm:
         self._count(alert)
         return alert.message if stops else None
 
+    def leave_out(self, step: int) -> None:
+        """It has been checked, and the next step will have its number."""
+        self._left_out.append(step)
+
     def tell(self, alert: Alert, is_news: bool = True) -> None:
         peers = self._parameters.peers
         # The wrapper has logged a straggler, as it does without a monitor.
@@ -80,5 +86,9 @@ class Alarm:
             return
         if self._repeats > 1:
             message = f"{alert} That is {self._repeats} steps in a row."
+            alert = dataclasses.replace(alert, message=message)
+        if skipped := bisect.bisect(self._left_out, alert.step):
+            steps = "steps that were" if skipped > 1 else "step that was"
+            message = f"{alert} The count leaves out {skipped} earlier {steps} skipped."
             alert = dataclasses.replace(alert, message=message)
         self.tell(alert, str(self._repeats).rstrip("0") == "1")

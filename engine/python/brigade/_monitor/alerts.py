@@ -51,6 +51,8 @@ def nonfinite(
         )
     if forward:
         message += " The watched activations do not have it, so look at the loss and at backward."
+    elif firsts:
+        message += " If forward made it, watching activation names the module."
     return Alert(step, "nonfinite", name, tuple(firsts), f"step {step}: {message}")
 
 

@@ -46,7 +46,10 @@ class Claim:
     def hold(self) -> None:
         """Call it before each write, since the folder may have been deleted and made again."""
         if self._lost:
-            raise UsageError("a later monitor of this process has taken the folder over")
+            raise UsageError(
+                "a later monitor of this process has taken the folder over. Close the earlier one, "
+                "or leave --monitor out if it is brigade run's"
+            )
         path = self._folder / _LOCK
         if self._file and path.exists() and os.path.samefile(path, self._file.fileno()):
             return

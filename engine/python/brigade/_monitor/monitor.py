@@ -283,7 +283,7 @@ class Monitor:
             self._queued.updated = updated
             return self._end_step(self._queued.step, [])
         if not updated:
-            return self._end_step(self._steps.next(), [])
+            return self._end_without_update(self._steps.next())
         step = self._steps.settle(True)
         if not self._may_record():
             blocks = []
@@ -295,6 +295,10 @@ class Monitor:
             block.step = step
         self._steps.reach(step)
         self._end_step(step, blocks)
+
+    def _end_without_update(self, step: int) -> None:
+        self._alarm.leave_out(step)
+        self._end_step(step, [])
 
     def _end_step(self, step: int, blocks: list[Block]) -> None:
         self._due = None
@@ -316,7 +320,7 @@ class Monitor:
         self._gradients.forget()
         self._activations.forget()
         self._activations.take_forward()
-        self._end_step((self._steps.taken or 0) + 1, [])
+        self._end_without_update((self._steps.taken or 0) + 1)
 
     # These three wait for the GPU's last step. By the next one it has a backward to go on with.
 
@@ -338,6 +342,8 @@ class Monitor:
         if queued := self._queued:
             self._queued = self._due = None
             self._check(queued.step, queued.read(), queued.scale, queued.forward)
+            if not queued.updated:
+                self._alarm.leave_out(queued.step)
 
     def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
         block, blocks = self._parameters.block, []
@@ -361,7 +367,7 @@ class Monitor:
             blocks, self._due = self._due, []
             self._publisher.publish(blocks, [])
         if (words := self._alarm.check_nonfinite(step, reading, forward)) is not None:
-            self._end_step(step, [])
+            self._end_without_update(step)
             self.flush()
             self._peers.gather(None)  # a launcher kills all ranks as soon as one has ended
             raise NonFiniteError(words)

@@ -191,8 +191,8 @@ class Output:
         if not self._warned:
             self._warned = True
             log.warning(
-                "cannot write to %s: %s. Training goes on, and records are lost for as long as "
-                "this lasts. This is said once.",
+                "cannot write to %s: %s. Training goes on, and this monitor's records are lost "
+                "for as long as this lasts. This is said once.",
                 *(self._folder, getattr(cause, "strerror", None) or cause),
             )
 

@@ -45,7 +45,7 @@ class Steps:
             if self._stored_count:  # optimizers that take turns each count only some of the steps
                 count = round(count * self._stored / self._stored_count)
             known = count or self.of_framework
-        if known is None and (self._stored == 0 or self._adapter._counts_steps()):
+        if known is None and (self._stored == 0 or self._optimizer_is_unused()):
             known = 0
         self._start(self._stored if known is None else known, known is not None)
         return self.first
@@ -60,8 +60,8 @@ class Steps:
         if not fresh and self._peers.leads:
             log.warning(
                 "no optimizer's count says whether this run is a new one, so it goes on after the "
-                "folder's step %d. To start anew, give the monitor steps_taken=0, or another "
-                "folder.",
+                "folder's step %d. To start anew, use another folder, or give brigade.Monitor "
+                "steps_taken=0.",
                 self._stored,
             )
         return self.first
@@ -79,6 +79,9 @@ class Steps:
         self.taken, self.first, self.settled = taken, taken + 1, settled
         if settled and self._output is not None:
             self._output.begin(taken)
+
+    def _optimizer_is_unused(self) -> bool:
+        return all(self._peers.gather(self._adapter._is_unused()).values())
 
     def _optimizers_count(self) -> int:
         count = np.array([self._adapter.steps_taken()])

@@ -52,8 +52,8 @@ class AnyOptimizer(TorchAdapter):
     def steps_taken(self) -> int:
         return self._latest.steps_taken()
 
-    def _counts_steps(self) -> bool:
-        return self._latest._counts_steps()
+    def _is_unused(self) -> bool:
+        return self._latest._is_unused()
 
     def _trains(self, optimizer: Any) -> bool:
         own = set(self._model.parameters())

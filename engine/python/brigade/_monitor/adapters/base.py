@@ -139,9 +139,12 @@ class Adapter:
     def _optimizer_of(self, parameter: Tensor) -> Any:
         return self.optimizer
 
-    def _counts_steps(self) -> bool:
-        """False if that is not known."""
-        return not _COUNTING.isdisjoint(lineage(self._inner()))
+    def _is_unused(self) -> bool:
+        """Whether it is known to be, given that `steps_taken()` is 0."""
+        inner = self._inner()
+        if isinstance(inner, torch.optim.SGD | torch.optim.Muon):
+            return any(group["momentum"] for group in inner.param_groups) and not inner.state
+        return not _COUNTING.isdisjoint(lineage(inner))
 
     def _count_groups(self) -> int:
         return len(vars(self.optimizer).get("param_groups", ()))

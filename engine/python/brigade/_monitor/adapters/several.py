@@ -41,8 +41,8 @@ class Delegating(Adapter):
     def steps_taken(self) -> int:
         return max(child.steps_taken() for child in self._children)
 
-    def _counts_steps(self) -> bool:
-        return any(child._counts_steps() for child in self._children)
+    def _is_unused(self) -> bool:
+        return any(child._is_unused() for child in self._children)
 
     def _unlike_adam(self) -> str | None:
         return next(filter(None, (child._unlike_adam() for child in self._children)), None)
