@@ -34,7 +34,7 @@ DIFFERENCES = {
         "control_flow|actually_static|different_graph|logging_data|hook_logging|error_logged"
         "|profiling"
     ),
-    "It uses what brigade refuses.": "buffer_via_hook|buffer_hook|cap_mb_list|skip_all_reduce",
+    "It uses what brigade refuses.": "buffer_via_hook|buffer_hook",
 }
 
 Outcomes = dict[str, str]  # by test: "passed", "skipped" or "failed"

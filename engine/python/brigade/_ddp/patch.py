@@ -77,7 +77,7 @@ _patches = [
 
 
 def _made_ours(wrapper: Any) -> Any:
-    wrapper.__class__ = _in_place_of(type(wrapper))
+    wrapper.__class__ = _in_place_of(wrapper.__class__)
     return wrapper
 
 
@@ -85,7 +85,7 @@ def _made_ours(wrapper: Any) -> Any:
 def _in_place_of(theirs: Any) -> Any:
     """The two classes are equal, for scripts that unwrap a model if `type(model) in (DP, DDP)`."""
     ours = DistributedDataParallel if theirs is TorchDDP else _rebased(theirs)
-    meta = type(theirs)
+    meta: Any = type(theirs)
 
     def equals(kind: type, other: object) -> Any:
         return (kind is theirs and other is ours) or meta.__eq__(kind, other)
