@@ -88,7 +88,9 @@ def test_ctrl_c_interrupts_each_rank_once(options, count, write):
         "    time.sleep(0.3)\n"
         "    os.write(1, b'saved\\n')\n"
     )
-    command, pipe = [sys.executable, *RUN, *options, script], subprocess.PIPE
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", sys.executable, *RUN, *options, script]
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as job:
         assert [job.stdout.readline() for _ in range(count)] == [b"ready\n"] * count
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
@@ -123,7 +125,8 @@ def test_the_only_task_of_a_launcher_may_spawn_ranks_on_its_port(write):
     assert (job.returncode, job.stdout) == (0, "0 0 1\n"), job.stderr
 
 
-def test_torchs_compiler_reads_the_variables_that_the_script_sets_after_its_imports(write):
+def test_torchs_compiler_reads_variables_that_the_script_sets_after_its_imports(write, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # set by pytest's own imports
     script = write(
         "import os, torch\n"
         "assert 'TORCHINDUCTOR_CACHE_DIR' not in os.environ\n"
