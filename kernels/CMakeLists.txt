@@ -4,6 +4,8 @@ target_include_directories(brigade_kernels PUBLIC
 target_link_libraries(brigade_kernels PRIVATE brigade_warnings hwy::hwy)
 # Fusing a multiplication with an addition would make results depend on the instruction set.
 target_compile_options(brigade_kernels PRIVATE -ffp-contract=off)
+# Highway includes a file once for each instruction set, so two cannot be compiled as one.
+set_target_properties(brigade_kernels PROPERTIES UNITY_BUILD OFF)
 
 # The runtime is linked statically and opens the driver only when it is first called, so that a
 # CUDA build also runs where there is none.

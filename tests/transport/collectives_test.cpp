@@ -45,8 +45,8 @@ Arrays sum(Pattern pattern, std::size_t count, std::vector<const void*> inputs,
           wide ? add<int, int16_t> : add<int16_t, int16_t>};
 }
 
-struct Job {
-  explicit Job(Rank& rank)
+struct HostsRig {
+  explicit HostsRig(Rank& rank)
       : members(rank.group->members),
         hosts(*rank.group, shm::connect(*rank.group, shm::Reach::many_hosts)) {}
 
@@ -60,12 +60,12 @@ struct Job {
 };
 
 void run_on(const std::string& hosts, const std::shared_ptr<PostOffice>& post,
-            const std::function<void(Rank&, Job&)>& body) {
+            const std::function<void(Rank&, HostsRig&)>& body) {
   run(hosts_platform(hosts.size() == 2 ? "a b" : hosts, post), static_cast<int>(hosts.size()),
       [&](Rank& rank) {
         rank.group->scratch_bytes = 16 << 10;
-        Job job(rank);
-        body(rank, job);
+        HostsRig rig(rank);
+        body(rank, rig);
       });
 }
 
@@ -73,18 +73,18 @@ TEST_CASE("every collective between hosts is right, whatever the placement and t
   const std::string hosts = GENERATE("ab", "abc", "abb", "abba", "abcabcaa", "abcdeb");
   const auto post = std::make_shared<PostOffice>();
   post->can_cancel = GENERATE(false, true);
-  run_on(hosts, post, [](Rank& rank, Job& job) {
+  run_on(hosts, post, [](Rank& rank, HostsRig& rig) {
     const int n = rank.size();
     const int me = rank.id();
     for (const std::size_t count : {0, 1, 33, 150, 700, 2100, 30001, 5}) {
       const bool wide = count % 2 == 1;
       Numbers data = numbers(count, me);
-      job.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, wide));
+      rig.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, wide));
       rank.expect(data == sum_over(n, count), cat("the allreduce of ", count));
 
       const int root = static_cast<int>(count % n);
       data = numbers(count, me);
-      job.run(Arrays::broadcast(data.data(), 2 * count, root, me));
+      rig.run(Arrays::broadcast(data.data(), 2 * count, root, me));
       rank.expect(data == numbers(count, root), cat("the broadcast of ", count));
 
       std::vector<Numbers> rows(n);
@@ -92,11 +92,11 @@ TEST_CASE("every collective between hosts is right, whatever the placement and t
       std::vector<void*> outputs(n);
       for (int r = 0; r < n; ++r) inputs[r] = (rows[r] = numbers(count, me, r)).data();
       outputs[me] = rows[me].data();
-      job.run(sum(Pattern::reduce_scatter, count, inputs, outputs, !wide));
+      rig.run(sum(Pattern::reduce_scatter, count, inputs, outputs, !wide));
       rank.expect(rows[me] == sum_over(n, count, me), cat("the reduce-scatter of ", count));
 
       for (int r = 0; r < n; ++r) outputs[r] = rows[r].data();
-      job.run(
+      rig.run(
           Arrays::all_gather(wide ? outputs[me] : (data = rows[me]).data(), outputs, 2 * count));
       for (int r = 0; r < n; ++r) {
         rank.expect(rows[r] == sum_over(n, count, r), cat("the all-gather of ", count));
@@ -110,9 +110,9 @@ TEST_CASE("a small allreduce takes one trip, and a large one moves 2 (H - 1) / H
   const auto traffic = [](std::size_t count) {
     auto post = std::make_shared<PostOffice>();
     post->can_cancel = true;
-    run_on("abcd", post, [&](Rank& /*rank*/, Job& job) {
+    run_on("abcd", post, [&](Rank& /*rank*/, HostsRig& rig) {
       Numbers data(count);
-      job.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, false));
+      rig.run(sum(Pattern::allreduce, count, {data.data()}, {data.data()}, false));
     });
     return post;
   };
@@ -129,13 +129,13 @@ TEST_CASE("a small allreduce takes one trip, and a large one moves 2 (H - 1) / H
 TEST_CASE("memory that was lent to a network that cannot cancel is kept after a failure") {
   const auto post = std::make_shared<PostOffice>();
   post->can_cancel = GENERATE(false, true);
-  run_on("ab", post, [&](Rank& rank, Job& job) {
+  run_on("ab", post, [&](Rank& rank, HostsRig& rig) {
     auto data = std::make_shared<Numbers>(5000 + rank.id());
     const std::weak_ptr<Numbers> watched = data;
     const auto lend = [&] {
       Arrays payload = Arrays::allreduce_or(data->data(), data->size());
       payload.input_owner = payload.result_owner = std::exchange(data, nullptr);
-      job.run(payload);
+      rig.run(payload);
     };
     rank.expect_error<MismatchError>(lend, {"out of step"});
     rank.expect(watched.expired() == post->can_cancel, "it is freed only if that is safe");

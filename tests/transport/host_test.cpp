@@ -14,7 +14,7 @@
 namespace brigade::test {
 namespace {
 
-using Numbers = std::vector<std::int32_t>;
+using Integers = std::vector<std::int32_t>;
 
 shm::Arithmetic addition() {
   return {"int32, sum", 4, [](auto inputs, auto outputs, std::size_t count) {
@@ -26,8 +26,8 @@ shm::Arithmetic addition() {
           }};
 }
 
-Numbers ramp(std::size_t count, int start, int slope = 1) {
-  Numbers numbers(count);
+Integers ramp(std::size_t count, int start, int slope = 1) {
+  Integers numbers(count);
   for (std::size_t i = 0; i < count; ++i) numbers[i] = start + slope * static_cast<int>(i);
   return numbers;
 }
@@ -50,12 +50,12 @@ TEST_CASE("the shm collectives are right when many are in flight") {
   const std::size_t count = GENERATE(0, 1, 129, 3001);
   run_on_common_memory(n, [&](Rank& rank, shm::Pipeline& pipeline) {
     const int me = rank.id();
-    Numbers summed = ramp(count, me);
-    Numbers sent = ramp(count, me * 7);
-    Numbers own = ramp(count, me * 3);
-    Numbers scattered(count);
-    std::vector<Numbers> gathered(n, Numbers(count));
-    std::vector<Numbers> parts(n);
+    Integers summed = ramp(count, me);
+    Integers sent = ramp(count, me * 7);
+    Integers own = ramp(count, me * 3);
+    Integers scattered(count);
+    std::vector<Integers> gathered(n, Integers(count));
+    std::vector<Integers> parts(n);
     std::vector<void*> outputs(n);
     std::vector<const void*> inputs(n);
     for (int r = 0; r < n; ++r) {
