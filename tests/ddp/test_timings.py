@@ -18,6 +18,8 @@ from torch import nn
 import brigade
 from brigade import _built
 
+pytestmark = pytest.mark.alone
+
 
 def train(model, steps, before=0.0, backward=0.0, between=None):
     for step in range(steps):

@@ -111,6 +111,7 @@ def test_a_launcher_that_our_mpi_does_not_know_is_an_error(variables):
     assert re.search("UsageError: .*(but MPI sees rank 0 of 1|cannot use MPI)", job.stderr)
 
 
+@pytest.mark.alone
 def test_the_doctor_names_a_slow_link():
     command = sys.executable, "-m", "brigade", "doctor"
     job = on_hosts("torchrun", "1 1 1", *command, HOST_RATE="- 150mbit -")

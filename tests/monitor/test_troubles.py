@@ -9,6 +9,8 @@ from support import browser, ranks
 
 from brigade import _cli
 
+pytestmark = pytest.mark.alone
+
 SCRIPT = Path(__file__).parents[2] / "docs/examples/troubles.py"
 
 

@@ -57,6 +57,7 @@ def test_the_benchmark_explains_a_mistake(size, bucket, words):
     assert result.stderr.count(words) == 1
 
 
+@pytest.mark.alone
 def test_the_demo_learns_and_a_bf16_wire_stays_within_a_hundredth_of_fp32(tmp_path):
     text = tmp_path / "a text.txt"
     text.write_text((ROOT / "README.md").read_text() * 2, encoding="utf-16")

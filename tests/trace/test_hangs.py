@@ -21,6 +21,8 @@ from torch import nn
 import brigade
 from brigade import _cli
 
+pytestmark = pytest.mark.alone
+
 TIMEOUT = 4
 LIMIT = 600  # a timeout that no test lives to see
 

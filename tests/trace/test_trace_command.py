@@ -111,6 +111,7 @@ def test_what_cannot_be_read_is_refused_with_the_cause(folder, capsys):
     assert "version 2, and this brigade reads version 1" in refusal(path)
 
 
+@pytest.mark.alone
 def test_a_healthy_job_shows_its_straggler_and_every_kind_of_operation(tmp_path, capsys):
     def work():
         rank = dist.get_rank()
@@ -151,6 +152,7 @@ def test_a_folder_that_cannot_be_written_is_a_warning_and_the_error_stands(tmp_p
     assert capfd.readouterr().err.count("cannot write a trace under") == 2
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("path", "slow"), [("shm", 0), ("hosts", 2), ("shm", None)])
 def test_a_running_job_is_asked_for_dumps_whose_verdict_names_the_straggler(path, slow, tmp_path):
     def load_batch():
