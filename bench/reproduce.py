@@ -188,8 +188,7 @@ class Bench:
     def optimizer(self) -> str:
         rows = []
         for model, name in MODELS.items():
-            rounds = "--rounds", 15 if model == "gpt2" else 40
-            none, theirs, ours = self.whole_steps(model, *rounds).values()
+            none, theirs, ours = self.whole_steps(model, "--rounds", 40).values()
             one = "--variants", "none", "brigade", "--no-clip", "--rounds", 9
             alone = self.whole_steps(model, *one, ranks=1)["brigade"]["update_ratio"]
             ratios = [spread(q, 2) for q in (theirs["step_ratio"], ours["step_ratio"], alone)]
