@@ -47,6 +47,7 @@ struct Buffer {
   // All of a container in host memory.
   template <class Container>
   requires requires(Container& all) { all.data() + all.size(); }
+  // NOLINTNEXTLINE(bugprone-forwarding-reference-overload): a Buffer fails the constraint
   Buffer(Container&& all) : Buffer(all.data(), all.size()) {}
 
   const void* data;
