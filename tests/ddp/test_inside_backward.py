@@ -162,3 +162,17 @@ def test_a_view_that_a_tensor_hook_took_follows_a_gradient_that_grows():
         return views[0].item(), weight.grad.item()
 
     assert ranks.run(check, 2, backend="gloo") == [(6, 6)] * 2
+
+
+def test_a_view_from_an_earlier_backward_stays_the_gradient_when_a_late_part_comes():
+    def check():
+        model, views = DDP(Twice(), bucket_tensors=1), []
+        weight = model.module.weight
+        weight.register_hook(lambda part: views.append(part.detach()))
+        with model.no_sync():
+            model(torch.tensor([dist.get_rank() + 1.0], requires_grad=True)).backward()
+        model(torch.tensor([dist.get_rank() + 1.0], requires_grad=True)).backward()
+        views[0].mul_(0.5)
+        return views[0].item(), weight.grad.item()
+
+    assert ranks.run(check, 2, backend="gloo") == [(3, 3)] * 2

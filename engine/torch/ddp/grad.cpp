@@ -48,7 +48,8 @@ Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
   }
   // The engine gets a copy of what the script could still write to. It also gets one of a visible
   // gradient that lives in its slot, which would otherwise change under the script's eyes.
-  const bool exposed = visible && (shown_ || internals::was_seen(gradient) ||
+  const bool has_older_views = !fresh_ && gradient.storage().use_count() > 1;
+  const bool exposed = visible && (shown_ || has_older_views || internals::was_seen(gradient) ||
                                    gradient.const_data_ptr() == slot.address());
   const bool direct = !exposed && !shared && fits_slot(gradient);
   const at::Tensor source = direct ? gradient : slot_shaped_copy(gradient);
