@@ -19,7 +19,10 @@ def on_stock(script, out):
     def be_rank():
         sys.path.insert(0, str(SCRIPTS))
         sys.argv = [script, "--out", str(out)]
-        runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
+        names = runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
+        # The wrapper must never be freed. After destroy_process_group(), torch's reducer would end
+        # Gloo's threads while it holds the GIL, which one of them may still need: a deadlock.
+        vars(sys.modules["__main__"]).update(names)
 
     ranks.run_as_under_torchrun(be_rank)
     result = torch.load(out)
