@@ -19,6 +19,9 @@ def on_stock(script, out):
     def be_rank():
         sys.path.insert(0, str(SCRIPTS))
         sys.argv = [script, "--out", str(out)]
+        if script == "like_imagenet":
+            # Up to Python 3.11, a child hangs if it is forked as a thread of Gloo asks for the GIL.
+            sys.argv += ["--workers", "0"]
         names = runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
         # The wrapper must never be freed. After destroy_process_group(), torch's reducer would end
         # Gloo's threads while it holds the GIL, which one of them may still need: a deadlock.

@@ -16,8 +16,9 @@ def work(rank, size, options):
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     rows = common.images(4 * size * options.steps)
     sampler = torch.utils.data.DistributedSampler(rows)
+    context = "fork" if options.workers else None
     loader = torch.utils.data.DataLoader(
-        rows, 8, sampler=sampler, num_workers=1, multiprocessing_context="fork"
+        rows, 8, sampler=sampler, num_workers=options.workers, multiprocessing_context=context
     )
 
     for epoch in range(2):
@@ -41,6 +42,7 @@ def work(rank, size, options):
 if __name__ == "__main__":
     parser = common.parser()
     parser.add_argument("--spawn", type=int)
+    parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--dist-url", default="env://")
     options = parser.parse_args()
     if options.spawn:
