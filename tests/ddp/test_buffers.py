@@ -192,6 +192,39 @@ def test_an_edit_that_a_validation_missed_arrives_with_the_next_training_forward
     ranks.run(check, 2, backend="gloo", timeout=10)
 
 
+def validate_amid_accumulation(model, validates=True):
+    """Stock sends nothing after no_sync, until a forward outside it has recorded gradients."""
+    with model.no_sync():
+        step(model)
+    model.eval()(data(1))
+    if validates:
+        evaluated(model)
+    return model.train()
+
+
+def test_what_a_validation_missed_after_no_sync_arrives_with_the_next_training_forward():
+    def scenario(wrap):
+        model = validate_amid_accumulation(wrap(normed()))
+        step(model, 2)
+        return buffers_of(model)
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize("lone", [0, 1])
+def test_a_lone_validation_after_no_sync_leaves_the_ranks_in_step(lone):
+    def check():
+        model = validate_amid_accumulation(DDP(Counter()), dist.get_rank() == lone)
+        if dist.get_rank() == 0:
+            model.module.scale.fill_(5)
+        loss = model(data(2)).sum()
+        dist.barrier()  # so that no forward can have waited for rank 0's backward
+        loss.backward()
+        assert model.module.scale[0] == 5
+
+    ranks.run(check, 2, backend="gloo", timeout=10)
+
+
 @pytest.mark.any_device
 @pytest.mark.parametrize("edit", ["averaged", "loaded", "scaled"])
 def test_a_forward_that_missed_nothing_keeps_what_it_wrote(edit):

@@ -25,7 +25,7 @@ class BufferState:
         self._ranks, self._synchronised = range(size), synchronised
         self._state = [Buffers.RIGHT] * size
         self._takes = [True] * size  # whether stock would send at the rank's next forward
-        self._trained_in_sync = True  # rank 0's last training forward: it then sends at the next
+        self._due = True  # whether rank 0 sends at its next training forward
         self._changed = set()  # on these ranks, since the ranks last met
         self._averaged = False  # by the script, since then
         self._apart = False  # some ranks have run a forward without the others, since then
@@ -47,8 +47,8 @@ class BufferState:
                 self._state[rank] = self._after_take(rank, training, together)
         if training and not self.uneven and all(self._takes):
             self._changed, self._averaged, self._apart = set(), False, False
-        if training and 0 in ranks:
-            self._trained_in_sync = synchronises
+        if 0 in ranks:
+            self._due = synchronises if training else self._due or self._takes[0]
         for rank in ranks:
             self._takes[rank] = synchronises
 
@@ -69,7 +69,7 @@ class BufferState:
 
     def _after_take(self, rank, training, together):
         state, takes = self._state[rank], self._takes[rank]
-        unsent = takes and not (self._takes[0] or self._trained_in_sync)
+        unsent = takes and not (self._takes[0] or self._due)
         if training and (self.uneven or unsent or (self._apart and not takes)):
             return Buffers.UNKNOWN
         if training:

@@ -45,7 +45,7 @@ class ShadowRounds(JoinHook):
         (ranks,) = self._ranks_where(is_last_joiner)
         reducer.native.close_stale_round()
         reducer.native.clear_join()
-        reducer.last_training_synchronized = True  # on every rank alike
+        reducer.buffers_due = True  # on every rank alike
         reducer.connect()
         reducer.native.broadcast(reducer.state(self._wrapper.broadcast_buffers), ranks[-1])
         reducer.native.take_buffers_together(reducer.walk(), True)  # renews the private copies

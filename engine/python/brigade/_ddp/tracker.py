@@ -40,7 +40,9 @@ class ModuleTracker:
         # Of a copy that has not met its peers: a buffer's values when it was made, and rank 0's.
         self._inherited: dict[str, tuple[Tensor, Tensor]] = {}
         self._first_node: int | None = None  # of the forward that is running
-        self.last_training_synchronized = True
+        # Whether the next training forward has a message: stock DDP would send the buffers at some
+        # forward since the last one.
+        self.buffers_due = True
         self.training_forwards = 0
         self.on_comm_hook: list[Callable[[], None]] = []
         follow_model = _weakly(self._follow_model)
@@ -96,15 +98,16 @@ class ModuleTracker:
         self.take_buffers(state, wants_buffers)
 
     def take_buffers(self, state: _C.ModuleState, wanted: bool) -> None:
-        # A rank that has validated alone no longer wants them, and its peers do. So which forwards
-        # have a message depends on the training forwards alone.
+        # A rank that has validated alone no longer wants them, and its peers do. So a validation
+        # leaves the message due, which also makes up for what it has missed.
+        self.buffers_due |= wanted
         if not self._trains():
             if wanted and self._inherited:
                 for _, buffer, values in self._still_inherited(state):
                     _C.overwrite(buffer, values)
             elif wanted:
                 self.native.take_copied_buffers(state)
-        elif wanted or (self.last_training_synchronized and self.syncs_buffers):
+        elif wanted or (self.buffers_due and self.syncs_buffers):
             self.connect()
             self.native.take_fresh_buffers(state, wanted)
 
@@ -126,7 +129,7 @@ class ModuleTracker:
         if first_node is None:  # a subclass has run the module without _pre_forward
             first_node = _torch.next_node_number()
         if self._trains():
-            self.last_training_synchronized = synchronizes
+            self.buffers_due = synchronizes
             self.training_forwards += 1
         matters = synchronizes or self.native.follows_no_sync
         outputs = find_outputs(output, self.module, first_node) if matters else []
