@@ -4,8 +4,8 @@
 //   round.ready(tensor, gradient);               // in any order; buckets leave in the plan's
 //   RoundResult result = round.finish(readers);  // waits for the buckets and the peers' flags
 //
-// All that is known about the round is in this object, and ends with it. A reducer has one at a
-// time, which is for one thread at a time.
+// The round's progress is in this object, and ends with it. Only the trace keeps a copy, for the
+// watchdog. A reducer has one round at a time, which is for one thread at a time.
 //
 // A bad argument is a UsageError, and the round goes on. Any other failure leaves this rank out of
 // step with its peers for good: the channel is aborted, the gradients are released, and every later

@@ -35,6 +35,8 @@ class Laps {
   void close(Device& device, Stream stream);
   // In place of close(), for a round that was no training step.
   void skip();
+  // In place of close(), for a round that failed. It has no lap, and the next lap has no start.
+  void abandon() { marks_ = {}; }
 
   // Of the oldest round that has not been dropped, if its times are ready.
   std::optional<Lap> oldest();

@@ -3,6 +3,7 @@
 // without notice, so after an upgrade this is the file to mend. brigade/_torch.py is Python's.
 #pragma once
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
@@ -131,6 +132,23 @@ using Carried = at::impl::ThreadLocalPythonObjects;
 inline bool is_custom(const torch::autograd::Node& node) {
   const std::string_view type = typeid(node).name();
   return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
+}
+
+inline bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
+
+// Whether this process has ever set hooks for saved tensors, as a non-reentrant checkpoint does. A
+// node does not show them. But until then torch ignores its stack of hooks, so this asks it with a
+// stack that holds a dummy.
+inline bool has_used_saved_tensor_hooks() {
+  using Hooks = at::SavedTensorDefaultHooks;
+  if (!Hooks::get_tls_state().stack.empty()) return true;
+  const auto state = Hooks::get_tls_state();
+  at::impl::SavedTensorDefaultHooksTLS probe;
+  probe.stack.emplace(c10::SafePyObject(nullptr, nullptr), c10::SafePyObject(nullptr, nullptr));
+  Hooks::set_tls_state(probe);
+  const bool used = Hooks::get_hooks().has_value();
+  Hooks::set_tls_state(state);
+  return used;
 }
 
 // An accumulator remembers its parameter's shape, and whatever keeps it alive makes the parameter

@@ -1,11 +1,15 @@
 """What a script's hooks see and do while backward runs."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, data
 from support.stock import compare, train
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import brigade
@@ -81,6 +85,50 @@ def test_a_hook_reads_its_own_ranks_gradients_of_later_layers(set_to_none):
         for step in range(4):
             model.zero_grad(set_to_none)
             model(data(dist.get_rank(), step)).sum().backward()
+        return seen, [p.grad for p in model.parameters()]
+
+    compare(scenario)
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self, look):
+        super().__init__()
+        self.look = look
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        if operator is torch.ops.aten.sigmoid_backward.default:
+            self.look(None)
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("reader", ["a recomputation", "an unpack hook", "a dispatch mode"])
+def test_code_that_the_graph_does_not_show_reads_its_own_ranks_gradients(reader, set_to_none):
+    def scenario(wrap):
+        model, seen = wrap(Net(), bucket_cap_mb=1e-5), []
+        net = model.module
+
+        def look(x):
+            dist.barrier()
+            if net.b.bias.grad is not None:  # by when layer d has had every chance to be swapped
+                seen.append(net.d.weight.grad.clone())
+            return x
+
+        def watched(_layer, _inputs, x):
+            if reader == "a recomputation":
+                return checkpoint(lambda x: look(x).sigmoid(), x, use_reentrant=False)
+            with saved_tensors_hooks(lambda x: x.detach(), look) if "hook" in reader else nothing:
+                return x.sigmoid()
+
+        nothing = contextlib.nullcontext()
+        train(model)
+        for layer in net.a, net.b, net.c:
+            layer.register_forward_hook(watched)
+        for step in range(4):
+            model.zero_grad(set_to_none)
+            loss = model(data(dist.get_rank(), step)).sum()
+            with Watching(look) if "mode" in reader else nothing:
+                loss.backward()
         return seen, [p.grad for p in model.parameters()]
 
     compare(scenario)

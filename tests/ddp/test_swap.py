@@ -88,6 +88,23 @@ def test_a_gradient_stays_where_it_is_if(script):
     ranks.run(check, 2)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_gradient_moves_before_backward_ends_unless_that_may_run_the_scripts_code(checkpointed):
+    def forward(net, x):
+        return checkpoint(net, x, use_reentrant=False) if checkpointed else net(x)
+
+    def check():
+        model = brigade.DistributedDataParallel(Net(100), bucket_tensors=1)
+        loss = model(data(0, shape=(3, 100)), forward).sum()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss.backward()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+        close = [event.name() for event in events].index("brigade::flush")
+        return sum(event.nbytes() == -100 * 100 * 8 for event in events[:close])
+
+    assert (ranks.run(check, 1) == [0]) == checkpointed
+
+
 def test_a_view_taken_before_a_late_part_sees_the_mean():
     def twice(net, x):
         x = checkpoint(net.d, net.a(x), use_reentrant=True)

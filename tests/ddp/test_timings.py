@@ -76,6 +76,21 @@ def test_rounds_that_were_no_step_of_all_ranks_are_not_timed():
     ranks.run(work, 2)
 
 
+def test_a_step_that_follows_a_failed_one_is_not_timed_together_with_it():
+    def work():
+        model = brigade.DistributedDataParallel(Sleepy())
+        for _ in range(4):
+            train(model, 1)
+            hook = model.module.out.weight.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                train(model, 1)
+            hook.remove()
+        train(model, 1)
+        assert model.timings().slowest_rank is None
+
+    ranks.run(work, 2)
+
+
 def test_a_straggler_is_named_once_with_no_monitor_and_a_rank_that_saves_is_not(capfd):
     def work():
         first, second = (brigade.DistributedDataParallel(Sleepy()) for _ in range(2))

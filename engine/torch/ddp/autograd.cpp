@@ -18,7 +18,7 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::variable_list;
 
-// torch turns any C++ exception that crosses its engine into a RuntimeError. A Python exception
+// torch turns any C++ exception that crosses autograd into a RuntimeError. A Python exception
 // keeps its type, so ours are translated first.
 template <class Call>
 void keeping_error_types(const Call& call) {
@@ -40,7 +40,7 @@ bool reached_python(const at::Tensor& tensor) {
          (tensor.is_view() && internals::was_seen(internals::base_of(tensor)));
 }
 
-// The listeners that one backward must close. An error makes the engine skip the callback that does
+// The listeners that one backward must close. An error makes autograd skip the callback that does
 // so, and the backward's caller abandons them. If Python did not call it, the destructor does.
 class Backward {
  public:

@@ -1,4 +1,4 @@
-// Where brigade hooks into torch's autograd engine. An exception in a hook fails the backward, and
+// Where brigade hooks into torch's autograd. An exception in a hook fails the backward, and
 // reaches its caller with its type.
 #pragma once
 

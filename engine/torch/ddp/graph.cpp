@@ -25,7 +25,8 @@ NodeSpan NodeSpan::since(std::uint64_t begin) {
 
 // A nested backward cannot see the graph around it, which runs the script at least to start it.
 Graph::Graph() : retained_(internals::get_current_graph_task_keep_graph()) {
-  runs_user_code_ = python_call_depth() > 1;
+  runs_user_code_ = python_call_depth() > 1 || internals::in_dispatch_mode() ||
+                    internals::has_used_saved_tensor_hooks();
   const auto read = [&](torch::autograd::Node& node) {
     nodes_.emplace_back(node.thread_id(), node.sequence_nr());
     runs_user_code_ |= has_foreign_hooks(node);

@@ -29,8 +29,9 @@ class Graph {
 
   bool crosses(const NodeSpan& span) const;
   bool is_retained() const { return retained_; }
-  // Whether it has hooks that are not brigade's, or autograd functions that torch.compile did not
-  // make. Those can read and change any gradient or weight while backward runs.
+  // Whether it may run the script's code: hooks that are not brigade's, on nodes or on saved
+  // tensors, a dispatch mode, or autograd functions that torch.compile did not make. That code can
+  // read and change any gradient or weight while backward runs.
   bool runs_user_code() const { return runs_user_code_; }
   // Whether torch.compile made part of it.
   bool is_compiled() const { return compiled_; }

@@ -39,8 +39,8 @@ class Model {
   // Finds the parameters in a plan that may have been made for another state of the model.
   void match(const BucketReducer& reducer);
   bool matched() const { return matched_; }
-  // Collective. An engine with a slot for each parameter that has or wants one, or that a peer
-  // `needs` one for. Throws a MismatchError if the ranks' models differ.
+  // Collective. A BucketReducer with a slot for each parameter that has or wants one, or that a
+  // peer `needs` one for. Throws a MismatchError if the ranks' models differ.
   std::unique_ptr<BucketReducer> plan(const std::shared_ptr<Channel>& channel,
                                       const std::function<bool(const Parameter&)>& needs = {});
 

@@ -218,7 +218,7 @@ void AutogradReducer::before_accumulation(Identity parameter) {
   }
   const Parameter* tracked = replica_.model->find(parameter);
   if (tracked == nullptr || round_is(State::flushed)) return;
-  if (!round_->has_read(graph_id)) read(Graph());
+  if (!round_->has_read(graph_id)) add_graph(Graph());
   round_->before_accumulation(*tracked);
 }
 
@@ -236,7 +236,7 @@ void AutogradReducer::follow_model() {
 // ranks call their communicators in one order. The last to be wrapped goes first, since it usually
 // is nearest to the loss. These two do not wait for a reducer that another thread is using.
 
-bool AutogradReducer::may_join(const Graph& graph) {
+bool AutogradReducer::may_take_part(const Graph& graph) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || (round_ && !round_is(State::entered))) return true;
   const auto is_reached = [](const auto& entry) { return entry.second.is_reached(); };
@@ -261,7 +261,7 @@ std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
   }
   std::erase_if(ahead, [&](const auto& weak) {
     const auto other = weak.lock();
-    return !other || !other->may_join(graph);
+    return !other || !other->may_take_part(graph);
   });
   if (ahead.empty()) return {};
   replica_.channel->members().log.debug("wrapped model ", order_, " follows ", ahead.size(),
@@ -278,10 +278,10 @@ void AutogradReducer::enter(const Graph& graph) {
   follow_model();
   pending_close_ = close_after_backward(shared_from_this());
   round_.emplace(replica_, AutogradRound::Cause::backward, engagement_, turn_in(graph));
-  read(graph);
+  add_graph(graph);
 }
 
-void AutogradReducer::read(const Graph& graph) {
+void AutogradReducer::add_graph(const Graph& graph) {
   arming_.spend(graph);
   round_->read(graph);
 }

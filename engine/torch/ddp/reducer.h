@@ -96,11 +96,11 @@ class AutogradReducer final : public Listener,
   void attach_hooks(const std::vector<NamedTensor>& candidates);
   Forward describe(const ForwardRecord& record);
   void follow_model();
-  bool may_join(const Graph& graph);
+  bool may_take_part(const Graph& graph);
   bool has_launched_all();
   std::function<bool()> turn_in(const Graph& graph);
   void enter(const Graph& graph);
-  void read(const Graph& graph);
+  void add_graph(const Graph& graph);
   void end_round();
 
   std::recursive_mutex mutex_;  // the owner and a communication hook may call back

@@ -123,7 +123,7 @@ void AutogradRound::after_accumulation(const Parameter& parameter, const Arrival
   // Swapping now frees memory while backward still needs it. But a script that reads `.grad` before
   // backward ends must find its own rank's there.
   if (runs_user_code_) return;
-  std::erase_if(released_, [&](Grad* done) {
+  std::erase_if(unswapped_, [&](Grad* done) {
     if (done == &grad) return false;  // autograd refers to it while its hook runs
     done->try_swap(replica_.bucket_reducer->slot(done->parameter.index), replica_.rounds_opened);
     return true;
@@ -135,7 +135,7 @@ void AutogradRound::hand_over(Grad& grad) {
   const bool visible = runs_user_code_ && state_ == State::open;
   Gradient gradient =
       grad.hand_over(replica_.bucket_reducer->slot(index), visible, is_shared(grad.parameter));
-  gradient.release = [this, &grad] { released_.push_back(&grad); };
+  gradient.release = [this, &grad] { unswapped_.push_back(&grad); };
   bucket_round_->ready(index, std::move(gradient));
 }
 
@@ -223,9 +223,9 @@ void AutogradRound::finish() {
   if (failed.empty()) {
     replica_.timings->read(flags.extra());
     cause_ == Cause::backward ? time(&monitor::Laps::close) : replica_.timings->laps.skip();
-  }
-  if (!failed.empty() && !replica_.overlap.in_step(overlap_, *replica_.channel)) {
-    end_skipped_collectives(failed);
+  } else {
+    replica_.timings->laps.abandon();
+    if (!replica_.overlap.in_step(overlap_, *replica_.channel)) end_skipped_collectives(failed);
   }
   if (failed.empty() && flags.has(RoundFlag::in_backward)) {
     replica_.overlap.learn(flags.has(RoundFlag::other_collectives));
@@ -311,8 +311,8 @@ Flags AutogradRound::deliver(const Grads& grads) {
   return std::move(result.flags);
 }
 
-// Parameters that were unfrozen, added or converted had no slot. They get a new engine, and a
-// follow-up round on that. Returns the ranks that abandoned it.
+// Parameters that were unfrozen, added or converted had no slot. They get a new BucketReducer,
+// and a follow-up round on that. Returns the ranks that abandoned it.
 std::vector<int> AutogradRound::replan(const Flags& flags) {
   const auto needs_slot = [&](const Parameter& parameter) {
     return parameter.index != Parameter::unknown && flags.has(parameter.index, GradFlag::unplanned);

@@ -97,7 +97,7 @@ class AutogradRound {
   std::exception_ptr local_error_;  // such as a gradient that cannot be averaged
 
   std::vector<Grad> grads_;  // one for each of the model's parameters
-  Grads released_;           // the engine has read these, and they are not yet swapped
+  Grads unswapped_;          // of those that the engine has finished reading
   // Last, since it reads the gradients and releases them until it is destroyed.
   std::optional<Round> bucket_round_;
 };
