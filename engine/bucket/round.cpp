@@ -243,7 +243,7 @@ void Round::wait_for_peers(const Readers& readers) {
 
 void Round::wait_for_flags() {
   const Membership& members = channel_.members();
-  if (state_ != State::abandoned || members.wait_policy.timeout <= abandon_grace) {
+  if (state_ != State::abandoned || members.wait_policy.timeout.now() <= abandon_grace) {
     return flags_exchanged_->synchronize();
   }
   try {

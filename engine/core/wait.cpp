@@ -54,9 +54,10 @@ void poll_until_done(const Awaited& awaited, const WaitPolicy& wait_policy, cons
       const auto idle = idling.elapsed(now);
       if (idle < spin_time) {
         relax();
-      } else if (idle >= wait_policy.timeout) {
+      } else if (idle >= wait_policy.timeout.now()) {
         const std::string timeout_message = awaited.timeout_message();
-        throw TimeoutError(cat(timeout_message, " within ", describe_seconds(wait_policy.timeout),
+        throw TimeoutError(cat(timeout_message, " within ",
+                               describe_seconds(wait_policy.timeout.now()),
                                ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
                                wait_policy.explanation()));
       } else if (idle >= yield_time || !wait_policy.try_yield()) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -33,9 +34,31 @@ class WaitingTime {
   Clock::duration elapsed_{};
 };
 
+// A timeout that is fixed, or that follows a value which any thread may change.
+class WaitLimit {
+ public:
+  using Duration = std::chrono::milliseconds;
+
+  WaitLimit() = default;
+  template <class Rep, class Period>
+  WaitLimit(std::chrono::duration<Rep, Period> fixed) : fixed_(fixed) {}
+  explicit WaitLimit(std::shared_ptr<const std::atomic<Duration>> followed)
+      : followed_(std::move(followed)) {}
+
+  Duration now() const { return followed_ ? fixed_ + followed_->load() : fixed_; }
+  friend WaitLimit operator+(WaitLimit limit, Duration more) {
+    limit.fixed_ += more;
+    return limit;
+  }
+
+ private:
+  Duration fixed_{};
+  std::shared_ptr<const std::atomic<Duration>> followed_;
+};
+
 struct WaitPolicy {
   // How long a wait may go without progress.
-  std::chrono::milliseconds timeout{};
+  WaitLimit timeout{};
   // Called now and then during a long wait. It throws to end the wait, as for Ctrl-C.
   std::function<void()> interrupt{};
   // Asks the peers why a wait has failed. The answer follows the error's message.
@@ -49,7 +72,7 @@ struct WaitPolicy {
   // The same, but a long wait also calls `check` now and then.
   WaitPolicy checking(std::function<void()> check) const;
   // The same, with another timeout if one is given.
-  WaitPolicy within(std::optional<std::chrono::milliseconds> limit) const {
+  WaitPolicy within(const std::optional<WaitLimit>& limit) const {
     return {limit.value_or(timeout), interrupt, explain, beside_compute};
   }
 };

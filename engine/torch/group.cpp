@@ -60,13 +60,22 @@ void bind_group(pybind11::module_& module) {
   namespace py = pybind11;
   using py::literals::operator""_a;
 
+  py::class_<GroupControls, std::shared_ptr<GroupControls>>(module, "GroupControls")
+      .def(py::init())
+      .def("set_timeout", [](GroupControls& controls,
+                             std::chrono::milliseconds timeout) { controls.timeout = timeout; })
+      .def("abort", [](GroupControls& controls, const std::string& name) {
+        controls.abort.set(
+            std::make_exception_ptr(Error(cat("group \"", name, "\" was aborted."))));
+      });
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
+      .def("follow", &Group::follow)
       .def_property_readonly("name", [](const Group& group) { return group.members.name; })
       .def_property_readonly("rank", [](const Group& group) { return group.members.rank; })
       .def_property_readonly("global_ranks",
                              [](const Group& group) { return group.members.global_ranks; })
-      .def_property_readonly("timeout",
-                             [](const Group& group) { return group.members.wait_policy.timeout; })
+      .def_property_readonly(
+          "timeout", [](const Group& group) { return group.members.wait_policy.timeout.now(); })
       .def("configure_nccl",
            [](Group& group, std::map<std::string, int> numbers, std::string net_name) {
              group.nccl_settings = {std::move(numbers), std::move(net_name)};

@@ -73,13 +73,17 @@ inline void* current_cuda_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
 }
 
-// The current stream of the current GPU, if the process has used that. Asking makes no context.
+// The current stream of a GPU that the process has used: the current GPU, or else the first, as
+// where a script never calls set_device(). Asking makes no context.
 inline std::optional<c10::Stream> cuda_stream_in_use() {
   const auto& hooks = at::detail::getCUDAHooks();
   if (!hooks.hasCUDA()) return std::nullopt;
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-  if (!hooks.hasPrimaryContext(cuda.getDevice().index())) return std::nullopt;
-  return cuda.getStream(cuda.getDevice());
+  if (hooks.hasPrimaryContext(cuda.getDevice().index())) return cuda.getStream(cuda.getDevice());
+  for (c10::DeviceIndex gpu = 0; gpu < cuda.deviceCount(); ++gpu) {
+    if (hooks.hasPrimaryContext(gpu)) return cuda.getStream({at::kCUDA, gpu});
+  }
+  return std::nullopt;
 }
 
 // For a kernel at the dispatcher's key BackendSelect, to pass the call on.

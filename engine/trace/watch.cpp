@@ -133,7 +133,8 @@ OpLog::OpLog(const Membership& members, const std::string& carrier, std::vector<
                    .ranks = runs_of(ranks_),
                    .pair = pair};
   entry_->group = watch_->group_->token();
-  entry_->warn_after = std::min<Clock::duration>(longest_silence, members.wait_policy.timeout / 2);
+  entry_->warn_after =
+      std::min<Clock::duration>(longest_silence, members.wait_policy.timeout.now() / 2);
   recorder_ = &watch_->watchdog_->recorder();
   id_ = recorder_->open(entry_);
 }

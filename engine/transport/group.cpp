@@ -41,9 +41,9 @@ Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout 
     throw UsageError(cat("rank ", rank, " is not in a group of ", members.size(), " ranks."));
   }
   members.wait_policy.timeout = timeout.value_or(environment.timeout);
-  if (members.wait_policy.timeout.count() <= 0) {
+  if (members.wait_policy.timeout.now().count() <= 0) {
     throw UsageError(cat("the timeout must be positive, but it is ",
-                         members.wait_policy.timeout.count(), " ms."));
+                         members.wait_policy.timeout.now().count(), " ms."));
   }
   members.log = Log(environment, members.global_ranks[rank]);
   trace::assist(members);
@@ -60,6 +60,13 @@ void Group::watch_within(const Group& parent) {
   members.watch =
       owned_by_this_process(std::make_unique<trace::Watch>(members, *parent.members.watch));
   rendezvous = std::make_unique<TracedRendezvous>(std::move(rendezvous), members);
+}
+
+void Group::follow(const std::shared_ptr<GroupControls>& controls) {
+  WaitPolicy& policy = members.wait_policy;
+  controls->timeout = policy.timeout.now();
+  policy = policy.checking([controls] { controls->abort.check(); });
+  policy.timeout = WaitLimit({controls, &controls->timeout});
 }
 
 std::unique_ptr<Network> Group::open_network(std::span<const int> part) {

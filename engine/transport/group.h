@@ -25,6 +25,12 @@ struct NcclSettings {
   std::string net_name;
 };
 
+// What a program may do, from any thread, to groups that are in use.
+struct GroupControls {
+  std::atomic<std::chrono::milliseconds> timeout;
+  Fault abort;  // a long wait ends with this
+};
+
 // A set of ranks and the means to connect them. Whoever knows the launcher fills it in.
 struct Group {
   // Opens a new conversation between the members in `part`, numbered in that order. Collective
@@ -40,6 +46,8 @@ struct Group {
 
   // The same with no meeting, for some members of a group that is watched already.
   void watch_within(const Group& parent);
+  // The channels that are made from now on obey `controls`, whose timeout becomes this group's.
+  void follow(const std::shared_ptr<GroupControls>& controls);
   // Connects by MPI or by Gloo, as BRIGADE_TRANSPORT and the launcher allow.
   std::unique_ptr<Network> open_network(std::span<const int> part);
 

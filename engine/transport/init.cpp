@@ -126,7 +126,7 @@ Communicator init(Timeout timeout) {
   const Launch launch = detect_launch(launchers_variable);
   const Membership members =
       Group("world", launch.rank, first_ranks(launch.rank + 1), timeout).members;
-  job.timeout = members.wait_policy.timeout;
+  job.timeout = members.wait_policy.timeout.now();
   try {
     return job.world.emplace(join_job(launch, members, timeout));
   } catch (const std::exception&) {

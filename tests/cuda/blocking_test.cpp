@@ -61,6 +61,9 @@ TEST_CASE("a thread that is held inside NCCL past the deadline ends the process"
   std::optional<fake::Troubled> stuck;
   std::optional<fake::Troubled> blocking;
   std::atomic<bool> ended = false;
+  std::size_t count = 4;
+  SECTION("the caller's own") {}
+  SECTION("that of a first call, behind a kernel that only an abort would end") { count = 8; }
   run_everywhere(
       1,
       [&](Rank& rank) {
@@ -69,8 +72,8 @@ TEST_CASE("a thread that is held inside NCCL past the deadline ends the process"
           ended = true;
           const fake::Troubled relief({});
         };
-        Reducer reducer(rank.communicator(), rank.specs({4, 4}), {.bucket_tensors = 1});
-        const std::array gradients{rank.gradient(Values(4, 1)), rank.gradient(Values(4, 1))};
+        Reducer reducer(rank.communicator(), rank.specs({count, 4}), {.bucket_tensors = 1});
+        const std::array gradients{rank.gradient(Values(count, 1)), rank.gradient(Values(4, 1))};
         stuck.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true});
         reducer.ready(1, gradients[1]);
         blocking.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true, .calls_block = true});

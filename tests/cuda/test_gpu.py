@@ -412,6 +412,11 @@ def test_a_rank_that_never_chose_a_gpu_has_a_context_on_its_own_alone():
         own = 1 + dist.get_rank()
         model = brigade.DistributedDataParallel(Net().to(own))
         train(model, 3, lambda *seed: data(*seed).to(own))
+        with torch.cuda.device(own):
+            for _ in range(10):
+                delay()
+        dist.barrier()
+        assert torch.cuda.current_stream(own).query()
         del model
         gc.collect()
         return [gpu for gpu in range(3) if torch._C._cuda_hasPrimaryContext(gpu)]

@@ -59,7 +59,8 @@ struct Gpu::State {
 
   const int gpu;
   const WaitPolicy wait_policy;
-  const std::shared_ptr<Freeing> freeing = std::make_shared<Freeing>(gpu, wait_policy.timeout);
+  const std::shared_ptr<Freeing> freeing =
+      std::make_shared<Freeing>(gpu, wait_policy.timeout.now());
   Fault& fault = freeing->fault;
   std::mutex mutex;
   std::map<unsigned, std::vector<cudaEvent_t>> spare_events;               // by flags
@@ -150,8 +151,8 @@ Gpu::Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator)
     : index_(index), allocator_(std::move(allocator)) {
   require_gpu(index);
   // A wire's own deadline should come first, because its error can name the operation.
-  state_ =
-      std::make_shared<State>(index, WaitPolicy{2 * wait_policy.timeout, wait_policy.interrupt});
+  const WaitLimit later = wait_policy.timeout + wait_policy.timeout.now();
+  state_ = std::make_shared<State>(index, WaitPolicy{later, wait_policy.interrupt});
   zeroing_stream_ = make_stream();
 }
 

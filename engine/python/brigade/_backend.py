@@ -1,13 +1,12 @@
 """Registers the "brigade" backend with torch.distributed."""
 
 import atexit
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from brigade import _C, _hangs, _nccl, _torch
-from brigade._group import backend_of, chosen, make_group
+from brigade import _C, _group_calls, _hangs, _nccl, _torch
+from brigade._group import backend_of, chosen, make_group, our_backends
 from brigade._patches import Patch
 
 
@@ -22,45 +21,7 @@ def _keeping_order(collect_all: Any) -> Any:
     return lambda futures: _C.ordered_like(collect_all(futures), futures)
 
 
-def _aborting_together(abort: Any) -> Any:
-    def call(group: Any = None) -> None:
-        if group is None or group is dist.group.WORLD:
-            _nccl.abort(list(_ours()))
-        abort(group)
-
-    return call
-
-
-def _setting_ours(set_timeout: Any) -> Any:
-    def call(timeout: timedelta, group: Any = None) -> None:
-        backend = _ours().get(group or dist.group.WORLD)
-        backend.set_timeout(timeout) if backend else set_timeout(timeout, group)
-
-    return call
-
-
-def _extending_ours(extend: Any) -> Any:
-    def call(timeout: timedelta) -> None:
-        extend(timeout)
-        for backend in _ours().values():
-            if backend.nccl is not None:
-                _torch.extend_timeout(backend.nccl, timeout)
-
-    return call
-
-
-_patches = [
-    Patch(*_torch.COLLECT_ALL, _keeping_order),
-    # torch does these three only for backends of its own classes.
-    Patch(*_torch.ABORT_GROUP, _aborting_together),
-    Patch(*_torch.SET_TIMEOUT, _setting_ours),
-    Patch(*_torch.EXTEND_TIMEOUTS, _extending_ours),
-]
-
-
-def _ours() -> dict[Any, _C.Backend]:
-    """The groups on this backend."""
-    return {group: one for group in _torch.process_groups() if (one := backend_of(group))}
+_collect_all = Patch(*_torch.COLLECT_ALL, _keeping_order)
 
 
 def _create(group: Any, options: Any) -> dist.ProcessGroup:
@@ -89,8 +50,9 @@ def _create(group: Any, options: Any) -> dist.ProcessGroup:
             backend, group.group_id, group.store, group.group_rank, group.group_size, group.timeout
         )
     made = _C.make_process_group(group.store, backend, front)
-    for patch in _patches:
-        patch.hold(dist.group.WORLD or made)  # no group outlasts the default one
+    lasting = dist.group.WORLD or made  # no group outlasts the default one
+    _collect_all.hold(lasting)
+    _group_calls.pass_on_while(lasting)
     return made
 
 
@@ -100,7 +62,7 @@ def _end_groups() -> None:
     Nothing shows whether sys.exit() was given a failure. Destroying an NCCL communicator would then
     wait for peers that go on, with no deadline. So it is aborted, as torch does with its own.
     """
-    ours, raised = _ours(), _hangs.fatal_error() is not None
+    ours, raised = our_backends(), _hangs.fatal_error() is not None
     _nccl.abort(list(ours), grace=0 if raised else 5)  # a peer may need this rank's last collective
     for backend in ours.values():
         (backend.abort if raised else backend.leave)()

@@ -1,6 +1,7 @@
 """The engine's group for a torch process group."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
@@ -28,7 +29,7 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
         backend.meet()
     group = make_group(
         _torch.store_of(process_group),
-        "world" if process_group is dist.group.WORLD else process_group.group_name,
+        name_of(process_group),
         process_group.rank(),
         dist.get_process_group_ranks(process_group),
         _timeout_of(process_group),
@@ -54,10 +55,19 @@ def make_group(
     return group
 
 
+def name_of(process_group: dist.ProcessGroup) -> str:
+    return "world" if process_group is dist.group.WORLD else process_group.group_name
+
+
 def backend_of(process_group: dist.ProcessGroup | None) -> _C.Backend | None:
     """The group's brigade backend, if it has one."""
     backends = _torch.backends_of(process_group).values() if process_group else ()
     return next((backend for backend in backends if isinstance(backend, _C.Backend)), None)
+
+
+def our_backends() -> dict[Any, _C.Backend]:
+    """The groups on brigade's backend."""
+    return {group: one for group in _torch.process_groups() if (one := backend_of(group))}
 
 
 def chosen(timeout: timedelta) -> timedelta | None:

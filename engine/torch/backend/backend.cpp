@@ -69,7 +69,7 @@ Backend::Backend(const TorchStore& store, std::shared_ptr<Group> group,
       nccl_options_(nccl_part(options)),
       group_(std::move(group)),
       queue_(make_queue(store, group_->members)),
-      timeout_(group_->members.wait_policy.timeout),
+      timeout_(group_->members.wait_policy.timeout.now()),
       links_(owned_by_this_process(
           std::make_unique<Links>(*group_, store, nccl_options_,
                                   parent != nullptr ? parent->links_if_open().get() : nullptr))) {

@@ -106,7 +106,7 @@ void Links::abort(const std::exception_ptr& error) {
     if (node_) node_->pipeline->abort(error);
     if (hosts_) hosts_->abort(error);
   }
-  if (nccl) nccl->abort();
+  if (nccl) abort_together({nccl.get()}, {});  // which has a deadline
 }
 
 }  // namespace brigade::backend

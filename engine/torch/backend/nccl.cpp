@@ -27,7 +27,7 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
   const auto type = distributed.attr("ProcessGroupNCCL");
   const auto chosen =
       options ? py::module_::import("copy").attr("copy")(options) : type.attr("Options")();
-  chosen.attr(internals::options_timeout) = members.wait_policy.timeout;
+  chosen.attr(internals::options_timeout) = members.wait_policy.timeout.now();
   chosen.attr("global_ranks_in_group") = members.global_ranks;
   chosen.attr("group_name") = members.name;
   const auto made = type(own_store, members.rank, members.size(), chosen);

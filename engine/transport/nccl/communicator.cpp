@@ -72,7 +72,8 @@ Communicator::Communicator(Library library, std::shared_ptr<cuda::Gpu> gpu, Wait
     : gpu_(std::move(gpu)),
       wait_policy_(std::move(wait_policy)),
       where_(std::move(where)),
-      handle_(new Handle{std::move(library), gpu_, std::min(leaving_time, wait_policy_.timeout)}) {}
+      handle_(new Handle{std::move(library), gpu_,
+                         std::min(leaving_time, wait_policy_.timeout.now())}) {}
 
 void Communicator::start(const Group& group, const ncclUniqueId& id) {
   call({"start", 0, 0}, [id, settings = group.nccl_settings, size = group.members.size(),
@@ -120,13 +121,14 @@ void Communicator::check() {
   if (lock) settled("collective", held->run(state_of), *held);
 }
 
-bool Communicator::abort() {
+bool Communicator::abort(bool unfinished) {
   std::unique_lock lock(mutex_);
   auto dropped = std::move(handle_);
   lock.unlock();
+  const std::weak_ptr held = dropped;
   dropped.reset();
-  const auto deadline = Clock::now() + std::min(leaving_time, wait_policy_.timeout);
-  while (!std::unique_lock(caller_inside_, std::try_to_lock)) {
+  const auto deadline = Clock::now() + std::min(leaving_time, wait_policy_.timeout.now());
+  while (!std::unique_lock(caller_inside_, std::try_to_lock) || (unfinished && !held.expired())) {
     if (Clock::now() >= deadline) return false;
     std::this_thread::sleep_for(1ms);
   }

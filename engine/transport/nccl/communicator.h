@@ -42,8 +42,9 @@ class Communicator {
   void check();
   // For when the GPU's fault is set. It frees the streams that are stuck in a collective. If a
   // thread is inside NCCL, that is not safe, and happens as the thread comes out. Returns false if
-  // that is the caller of call(), and it stays there, as behind a full queue of launches.
-  bool abort();
+  // it stays there and holds the program up: it is the caller of call(), as behind a full queue of
+  // launches, or there are `unfinished` kernels, which only the abort would end.
+  bool abort(bool unfinished);
 
  private:
   struct Handle;

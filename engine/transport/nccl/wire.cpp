@@ -113,7 +113,7 @@ void NcclWire::abort(std::exception_ptr error) {
     on_broken_gradients_();
   }
   std::atomic_ref(*aborted_).store(1);
-  if (communicator_.abort()) return;
+  if (communicator_.abort(has_unfinished())) return;
   members_.log.error(message_of(gpu_->fault().error()),
                      "\nA thread is held inside NCCL, and cannot ",
                      "be told. The process ends here.");
@@ -141,6 +141,11 @@ void NcclWire::watch_until(EventPtr end) {
   if (pending_.size() > 1) return;
   progress_ = Clock::now();
   busy_.notify_one();
+}
+
+bool NcclWire::has_unfinished() {
+  const std::lock_guard lock(pending_mutex_);
+  return !pending_.empty();
 }
 
 void NcclWire::watch(const std::stop_token& stop) {
@@ -181,18 +186,18 @@ void NcclWire::inspect() {
   }
   // As a round closes the hosts meet, and if a rank is missing their error can name it. So they
   // get a whole timeout for that, before this one runs out.
-  progress_ = std::max(progress_, ops_.last_taken() + members_.wait_policy.timeout / 4);
+  progress_ = std::max(progress_, ops_.last_taken() + members_.wait_policy.timeout.now() / 4);
   const auto now = Clock::now();
   const auto gap = now - std::max(std::exchange(inspected_, now), progress_);
   progress_ += std::max(gap, longest_gap) - longest_gap;
-  const bool late = !pending_.empty() && now - progress_ >= members_.wait_policy.timeout;
+  const bool late = !pending_.empty() && now - progress_ >= members_.wait_policy.timeout.now();
   const Header header = late ? pending_.front().header : Header{};
   lock.unlock();
   collect();
   ops_.log.check_neighbours();
   if (!late) return;
   throw TimeoutError(cat(describe_timeout(members_, header, {}), " on its GPU within ",
-                         describe_seconds(members_.wait_policy.timeout),
+                         describe_seconds(members_.wait_policy.timeout.now()),
                          ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
                          members_.wait_policy.explanation()));
 }

@@ -50,6 +50,7 @@ class NcclWire final : public GpuWire {
   void watch(const std::stop_token& stop);
   bool rest(const std::stop_token& stop);
   void inspect();
+  bool has_unfinished();
 
   const std::string name_;
   const std::function<void()> on_broken_gradients_;

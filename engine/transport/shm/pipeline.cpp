@@ -29,7 +29,8 @@ bool Task::done() {
 void Task::synchronize(Timeout timeout) {
   if (done()) return;
   const WaitPolicy& usual = pipeline_->members_.wait_policy;
-  if (!timeout || timeout == usual.timeout) return pipeline_->wait_for(*this, usual);  // no copy
+  if (!timeout || timeout == usual.timeout.now())
+    return pipeline_->wait_for(*this, usual);  // no copy
   pipeline_->wait_for(*this, usual.within(timeout));
 }
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from brigade import _C, _nccl, _torch
+from brigade import _C, _group_calls, _nccl, _torch
 from brigade._ddp.options import Options
 from brigade._ddp.outputs import find_outputs
 from brigade._ddp.parameters import Described, Named, describe, following, true_parameters
@@ -78,7 +78,10 @@ class ModuleTracker:
     def connect(self, state: Named | None = None) -> None:
         """Collective, the first time. Overwrites the tensors of `state` with rank 0's."""
         if self not in _connected:
-            self.native.connect(group_for(self.group), state or [])
+            group = group_for(self.group)
+            group.follow(_group_calls.controls_of(self.group))
+            _group_calls.pass_on_while(self)
+            self.native.connect(group, state or [])
             _connected.add(self)
         if not self._buffers_connected and self.syncs_buffers:
             self.native.connect_buffers(_torch.store_of(self.group), self.walk())

@@ -1,0 +1,66 @@
+"""torch's calls that abort a group or change its timeout reach only backends of its own classes.
+
+These patches pass them on to brigade's backend, and to the connections of the group's wrappers.
+"""
+
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from brigade import _C, _nccl, _torch
+from brigade._group import name_of, our_backends
+from brigade._patches import Patch
+
+_controls: weakref.WeakKeyDictionary[Any, _C.GroupControls] = weakref.WeakKeyDictionary()
+
+
+def pass_on_while(holder: object) -> None:
+    """Keeps the patches in place until `holder` is freed."""
+    for patch in _patches:
+        patch.hold(holder)
+
+
+def controls_of(group: dist.ProcessGroup) -> _C.GroupControls:
+    return _controls.setdefault(group, _C.GroupControls())
+
+
+def _aborting_ours(abort: Any) -> Any:
+    def call(group: Any = None) -> None:
+        everything = group is None or group is dist.group.WORLD
+        for one, controls in list(_controls.items()):
+            if everything or one is group:
+                controls.abort(name_of(one))
+        if everything:
+            _nccl.abort(list(our_backends()))
+        abort(group)
+
+    return call
+
+
+def _setting_ours(set_timeout: Any) -> Any:
+    def call(timeout: timedelta, group: Any = None) -> None:
+        meant = group or dist.group.WORLD
+        backend = our_backends().get(meant)
+        backend.set_timeout(timeout) if backend else set_timeout(timeout, group)
+        controls_of(meant).set_timeout(timeout)
+
+    return call
+
+
+def _extending_ours(extend: Any) -> Any:
+    def call(timeout: timedelta) -> None:
+        extend(timeout)
+        for backend in our_backends().values():
+            if backend.nccl is not None:
+                _torch.extend_timeout(backend.nccl, timeout)
+
+    return call
+
+
+_patches = [
+    Patch(*_torch.ABORT_GROUP, _aborting_ours),
+    Patch(*_torch.SET_TIMEOUT, _setting_ours),
+    Patch(*_torch.EXTEND_TIMEOUTS, _extending_ours),
+]
