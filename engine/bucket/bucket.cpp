@@ -22,7 +22,6 @@ Bucket::Bucket(std::size_t id, BucketPlan plan, Transport& transport,
       plan_(std::move(plan)),
       transport_(&transport),
       memory_(std::move(memory)),
-
       slot_leases_(plan_.slots.size()),
       log_(std::move(log)) {}
 
@@ -78,6 +77,7 @@ BucketOp::BucketOp(Bucket& bucket, std::vector<Span> gradients, std::vector<Stre
                    const LaunchSettings& settings)
     : bucket_(&bucket), producers_(std::move(producers)) {
   const BucketPlan& plan = bucket.plan();
+  if (bucket.log_.shows(LogLevel::debug)) launched_at_ = Clock::now();
   bucket.move_if_leased(gradients);
   bucket.memory_->block();  // here, since a transport may ask for it on another thread
   if (settings.eps) {
@@ -143,6 +143,7 @@ Reduction BucketOp::reduction(std::size_t first_slot, std::vector<Span> spans,
 
 void BucketOp::mark_done() {
   done_ = true;
+  producers_ = std::vector<Stream>();  // so that the next launch reuses its memory
   if (!bucket_->log_.shows(LogLevel::debug)) return;
   bucket_->log_.debug("bucket ", bucket_->id(), " handed back ", microseconds_since(launched_at_),
                       " us after its launch");

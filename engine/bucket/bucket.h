@@ -87,7 +87,7 @@ class BucketOp {
 
   Bucket* bucket_;
   std::vector<Stream> producers_;
-  Clock::time_point launched_at_ = Clock::now();
+  Clock::time_point launched_at_;  // for the debug log alone
   bool done_ = false;
 };
 

@@ -35,8 +35,9 @@ constexpr Clock::duration slow_yield = 1ms;
 constexpr Clock::duration crowded_time = 100ms;
 
 struct Account {
+  bool wanted = false;
   int depth = 0;
-  Clock::time_point since{};
+  std::optional<Clock::time_point> since{};
   Clock::duration total{};
 };
 thread_local Account account;
@@ -117,14 +118,17 @@ std::string message_of(const std::exception_ptr& error) {
 }
 
 Communicating::Communicating() {
-  if (account.depth++ == 0) account.since = Clock::now();
+  if (account.depth++ == 0 && account.wanted) account.since = Clock::now();
 }
 
 Communicating::~Communicating() {
-  if (--account.depth == 0) account.total += Clock::now() - account.since;
+  if (--account.depth == 0 && account.since) account.total += Clock::now() - *account.since;
 }
 
-Clock::duration Communicating::total() { return account.total; }
+Clock::duration Communicating::total() {
+  account.wanted = true;
+  return account.total;
+}
 
 void nap(Clock::duration idle, Clock::duration limit) {
   std::this_thread::sleep_for(std::min(idle / 16, limit));

@@ -110,7 +110,8 @@ class Communicating {
   Communicating& operator=(const Communicating&) = delete;
   ~Communicating();
 
-  // How long the calling thread has been so, in those that have ended.
+  // How long the calling thread has been so, in those that have ended. It counts from the
+  // thread's first call of this, so that other threads need not read the clock.
   static Clock::duration total();
 };
 
