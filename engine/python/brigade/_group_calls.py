@@ -41,7 +41,7 @@ def _aborting_ours(abort: Any) -> Any:
 
 def _setting_ours(set_timeout: Any) -> Any:
     def call(timeout: timedelta, group: Any = None) -> None:
-        meant = group or dist.group.WORLD
+        meant: Any = group or dist.group.WORLD
         backend = our_backends().get(meant)
         backend.set_timeout(timeout) if backend else set_timeout(timeout, group)
         controls_of(meant).set_timeout(timeout)
