@@ -47,6 +47,7 @@ brigade_test(engine
 
 if(BRIGADE_HAS_CUDA)
   add_subdirectory(cuda)
+  add_subdirectory(simulation)
 endif()
 
 # The ranks that tests/programs/test_cpp_library.py and tests/trace/test_hangs_native.py start.
@@ -58,7 +59,7 @@ if(NOT BRIGADE_SANITIZE)
   target_include_directories(troubled-rank PRIVATE .)
   target_link_libraries(troubled-rank PRIVATE brigade_engine brigade_warnings)
   target_compile_definitions(troubled-rank PRIVATE $<$<BOOL:${BRIGADE_HAS_MPI}>:BRIGADE_HAS_MPI>)
-  foreach(library brigade_fake brigade_mpi)
+  foreach(library brigade_simulation brigade_mpi)
     if(TARGET ${library})
       target_link_libraries(troubled-rank PRIVATE ${library})
     endif()

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 
 import pytest
+from support import simulation
 
 # For every process that a test starts: one thread a rank, and traffic on loopback alone.
 os.environ.update(
@@ -32,3 +33,20 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     first, parts = map(int, config.getoption("--part").split("/"))
     items[:] = items[first::parts]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_reports(tmp_path_factory):
+    """So that each of pytest's workers hears only of its own tests."""
+    if simulation.ACTIVE:
+        os.environ["SIMULATION_REPORTS"] = str(tmp_path_factory.mktemp("simulation") / "reports")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A report of the simulated GPUs fails the test, and explains its own failure best."""
+    try:
+        return (yield)
+    finally:
+        if reports := simulation.take_reports():
+            pytest.fail(reports, pytrace=False)

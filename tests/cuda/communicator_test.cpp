@@ -12,7 +12,7 @@ Buffer on_gpu(Rank& rank, const Values& values) {
 
 // The second would overwrite the bucket that the first has yet to be copied out of.
 TEST_CASE("a collective is only queued, and the next may be on another stream") {
-  const int before = fake::live_objects();
+  const int before = simulation::live_objects();
   run_everywhere(2, [](Rank& rank) {
     const Communicator world = rank.communicator();
     const Buffer first = on_gpu(rank, Values(9, 1));
@@ -20,14 +20,14 @@ TEST_CASE("a collective is only queued, and the next may be on another stream") 
     const auto other = rank.device->make_stream();
     world.allreduce(first, Reduce::sum, rank.stream());
     world.barrier();
-    const fake::Counts steady = fake::counts(rank.id());
+    const simulation::Counts steady = simulation::counts(rank.id());
     for (int step = 0; step < 10; ++step) {
-      const auto busy = fake::occupy(static_cast<cudaStream_t>(rank.stream()));
+      const auto busy = simulation::occupy(static_cast<cudaStream_t>(rank.stream()));
       world.allreduce(first, Reduce::sum, rank.stream());
       world.allreduce(second, Reduce::sum, other.get());
     }
-    rank.expect(fake::counts(rank.id()).waits == steady.waits, "no wait for the GPU");
-    rank.expect(fake::counts(rank.id()).allocations == steady.allocations, "no allocation");
+    rank.expect(simulation::counts(rank.id()).waits == steady.waits, "no wait for the GPU");
+    rank.expect(simulation::counts(rank.id()).allocations == steady.allocations, "no allocation");
     world.barrier();  // all that orders the read of `second`
     rank.expect(rank.read(second.data, 9), Values(9, 5 << 10));
     rank.expect(rank.read(first.data, 9), Values(9, 1 << 11));

@@ -27,12 +27,12 @@ TEST_CASE("a steady step launches four kernels a bucket, and the hosts meet once
     rank.device->record(rank.stream())->synchronize();
     together.arrive_and_wait();
     {
-      const fake::Frozen frozen;  // a step that polled for the GPU would now never end
+      const simulation::Frozen frozen;  // a step that polled for the GPU would now never end
       const OpTracker& on_host = reducer.channel()->host().ops();
       const std::uint64_t meetings = on_host.queued();
-      const fake::Counts first = fake::counts(rank.id());
+      const simulation::Counts first = simulation::counts(rank.id());
       step();
-      const fake::Counts last = fake::counts(rank.id());
+      const simulation::Counts last = simulation::counts(rank.id());
       rank.expect(last.launches - first.launches == 4 * buckets, "four launches a bucket");
       rank.expect(last.casts - first.casts == 2 * buckets, "two passes over the gradients");
       rank.expect(last.collectives - first.collectives == buckets, "one collective a bucket");
@@ -54,10 +54,10 @@ TEST_CASE("a new plan holds no more than two copies of the gradients") {
   run_everywhere(2, [&](Rank& rank) {
     Reducer reducer(rank.communicator(), rank.specs({count, count, count, count}),
                     {.bucket_tensors = 3});
-    const std::size_t idle = fake::counts(rank.id()).bytes - copy;  // without the buckets
+    const std::size_t idle = simulation::counts(rank.id()).bytes - copy;  // without the buckets
     const auto first_plan = encode_plan(reducer.plan());
     std::vector<std::shared_ptr<std::byte>> gradients(4);
-    fake::reset_peak(rank.id());
+    simulation::reset_peak(rank.id());
     for (int step = 0; step < 3; ++step) {
       for (std::size_t t = 0; t < 4; ++t) {
         if (!gradients[t]) gradients[t] = rank.device->allocate(count * sizeof(float));
@@ -69,7 +69,7 @@ TEST_CASE("a new plan holds no more than two copies of the gradients") {
       reducer.finish(rank.stream());
     }
     rank.expect(encode_plan(reducer.plan()) != first_plan, "a new plan");
-    const std::size_t peak = fake::counts(rank.id()).peak_bytes - idle;
+    const std::size_t peak = simulation::counts(rank.id()).peak_bytes - idle;
     rank.expect(peak <= 2 * copy, cat("two copies, not ", 1.0 * peak / copy));
   });
 }

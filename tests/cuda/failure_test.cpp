@@ -1,4 +1,4 @@
-// What only the fake can show: broken machines, and what the host does and does not ask of a GPU.
+// What only the simulation can show: broken machines, and what the host does and does not ask of a GPU.
 #include <barrier>
 #include <optional>
 
@@ -14,15 +14,15 @@ using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
 
 // Two ranks, of which rank r asks for `gpus[r]`, must both be refused.
-void expect_refusal(const fake::Trouble& trouble, const Words& words,
+void expect_refusal(const simulation::Trouble& trouble, const Words& words,
                     std::array<int, 2> gpus = {0, 1}) {
-  const fake::Troubled troubled(trouble);
-  const int before = fake::live_objects();
+  const simulation::Troubled troubled(trouble);
+  const int before = simulation::live_objects();
   run(shm_platform(), 2, [&](Rank& rank) {
     const TensorSpec tensor{"t", 1 << 20, DType::fp32, DeviceId::cuda(gpus.at(rank.id()))};
     rank.expect_error<Error>([&] { Reducer(rank.communicator(), {tensor}); }, words);
   });
-  CHECK(fake::live_objects() == before);
+  CHECK(simulation::live_objects() == before);
 }
 
 TEST_CASE(
@@ -64,7 +64,7 @@ struct Descent {
 };
 
 TEST_CASE("an optimizer's weights travel within each host, and its steps may change streams") {
-  const int before = fake::live_objects();
+  const int before = simulation::live_objects();
   const Platform hosts = hosts_platform("aabbbc");
   const auto prepare = [&](Group& group) {
     hosts.prepare(group);
@@ -76,9 +76,9 @@ TEST_CASE("an optimizer's weights travel within each host, and its steps may cha
     descent.backward();
     descent.optimizer.step(rank.stream());
     descent.optimizer.step(other.get());
-    const fake::Counts steady = fake::counts(rank.id());
+    const simulation::Counts steady = simulation::counts(rank.id());
     descent.optimizer.step(rank.stream());
-    const fake::Counts after = fake::counts(rank.id());
+    const simulation::Counts after = simulation::counts(rank.id());
     rank.expect(after.allocations == steady.allocations, "no allocation in a steady step");
     rank.expect((after.collectives > steady.collectives) == (rank.id() < 5),
                 "all-gathers only where a host has several ranks");
@@ -86,7 +86,7 @@ TEST_CASE("an optimizer's weights travel within each host, and its steps may cha
     for (double& value : expected) value = 0 - value * (1 + 2 + 3);
     rank.expect(rank.read(descent.weights[1], Descent::count), expected);
   });
-  CHECK(fake::live_objects() == before);
+  CHECK(simulation::live_objects() == before);
 }
 
 TEST_CASE("buckets come from the framework's allocator, and go back after their last reader") {
@@ -117,7 +117,7 @@ TEST_CASE("the user's settings reach NCCL") {
     rank.group->nccl_settings = {{{"max_ctas", 4}, {"traffic_class", 9}}, "Socket"};
     const Reducer reducer(rank.communicator(), rank.specs({4}));
   });
-  const ncclConfig_t config = fake::last_config();
+  const ncclConfig_t config = simulation::last_config();
   CHECK(config.maxCTAs == 4);
   CHECK(config.trafficClass == 9);
   CHECK(config.minCTAs == NCCL_CONFIG_UNDEF_INT);
@@ -137,7 +137,7 @@ TEST_CASE("the next round waits for a stream that was recorded on a lease") {
     const auto side = rank.device->make_stream();
     rank.device->record(rank.stream())->synchronize();
     std::array<float, 4> read{};
-    auto slow = fake::occupy(static_cast<cudaStream_t>(side.get()));
+    auto slow = simulation::occupy(static_cast<cudaStream_t>(side.get()));
     rank.device->copy(side.get(), read.data(), reducer.slot(0).address(), sizeof read);
     Leases::add_reader(reducer.slot(0).lease(), side.get());
     step(gradients[1]);
@@ -192,7 +192,7 @@ TEST_CASE("a gradient on the wrong device is refused, and the round goes on") {
 
 TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") {
   std::barrier together(2);
-  const int before = fake::live_objects();
+  const int before = simulation::live_objects();
   const auto accumulate = GENERATE(Accumulate::native, Accumulate::fp32);
   run_everywhere(2, [&](Rank& rank) {
     auto specs = rank.specs(std::vector<std::size_t>(600, 5), DType::bf16);
@@ -212,10 +212,10 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
     rank.device->record(rank.stream())->synchronize();
     together.arrive_and_wait();
     {
-      const fake::Frozen frozen;  // a step that polled for the GPU would now never end
-      const fake::Counts first = fake::counts(rank.id());
+      const simulation::Frozen frozen;  // a step that polled for the GPU would now never end
+      const simulation::Counts first = simulation::counts(rank.id());
       step();
-      const fake::Counts last = fake::counts(rank.id());
+      const simulation::Counts last = simulation::counts(rank.id());
       rank.expect(last.waits == first.waits, "no wait");
       rank.expect(last.allocations == first.allocations, "no allocation");
       rank.expect(last.casts == first.casts + 4, "one pack and one mean for each bucket");
@@ -223,25 +223,25 @@ TEST_CASE("in the steady state a step neither waits for the GPU nor allocates") 
     }
     rank.expect(rank.read(reducer.slot(17).address(), 5, DType::bf16), Values(5, 0.5));
   });
-  CHECK(fake::live_objects() == before);
+  CHECK(simulation::live_objects() == before);
 }
 
 TEST_CASE("a healthy communicator is not aborted, which would drop what it has yet to send") {
-  const int before = fake::live_objects();
+  const int before = simulation::live_objects();
   run_everywhere(2, [](Rank& rank) {
-    const int aborts = fake::counts(rank.id()).aborts;
+    const int aborts = simulation::counts(rank.id()).aborts;
     { const Reducer dropped(rank.communicator(), rank.specs({4})); }
-    rank.expect(fake::counts(rank.id()).aborts == aborts, "no abort");
+    rank.expect(simulation::counts(rank.id()).aborts == aborts, "no abort");
   });
-  CHECK(fake::live_objects() == before);
+  CHECK(simulation::live_objects() == before);
 }
 
 TEST_CASE("events are used again") {
   run_everywhere(1, [](Rank& rank) {
     rank.device->record(rank.stream());
-    const int made = fake::counts(rank.id()).events;
+    const int made = simulation::counts(rank.id()).events;
     for (int i = 0; i < 10; ++i) rank.device->record(rank.stream());
-    rank.expect(fake::counts(rank.id()).events == made, "no new event");
+    rank.expect(simulation::counts(rank.id()).events == made, "no new event");
   });
 }
 
@@ -262,9 +262,9 @@ TEST_CASE("GPU operations that differ between ranks are named at the close") {
 
 // The hosts end the round, and then wait for their GPUs as a training loop does when it prints.
 TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradients") {
-  std::optional<fake::Troubled> troubled;
+  std::optional<simulation::Troubled> troubled;
   std::barrier ready(
-      2, [&]() noexcept { troubled.emplace(fake::Trouble{.nccl_rank = 1, .stuck = true}); });
+      2, [&]() noexcept { troubled.emplace(simulation::Trouble{.nccl_rank = 1, .stuck = true}); });
   const auto accumulate = GENERATE(Accumulate::native, Accumulate::fp32);
   run_everywhere(
       2,
@@ -286,7 +286,7 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
 }
 
 TEST_CASE("aborting a channel frees the GPU's stream without waiting for the deadline") {
-  std::optional<fake::Troubled> troubled;
+  std::optional<simulation::Troubled> troubled;
   run_everywhere(
       1,
       [&](Rank& rank) {
@@ -294,7 +294,7 @@ TEST_CASE("aborting a channel frees the GPU's stream without waiting for the dea
         Channel channel(rank.group);
         Transport& transport = channel.transport(rank.device->id());
         void* data = rank.gradient(Values(4, 1)).data;
-        troubled.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true});
+        troubled.emplace(simulation::Trouble{.nccl_rank = 0, .stuck = true});
         const EventPtr event = transport.broadcast(data, 16, 0, rank.device->record(rank.stream()));
         channel.abort(std::make_exception_ptr(Error("given up")));
         rank.expect_error<Error>([&] { event->synchronize(); }, {"given up"});
@@ -303,16 +303,16 @@ TEST_CASE("aborting a channel frees the GPU's stream without waiting for the dea
 }
 
 TEST_CASE("an asynchronous NCCL error frees the stream without waiting for the deadline") {
-  std::optional<fake::Troubled> troubled;
+  std::optional<simulation::Troubled> troubled;
   run_everywhere(1, [&](Rank& rank) {
     rank.group->members.log = {};
     Reducer reducer(rank.communicator(), rank.specs({4}));
     const Gradient gradient = rank.gradient(Values(4, 1));
     // The call itself must go well, so the error comes after it.
-    troubled.emplace(fake::Trouble{.nccl_rank = 0, .stuck = true});
+    troubled.emplace(simulation::Trouble{.nccl_rank = 0, .stuck = true});
     reducer.ready(0, gradient);
     reducer.finish(rank.stream());
-    const fake::Troubled worse({.nccl_rank = 0, .async_error = ncclRemoteError});
+    const simulation::Troubled worse({.nccl_rank = 0, .async_error = ncclRemoteError});
     rank.expect(rank.read(reducer.result(0), 4), Values(4, oracle::kNan));
     rank.expect_error<PeerError>([&] { reducer.finish(rank.stream()); },
                                  {"rank 0", "cuda:0", "remote process exited", "last words"});
@@ -320,9 +320,9 @@ TEST_CASE("an asynchronous NCCL error frees the stream without waiting for the d
 }
 
 TEST_CASE("an NCCL call that fails is an error on every rank, and gradients are handed back") {
-  std::optional<fake::Troubled> troubled;
+  std::optional<simulation::Troubled> troubled;
   std::barrier ready(2, [&]() noexcept {
-    troubled.emplace(fake::Trouble{.nccl_rank = 1, .call_result = ncclSystemError});
+    troubled.emplace(simulation::Trouble{.nccl_rank = 1, .call_result = ncclSystemError});
   });
   run_everywhere(2, [&](Rank& rank) {
     Reducer reducer(rank.communicator(), rank.specs({4}));

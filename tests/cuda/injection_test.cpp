@@ -16,12 +16,12 @@ enum class Phase : std::uint8_t { start, step };
 
 // The trouble begins with the phase. Without a `failing_call`, the job ends with it too, and the
 // result is the calls that it made.
-fake::Calls train(Phase phase, const fake::Trouble& trouble) {
-  const int before = fake::live_objects();
-  std::optional<fake::Troubled> troubled;
-  fake::Calls calls;
+simulation::Calls train(Phase phase, const simulation::Trouble& trouble) {
+  const int before = simulation::live_objects();
+  std::optional<simulation::Troubled> troubled;
+  simulation::Calls calls;
   std::barrier begin(ranks, [&]() noexcept { troubled.emplace(trouble); });
-  std::barrier end(ranks, [&]() noexcept { calls = fake::calls(); });
+  std::barrier end(ranks, [&]() noexcept { calls = simulation::calls(); });
   run_everywhere(ranks, [&](Rank& rank) {
     rank.group->members.log = {};
     void* data = rank.gradient(Values(4, rank.id())).data;
@@ -43,7 +43,7 @@ fake::Calls train(Phase phase, const fake::Trouble& trouble) {
     };
     if (trouble.failing_call > 0) {
       const bool nccl = trouble.failing_function.starts_with("nccl");
-      rank.expect_error<Error>(job, {nccl ? "unhandled system error" : "fake"});
+      rank.expect_error<Error>(job, {nccl ? "unhandled system error" : "simulated"});
     } else {
       job();
     }
@@ -56,7 +56,7 @@ fake::Calls train(Phase phase, const fake::Trouble& trouble) {
 
 // `choose` picks from the numbers 1 to `count`, of one function's calls.
 void fail_in_turn(Phase phase, int gpu, const std::function<bool(int call, int count)>& choose) {
-  const fake::Calls calls = train(phase, {.failing_gpu = gpu});
+  const simulation::Calls calls = train(phase, {.failing_gpu = gpu});
   REQUIRE(calls.contains("nccl's collectives"));
   for (const auto& [function, count] : calls) {
     // How often these are called depends on the GPU's pace.

@@ -8,7 +8,7 @@ namespace {
 constexpr std::size_t count = 300;
 constexpr std::size_t bytes = count * sizeof(float);
 constexpr int rounds = 6;
-constexpr int trials = 8;  // the fake draws a new order of streams each time
+constexpr int trials = 8;  // the simulation draws a new order of streams each time
 
 // Everything is uploaded beforehand, so that a round only queues work.
 class Bench {

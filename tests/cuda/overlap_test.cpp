@@ -15,10 +15,10 @@ TEST_CASE("held launches wait for the close, whether or not the peers hold their
     auto reducer = make_gpu_reducer(rank, {4, 4}, {.bucket_tensors = 1});
     Round round(reducer, {.hold_gpu_buckets = [&] { return rank.id() == 0; }});
     const std::array gradients{rank.gradient(Values(4, rank.id())), rank.gradient(Values(4, 3))};
-    const int before = fake::counts(rank.id()).collectives;
+    const int before = simulation::counts(rank.id()).collectives;
     round.ready(1, gradients[1]);
     round.ready(0, gradients[0]);
-    rank.expect(fake::counts(rank.id()).collectives == before + 2 * rank.id(),
+    rank.expect(simulation::counts(rank.id()).collectives == before + 2 * rank.id(),
                 "launches only if not held");
     if (rank.id() == 0) {
       rank.expect_error<UsageError>([&] { round.wait(1, own_stream(rank)); }, {"0 is held"});
@@ -35,11 +35,11 @@ TEST_CASE("buckets leave during backward only where no other collective can come
     Overlap overlap([&] { return activity; }, {});
     const auto overlaps = [&](bool with_collective = false) {
       const Gradient gradient = rank.gradient(Values(4, rank.id()));
-      const int before = fake::counts(rank.id()).collectives;
+      const int before = simulation::counts(rank.id()).collectives;
       const auto decision = overlap.decide();
       Round round(reducer, {.hold_gpu_buckets = [&] { return decision.hold; }});
       round.ready(0, gradient);
-      const bool launched = fake::counts(rank.id()).collectives > before;
+      const bool launched = simulation::counts(rank.id()).collectives > before;
       if (with_collective) ++*activity->collectives;
       if (overlap.saw_collectives(decision)) round.flags().set(RoundFlag::other_collectives);
       round.flush();
@@ -82,7 +82,7 @@ TEST_CASE("the ranks find out if a failed backward has skipped a collective") {
 TEST_CASE("two reducers deadlock, unless one lets the other go first and NCCL keeps that order") {
   const auto [takes_turns, ordered] =
       GENERATE(table<bool, bool>({{true, true}, {false, true}, {true, false}}));
-  const fake::Troubled troubled({.one_collective = true, .implicit_order = ordered});
+  const simulation::Troubled troubled({});
   std::atomic<int> stuck = 0;
   run_everywhere(
       8,
@@ -94,7 +94,7 @@ TEST_CASE("two reducers deadlock, unless one lets the other go first and NCCL ke
                               rank.gradient(Values(4, 2)).data};
         try {
           for (int step = 0; step < 20; ++step) {
-            const auto busy = fake::occupy(static_cast<cudaStream_t>(rank.stream()));
+            const auto busy = simulation::occupy(static_cast<cudaStream_t>(rank.stream()));
             Round leading(first);
             Round following(second, {.hold_gpu_buckets = [&] {
                               return takes_turns && !leading.has_launched_all();

@@ -1,11 +1,11 @@
-// What the tests on the fake share.
+// What the tests on simulated GPUs share.
 #pragma once
 
 #include <chrono>
 #include <thread>
 
 #include "bucket/round.h"
-#include "cuda/fake.h"
+#include "simulation/simulation.h"
 #include "support/rig.h"
 
 namespace brigade::test {
@@ -25,10 +25,10 @@ inline Readers own_stream(Rank& rank) {
 // in the background.
 inline bool all_freed(int count) {
   const auto deadline = Clock::now() + std::chrono::seconds(30);
-  while (fake::live_objects() != count && Clock::now() < deadline) {
+  while (simulation::live_objects() != count && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  return fake::live_objects() == count;
+  return simulation::live_objects() == count;
 }
 
 }  // namespace brigade::test

@@ -1,4 +1,4 @@
-"""Trouble in a C++ job of real processes, on shm, on MPI and on the fake NCCL."""
+"""Trouble in a C++ job of real processes, on shm, on MPI and on simulated GPUs."""
 
 import contextlib
 import os

@@ -2,7 +2,7 @@
 //
 //   troubled-rank shm|mpi|nccl TROUBLE VICTIM FOLDER [RANK]
 //
-// It leaves what happened to it in FOLDER/outcome-RANK. With "nccl" the GPUs are the fake's.
+// It leaves what happened to it in FOLDER/outcome-RANK. With "nccl" the GPUs are simulated.
 #include <brigade/brigade.h>
 
 #include <csignal>
@@ -17,7 +17,7 @@
 #include "transport/mpi/network.h"
 #endif
 #ifdef BRIGADE_HAS_CUDA
-#include "cuda/fake.h"
+#include "simulation/simulation.h"
 #endif
 
 namespace brigade::test {
@@ -81,10 +81,6 @@ std::shared_ptr<Group> join(Script& script) {
     group->connect_mpi = context->connector();
   }
 #endif
-#ifdef BRIGADE_HAS_CUDA
-  fake::span_processes(script.folder);
-  group->scratch_bytes = 2048;  // it sets the sizes of the self-check, which here go through files
-#endif
   return group;
 }
 
@@ -100,7 +96,7 @@ void misbehave(const Script& script, std::size_t next) {
   if (trouble == "inside") std::this_thread::sleep_for(10min);
   if (trouble == "raises") throw std::runtime_error("a bug in the model");
 #ifdef BRIGADE_HAS_CUDA
-  if (trouble == "gpu") new fake::Troubled({.nccl_rank = script.rank, .stuck = true});
+  if (trouble == "gpu") new simulation::Troubled({.nccl_rank = script.rank, .stuck = true});
 #endif
 }
 

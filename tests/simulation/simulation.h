@@ -1,25 +1,25 @@
-// A machine with eight GPUs, made of queues. Linked into a test program, it takes the place of the
-// CUDA runtime, NCCL and the kernels' launches, under the engine's real code.
-//
-// Nothing runs when it is queued. Streams move only when the host asks about them, and then in a
-// seeded order that lets one stream run as far ahead of the others as its waits allow. So a missing
-// wait corrupts data. Memory starts as junk, and kernels are their own threads' code, in loops.
-//
-// It also blocks where the real ones do. cudaFree waits for the whole GPU. A communicator waits for
-// all ranks as it starts, and as it connects an algorithm, which it does at the first call of a
-// size.
+// Simulated GPUs: one library that takes the place of CUDA's runtime and driver, NVML, NCCL and
+// the launches of brigade's kernels. The C++ tests link it, and scripts/simulate-gpus preloads it.
+// docs/reference/simulation.md has its rules. This header is how a test controls and observes it.
 #pragma once
 
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
-namespace brigade::fake {
+namespace brigade::simulation {
+
+// How the collectives of different communicators share a GPU. Except side by side, a collective
+// holds its GPU until its peers have come.
+enum class Collectives : std::uint8_t { side_by_side, in_call_order, in_any_order };
 
 // What is wrong with the machine.
 struct Trouble {
@@ -27,6 +27,7 @@ struct Trouble {
   int gpus = 8;
   std::size_t memory = std::numeric_limits<std::size_t>::max();  // the largest allocation
   int gpu_with_bad_arithmetic = -1;
+  std::string bad_kernel = "sum";  // or "update" or "checksum", or NCCL's "ncclAllGather"
   int nccl_version = NCCL_VERSION_CODE;
   int nccl_rank = -1;  // the one that the next three apply to
   ncclResult_t call_result = ncclSuccess;
@@ -36,10 +37,7 @@ struct Trouble {
   bool calls_block = false;    // a collective's call does not return, as behind a full queue
   bool nonblocking = false;    // as with NCCL_COMM_BLOCKING=0
   bool leaving_waits = false;  // a destroy or an abort returns once all ranks have begun theirs
-  // A GPU has room for one collective, which holds it until its peers have come. With the second,
-  // collectives start in the order of their calls, as with NCCL_LAUNCH_ORDER_IMPLICIT=1.
-  bool one_collective = false;
-  bool implicit_order = false;
+  Collectives collectives = Collectives::side_by_side;
 
   // That GPU's calls of that function fail, from the one with this number on. The first is 1.
   int failing_gpu = -1;
@@ -56,8 +54,17 @@ class Troubled {
   ~Troubled();
 };
 
-// From now on each rank is a process with one communicator, and they meet in files under `folder`.
-void span_processes(const std::string& folder);
+// A report of a race, a bad address or a deadlock ends a C++ test program. While one of these
+// lives, the reports are kept in it instead.
+class Reports {
+ public:
+  Reports();
+  Reports(const Reports&) = delete;
+  Reports& operator=(const Reports&) = delete;
+  ~Reports();
+
+  std::string text() const;  // a line for each
+};
 
 // How often the `failing_gpu` has called each function that can fail, since the trouble began.
 using Calls = std::map<std::string, int>;
@@ -66,7 +73,7 @@ Calls calls();
 // Of the latest communicator. Its netName stays valid until the next.
 ncclConfig_t last_config();
 
-// What has been asked of one GPU so far.
+// What has been asked of one GPU so far. tests/support/simulation.py has the same fields.
 struct Counts {
   int waits = 0;  // queries of events aside
   int allocations = 0;
@@ -74,9 +81,11 @@ struct Counts {
   int launches = 0;  // kernels, collectives, copies and fills
   int casts = 0;
   int collectives = 0;
+  int communicators = 0;
   int connections = 0;
   int aborts = 0;
-  int threads = 0;  // that have used it, NCCL's own included
+  int threads = 0;           // that have used it, NCCL's own included
+  int blocking_streams = 0;  // which wait for the default stream
   std::size_t bytes = 0;
   std::size_t peak_bytes = 0;
 };
@@ -101,4 +110,4 @@ class Frozen {
   ~Frozen();
 };
 
-}  // namespace brigade::fake
+}  // namespace brigade::simulation
