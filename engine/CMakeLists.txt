@@ -69,6 +69,7 @@ add_library(brigade_engine STATIC
   transport/hierarchical/rail.cpp
   transport/hierarchical/schedule.cpp
   transport/hierarchical/transport.cpp
+  transport/launch_order.cpp
   transport/network.cpp
   transport/op_tracker.cpp
   transport/shm/collectives.cpp

@@ -32,6 +32,7 @@ class Bucket {
 
   std::size_t id() const { return id_; }
   const BucketPlan& plan() const { return plan_; }
+  Transport& transport() const { return *transport_; }
   Device& device() const { return transport_->device(); }
   std::byte* address(std::size_t slot) const;
   // The streams that were given the last results. Whatever writes to a slot must follow them.

@@ -2,25 +2,13 @@
 
 namespace brigade {
 
-Overlap::Decision Overlap::decide() {
-  const auto activity = probe_ ? probe_() : std::nullopt;
-  if (!activity || activity->vouched) return {false, activity};
-  if (backward_ != Backward::quiet) return {true, activity};
-  const bool beside_others = activity->reducers || activity->collectives != collectives_at_close_;
-  if (activity->ordered || !beside_others) return {false, activity};
-  tell("other GPU collectives may be running, and NCCL_LAUNCH_ORDER_IMPLICIT was not 1 in time",
-       "Leave it unset, and import brigade before the first collective.");
-  return {true, activity};
+Overlap::Decision Overlap::decide(bool vouched) const {
+  using enum Decision::Launch;
+  return {vouched ? freely : backward_ == Backward::quiet ? while_quiet : at_the_close, count_()};
 }
 
-bool Overlap::saw_collectives(const Decision& decision) {
-  if (!decision.at_start || decision.at_start->vouched || backward_ == Backward::communicates) {
-    return false;
-  }
-  const auto now = probe_();
-  if (!now) return false;
-  collectives_at_close_ = now->collectives;
-  return !now->collectives || now->collectives != decision.at_start->collectives;
+bool Overlap::saw_collectives(const Decision& decision) const {
+  return decision.launch != Decision::Launch::freely && count_() != decision.at_start;
 }
 
 void Overlap::learn(bool collectives) {
@@ -31,11 +19,22 @@ void Overlap::learn(bool collectives) {
          "If every rank runs the same graph at every step, static_graph=True lets them overlap.");
 }
 
-bool Overlap::in_step(const Decision& decision, Channel& channel) const {
-  if (!decision.at_start) return true;
-  const auto now = probe_().value_or(*decision.at_start).collectives;
-  const auto before = decision.at_start->collectives;
-  return channel.all_equal(now && before ? std::to_string(*now - *before) : "");
+bool Overlap::in_step(const CollectiveCounts& at_start, std::span<const std::string> groups,
+                      Channel& channel) const {
+  CollectiveCounts made = count_();
+  for (const auto& [group, count] : at_start) made[group] -= count;
+  std::vector<std::string> mine;
+  for (const std::string& group : groups) mine.insert(mine.end(), {group, cat(made[group])});
+
+  std::map<std::string, std::string> agreed;
+  for (const std::string& text : channel.all_gather(join_fields(mine))) {
+    const auto theirs = split_fields(text);
+    for (std::size_t at = 0; at + 1 < theirs.size(); at += 2) {
+      const std::string& count = theirs[at + 1];
+      if (agreed.try_emplace(theirs[at], count).first->second != count) return false;
+    }
+  }
+  return true;
 }
 
 void Overlap::tell(std::string_view reason, std::string_view cure) {

@@ -69,11 +69,21 @@ void Round::guarded(const Step& step) {
   }
 }
 
-// After the abort no transport reads the gradients any more.
+// After the abort no transport reads the gradients any more, or their streams wait for it.
 void Round::abort_channel(const std::exception_ptr& error) {
   state_ = State::over;
   channel_.abort(error);
-  for (const Bucket& bucket : buckets_) release(bucket);
+  for (Bucket& bucket : buckets_) {
+    try {
+      for (const Slot& slot : bucket.plan().slots) {
+        const Gradient& gradient = entries_[slot.tensor].gradient;
+        if (gradient.release) bucket.transport().hold_back(gradient.stream);
+      }
+    } catch (const Error&) {
+      // The GPU has failed too, and the caller is about to hear of the first failure.
+    }
+    release(bucket);
+  }
   for (const auto& [tensor, gradient] : std::exchange(late_, {})) {
     if (gradient.release) gradient.release();
   }
@@ -89,7 +99,11 @@ void Round::ready(std::size_t tensor, Gradient gradient) {
   }
   guarded([&] {
     if (stopwatch_) stopwatch_->pause_at(tensor, slot.bucket->device(), gradient.stream);
-    if (entry.status == Entry::Status::accumulating) {
+    entry.missed = slot.bucket->id() < ops_.size();
+    if (entry.missed) {
+      flags().set(tensor, GradFlag::late);
+      late_.emplace_back(tensor, std::move(gradient));
+    } else if (entry.status == Entry::Status::accumulating) {
       add_to_sum(tensor, slot, gradient);
     } else {
       entry.gradient = std::move(gradient);
@@ -149,6 +163,12 @@ void Round::advance() {
     if (state_ == State::open && (filled_ < slots.size() || held())) return;
     launch(next);
   }
+}
+
+void Round::launch_early() {
+  guarded([&] {
+    while (!has_launched_all()) launch(buckets_[ops_.size()]);
+  });
 }
 
 void Round::launch(Bucket& bucket) {
@@ -296,8 +316,10 @@ void Round::collect_statistics() {
     for (std::size_t slot = 0; slot < bucket.plan().slots.size(); ++slot) {
       const std::size_t tensor = bucket.plan().slots[slot].tensor;
       if (!flags().has(tensor, GradFlag::used) || flags().has(tensor, GradFlag::sparse)) continue;
-      entries[tensor].local = op.local.at(slot);
-      entries[tensor].reduced = op.reduced.at(slot);
+      RoundStatistics::Entry& entry = entries[tensor];
+      entry.local = entries_[tensor].missed ? entry.late.front() : op.local.at(slot);
+      if (entries_[tensor].missed) entry.late.erase(entry.late.begin());
+      entry.reduced = op.reduced.at(slot);
     }
   }
   for (std::size_t i = 0; i < arrivals_.size(); ++i) entries[arrivals_[i]].arrival = i;

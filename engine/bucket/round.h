@@ -68,6 +68,10 @@ class Round {
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Readers& readers);
 
+  // Launches the remaining buckets now, with zeros for what is missing. A gradient that becomes
+  // ready afterwards is reduced at the close, as a late part is. See overlap.h.
+  void launch_early();
+
   bool has_launched_all() const { return ops_.size() == buckets_.size(); }
   // This rank's, until flush() sends them.
   Flags& flags() { return result_.flags; }
@@ -76,7 +80,7 @@ class Round {
   // waits for any. This one launches the remaining buckets, with zeros for what is missing, and
   // sends the flags. A rank that has failed passes `abandon`, and the peers find it in their flags.
   void flush(bool abandon = false);
-  // Between the halves: makes each GPU's reader wait for this round's buckets, so that work queued
+  // Once all are launched: makes each GPU's reader wait for this round's buckets, so that work queued
   // there later, such as another reducer's, cannot run beside them. The host does not wait.
   void fence(const Readers& readers);
   // The second half, which does the first if need be. It is the last call.
@@ -88,6 +92,7 @@ class Round {
   struct Entry {
     enum class Status : std::uint8_t { absent, accumulating, ready } status = Status::absent;
     Gradient gradient{};  // what its bucket will read: the caller's memory, or the sum in the slot
+    bool missed = false;  // its bucket had left when it became ready
   };
 
   void add_to_sum(std::size_t tensor, SlotRef slot, const Gradient& gradient);

@@ -124,6 +124,8 @@ class Device {
   // A stream for communication. The pointer is the Stream; dropping it waits for its work.
   virtual std::shared_ptr<void> make_stream() = 0;
   virtual EventPtr record(Stream stream) = 0;
+  // Whether its work goes into a CUDA graph. record() refuses such a stream.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
   // Null on the host, whose clock will do.
   virtual std::shared_ptr<Timer> time(Stream /*stream*/) { return nullptr; }
 

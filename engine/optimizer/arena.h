@@ -7,6 +7,7 @@
 // One thread at a time may call it. If a step has failed half way, every read throws an Error.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <vector>
@@ -25,6 +26,9 @@ class Arena {
     // a peer wants it. `owner` says whether anyone is left to make it.
     std::atomic<std::uint64_t> copied;
     std::atomic<std::uint64_t> wanted;
+    // After which update a peer may read the block on its GPU, and the address for that.
+    std::atomic<std::uint64_t> shown;
+    std::array<std::byte, 72> address;
     shm::ControlBlock owner;
   };
   using Views = std::vector<std::shared_ptr<std::byte>>;

@@ -3,9 +3,11 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/thread.h"
+#include "device/cuda/runtime.h"
 
 namespace brigade::optimizer {
 
@@ -53,6 +55,28 @@ void GpuArena::leave_copy() {
   mine.copied = updates_.load();
 }
 
+void GpuArena::show() {
+  const std::lock_guard lock(mutex_);
+  Header& mine = header(rank());
+  if (mine.shown == updates_) return;
+  if (updated_) updated_->synchronize();
+  const auto address = cuda::share(gpu_->id().index, own());
+  if (!address) return;
+  mine.address = std::bit_cast<decltype(mine.address)>(*address);
+  mine.shown = updates_.load();
+}
+
+bool GpuArena::read_directly(int rank, ByteRange range, void* values) {
+  const Header& theirs = header(rank);
+  if (theirs.shown < updates_) return false;
+  const auto block =
+      cuda::open_shared(gpu_->id().index, std::bit_cast<cuda::SharedAddress>(theirs.address));
+  if (!block) return false;
+  const std::lock_guard lock(mutex_);
+  copier_.download(values, block.get() + range.offset, range.size);
+  return true;
+}
+
 void GpuArena::serve(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "brigade-state");
   Header& mine = header(rank());
@@ -61,7 +85,10 @@ void GpuArena::serve(const std::stop_token& stop) {
     while (true) {
       mine.owner.helper.prepare();
       if (stop.stop_requested()) break;
-      if (mine.wanted == updates_) leave_copy();
+      if (mine.wanted == updates_) {
+        show();
+        leave_copy();
+      }
       mine.owner.helper.sleep(std::chrono::seconds(1));
     }
     leave_copy();
@@ -89,10 +116,20 @@ void GpuArena::fetch(int rank, ByteRange range, void* values) {
     if (status <= shm::PeerStatus::present) return false;
     throw PeerError(cat(need, ", which has ended without leaving a copy. ", theirs.owner.reason()));
   };
+  using namespace std::chrono_literals;
+  auto next_try = Clock::now() + (stalled_ == updates_ ? 0s : 2s);
+  const auto is_read = [&] {
+    if (has_come()) return true;
+    if (Clock::now() < next_try) return false;
+    next_try = Clock::now() + 1s;
+    stalled_ = updates_;
+    return read_directly(rank, range, values);
+  };
   Fault fault;
   wait_until(
-      has_come, [&] { return need + ", which did not answer"; }, members_.wait_policy, fault);
-  Arena::fetch(rank, range, values);
+      is_read, [&] { return need + ", which did not answer"; }, members_.wait_policy, fault);
+  // A peer frees its block only once it has left a copy, so without one the direct read was sound.
+  if (has_come()) Arena::fetch(rank, range, values);
 }
 
 }  // namespace brigade::optimizer

@@ -39,8 +39,10 @@ Transport& Neighbours::transport(DeviceId device) {
     host.members = members();
     host.scratch_bytes = group().scratch_bytes;
     host.gpu_allocator = group().gpu_allocator;
+    host.nccl_settings = group().nccl_settings;
+    host.launch_order = group().launch_order;
     host.on_broken_gradients = group().on_broken_gradients;
-    gpus_.emplace(device, nccl::make_transport(host, device, [this](const std::string& mine) {
+    gpus_.emplace(device, nccl::make_transport(host, device, 0, [this](const std::string& mine) {
                     std::string blocks;
                     return all_gather_texts(members(), mine, blocks, [&](std::size_t bytes) {
                       run(shm::allgather_blocks(pipeline(), blocks.data(), bytes,

@@ -65,6 +65,10 @@ struct StepOptions {
   std::optional<double> figures_eps{};
   int threads = 1;  // of the host
   std::function<Stream(DeviceId)> stream{};
+  // A state that a lone rank makes may be cut among several by its next step, since
+  // torch.distributed.checkpoint fills an empty optimizer by a step with no backward. So a GPU
+  // takes those tensors one at a time, and their new states wait on the host.
+  bool may_be_cut_later = false;
 };
 
 }  // namespace brigade::optimizer

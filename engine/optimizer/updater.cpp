@@ -84,7 +84,13 @@ void Updater::update(std::span<Tensor> tensors, double factor, int threads,
   if (tensors.empty()) return;
   try {
     if (!neighbours_) neighbours_ = ranks() > 1 ? Neighbours::connect(*channel_, threads) : nullptr;
-    const auto apart = by_device(tensors, false);
+    auto apart = by_device(tensors, false);
+    if (ranks() == 1 && options.may_be_cut_later) {
+      for (Tensors& list : apart) {
+        std::erase_if(list, [&](Tensor* tensor) { return start_on_host(*tensor, factor, options); });
+      }
+      std::erase_if(apart, [](const Tensors& list) { return list.empty(); });
+    }
     const auto overlapping = by_device(tensors, true);
     for (const Tensors& list : apart) place(list);
     for (const Tensors& list : overlapping) place(list);
@@ -101,6 +107,17 @@ void Updater::update(std::span<Tensor> tensors, double factor, int threads,
     if (ranks() > 1) channel_->abort(std::current_exception());
     throw;
   }
+}
+
+// Takes the step of a GPU's tensor that has no state yet, and says whether it was such a one.
+bool Updater::start_on_host(Tensor& tensor, double factor, const StepOptions& options) {
+  if (tensor.state || tensor.device.kind == DeviceId::Kind::host || tensor.form().has.none()) {
+    return false;
+  }
+  place({&tensor});
+  run({&tensor}, factor, options);
+  tensor.state = WholeState::copy_of(*tensor.state);
+  return true;
 }
 
 // The tensors are on one device, and either all overlap or none does.

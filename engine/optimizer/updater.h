@@ -36,6 +36,7 @@ class Updater {
   using Tensors = std::vector<Tensor*>;
 
   Neighbours* neighbours_for(const Tensor& tensor) const;
+  bool start_on_host(Tensor& tensor, double factor, const StepOptions& options);
   void place(const Tensors& tensors);
   void run(const Tensors& tensors, double factor, const StepOptions& options);
 

@@ -52,6 +52,7 @@ brigade_part(backend
   backend/cascade.cpp
   backend/collectives.cpp
   backend/futures.cpp
+  backend/gpu_work.cpp
   backend/links.cpp
   backend/messages.cpp
   backend/nccl.cpp
@@ -83,6 +84,7 @@ brigade_part(ddp
   ddp/comm_hook.cpp
   ddp/drift.cpp
   ddp/edits.cpp
+  ddp/gpu_calls.cpp
   ddp/grad.cpp
   ddp/graph.cpp
   ddp/heap.cpp

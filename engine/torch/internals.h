@@ -7,6 +7,7 @@
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/record_stream_ops.h>
@@ -69,8 +70,15 @@ inline const auto make_sparse = [](auto&&... parts) {
   return at::_sparse_coo_tensor_unsafe(parts...);
 };
 
+inline c10::Stream cuda_stream_of(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+}
 inline void* current_cuda_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+  return cuda_stream_of(device).native_handle();
+}
+// The next of torch's high-priority streams, which scripts seldom take for their own.
+inline c10::Stream pooled_cuda_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, true);
 }
 
 // The current stream of a GPU that the process has used: the current GPU, or else the first, as
@@ -87,10 +95,15 @@ inline std::optional<c10::Stream> cuda_stream_in_use() {
 }
 
 // For a kernel at the dispatcher's key BackendSelect, to pass the call on.
+constexpr c10::DispatchKeySet below_select(c10::DispatchKeySet::FULL_AFTER,
+                                           c10::DispatchKey::BackendSelect);
+inline void call_below_select(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                              torch::jit::Stack* stack) {
+  op.redispatchBoxed(keys & below_select, stack);
+}
 inline void record_stream_below_select(c10::DispatchKeySet keys, at::Tensor& tensor,
                                        c10::Stream stream) {
-  const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  at::_ops::record_stream::redispatch(keys & below, tensor, stream);
+  at::_ops::record_stream::redispatch(keys & below_select, tensor, stream);
 }
 
 // Whether something follows this storage without owning it, as CUDA graph trees do their outputs.

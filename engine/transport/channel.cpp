@@ -39,13 +39,13 @@ Channel::Channel(std::shared_ptr<Group> group)
                      describe_ranks(members().global_ranks), ") go over ", host_->name());
 }
 
-Transport& Channel::transport(DeviceId device) {
+Transport& Channel::transport(DeviceId device, [[maybe_unused]] std::size_t largest) {
   if (device.kind == DeviceId::Kind::host) return *host_;
   for (const auto& gpu : gpus_) {
     if (gpu->device().id() == device) return *gpu;
   }
 #ifdef BRIGADE_HAS_CUDA
-  auto gpu = nccl::make_transport(*group_, device,
+  auto gpu = nccl::make_transport(*group_, device, largest,
                                   [this](const std::string& mine) { return all_gather(mine); });
   members().log.info("GPU tensors of group \"", members().name, "\" go over ", gpu->name());
   const std::lock_guard lock(gpus_mutex_);

@@ -23,8 +23,9 @@ class Channel {
   const Membership& members() const { return group_->members; }
   Group& group() { return *group_; }
   Transport& host() { return *host_; }
-  // Collective the first time that a device is asked for.
-  Transport& transport(DeviceId device);
+  // Collective the first time that a device is asked for. That call's `largest` is the most bytes
+  // that a reduction is likely to have, on all ranks alike.
+  Transport& transport(DeviceId device, std::size_t largest = SIZE_MAX);
 
   // The calls below are collective, and wait.
 

@@ -13,6 +13,7 @@
 #include "core/rendezvous.h"
 #include "device/device.h"
 #include "trace/watch.h"
+#include "transport/launch_order.h"
 #include "transport/network.h"
 
 namespace brigade {
@@ -62,6 +63,8 @@ struct Group {
   int compute_threads = 1;
   GpuAllocator gpu_allocator;
   NcclSettings nccl_settings;
+  // Groups that stand for the same group of a framework share one.
+  std::shared_ptr<LaunchOrder> launch_order = std::make_shared<LaunchOrder>();
   // Called when a GPU's collective is given up on after its result was handed out. Kernels that are
   // queued will then spoil the weights, and the program would not know before it saved them.
   std::function<void()> on_broken_gradients = [] { std::_Exit(EXIT_FAILURE); };

@@ -119,6 +119,8 @@ class Transport {
   // Fails every pending and later call with this error. Once it returns, the host no longer uses
   // the memory of those calls.
   virtual void abort(std::exception_ptr error) = 0;
+  // After abort(): has a GPU's `stream` wait for the kernels that may still use that memory.
+  virtual void hold_back(Stream /*stream*/) {}
 };
 
 }  // namespace brigade

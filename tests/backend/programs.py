@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
-from support import search
+from support import cards, search
 from support.live_ranks import LiveRanks
 
 _PRELUDE = f"""\
@@ -44,6 +44,8 @@ def _indent(lines):
 
 
 class BackendPrograms(search.Generator):
+    setups, kinds, on_gpus = _SETUPS, _KINDS, False
+
     def __init__(self, ranks_for):
         super().__init__()
         self._ranks_for = ranks_for
@@ -52,9 +54,10 @@ class BackendPrograms(search.Generator):
         self._started = []  # the group and the name of each asynchronous call outside callbacks
         self._futures = []  # the same for the futures that callbacks may be attached to
 
-    @initialize(setup=st.sampled_from(_SETUPS), data=st.data())
-    def begin(self, setup, data):
-        self._data, self.ranks = data, self._ranks_for(*setup)
+    @initialize(data=st.data())
+    def begin(self, data):
+        self._data = data
+        self.ranks = self._ranks_for(*self._choose(self.setups))
         self._groups = [Group("world", tuple(range(self.ranks.size)))]
         self._start(self._groups[0])
 
@@ -106,6 +109,8 @@ class BackendPrograms(search.Generator):
         second = self._choose([future for each, future in self._futures if each == group])
         self._attach(group, f"collect_all([{first}, {second}])")
 
+    # NCCL's callbacks run where they are attached, so on GPUs none can wait for a later call.
+    @precondition(lambda self: not self.on_gpus)
     @precondition(lambda self: "with a callback that waits for later" not in self._labels)
     @rule()
     def callback_that_waits_for_a_later_call(self):
@@ -138,7 +143,9 @@ class BackendPrograms(search.Generator):
         ending += ["for call in calls:", "    call.work.wait()", "    call.check()"]
         for group in self._groups[1:]:
             ending += self._only(group.ranks, [f"dist.destroy_process_group({group.name})"])
-        return "\n".join(["calls, futures = [], []", *self._lines, *ending, "dist.barrier()"])
+        return "\n".join(
+            ["calls, futures = [], []", *self._lines, *ending, 'Call("barrier", 0, world, 0).run()']
+        )
 
     def _choose(self, options):
         return self._data.draw(st.sampled_from(options))
@@ -151,13 +158,16 @@ class BackendPrograms(search.Generator):
     def _write(self, ranks, lines):
         self._lines += self._only(ranks, lines)
 
-    def _call(self, group, kinds=_KINDS):
-        kind, length = self._choose(kinds), self._choose(_LENGTHS)
-        return f"Call({kind!r}, {next(self._numbers)}, {group.name}, {length})"
+    def _call(self, group, kinds=None):
+        kind, length = self._choose(kinds or self.kinds), self._choose(_LENGTHS)
+        return f"Call({kind!r}, {next(self._numbers)}, {group.name}, {length}{self._how()})"
+
+    def _how(self):
+        return ""
 
     def _pause(self, group, choices):
         ranks = self._choose([*([rank] for rank in group.ranks), list(group.ranks)])
-        seconds = self._choose(choices)
+        seconds = self._choose(_PAUSES[:3] if self.on_gpus else choices)
         if seconds == _PAUSES[-1]:
             self._labels.add("with a long pause in a callback")
         return f"pause({seconds}, {ranks})"
@@ -200,14 +210,43 @@ class BackendPrograms(search.Generator):
         return [start, *self._callback(group, future, f"after_{inner}", depth + 1)]
 
 
-def run(count, **options):
-    """Checks `count` programs. The options and the result are those of `search.search`."""
+class ProgramsOnGpus(BackendPrograms):
+    """Each program also runs on torch's "nccl", where it must give the same values."""
+
+    setups = tuple((n, "shm", placement) for n in (2, 3) for placement in cards.PLACEMENTS)
+    # An asynchronous barrier ends on the host, so its callbacks would have no place among NCCL's.
+    kinds, on_gpus = _KINDS[6:-1], True
+
+    @rule()
+    def wait_on_side_streams(self):
+        group, name = self._choose(self._started)
+        ranks = self._choose([group.ranks, [self._choose(group.ranks)]])
+        for number in range(self._choose([1, 2])):
+            self._write(ranks, [f"{name}.check_aside({1 + number}, {self._choose([True, False])})"])
+        self._labels.add("with a wait on a side stream")
+
+    def check(self):
+        setup = self.ranks.size, "shm", self.ranks.env["TEST_PLACEMENT"]
+        self._ranks_for(*setup, "nccl").run(self._text())
+        self.ranks.run(self._text())
+        return [f"on {self.ranks.size} ranks", f"placed {setup[2]}", *self._labels]
+
+    def _how(self):
+        words = ["strided", "aside", "dropped", *["second"] * cards.GROUPS_SPAN_CARDS]
+        chosen = [word for word in words if self._choose([False, True])]
+        self._labels.update(f"with a call that is {word}" for word in chosen if word != "second")
+        return f", {' '.join(chosen)!r}"
+
+
+def run(count, gpus=False, **options):
+    """Checks `count` programs, with `gpus` on 6 cards. The rest is as for `search.search`."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def ranks_for(size, transport):
-            env = {"BRIGADE_TRANSPORT": transport}
-            return stack.enter_context(LiveRanks(size, env=env, prelude=_PRELUDE, timeout=20))
+        def ranks_for(size, transport, placement=None, backend="brigade"):
+            env = {"BRIGADE_TRANSPORT": transport, **(cards.environment(placement) if gpus else {})}
+            ranks = LiveRanks(size, backend=backend, env=env, prelude=_PRELUDE, timeout=20)
+            return stack.enter_context(ranks)
 
-        make = functools.partial(BackendPrograms, ranks_for)
+        make = functools.partial(ProgramsOnGpus if gpus else BackendPrograms, ranks_for)
         return search.search(make, count, steps=6, **options)

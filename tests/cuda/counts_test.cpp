@@ -39,6 +39,7 @@ TEST_CASE("a steady step launches four kernels a bucket, and the hosts meet once
       rank.expect(last.waits == first.waits, "no wait");
       rank.expect(last.allocations == first.allocations, "no allocation");
       rank.expect(last.threads == first.threads, "no new thread");
+      rank.expect(last.blocking_streams == 0, "no stream that waits for the default one");
       rank.expect(on_host.queued() - meetings == 1, "one meeting of the hosts");
       together.arrive_and_wait();
     }

@@ -38,6 +38,12 @@ TEST_CASE(
   expect_refusal({.memory = 1 << 20}, {"cannot allocate 4 MiB", "out of memory", "smaller batch"});
   expect_refusal({.gpu_with_bad_arithmetic = 1},
                  {"rank 1: the self-check of cuda:1 failed", "sum of fp32 is wrong at element 25"});
+  for (const auto& [kernel, name] : {std::pair{"update", "optimizer's update"},
+                                     {"checksum", "checksum"},
+                                     {"ncclAllGather", "all-gather"}}) {
+    expect_refusal({.gpu_with_bad_arithmetic = 1, .bad_kernel = kernel},
+                   {"rank 1: the self-check of cuda:1 failed", cat(name, " of fp32 is wrong")});
+  }
 }
 
 // Two tensors, of which the second takes many all-gathers.
@@ -135,17 +141,17 @@ TEST_CASE("the next round waits for a stream that was recorded on a lease") {
     };
     step(gradients[0]);
     const auto side = rank.device->make_stream();
+    const auto read = rank.gradient(Values(4)).data;
     rank.device->record(rank.stream())->synchronize();
-    std::array<float, 4> read{};
     auto slow = simulation::occupy(static_cast<cudaStream_t>(side.get()));
-    rank.device->copy(side.get(), read.data(), reducer.slot(0).address(), sizeof read);
+    rank.device->copy(side.get(), read, reducer.slot(0).address(), 4 * sizeof(float));
     Leases::add_reader(reducer.slot(0).lease(), side.get());
     step(gradients[1]);
     const EventPtr done = rank.device->record(rank.stream());
     for (int look = 0; look < 100; ++look) done->done();  // the GPU runs all that it can
     slow.reset();
     rank.device->record(side.get())->synchronize();
-    rank.expect(Values(read.begin(), read.end()), Values(4, 1));
+    rank.expect(rank.read(read, 4), Values(4, 1));
   });
 }
 
@@ -280,7 +286,7 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
         rank.expect(rank.read(reducer.result(0), 256, DType::bf16), Values(256, oracle::kNan));
         rank.expect_error<TimeoutError>(
             [&] { reducer.finish(rank.stream()); },
-            {"is in bucket allreduce #8 (256 x bf16", "on its GPU within 2 s"});
+            {"is in bucket allreduce #6 (256 x bf16", "on its GPU within 2 s"});
       },
       2s);
 }

@@ -31,16 +31,17 @@ TEST_CASE("held launches wait for the close, whether or not the peers hold their
 TEST_CASE("buckets leave during backward only where no other collective can come between") {
   run_everywhere(2, [](Rank& rank) {
     auto reducer = make_gpu_reducer(rank, {4});
-    std::optional<GpuActivity> activity = GpuActivity{0};
-    Overlap overlap([&] { return activity; }, {});
-    const auto overlaps = [&](bool with_collective = false) {
+    CollectiveCounts counts;
+    Overlap overlap([&] { return counts; }, {});
+    const auto overlaps = [&](bool with_collective = false, bool vouched = false) {
       const Gradient gradient = rank.gradient(Values(4, rank.id()));
       const int before = simulation::counts(rank.id()).collectives;
-      const auto decision = overlap.decide();
-      Round round(reducer, {.hold_gpu_buckets = [&] { return decision.hold; }});
+      const auto decision = overlap.decide(vouched);
+      const bool hold = decision.launch == Overlap::Decision::Launch::at_the_close;
+      Round round(reducer, {.hold_gpu_buckets = [&] { return hold; }});
       round.ready(0, gradient);
       const bool launched = simulation::counts(rank.id()).collectives > before;
-      if (with_collective) ++*activity->collectives;
+      if (with_collective) ++counts["world"];
       if (overlap.saw_collectives(decision)) round.flags().set(RoundFlag::other_collectives);
       round.flush();
       round.fence(own_stream(rank));
@@ -49,46 +50,63 @@ TEST_CASE("buckets leave during backward only where no other collective can come
       return launched;
     };
     rank.expect(!overlaps(), "the first round held");
-    ++*activity->collectives;
+    ++counts["world"];
     rank.expect(overlaps(), "overlap, since collectives between rounds do not count");
-    activity->ordered = false;
-    rank.expect(overlaps(), "overlap with no launch order, while nothing else communicates");
-    ++*activity->collectives;
-    rank.expect(!overlaps(), "a round held after a collective that may still be running");
-    activity->reducers = true;
-    rank.expect(!overlaps(), "a round held beside another reducer");
-    activity->reducers = false;
-    rank.expect(overlaps(rank.id() == 1), "overlap again without it");
+    rank.expect(overlaps(rank.id() == 1), "overlap until a rank has seen a collective");
     rank.expect(!overlaps() && !overlaps(), "every rank holding, once one has seen a collective");
-    activity->vouched = true;
-    rank.expect(overlaps(), "overlap if the user vouches for the order");
+    rank.expect(overlaps(true, true), "overlap if the user vouches for the order");
   });
 }
 
-TEST_CASE("the ranks find out if a failed backward has skipped a collective") {
+TEST_CASE("gradients that miss an early launch are reduced at the close, and measured") {
+  run_everywhere(3, [](Rank& rank) {
+    auto reducer = make_gpu_reducer(rank, {4, 4, 4}, {.bucket_tensors = 1});
+    Round round(reducer, {.eps = 0.5});
+    for (int tensor = 2; tensor >= 0; --tensor) {
+      if (tensor == rank.id() && tensor > 0) round.launch_early();
+      round.ready(tensor, rank.gradient(Values(4, 3 * (tensor + rank.id() + 1))));
+    }
+    const RoundResult result = round.finish(own_stream(rank));
+    result.statistics.wait();
+    for (int tensor = 0; tensor < 3; ++tensor) {
+      rank.expect(rank.read(result.layout->slot(tensor).address(), 4), Values(4, 3 * (tensor + 2)));
+      const Statistics own = result.statistics.entries[tensor].whole_local();
+      rank.expect(own.count == 4 && own.zeros == 0 && own.sum == 12 * (tensor + rank.id() + 1),
+                  "the figures of the rank's own gradient");
+    }
+    rank.expect(rank.releases == 3, "every gradient released");
+  });
+}
+
+TEST_CASE("the ranks find out if a failed backward has skipped a collective of any group") {
   run_everywhere(3, [](Rank& rank) {
     Channel channel(rank.group);
-    GpuActivity activity{rank.id(), false, true, true};
-    Overlap overlap([&] { return activity; }, {});
-    for (const int skipping : {-1, 1}) {
-      const auto decision = overlap.decide();
-      *activity.collectives += rank.id() == skipping ? 2 : 3;
-      rank.expect(overlap.in_step(decision, channel) == (skipping < 0), "in step unless one skips");
+    CollectiveCounts counts{{"world", rank.id()}};
+    const Overlap overlap([&] { return counts; }, {});
+    const std::vector<std::string> groups{"world", rank.id() < 2 ? "pair" : "alone"};
+    for (const int skipping : {-1, 0, 1}) {
+      const CollectiveCounts at_start = counts;
+      counts["world"] += skipping == 0 && rank.id() == 0 ? 2 : 3;
+      if (skipping != 1 || rank.id() != 1) counts[groups[1]] += rank.id() < 2 ? 1 : 5;
+      rank.expect(overlap.in_step(at_start, groups, channel) == (skipping < 0),
+                  "in step unless one skips");
     }
   });
 }
 
 // Half of the ranks get the two models' gradients the other way round.
-TEST_CASE("two reducers deadlock, unless one lets the other go first and NCCL keeps that order") {
+TEST_CASE("two reducers deadlock, unless one lets the other go first and the GPUs keep that order") {
   const auto [takes_turns, ordered] =
       GENERATE(table<bool, bool>({{true, true}, {false, true}, {true, false}}));
-  const simulation::Troubled troubled({});
+  const simulation::Troubled troubled({.collectives = simulation::Collectives::in_any_order});
+  const simulation::Reports reports;
   std::atomic<int> stuck = 0;
   run_everywhere(
       8,
-      [&, takes_turns = takes_turns](Rank& rank) {
+      [&, takes_turns = takes_turns, ordered = ordered](Rank& rank) {
         rank.group->members.log = {};
         auto first = make_gpu_reducer(rank, {4});
+        if (!ordered) rank.group->launch_order = std::make_shared<LaunchOrder>();
         auto second = make_gpu_reducer(rank, {4});
         const std::array data{rank.gradient(Values(4, rank.id())).data,
                               rank.gradient(Values(4, 2)).data};
@@ -115,8 +133,9 @@ TEST_CASE("two reducers deadlock, unless one lets the other go first and NCCL ke
           ++stuck;
         }
       },
-      takes_turns && ordered ? 60s : 4s);
+      takes_turns && ordered ? 60s : 3s);
   CHECK((stuck == 0) == (takes_turns && ordered));
+  CHECK((stuck == 0 ? reports.text().empty() : reports.text().find("deadlock") != std::string::npos));
 }
 
 }  // namespace

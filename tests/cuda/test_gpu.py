@@ -1,8 +1,6 @@
-"""The wrapper on real GPUs. Where there is only one, the ranks share it."""
+"""The wrapper on GPUs. Where there is only one, the ranks share it."""
 
-import copy
 import gc
-import re
 import subprocess
 import sys
 import time
@@ -11,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import ranks
-from support.oracle import Net, assert_equal_on_all_ranks, check_rule_one, data
+from support import gpus, ranks, simulation
+from support.gpus import GPU, assert_trains_like_stock, batch, delay, on_gpus, train
+from support.oracle import Net, check_rule_one
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as StockDDP
@@ -20,50 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import brigade
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU"),
-]
-
-GPU = "cuda"
-
-
-def on_gpus(function, size=2, **options):
-    def rank():
-        ranks.take_gpu()
-        return function()
-
-    return ranks.run(rank, size, **{"timeout": 60, **options})
-
-
-def batch(*seed, **options):
-    return data(*seed, **options).to(GPU)
-
-
-def delay():
-    """Keeps the current stream busy for about 50 ms, so that the host runs ahead."""
-    torch.cuda._sleep(100_000_000)
-
-
-def train(model, steps, make_batch):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    for step in range(steps):
-        optimizer.zero_grad()
-        model(make_batch(step, dist.get_rank())).square().mean().backward()
-        optimizer.step()
-
-
-def assert_trains_like_stock(module, make_batch, hook=None, **options):
-    twin = copy.deepcopy(module)
-    ours = brigade.DistributedDataParallel(module, bucket_tensors=2, **options)
-    stock = StockDDP(twin, process_group=dist.new_group(backend="nccl"))
-    for model in ours, stock:
-        if hook:
-            model.register_comm_hook(model.process_group, hook)
-        train(model, 10, make_batch)
-    for mine, theirs in zip(module.parameters(), twin.parameters(), strict=True):
-        torch.testing.assert_close(mine, theirs)
-        assert_equal_on_all_ranks(mine)
+pytestmark = gpus.MARKS
 
 
 @pytest.mark.parametrize(("size", "backend"), [(1, "brigade"), (2, "brigade"), (2, "nccl")])
@@ -73,16 +29,6 @@ def test_weights_match_stock_ddp_on_nccl(size, backend):
 
 def test_a_communication_hook_matches_stock_ddp():
     on_gpus(lambda: assert_trains_like_stock(Net().to(GPU), batch, default_hooks.allreduce_hook))
-
-
-@pytest.mark.parametrize("static_graph", [False, True])
-def test_sync_batch_norm_runs_beside_the_buckets(static_graph):
-    def rank():
-        layers = nn.Linear(6, 6), nn.SyncBatchNorm(6), nn.Linear(6, 6), nn.SyncBatchNorm(6)
-        module = nn.Sequential(*layers, nn.Linear(6, 6)).to(GPU, torch.float64)
-        assert_trains_like_stock(module, batch, static_graph=static_graph)
-
-    on_gpus(rank)
 
 
 def skipping_layers(wrap, rank):
@@ -158,15 +104,20 @@ def in_a_cuda_graph(wrap, rank):
         yield net
 
 
-def compiled_into_cuda_graphs(wrap, rank):
+def compiled_into_cuda_graphs(wrap, rank, **options):
     net = Net().to(GPU)
     model = wrap(net, bucket_tensors=2)
     if isinstance(model, StockDDP):
-        model = torch.compile(model, mode="reduce-overhead")
+        model = torch.compile(model, **options or {"mode": "reduce-overhead"})
     for step in range(4):
         model.zero_grad()
         model(batch(step, rank)).sum().backward()
         yield net
+
+
+def in_cuda_graph_trees(wrap, rank):
+    """The same with ATen's own kernels, and so without Triton."""
+    return compiled_into_cuda_graphs(wrap, rank, backend="cudagraphs")
 
 
 @pytest.mark.parametrize(
@@ -178,7 +129,8 @@ def compiled_into_cuda_graphs(wrap, rank):
         two_models,
         on_a_slow_side_stream,
         in_a_cuda_graph,
-        compiled_into_cuda_graphs,
+        pytest.param(compiled_into_cuda_graphs, marks=simulation.only_real),
+        in_cuda_graph_trees,
     ],
 )
 def test_gradients_are_the_mean(script):
@@ -224,52 +176,6 @@ def test_mixed_precision_and_channels_last_match_stock_ddp():
     def rank():
         torch.use_deterministic_algorithms(True)
         torch.testing.assert_close(weights(brigade.DistributedDataParallel), weights(StockDDP))
-
-    on_gpus(rank)
-
-
-def every_collective(group, wait, layout):
-    """What each call leaves in its tensors, which `layout` has made."""
-    rank, results = dist.get_rank(), []
-
-    def call(function, *shapes, **options):
-        tensors = [
-            [layout(batch(rank, i, k, shape=shape[0])) for k in range(2)]
-            if isinstance(shape, list)
-            else layout(batch(rank, i, shape=shape))
-            for i, shape in enumerate(shapes)
-        ]
-        delay()
-        work = function(*tensors, **options, group=group, async_op=not wait)
-        if not wait:
-            work.wait()
-        results.append(copy.deepcopy(tensors[0]))
-
-    half, whole = (2, 5), (4, 5)
-    call(dist.all_reduce, whole)
-    call(dist.all_reduce, whole, op=dist.ReduceOp.MAX)
-    call(dist.broadcast, whole, src=1)
-    call(dist.reduce, whole, dst=0)
-    call(dist.all_gather, [half], half)
-    call(dist.all_gather_into_tensor, whole, half)
-    call(dist.reduce_scatter, half, [half])
-    call(dist.reduce_scatter_tensor, half, whole)
-    call(dist.all_to_all, [half], [half])
-    call(dist.all_to_all_single, whole, whole)
-    sent, received = layout(batch(rank)), layout(batch(7))
-    exchange = [(dist.isend, sent), (dist.irecv, received)]
-    for work in dist.batch_isend_irecv([dist.P2POp(*p, 1 - rank, group) for p in exchange]):
-        work.wait()
-    return [*results, received]
-
-
-def test_the_backends_collectives_match_nccls_also_on_strided_tensors():
-    def rank():
-        expected = every_collective(dist.new_group(backend="nccl"), True, torch.clone)
-        for wait in (True, False):
-            for layout in (torch.clone, lambda tensor: tensor.T.contiguous().T):
-                actual = every_collective(None, wait, layout)
-                torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     on_gpus(rank)
 
@@ -372,13 +278,13 @@ def test_a_peer_that_never_arrives_leaves_the_gpu_usable():
         model = brigade.DistributedDataParallel(Net().to(GPU), bucket_tensors=2)
         train(model, 2, batch)
         if dist.get_rank() == 1:
-            return time.sleep(25)
+            return time.sleep(12)
         with pytest.raises(brigade.TimeoutError, match="rank 1 did not arrive"):
             train(model, 1, batch)
         torch.cuda.synchronize()
         assert torch.ones(3, device=GPU).sum().item() == 3
 
-    on_gpus(rank, timeout=20)
+    on_gpus(rank, timeout=8)
 
 
 def test_a_rank_that_fails_under_spawn_ends_the_job_with_its_traceback(tmp_path):
@@ -386,42 +292,6 @@ def test_a_rank_that_fails_under_spawn_ends_the_job_with_its_traceback(tmp_path)
     finished = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert finished.returncode != 0
     assert "ZeroDivisionError: the script's own" in finished.stderr
-
-
-@pytest.mark.parametrize("steps_before", [0, 1, 2])
-def test_a_backward_that_skips_a_sync_batch_norm_ends_the_job_and_frees_the_gpus(steps_before):
-    def fail(_):
-        raise ZeroDivisionError
-
-    def rank():
-        module = nn.Sequential(nn.Linear(6, 6), nn.SyncBatchNorm(6), nn.Linear(6, 6))
-        model = brigade.DistributedDataParallel(module.to(GPU, torch.float64))
-        train(model, steps_before, batch)
-        if fails := dist.get_rank() == 1:
-            module[1].register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
-        with pytest.raises(ZeroDivisionError if fails else brigade.PeerError):
-            train(model, 1, batch)
-        torch.cuda.synchronize()
-
-    on_gpus(rank)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs a GPU beside the ranks' two")
-def test_a_rank_that_never_chose_a_gpu_has_a_context_on_its_own_alone():
-    def rank():
-        own = 1 + dist.get_rank()
-        model = brigade.DistributedDataParallel(Net().to(own))
-        train(model, 3, lambda *seed: data(*seed).to(own))
-        with torch.cuda.device(own):
-            for _ in range(10):
-                delay()
-        dist.barrier()
-        assert torch.cuda.current_stream(own).query()
-        del model
-        gc.collect()
-        return [gpu for gpu in range(3) if torch._C._cuda_hasPrimaryContext(gpu)]
-
-    assert ranks.run(rank, 2) == [[1], [2]]
 
 
 @pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
@@ -449,16 +319,6 @@ def read_on_a_side_stream(allocator):
     assert [values.unique().tolist() for values in read] == [[step] for step in range(5)]
 
 
-def test_a_barrier_waits_for_the_gpu():
-    def rank():
-        for _ in range(10):
-            delay()
-        dist.barrier()
-        assert torch.cuda.current_stream().query()
-
-    on_gpus(rank)
-
-
 def test_torch_counts_the_buckets_and_a_new_plan_takes_no_third_copy():
     def rank():
         layers = nn.ModuleList(nn.Linear(2048, 2048, bias=False, device=GPU) for _ in range(8))
@@ -478,22 +338,6 @@ def test_torch_counts_the_buckets_and_a_new_plan_takes_no_third_copy():
         assert torch.cuda.max_memory_allocated() - before < 2.2 * copy_bytes
 
     on_gpus(rank)
-
-
-def test_metrics_a_checkpoints_thread_and_a_second_model_leave_overlap_on(capfd):
-    def rank():
-        first, second = (brigade.DistributedDataParallel(Net().to(GPU)) for _ in range(2))
-        saving = dist.new_group(backend="gloo")
-        for step in range(4):
-            loss = second(first(batch(step))).sum()
-            first.module.a.weight.register_hook(lambda _: dist.barrier(saving))
-            metric = dist.all_reduce(loss.detach().clone(), async_op=True)
-            loss.backward()
-            metric.wait()
-        torch.cuda.synchronize()
-
-    on_gpus(rank, env={"BRIGADE_LOG": "info"})
-    assert "held back" not in "".join(capfd.readouterr())
 
 
 def test_a_monitored_and_scaled_step_returns_before_the_gpu_has_run_it():
@@ -519,14 +363,6 @@ def test_a_monitored_and_scaled_step_returns_before_the_gpu_has_run_it():
         assert record.zero_fraction == pytest.approx((gradient.abs() < 0.01).float().mean().item())
 
     on_gpus(rank)
-
-
-def test_init_gives_each_rank_its_own_gpu():
-    program = "import brigade, torch; brigade.init(); print(f'<{torch.cuda.current_device()}>')"
-    finished = ranks.launch("torchrun", 2, "--no-python", sys.executable, "-c", program)
-    assert finished.returncode == 0, finished.stderr
-    expected = ["0", "1" if torch.cuda.device_count() > 1 else "0"]
-    assert sorted(re.findall(r"<(\d+)>", finished.stdout)) == expected
 
 
 if __name__ == "__main__":

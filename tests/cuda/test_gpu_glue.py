@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import brigade
-from brigade import _C, _backend, _nccl
+from brigade import _C, _backend, _torch
 from brigade._launch import _choose_gpu
 
 
@@ -38,7 +38,8 @@ def stand_in_for_nccl():
         calls.append((len(all), grace.seconds)) or abort(all, grace)
     )
     StandIn._add_ephemeral_timeout = lambda *_: calls.append("_add_ephemeral_timeout")
-    dist.ProcessGroupNCCL, torch.cuda.device_count = StandIn, lambda: 1
+    dist.ProcessGroupNCCL = dist.ProcessGroupNCCLLazy = StandIn
+    torch.cuda.device_count = lambda: 1
     store, rank, size = c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     again = dist.PrefixStore("again", store)
@@ -47,55 +48,6 @@ def stand_in_for_nccl():
 
 
 needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
-
-
-def activity(model):
-    """What the reducer is told, which shows nowhere else without a GPU."""
-    found = model.reducer._gpu_activity()
-    return found.collectives, found.reducers, found.vouched
-
-
-@needs_nccl
-def test_the_reducer_learns_of_gpu_collectives_and_other_armed_models():
-    def rank():
-        stand_in_for_nccl()
-        first, second = (brigade.DistributedDataParallel(Net()) for _ in range(2))
-        on_gloo = dist.new_group(backend="gloo")
-        subgroup = dist.new_group([0, 1])
-        first(data(0)).sum().backward()
-        assert activity(first) == (0, False, False)
-
-        for group in (None, subgroup, on_gloo):  # as a checkpoint's thread does
-            saving = threading.Thread(
-                target=dist.all_reduce, args=(torch.ones(1),), kwargs={"group": group}
-            )
-            saving.start()
-            saving.join()
-        assert activity(first) == (0, False, False)
-
-        _nccl.backend_of(subgroup).allreduce([torch.ones(1)]).wait()
-        loss = second(data(0)).sum()
-        assert activity(first) == (1, True, False)
-        loss.backward()
-        assert activity(first) == (1, False, False)
-        assert activity(brigade.DistributedDataParallel(Net(), static_graph=True))[2]
-
-    ranks.run(rank, 2)
-
-
-@pytest.mark.parametrize(
-    ("given", "launched", "ordered"),
-    [(None, 0, True), (None, 1, False), ("1", 1, True), ("0", 0, False)],
-)
-def test_launches_are_ordered_unless_the_user_refuses_or_nccl_has_begun(
-    monkeypatch, given, launched, ordered
-):
-    monkeypatch.setattr(_nccl.os, "environ", {} if given is None else {_nccl.ORDER: given})
-    monkeypatch.setattr(_nccl, "collectives", lambda: launched)
-    monkeypatch.setattr(_nccl, "_ordered_in_time", None)
-    _nccl.order_launches()
-    assert _nccl.launches_are_ordered() == ordered
-    assert _nccl.os.environ == {_nccl.ORDER: given or "1"}
 
 
 @needs_nccl
@@ -155,7 +107,7 @@ def test_torchs_timeout_calls_and_nccl_options_reach_brigades_groups():
 
 def test_record_stream_on_a_swapped_gradient_comes_to_brigade_and_on_others_to_torch():
     def rank():
-        _C.prepare_gpu_leases(True)
+        _C.prepare_for_gpus(True)
         model = brigade.DistributedDataParallel(Net())
         model(data(0)).sum().backward()
         stream = torch.Stream(stream_id=0, device_index=0, device_type=1)
@@ -237,6 +189,6 @@ def test_local_rank_3_takes_its_gpu_unless_the_script_chose(monkeypatch, gpus, c
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
-    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(_torch, "choose_gpu", calls.append)
     _choose_gpu(3)
     assert calls == chosen

@@ -6,7 +6,7 @@ from generator.script import SPARSE, WITH_BUFFERS, Stock
 _BUFFER_EDITS = [
     "for b in net.buffers(): b.add_(rank + 1)",
     "for b in net.buffers(): b.data.add_(rank + 1)",
-    "for b in net.buffers(): b.numpy()[...] += rank + 1",
+    "for b in net.buffers(): through_numpy(b).add_(rank + 1)",
     "for layer in net.layers.children():\n"
     "    for name, b in list(layer.named_buffers()): setattr(layer, name, b + rank + 1)",
 ]

@@ -25,6 +25,7 @@ class Forward:
     checkpoints: tuple = ("checkpoint", "reentrant")
     through: str | None = None  # a layer that must run
     may_be_empty: bool = False
+    may_sync: bool = False  # all ranks' backwards pass all of it, so it may hold a SyncBatchNorm
     input_grad: bool = False
     guilty: tuple = ()  # the ranks whose backward raises
     reentrant_on_stock: Stock = Stock.WITHOUT_FLAG
@@ -49,6 +50,7 @@ def begin(script, forward, keywords=""):
     skipping = Stock.WRONG if script.layers(SPARSE) else Stock.NEEDS_FLAG
     if script.dare(4, skipping if forward.averages else Stock.RIGHT):
         paths = [_layers(script, forward, vary=True) for _ in script.ranks]
+    script.graphs_differed |= forward.ranks is not None or paths != [paths[0]] * script.size
     words = [list(path) for path in paths]
     extras = not script.scripted and _decorate(script, forward, words)
     grad = forward.input_grad or extras or not all(paths) or script.one_in(4)
@@ -103,8 +105,23 @@ def _decorate(script, forward, paths):
         peek = ("peek", Stock.WRONG if nested else Stock.RIGHT)
         pauses = [(f"{how}:{rank}", Stock.RIGHT) for how in ("pause", "stall")]
         words.append(script.pick([peek, peek, *pauses]))
+    if script.placement:
+        words += _on_gpus(script, forward, paths)
     for word in words:
         position = script.choose(range(len(script.kinds) + 1))
         for path in paths:
             path.insert(position, word)
     return sum(map(len, map("".join, paths))) > before
+
+
+def _on_gpus(script, forward, paths):
+    """Moves a layer to a side stream, and returns further words."""
+    if script.one_in(3):
+        name = script.choose(list(script.kinds))
+        for path in paths:
+            path[:] = [f"side:{word}" if word == name else word for word in path]
+    # These options say that all ranks' backwards make their calls in one order.
+    vouched = {"hook", "static_graph"} & script.options.keys()
+    if not forward.may_sync or (vouched and script.graphs_differed):
+        return []
+    return ["sync"] * script.dare(4, Stock.WRONG if script.graphs_differed else Stock.RIGHT)

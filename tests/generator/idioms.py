@@ -1,12 +1,13 @@
 """What scripts and frameworks do to a model, in more than a line."""
 
 import contextlib
-import ctypes
 import functools
+import types
 import weakref
 
 import torch
 import torch.distributed as dist
+from support import cards
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 ONE = torch.ones((), dtype=torch.float64)
@@ -52,17 +53,22 @@ def add_in_forward(net, name, layer):
 
 def share_one_tensor(parameters):
     """Makes the float64 gradients views of one tensor."""
-    if parameters := [p for p in parameters if p.grad.dtype == torch.float64]:
+    alike = (torch.float64, cards.first)
+    if parameters := [p for p in parameters if (p.grad.dtype, p.device) == alike]:
         flat = torch.cat([p.grad.flatten() for p in parameters])
         for p, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             p.grad = part.view_as(p)
 
 
 def through_numpy(tensor):
-    bf16 = tensor.dtype == torch.bfloat16  # which NumPy lacks
-    return torch.from_numpy((tensor.view(torch.int16) if bf16 else tensor).numpy()).view(
-        tensor.dtype
+    """Or through CUDA's array interface, as CuPy would take it."""
+    bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy lacks it
+    if tensor.is_cpu:
+        return torch.from_numpy(bits.numpy()).view(tensor.dtype)
+    array = types.SimpleNamespace(
+        owner=bits, __cuda_array_interface__=bits.__cuda_array_interface__
     )
+    return torch.as_tensor(array).view(tensor.dtype) if tensor.numel() else tensor
 
 
 def through_storage(tensor):
@@ -76,7 +82,7 @@ class Address:
 
 class Exported(Address):
     def __init__(self, tensor):
-        self._view = torch.from_dlpack(tensor)
+        self._view = torch.from_dlpack(torch.to_dlpack(tensor))
 
     def tensor(self):
         return self._view
@@ -92,8 +98,24 @@ class Pointer(Address):
         gradient = self._gradient()
         if gradient is None or gradient is not self._p.grad or gradient.numel() == 0:
             return None
-        memory = (ctypes.c_char * gradient.nbytes).from_address(self._address)
-        return torch.frombuffer(memory, dtype=gradient.dtype)
+        where = self._address, gradient.device, gradient.nbytes
+        return gradient.new_empty(0).set_(torch._C._construct_storage_from_data_pointer(*where))
+
+
+class CopiesAside:
+    """Of those parameters' gradients, which the script may drop at once."""
+
+    def __init__(self, parameters):
+        self._copies, self._joins = [], []
+        for p in parameters:
+            with cards.aside(p.grad, device=p.device, number=2, joins=False) as join:
+                self._copies.append(p.grad.clone())
+            self._joins.append(join)
+
+    def result(self):
+        for join in self._joins:
+            join()
+        return self._copies
 
 
 @functools.cache

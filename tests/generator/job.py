@@ -8,15 +8,20 @@ up, and every gradient is held to the precision of its own type.
 import collections
 import contextlib
 import fnmatch
+import functools
 import linecache
 import sys
+import threading
 
 import torch
 from generator.idioms import Address, dense, descend, framework
 from generator.models import WIDTH, Norm, random_from
 from generator.optimizers import Torchs
 from generator.readings import agree, read
+from support import cards
 from support.search import Failure
+
+_SCALABLE = torch.float32, torch.float64
 
 
 class Job:
@@ -32,6 +37,7 @@ class Job:
         self._random, self._visits, self._muted = random_from(100 + rank), {}, False
 
     def run(self):
+        self._thread = threading.get_ident()
         # TorchScript would otherwise change its graph as the runs go by.
         with torch.jit.optimized_execution(False):
             self.script(self, self.rank)
@@ -62,6 +68,25 @@ class Job:
         if raised is not (right := ZeroDivisionError if self.rank in guilty else self.aborted):
             raise Failure.of_kind("WrongError", f"backward raised {raised}, and not {right}")
 
+    @contextlib.contextmanager
+    def muted(self):
+        """Around a backward whose gradients are not finite."""
+        self._muted = True
+        yield
+        self._muted = False
+
+    @functools.cached_property
+    def scaler(self):
+        return torch.amp.GradScaler(cards.first.type, init_scale=0.25, growth_interval=2)
+
+    def scaled_descent(self, net):
+        """Of the parameters that a scaler can take. Shows the scale."""
+        taken = [p for p in dense(net) if p.dtype == p.grad.dtype and p.dtype in _SCALABLE]
+        if taken:
+            self.scaler.step(torch.optim.SGD(taken, lr=0.25, foreach=False))
+            self.scaler.update()
+        self.note(torch.tensor(self.scaler.get_scale()))
+
     def keep(self, view):
         """`see` shows this tensor or `Address` from now on."""
         if not self._muted:
@@ -81,7 +106,7 @@ class Job:
             kind = "Gradient" if name in ignored(net) else "Mean"
             ours = self._show((place, kind, name), p.grad, wire)
             if ours is not None and p.grad.is_sparse:
-                p.grad = ours.tensor()
+                p.grad = ours.tensor().to(p.device)
             elif ours is not None:
                 p.grad.data.copy_(ours.tensor())
 
@@ -130,7 +155,7 @@ class Job:
 
     def place(self, purpose):
         """The line that the script is on, and how often it has come here for that purpose."""
-        frame = sys._getframe()
+        frame = sys._current_frames()[self._thread]  # a GPU's hooks run on another
         while frame.f_code is not self.script.__code__:
             frame = frame.f_back
         visits = self._visits.setdefault(purpose, collections.Counter())

@@ -6,14 +6,15 @@ hold only what stock gets right, since few long scripts would by chance.
 
 import contextlib
 import functools
+import re
 from pathlib import Path
 
-from generator import asides, changes, gradients, steps, wrapping
+from generator import asides, changes, gradients, steps, streams, wrapping
 from generator.on_ranks import TIMEOUT
 from generator.script import SPARSE, WITH_BUFFERS, Script, Stock
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
-from support import search
+from support import cards, search
 from support.live_ranks import LiveRanks
 
 _PRELUDE = f"""\
@@ -28,6 +29,9 @@ _SETUPS = [
     *[(3, "shm", 0)] * 6,
     *[(2, "shm", 1), (3, "shm", 1)],
     *[(2, "gloo", 0), (2, "gloo", 0), (3, "gloo", 0)],
+]
+_SETUPS_ON_GPUS = [
+    (size, "shm", 0, placement) for size in (2, 2, 3) for placement in ["own", *cards.PLACEMENTS]
 ]
 
 
@@ -72,15 +76,17 @@ def _may_do_anything(script):
 
 
 class TrainingScripts(search.Generator):
+    setups = _SETUPS
+
     def __init__(self, ranks_for, oracles_only):
         super().__init__()
         self._ranks_for, self._oracles_only = ranks_for, oracles_only
 
-    @initialize(setup=st.sampled_from(_SETUPS), data=st.data())
-    def wrap(self, setup, data):
-        self.ranks = self._ranks_for(*setup)
+    @initialize(data=st.data())
+    def wrap(self, data):
+        self.ranks = self._ranks_for(*data.draw(st.sampled_from(self.setups)))
         for_stock = self._oracles_only or data.draw(st.sampled_from([False, False, True]))
-        self.script = Script(self.ranks.size, for_stock)
+        self.script = Script(self.ranks.size, for_stock, self.ranks.env.get("TEST_PLACEMENT"))
         self.script.data = data
         wrapping.wrap(self.script)
         self._pauses = [
@@ -130,23 +136,44 @@ class TrainingScripts(search.Generator):
     def check(self):
         for difference in filter(None, self.ranks.run(self._text)):
             raise search.Failure.of_kind(*difference)
-        transport = self.ranks.env["BRIGADE_TRANSPORT"]
-        return [f"against {self._oracle()}", f"on {self.ranks.size} ranks", f"over {transport}"]
+        return [f"against {self._oracle()}", f"on {self.ranks.size} ranks", *self._labels()]
+
+    def _labels(self):
+        return [f"over {self.ranks.env['BRIGADE_TRANSPORT']}"]
 
 
-def run(count, oracles_only=False, prelude="", **options):
+class ScriptsOnGpus(TrainingScripts):
+    setups = _SETUPS_ON_GPUS
+
+    step_aside = _piece(streams.step_aside)
+    read_aside = _piece(streams.read_aside)
+    step_with_a_metric = _piece(streams.step_with_a_metric)
+    scaled_step = _piece(streams.scaled_step)
+
+    def _labels(self):
+        marks = {"a side stream": "side", "SyncBatchNorm": r"\bsync\b", "a scaler": "scaler"}
+        marks |= {"record_stream": "CopiesAside", "a metric": "metric"}
+        found = [f"with {label}" for label, mark in marks.items() if re.search(mark, self._text)]
+        return [f"placed {self.script.placement}", *found]
+
+
+def run(count, oracles_only=False, prelude="", gpus=False, **options):
     """Checks `count` scripts. The options and the result are those of `search.search`.
 
     With `oracles_only`, stock DDP runs in brigade's place, and one process is its oracle.
-    `prelude` is code that each rank runs first.
+    With `gpus` the scripts run on 6 cards, and stock is on NCCL. `prelude` is code that each rank
+    runs first.
     """
     prelude = f"{_PRELUDE}\n{prelude}".strip()
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def ranks_for(size, transport, threads):
+        def ranks_for(size, transport, threads, placement=None):
             env = {"BRIGADE_TRANSPORT": transport, "BRIGADE_THREADS": str(threads)}
+            env |= cards.environment(placement) if placement else {}
             return stack.enter_context(LiveRanks(size, env=env, prelude=prelude, timeout=TIMEOUT))
 
-        make = functools.partial(TrainingScripts, ranks_for, oracles_only)
+        make = functools.partial(
+            ScriptsOnGpus if gpus else TrainingScripts, ranks_for, oracles_only
+        )
         return search.search(make, count, steps=6, **options)

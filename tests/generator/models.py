@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+from support import cards
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -56,7 +57,7 @@ class Table(nn.Embedding):
 
     def grow(self, random, in_place):
         old = self.weight
-        rows = torch.cat([old.detach(), random(1, WIDTH).to(old.dtype)])
+        rows = torch.cat([old.detach(), random(1, WIDTH).to(old)])
         if in_place:
             old.grad, old.data = None, rows
         else:
@@ -76,7 +77,7 @@ class AddedTable(Table):
 
 class Norm(nn.BatchNorm1d):
     def __init__(self, random):
-        super().__init__(WIDTH, eps=0.5, dtype=torch.float64)
+        super().__init__(WIDTH, eps=0.5, dtype=torch.float64, device=cards.first)
         self.running_mean.copy_(random(WIDTH))
 
     def forward(self, x, blind: bool):
@@ -115,7 +116,7 @@ class Counter(Dense):
 
     def __init__(self, random):
         super().__init__(random)
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64, device=cards.first))
 
     def forward(self, x, blind: bool):
         self.count.data += 1 + (x > 0).sum()
@@ -152,7 +153,11 @@ LAYERS = {
 
 def random_from(seed):
     generator = torch.Generator().manual_seed(seed)
-    return lambda *shape: torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1
+
+    def random(*shape):
+        return (torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1).to(cards.first)
+
+    return random
 
 
 @dataclasses.dataclass
@@ -189,7 +194,8 @@ class Net(nn.Module):
 
     A path is words. "b" runs layer b, and "checkpoint:b" or "reentrant:b" does so under a
     checkpoint. "pause:1" holds rank 1 up in forward, and "stall:1" in backward. When backward
-    passes, "peek" reads all gradients, and "fail:1" raises on rank 1.
+    passes, "peek" reads all gradients, and "fail:1" raises on rank 1. On GPUs, "side:b" runs layer
+    b on a side stream, and "sync" is a SyncBatchNorm. Of two cards, layers b and d take the second.
     """
 
     def __init__(self, job, seed, **kinds):
@@ -200,6 +206,8 @@ class Net(nn.Module):
             self.layers[name] = LAYERS[kind](random)
             if kind == "tied":
                 self.layers[name].weight = self.layers.a.weight
+            elif name in "bd" and cards.second != cards.first:
+                self.layers[name].to(cards.second)
             if kind == "ignored":
                 self._ddp_params_and_buffers_to_ignore += [
                     f"layers.{name}.{member}" for member in ("weight", "bias")
@@ -223,7 +231,15 @@ class Net(nn.Module):
                 options = {"use_reentrant": how == "reentrant", "preserve_rng_state": False}
                 # torch stops early by an exception, which TorchScript turns into an error.
                 options["early_stop"] = not isinstance(self.layers[name], torch.jit.ScriptModule)
-                return checkpoint(self.layers[name], x, blind, **options).tanh()
+                return checkpoint(self._run, name, x, blind, **options).tanh()
+            case ["side", name]:
+                with cards.aside(x, device=x.device):
+                    y = self._run(name, x, blind).tanh()
+                if y.is_cuda:
+                    y.record_stream(torch.cuda.current_stream(y.device))
+                return y
+            case ["sync"]:
+                return job.normalize_together(x)
             case ["pause", rank]:
                 job.pause(int(rank))
                 return x
@@ -233,7 +249,11 @@ class Net(nn.Module):
                 return _in_backward(x, lambda: 1 / (job.rank - int(rank)))
             case ["peek"]:
                 return _in_backward(x, lambda: job.peek(self))
-        return self.layers[word](x, blind).tanh()
+        return self._run(word, x, blind).tanh()
+
+    def _run(self, name, x, blind):
+        layer = self.layers[name]
+        return layer(x.to(layer.weight.device), blind).to(x.device)
 
 
 def _in_backward(x, action):

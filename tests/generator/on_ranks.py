@@ -1,14 +1,18 @@
-"""Jobs on real ranks: on brigade's wrapper, and on stock DDP over Gloo."""
+"""Jobs on real ranks: on brigade's wrapper, and on stock DDP over Gloo or NCCL."""
 
 import contextlib
 import functools
 import time
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from generator.idioms import register_hook
 from generator.job import Job
+from generator.models import WIDTH
 from generator.optimizers import Ours
+from support import cards
+from torch import nn
 from torch.distributed.algorithms.join import Join, _JoinConfig
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel as StockDDP
@@ -19,16 +23,36 @@ TIMEOUT = 10  # seconds
 
 
 @functools.cache
-def gloo():
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=TIMEOUT))
+def torchs_group():
+    bound = {"device_id": cards.first} if cards.in_use() and not cards.GROUPS_SPAN_CARDS else {}
+    backend = "nccl" if cards.in_use() else "gloo"
+    return dist.new_group(backend=backend, timeout=timedelta(seconds=TIMEOUT), **bound)
 
 
 class OnRanks(Job):
     def all_reduce(self, tensor):
-        dist.all_reduce(tensor, group=self.group)
+        dist.all_reduce(total := tensor.to(cards.first), group=self.group)
+        tensor.copy_(total)
+
+    def start_sum(self, tensor, strided):
+        if strided:  # in the one way that NCCL takes too
+            tensor = tensor.view(2, 2, -1, 1).contiguous(memory_format=torch.channels_last)
+        work = dist.all_reduce(tensor, group=self.group, async_op=True)
+
+        def result(aside):
+            with cards.aside(tensor) if aside else contextlib.nullcontext():
+                work.wait()
+                return tensor.flatten().cpu()
+
+        return result
+
+    def normalize_together(self, x):
+        options = {"affine": False, "track_running_stats": False, "process_group": self.group}
+        return nn.SyncBatchNorm(WIDTH, eps=0.5, **options)(x)
 
     def barrier(self):
-        dist.barrier(self.group)
+        on_nccl = self.group is not None and cards.in_use()  # which would have to guess the card
+        dist.barrier(self.group, device_ids=[cards.first.index] if on_nccl else None)
 
     def are_alike(self, value):
         values = [None] * self.size
@@ -44,11 +68,11 @@ class OnBrigade(OnRanks):
     optimizer = Ours
 
     def _wrap(self, wrapper, net, group=None, hook=None, plan=None, **options):
-        self.group = None if group is None else gloo()
+        self.group = None if group is None else torchs_group()
         if group == "mesh":
-            options["device_mesh"] = DeviceMesh.from_group(gloo(), "cpu")
-        elif group == "gloo":
-            options["process_group"] = gloo()
+            options["device_mesh"] = DeviceMesh.from_group(self.group, cards.first.type)
+        elif group == "torch's":
+            options["process_group"] = self.group
         if plan is not None:
             options["plan"] = self.wrapper(plan, bucket_tensors=2, **_of_wire(options)).plan()
         model = wrapper(net, **options)
@@ -72,7 +96,7 @@ class OnStock(OnRanks):
     find_unused_parameters = False
 
     def _wrap(self, wrapper, net, hook=None, **options):
-        self.group = gloo()
+        self.group = torchs_group()
         shared = options.keys() & {"broadcast_buffers", "forward_sync_buffers", "init_sync"}
         model = wrapper(
             net,
@@ -95,5 +119,5 @@ class OnStock(OnRanks):
             yield
         # Stock never leaves a Join, and would take the last rank's buffers for ever after.
         model._join_config = _JoinConfig.construct_disabled_join_config()
-        ended = dist.barrier(self.group, async_op=True)
+        ended = dist.all_reduce(torch.ones(1, device=cards.first), group=self.group, async_op=True)
         model.reducer._set_forward_pass_work_handle(ended, True)  # it divides by all ranks again

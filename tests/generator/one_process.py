@@ -139,8 +139,30 @@ class InOneProcess(Job):
     def all_reduce(self, tensor):
         tensor.copy_(sum(self.meet(tensor.clone())))
 
+    def start_sum(self, tensor, strided):
+        self.all_reduce(tensor)
+        return lambda aside: tensor.flatten()
+
+    def normalize_together(self, x):
+        rows = _Gathered.apply(x, self)
+        return (x - rows.mean(0)) * (rows.var(0, correction=0) + 0.5).rsqrt()
+
     def barrier(self):
         self.meet(None)
+
+
+class _Gathered(torch.autograd.Function):
+    """All ranks' rows."""
+
+    @staticmethod
+    def forward(context, x, job):
+        context.job = job
+        return torch.cat(job.meet(x.detach().clone()))
+
+    @staticmethod
+    def backward(context, gradient):
+        job = context.job
+        return sum(job.meet(gradient.clone())).chunk(job.size)[job.rank], None
 
 
 def shared(net):

@@ -79,7 +79,7 @@ class Torchs(Kept):
         if self.clip is not None:
             squares = torch.zeros(2, dtype=torch.float64)
             for p, gradient in gradients.items():
-                squares[int(p in own)] += gradient.to(torch.complex128).abs().square().sum()
+                squares[int(p in own)] += gradient.to(torch.complex128).abs().square().sum().item()
             all_reduce(squares[1:])
             ours = show_norm(norm := squares.sum().sqrt())
             factor = min(1, self.clip / ((ours.tensor() if ours else norm).item() + 1e-6))

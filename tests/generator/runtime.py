@@ -8,6 +8,7 @@ import torch.distributed as dist
 from generator import one_process
 from generator.idioms import (
     ONE,
+    CopiesAside,
     Exported,
     Pointer,
     add_in_forward,
@@ -21,14 +22,15 @@ from generator.idioms import (
     trainable,
 )
 from generator.models import LAYERS, Chain, Net, random_from
-from generator.on_ranks import OnBrigade, OnStock, gloo
+from generator.on_ranks import OnBrigade, OnStock, torchs_group
+from support import cards
 from torch import nn
 from torch.func import functional_call
 
 
 def prepare():
     warnings.simplefilter("ignore")
-    gloo()
+    torchs_group()
     gc.freeze()
 
 
@@ -49,7 +51,8 @@ def check(script, oracle, subject="brigade", find_unused_parameters=False):
         jobs = [OnStock(script, rank, size, ours.seen)]
         jobs[0].run()
     else:
-        jobs = one_process.play(script, seen) if rank == 0 else []
+        with cards.on_host():
+            jobs = one_process.play(script, seen) if rank == 0 else []
     differences = [job.difference for job in jobs if job.difference]
     differences += _unequal_means(ours.seen, seen[0])
     del ours, jobs

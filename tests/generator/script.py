@@ -5,6 +5,7 @@ import enum
 import functools
 
 from hypothesis import strategies as st
+from support import cards
 
 WITH_BUFFERS = {"norm", "shift", "constant", "counter"}
 SPARSE = {"sparse", "added sparse", "wide sparse"}
@@ -23,10 +24,12 @@ _below = functools.cache(lambda count: st.integers(0, count - 1))
 
 
 class Script:
-    def __init__(self, size, for_stock):
+    def __init__(self, size, for_stock, placement=None):
         self.size, self.ranks = size, list(range(size))
+        self.placement = placement  # on GPUs: see support/cards.py
         self.for_stock = for_stock  # so nothing is chosen that stock gets wrong
-        self.stock = Stock.RIGHT
+        self.has_stock = placement != "pair" or cards.GROUPS_SPAN_CARDS
+        self.stock = Stock.RIGHT if self.has_stock else Stock.WRONG
         self.lines, self._depth = [], 1
         self.data = None  # Hypothesis's. Without it every choice is the first.
 
@@ -37,6 +40,8 @@ class Script:
         self.buffers = None
         self.armed = set()  # the ranks with a synchronised forward that no backward has used up
         self.equal_gradients = True
+        self.joining = False
+        self.graphs_differed = False  # between ranks, at some point
 
     def choose(self, choices):
         """One of a list, in which the first is the simplest."""
@@ -48,7 +53,7 @@ class Script:
         return self.choose(range(count)) == count - 1
 
     def allows(self, stock):
-        return not self.for_stock or self.stock | stock is not Stock.WRONG
+        return not (self.for_stock and self.has_stock) or self.stock | stock is not Stock.WRONG
 
     def pick(self, choices):
         """One of those that are allowed, from pairs of a choice and what stock makes of it."""

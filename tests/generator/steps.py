@@ -51,7 +51,7 @@ def _shapes(script, plain):
     return shapes
 
 
-def _averaged(script, backward="loss.backward()"):
+def averaged(script, backward="loss.backward()"):
     script.write(backward, "job.averaged(net)")
     script.buffers.round()
     script.armed.clear()
@@ -66,14 +66,14 @@ def _local(script, backward):
 
 
 def _single(script):
-    write_loss(script, Forward(may_be_empty=True))
-    _averaged(script)
+    write_loss(script, Forward(may_be_empty=True, may_sync=not script.joining))
+    averaged(script)
 
 
 def _in_eval_mode(script):
     script.write("model.eval()")
     write_loss(script, Forward(training=False))
-    _averaged(script)
+    averaged(script)
     script.write("model.train()")
 
 
@@ -95,7 +95,7 @@ def _two_forwards(script):
     for name, sync in zip(("first", "second"), syncs, strict=True):
         write_loss(script, Forward(sync=sync, reentrant_on_stock=Stock.WRONG), name)
     loss = script.choose(["(first + second)", "first" if syncs[0] else "second"])
-    _averaged(script, f"{loss}.backward()")
+    averaged(script, f"{loss}.backward()")
 
 
 def _two_backwards(script):
@@ -107,28 +107,28 @@ def _two_backwards(script):
         losses.reverse()
     for name, sync in sorted(losses, key=lambda loss: loss[1]):
         armed_later = name == "first" and script.options.get("average", True)
-        (_averaged if sync or armed_later else _local)(script, f"{name}.backward()")
+        (averaged if sync or armed_later else _local)(script, f"{name}.backward()")
 
 
 def _retained(script):
     write_loss(script, Forward())
-    _averaged(script, "loss.backward(retain_graph=True)")
+    averaged(script, "loss.backward(retain_graph=True)")
     if script.one_in(2):
         gradients.clear(script)
-    _averaged(script)
+    averaged(script)
 
 
 def _penalised(script):
     write_loss(script, Forward(input_grad=True, checkpoints=("checkpoint",)))
     script.write("(slope,) = torch.autograd.grad(loss, x, create_graph=True)")
-    _averaged(script, "(loss + slope.square().sum()).backward()")
+    averaged(script, "(loss + slope.square().sum()).backward()")
 
 
 def _to_parameters(script):
     layer = script.choose(script.trained()) if script.dare(2, Stock.WRONG) else None
     write_loss(script, Forward(through=layer, checkpoints=("checkpoint",)))
     part = "net" if layer is None else f"net.layers.{layer}"
-    _averaged(script, f"loss.backward(inputs=trainable({part}))")
+    averaged(script, f"loss.backward(inputs=trainable({part}))")
 
 
 def _functional(script):
@@ -140,7 +140,7 @@ def _functional(script):
         script.write("weights.clear()")
     call = "functional_call(model, weights, {})"
     write_loss(script, Forward(call, checkpoints=(), through=(others or ["a"])[0]))
-    _averaged(script)
+    averaged(script)
 
 
 def _armed_by_subclass(script):
@@ -148,15 +148,15 @@ def _armed_by_subclass(script):
     if how == "arm":
         write_loss(script, Forward(sync=False))
         script.write("model.arm()")
-        _averaged(script)
+        averaged(script)
     else:
         forward = Forward(f"model.{how}({{}})", sync=False, wrapped=how == "manual_step")
-        _averaged(script, begin(script, forward))
+        averaged(script, begin(script, forward))
 
 
 def _around_the_wrapper(script):
     write_loss(script, Forward("net({})", wrapped=False))
-    _averaged(script)
+    averaged(script)
 
 
 def failing_step(script):
@@ -165,6 +165,9 @@ def failing_step(script):
     script.write("model.zero_grad()")
     write_loss(script, Forward(guilty=guilty))
     script.write(f"with job.failing({guilty}):", "    loss.backward()")
+    script.write(
+        *["cards.settle()"] * any("side:" in line or "aside" in line for line in script.lines)
+    )
     if script.layers(SPARSE) or script.one_in(2):
         script.write("model.zero_grad()")
     else:
@@ -180,7 +183,7 @@ def failing_step(script):
 
 def uneven_inputs(script):
     """Steps under Join, for which stock is the only oracle."""
-    script.for_stock = True
+    script.for_stock = script.joining = True
     counts = [script.choose([1, 0, 2, 3]) for _ in script.ranks]
     counts[0] += not any(counts)
     divide = ", divide_by_initial_world_size=False" * script.one_in(2)
@@ -192,5 +195,6 @@ def uneven_inputs(script):
         script.choose([_single, _accumulated])(script)
         script.see()
         script.write("descend(net)")
+    script.joining = False
     script.see()
     script.write("model.zero_grad()")

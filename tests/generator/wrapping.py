@@ -26,7 +26,7 @@ _HARMLESS = [
     {"check_replicas_every": 1},
     {"check_replicas_every": 2, "static_graph": True, "gradient_as_bucket_view": True},
     {"dim": 1},
-    {"group": "gloo"},
+    {"group": "torch's"},
     {"group": "mesh"},
 ]
 if "batched_grad_copy" in inspect.signature(StockDDP).parameters:
@@ -64,9 +64,10 @@ def _choose_model(script):
         script.scripted, script.kinds = True, {"a": "dense", "b": script.choose(["dense", "shift"])}
         return
     script.kinds["a"] = script.choose(_FIRST)
+    wrong = _WRONG_ON_STOCK | SPARSE if script.placement else _WRONG_ON_STOCK  # NCCL refuses those
     for name in "bcd"[: script.choose([0, 1, 1, 1, 2, 2, 2, 3])]:
         script.kinds[name] = script.pick(
-            [(kind, Stock.WRONG if kind in _WRONG_ON_STOCK else Stock.RIGHT) for kind in _OTHERS]
+            [(kind, Stock.WRONG if kind in wrong else Stock.RIGHT) for kind in _OTHERS]
         )
     script.frozen = set(script.layers({"frozen"}))
 
@@ -98,7 +99,7 @@ def _arithmetic(script):
     ]
     if script.layers({"table", *SPARSE}):
         choices += [({"wire_dtype": torch.float16, "wire_deny": Code("nn.Embedding")}, Stock.RIGHT)]
-    if script.options.get("bucket_cap_mb") != "auto":
+    if script.options.get("bucket_cap_mb") != "auto" and script.has_stock:
         hooks = ["plain", "builtin", "slow"] + ["fp16"] * (not script.layers({"odd"}))
         stock = Stock.WRONG if script.layers(SPARSE) else Stock.RIGHT
         choices += [({"hook": hook}, stock) for hook in hooks]

@@ -67,7 +67,6 @@ def test_a_healthy_job_has_no_problem(facts):
         (job({"has_driver": True}), "rank 0", "CUDA_VISIBLE_DEVICES"),
         (job({**GPU, "cuda": ""}), "rank 0", "CUDA_HOME"),
         (job(GPU, GPU), "ranks 0-1", "one rank for each GPU"),
-        (job({**GPU, "launches_ordered": False}), "rank 0", "NCCL_LAUNCH_ORDER_IMPLICIT"),
         (job({**GPU, "launches_block": True}), "rank 0", "CUDA_LAUNCH_BLOCKING"),
     ],
 )

@@ -3,34 +3,11 @@
 Each runs under one launcher here. bench/stock_scripts.py checks each under all of them.
 """
 
-import runpy
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from support import ranks
 from support.monitoring import read_csv
-
-SCRIPTS = Path(__file__).with_name("scripts")
-
-
-def on_stock(script, out):
-    def be_rank():
-        sys.path.insert(0, str(SCRIPTS))
-        sys.argv = [script, "--out", str(out)]
-        if script == "like_imagenet":
-            # Up to Python 3.11, a child hangs if it is forked as a thread of Gloo asks for the GIL.
-            sys.argv += ["--workers", "0"]
-        names = runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
-        # The wrapper must never be freed. After destroy_process_group(), torch's reducer would end
-        # Gloo's threads while it holds the GIL, which one of them may still need: a deadlock.
-        vars(sys.modules["__main__"]).update(names)
-
-    ranks.run_as_under_torchrun(be_rank)
-    result = torch.load(out)
-    assert result["backend"] == "gloo" and "brigade" not in result["wrapper"]
-    return result
+from support.stock import SCRIPTS, on_stock
 
 
 @pytest.mark.parametrize(

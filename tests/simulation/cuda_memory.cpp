@@ -1,4 +1,9 @@
 // CUDA's allocations, copies and fills.
+#include <cuda.h>
+#include <sys/prctl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
 #include <cstring>
 
 #include "simulation/machine.h"
@@ -44,6 +49,13 @@ cudaError_t free_when_idle(Locked& machine, void* data, const char* by) {
   release(*machine, *allocation, by);
   return cudaSuccess;
 }
+
+// What a cudaIpcMemHandle_t holds.
+struct Shared {
+  pid_t process;
+  const std::byte* bytes;
+  std::size_t size;
+};
 
 }  // namespace
 
@@ -118,6 +130,44 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   attributes->devicePointer = const_cast<void*>(data);
   return cudaSuccess;
 }
+
+// brigade asks for it by the name that it has without cuda.h's macro.
+extern "C" CUresult address_range(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) __asm__(
+    "cuMemGetAddressRange");
+CUresult address_range(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
+  const auto allocation = Locked()->memory.find(reinterpret_cast<void*>(address));
+  if (!allocation) return CUDA_ERROR_NOT_FOUND;
+  *base = allocation->address;
+  if (size != nullptr) *size = allocation->size;
+  return CUDA_SUCCESS;
+}
+
+// Another process gets the bytes as they are when it opens them, and cannot write them back.
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* data) {
+  SIMULATION_ENTER(machine);
+  const auto allocation = allocation_at(*machine, data);
+  if (!allocation || allocation->gpu == pinned) return noted(cudaErrorInvalidValue);
+  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);  // or only root could read them
+  const Shared shared{getpid(), allocation->bytes.get(), allocation->size};
+  std::memcpy(handle, &shared, sizeof shared);
+  return cudaSuccess;
+}
+cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
+  SIMULATION_ENTER(machine);
+  Shared shared{};
+  std::memcpy(&shared, &handle, sizeof shared);
+  if (shared.process == getpid()) return noted(cudaErrorDeviceUninitialized);
+  if (const cudaError_t status = allocate(*machine, data, shared.size, machine->gpu())) return status;
+  const auto allocation = machine->memory.find(*data);
+  allocation->read_only = true;
+  const iovec here{allocation->bytes.get(), shared.size};
+  const iovec there{const_cast<std::byte*>(shared.bytes), shared.size};
+  const auto read = process_vm_readv(shared.process, &here, 1, &there, 1, 0);
+  if (std::cmp_equal(read, shared.size)) return cudaSuccess;
+  release(*machine, *allocation, __func__);
+  return noted(cudaErrorMapBufferObjectFailed);
+}
+cudaError_t cudaIpcCloseMemHandle(void* data) { return cudaFree(data); }
 
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
   if (this_thread().rehearsing || bytes == 0) return cudaSuccess;

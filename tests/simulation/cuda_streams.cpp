@@ -185,7 +185,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* instance, cudaGraph_t
 cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t stream) {
   SIMULATION_ENTER(machine);
   for (const Task& task : reinterpret_cast<cudaGraph_t>(instance)->tasks) {
-    machine->push(machine->stream(stream), task, true);
+    machine->push(machine->stream(stream), task);
   }
   return noted(machine->sticky);
 }

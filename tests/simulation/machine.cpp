@@ -94,7 +94,7 @@ std::size_t Machine::take_lane() {
   return lane;
 }
 
-void Machine::push(CUstream_st& stream, Task task, bool replayed) {
+void Machine::push(CUstream_st& stream, Task task) {
   if (stream.graph != nullptr) return stream.graph->tasks.push_back(std::move(task));
   if (task.name != nullptr) follow_blocking_streams(stream);
   if (!stream.lane) stream.lane = take_lane();
@@ -105,7 +105,7 @@ void Machine::push(CUstream_st& stream, Task task, bool replayed) {
       if (settings.whole_run) sticky = cudaErrorIllegalAddress;
       return;
     }
-    if (!replayed) memory.check_freed(access, actor);
+    memory.check_freed(access, actor);
     Memory::check_order(access, actor, stream.clock, host);
   }
   if (task.name == nullptr || sticky == cudaSuccess) append(stream, std::move(task));

@@ -119,8 +119,8 @@ class Machine {
   CUstream_st& make_stream(int gpu);
   // The null stream is the current GPU's own.
   CUstream_st& stream(cudaStream_t handle);
-  // Checks the task's accesses, and queues it. A task that a graph replays may use freed memory.
-  void push(CUstream_st& stream, Task task, bool replayed = false);
+  // Checks the task's accesses, and queues it.
+  void push(CUstream_st& stream, Task task);
   std::shared_ptr<Point> record(CUstream_st& stream);
   void wait_for(CUstream_st& stream, const std::shared_ptr<Point>& point);
   // Works until `goal` holds or all streams wait, and says which.

@@ -142,6 +142,8 @@ bool Memory::check_address(const Access& access, const Actor& actor, bool any_gp
     what = "memory beyond its allocation";
   } else if (allocation->gpu != pinned && allocation->gpu != actor.gpu && !any_gpu) {
     what = words("memory of GPU ", allocation->gpu);
+  } else if (allocation->read_only && access.writes) {
+    what = "memory of another process, which is not simulated";
   } else {
     return true;
   }

@@ -39,6 +39,7 @@ struct Allocation {
   std::size_t size = 0;
   int gpu = pinned;
   std::shared_ptr<std::byte> bytes{};
+  bool read_only = false;   // a copy of another process's
   std::vector<Use> uses{};  // that later work may yet race with
   // The parts that have been freed: where each ends, and who freed it.
   std::map<std::uintptr_t, std::pair<std::uintptr_t, const char*>> freed{};

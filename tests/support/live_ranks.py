@@ -19,7 +19,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 import torch.distributed as dist
-from support import ranks
+from support import cards, ranks, simulation
 from support.search import Failure
 
 # How long the others have to report, once one rank has failed. They may be waiting for it.
@@ -39,6 +39,11 @@ size, store = {size}, f"file://{{tempfile.mkdtemp()}}/store"
 rank = next((rank for rank in range(size) if os.fork() == 0), None)
 if rank is None:
     sys.exit(any([os.wait()[1] for _ in range(size)]))
+if placement := os.environ.get("TEST_PLACEMENT"):  # run this under scripts/simulate-gpus 6
+    sys.path.append({tests!r})
+    from support import cards
+
+    os.environ["LOCAL_RANK"] = str(cards.take(placement, rank))
 dist.init_process_group({backend!r}, store, timedelta(seconds={timeout}), size, rank)
 
 {prelude}
@@ -59,7 +64,7 @@ class LiveRanks:
         self.size, self.backend, self.prelude = size, backend, prelude
         self.timeout, self.deadline = timeout, deadline
         self.env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
-        self._processes, self._pipes, self._folder = [], [], None
+        self._processes, self._pipes, self._folder, self._spawned = [], [], None, None
 
     def run(self, program):
         """Each rank's `result`. An error, a crash or a hang on any rank is a `Failure`."""
@@ -77,14 +82,23 @@ class LiveRanks:
     def results(self):
         """The second half of `run`."""
         try:
-            return self._collect(self.deadline)
+            try:
+                return self._collect(self.deadline)
+            finally:
+                if reports := simulation.take_reports():
+                    raise Failure.of_kind("Reported", reports)
         except BaseException:
             self.close()
             raise
 
     def standalone(self, program):
         """The text of a file that starts such ranks, and runs the program on them."""
-        return _STANDALONE.format(**vars(self), environment=self.env, program=program)
+        return _STANDALONE.format(
+            **vars(self),
+            environment=self.env,
+            program=program,
+            tests=str(Path(__file__).parents[1]),
+        )
 
     def close(self):
         for process in self._processes:
@@ -94,29 +108,37 @@ class LiveRanks:
             pipe.close()
         if self._folder is not None:
             self._folder.cleanup()
-        self._processes, self._pipes, self._folder = [], [], None
+        self._processes, self._pipes, self._folder, self._spawned = [], [], None, None
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.close()
+    def __exit__(self, failure, *_):
+        try:
+            if self._spawned and failure is None:  # its ranks end without their exit handlers
+                for pipe in self._pipes:
+                    pipe.close()
+                while not self._spawned.join(self.deadline):
+                    assert any(p.exitcode is not None for p in self._processes), "no rank has ended"
+        finally:
+            self.close()
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory(prefix="brigade-ranks-")
         environment = {**os.environ, "BRIGADE_TRACE_DIR": self._folder.name, **self.env}
-        for rank in range(self.size):
-            ours, theirs = ranks._server.Pipe()
-            group = (self.backend, self.timeout, self.size, rank)
-            process = ranks._server.Process(
-                target=_serve,
-                args=(theirs, self._folder.name, environment, *group, self.prelude),
-                daemon=True,
-            )
-            process.start()
-            theirs.close()
-            self._processes.append(process)
-            self._pipes.append(ours)
+        self._pipes, theirs = zip(*(ranks._server.Pipe() for _ in range(self.size)), strict=True)
+        group = self.backend, self.timeout, self.size
+        shared = theirs, self._folder.name, environment, *group, self.prelude
+        if "TEST_SPAWN" in self.env:
+            self._spawned = torch.multiprocessing.spawn(_serve, shared, self.size, False, True)
+            self._processes = self._spawned.processes
+        else:
+            for rank in range(self.size):
+                process = ranks._server.Process(target=_serve, args=(rank, *shared), daemon=True)
+                process.start()
+                self._processes.append(process)
+        for pipe in theirs:
+            pipe.close()
         try:
             self._collect(120)
         except BaseException:
@@ -167,7 +189,10 @@ def execute(text, name, namespace):
     return namespace
 
 
-def _serve(pipe, folder, environment, backend, timeout, size, rank, prelude):
+def _serve(rank, pipes, folder, environment, backend, timeout, size, prelude):
+    pipe = pipes[rank]
+    for other in set(pipes) - {pipe}:  # or a rank's death would not end its pipe
+        other.close()
     output = os.open(f"{folder}/output-{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
@@ -186,6 +211,8 @@ def _serve(pipe, folder, environment, backend, timeout, size, rank, prelude):
             reply = cloudpickle.dumps((None, (type(error).__name__, traceback.format_exc())))
         pipe.send_bytes(reply)
 
+    if placement := os.environ.get("TEST_PLACEMENT"):
+        os.environ["LOCAL_RANK"] = str(cards.take(placement, rank))  # which stock may bind to
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=timeout), size, rank)
     shared = {"rank": rank, "size": size, "torch": torch, "dist": dist, "brigade": brigade}

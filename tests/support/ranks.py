@@ -71,10 +71,13 @@ def take_host():
         socket.sethostname(hosts[int(os.environ["RANK"]) % len(hosts)])
 
 
-def outcomes(function, size, *args, backend="brigade", env=None, timeout=30, deadline=120):
+def outcomes(
+    function, size, *args, backend="brigade", device=DEVICE, env=None, timeout=30, deadline=120
+):
     """Calls `function(*args)` on `size` ranks. Returns each one's result, exception or `Died`.
 
     The default group is started on `backend`, unless that is None, with `timeout` in seconds.
+    With the `device` "cuda", each rank takes a GPU before that.
     RANK, WORLD_SIZE and `env` are in each rank's environment. The function may be a closure.
     TEST_HOSTS there, such as "aab", gives each rank in turn a host name, which takes root.
     After `deadline` seconds the ranks show their stacks and are killed, and the test fails.
@@ -91,7 +94,16 @@ def outcomes(function, size, *args, backend="brigade", env=None, timeout=30, dea
                 receiver, sender = _server.Pipe(duplex=False)
                 process = _server.Process(
                     target=_be_rank,
-                    args=(job, rank, size, backend, f"{folder}/store", timeout, environment),
+                    args=(
+                        job,
+                        rank,
+                        size,
+                        backend,
+                        device,
+                        f"{folder}/store",
+                        timeout,
+                        environment,
+                    ),
                     kwargs={"pipe": sender, "output": _Output()},
                 )
                 process.start()
@@ -117,18 +129,21 @@ def run(function, size, *args, **options):
     return results
 
 
-def run_as_under_torchrun(function, *args, env=None):
-    """Two ranks, which start the process group themselves from torchrun's variables."""
+def run_as_under_torchrun(function, *args, env=None, size=2):
+    """Ranks that start the process group themselves from torchrun's variables."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_WORLD_SIZE": "2"}
-    variables |= {"TORCHELASTIC_RUN_ID": "test", **(env or {})}
+    variables = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    variables |= {"LOCAL_WORLD_SIZE": str(size), "TORCHELASTIC_RUN_ID": "test", **(env or {})}
 
     def be_rank():
         os.environ["LOCAL_RANK"] = os.environ["RANK"]
         return function(*args)
 
-    return run(be_rank, 2, backend=None, env=variables, deadline=550)
+    return run(be_rank, size, backend=None, env=variables, deadline=550)
 
 
 def launch(launcher, size, *command, env=None, deadline=120):
@@ -182,7 +197,7 @@ class _Output:
         return list, ([multiprocessing.reduction.DupFd(stream) for stream in (1, 2)],)
 
 
-def _be_rank(job, rank, size, backend, store, timeout, environment, pipe, output):
+def _be_rank(job, rank, size, backend, device, store, timeout, environment, pipe, output):
     for stream, duplicate in enumerate(output, 1):
         os.dup2(duplicate.detach(), stream)
     os.environ.clear()
@@ -195,8 +210,9 @@ def _be_rank(job, rank, size, backend, store, timeout, environment, pipe, output
     dist.set_debug_level_from_env()
     try:
         take_host()
-        if DEVICE == "cuda":
+        if device == "cuda":
             take_gpu()
+        if DEVICE == "cuda":
             torch.set_default_device(DEVICE)
         function, args = cloudpickle.loads(job)
         if backend is not None:

@@ -1,5 +1,9 @@
 """The other oracle for the wrapper: the same script on torch's own."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from support import ranks
@@ -8,6 +12,28 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Stock
 
 import brigade
+
+SCRIPTS = Path(__file__).parents[1] / "run/scripts"
+
+
+def on_stock(script, out, backend="gloo", size=2):
+    """What one of those scripts saves, when it runs as it is."""
+
+    def be_rank():
+        sys.path.insert(0, str(SCRIPTS))
+        sys.argv = [script, "--out", str(out), "--backend", backend]
+        if script == "like_imagenet":
+            # Up to Python 3.11, a child hangs if it is forked as a thread of Gloo asks for the GIL.
+            sys.argv += ["--workers", "0"]
+        names = runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
+        # The wrapper must never be freed. After destroy_process_group(), torch's reducer would end
+        # Gloo's threads while it holds the GIL, which one of them may still need: a deadlock.
+        vars(sys.modules["__main__"]).update(names)
+
+    ranks.run_as_under_torchrun(be_rank, size=size)
+    result = torch.load(out, map_location="cpu")
+    assert result["backend"] == backend and "brigade" not in result["wrapper"]
+    return result
 
 
 def normed():

@@ -114,7 +114,6 @@ class Gpu::Mark final : public Event, public Pooled {
 
   void block(Stream consumer) override {
     if (passed_) return;
-    state_->fault.check();
     const Current current(state_->gpu);
     check(cudaStreamWaitEvent(native(consumer), event_, 0), state_->gpu, "order two streams");
   }
@@ -229,11 +228,16 @@ std::shared_ptr<void> Gpu::make_stream() {
   });
 }
 
-EventPtr Gpu::record(Stream stream) {
+bool Gpu::is_capturing(Stream stream) {
   const Current current(index_);
   cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(native(stream), &capture), index_, "record an event");
-  if (capture != cudaStreamCaptureStatusNone) {
+  check(cudaStreamIsCapturing(native(stream), &capture), index_, "look at a stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+EventPtr Gpu::record(Stream stream) {
+  const Current current(index_);
+  if (is_capturing(stream)) {
     throw UsageError(
         "a round, a collective or an optimizer's step cannot be captured in a CUDA graph, because "
         "the hosts take part in it. Capture the model alone, as torch.cuda.make_graphed_callables "

@@ -20,7 +20,8 @@ class Gpu final : public Device {
  public:
   Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator = {});
 
-  // Once it is set, events throw it: what the streams do from then on cannot be trusted.
+  // Once it is set, a look at an event throws it: what the streams do from then on cannot be
+  // trusted. Streams can still be made to wait for each other.
   Fault& fault();
   // Zeroed host memory that kernels can reach at the same address.
   std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
@@ -34,6 +35,7 @@ class Gpu final : public Device {
   std::shared_ptr<Statistics> allocate_statistics(std::size_t count) override;
   std::shared_ptr<void> make_stream() override;
   EventPtr record(Stream stream) override;
+  bool is_capturing(Stream stream) override;
   std::shared_ptr<Timer> time(Stream stream) override;
   void pack(Stream stream, PackJob job) override;
   void mean(Stream stream, MeanJob job) override;

@@ -91,6 +91,33 @@ std::string uuid_of(int gpu) {
   return text;
 }
 
+std::optional<SharedAddress> share(int gpu, const void* data) {
+  static auto* const find = driver_function<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
+  const Current current(gpu);
+  const auto address = reinterpret_cast<CUdeviceptr>(data);
+  CUdeviceptr base = 0;
+  if (find == nullptr || find(&base, nullptr, address) != CUDA_SUCCESS) return std::nullopt;
+  SharedAddress shared{{}, address - base};
+  if (cudaIpcGetMemHandle(&shared.allocation, reinterpret_cast<void*>(base)) == cudaSuccess) {
+    return shared;
+  }
+  cudaGetLastError();
+  return std::nullopt;
+}
+
+std::shared_ptr<const std::byte> open_shared(int gpu, const SharedAddress& address) {
+  const Current current(gpu);
+  void* base = nullptr;
+  if (cudaIpcOpenMemHandle(&base, address.allocation, cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
+    cudaGetLastError();
+    return nullptr;
+  }
+  return {static_cast<std::byte*>(base) + address.offset, [=](const std::byte*) {
+            const Current closing(gpu);
+            cudaIpcCloseMemHandle(base);
+          }};
+}
+
 Current::Current(int gpu) {
   static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   if (get != nullptr) get(&previous_);

@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <memory>
+#include <optional>
 #include <string>
 
 namespace brigade::cuda {
@@ -31,6 +33,16 @@ class Current {
  private:
   CUcontext previous_ = nullptr;
 };
+
+// Names a GPU's memory to another process of the same host.
+struct SharedAddress {
+  cudaIpcMemHandle_t allocation;
+  std::size_t offset;
+};
+// Each gives nothing where CUDA cannot do it: for memory that is not cudaMalloc's, or from a GPU
+// that cannot reach the other.
+std::optional<SharedAddress> share(int gpu, const void* data);
+std::shared_ptr<const std::byte> open_shared(int gpu, const SharedAddress& address);
 
 inline cudaStream_t native(void* stream) { return static_cast<cudaStream_t>(stream); }
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _distributed_c10d
-from torch.distributed import GradBucket, Store
+from torch.distributed import GradBucket, ProcessGroup, Store
 
 class Error(RuntimeError): ...
 class UsageError(Error, ValueError): ...
@@ -129,23 +129,16 @@ class ModuleState:
     @property
     def buffers(self) -> _Named: ...
 
-class GpuActivity:
-    collectives: int | None
-    reducers: bool
-    ordered: bool
-    vouched: bool
-    def __init__(
-        self, collectives: int | None, reducers: bool, ordered: bool, vouched: bool, /
-    ) -> None: ...
-
-def prepare_gpu_leases(native_allocator: bool, /) -> None: ...
+def prepare_for_gpus(native_allocator: bool, /) -> None: ...
+def share_launch_order(group: Group, torchs: ProcessGroup, /) -> None: ...
 
 class Owner:
     def __init__(
         self,
         follow_model: Callable[[], None],
         buffers: Callable[[], ModuleState | None],
-        gpu_activity: Callable[[], GpuActivity | None],
+        static_graph: Callable[[], bool | None],
+        groups: Callable[[], list[str]],
         abort_collectives: Callable[[], None],
         /,
     ) -> None: ...
@@ -192,8 +185,6 @@ class Reducer:
     def total_times(self) -> tuple[int, list[list[float]]]: ...
     def stragglers(self, first: int, /) -> list[tuple[list[int], str]]: ...
     def transport(self, parameter: Tensor, /) -> str: ...
-    @property
-    def armed(self) -> bool: ...
     @property
     def follows_no_sync(self) -> bool: ...
     @property
@@ -270,6 +261,7 @@ class Stepper:
         loss_scale: float,
         skip: bool,
         figures_eps: float | None,
+        has_peers: bool,
         new_states: list[OptimizerState],
         /,
     ) -> tuple[float | None, list[tuple[MomentStatistics, list[int]]]]: ...

@@ -13,7 +13,6 @@ from brigade._patches import Patch
 def register() -> None:
     dist.Backend.register_backend("brigade", _create, extended_api=True, devices=["cpu", "cuda"])
     atexit.register(_end_groups)
-    _nccl.order_launches()
 
 
 def _keeping_order(collect_all: Any) -> Any:

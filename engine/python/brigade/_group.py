@@ -35,6 +35,7 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
         _timeout_of(process_group),
     )
     group.configure_nccl(*_nccl.settings_of(process_group))
+    _C.share_launch_order(group, process_group)
     return group
 
 

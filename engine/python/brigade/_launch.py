@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from brigade import _C, _open_mpi, _second_start
+from brigade import _C, _open_mpi, _second_start, _torch
 from brigade._hosts import describe_host, find_routes, local_bridges
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def _choose_gpu(local_rank: int) -> None:
     gpus = torch.cuda.device_count()
     chosen_by_script = torch.cuda.is_initialized() and torch.cuda.current_device() != 0
     if gpus > 1 and not chosen_by_script and torch.cuda.is_available():
-        torch.cuda.set_device(local_rank % gpus)
+        _torch.choose_gpu(local_rank % gpus)
 
 
 def mpi_world() -> "World | None":

@@ -110,6 +110,16 @@ def collectives_of(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
+def choose_gpu(index: int) -> None:
+    """Unlike `set_device`, it makes no context there until the GPU is used."""
+    torch.cuda._maybe_exchange_device(index)
+
+
+def users_of_storage(tensor: torch.Tensor) -> int:
+    """How many tensors share its memory, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
 def extend_timeout(backend: Any, by: timedelta) -> None:
     backend._add_ephemeral_timeout(by)
 

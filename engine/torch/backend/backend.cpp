@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/process.h"
+#include "torch/backend/gpu_work.h"
 #include "torch/backend/links.h"
 #include "torch/backend/work.h"
 #include "torch/gil.h"
@@ -185,19 +186,18 @@ void Backend::startCoalescing() {
   if (!batch_) batch_ = Batch{};
 }
 
+// torch aborts all groups within a batch of the default group's, so this may follow the end.
 WorkPtr Backend::endCoalescing() {
-  const auto open = links();
   std::unique_lock lock(mutex_);
   auto batch = std::exchange(batch_, std::nullopt);
   lock.unlock();
   if (!batch) throw UsageError("endCoalescing was called without startCoalescing.");
   if (batch->on_nccl) {
-    auto work = open->nccl->endCoalescing();
-    if (batch->works.empty() && batch->stagings.empty()) return work;
-    batch->works.push_back(std::move(work));
+    auto work = with_copies_back(links()->nccl->endCoalescing(), std::move(batch->stagings), {});
+    if (batch->works.empty()) return work;
+    if (work) batch->works.push_back(std::move(work));
   }
-  return c10::make_intrusive<DelegatedWork>(rank_, c10d::OpType::COALESCED, std::move(batch->works),
-                                            std::move(batch->stagings), Tensors{});
+  return c10::make_intrusive<BatchWork>(rank_, std::move(batch->works));
 }
 
 WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
@@ -221,12 +221,11 @@ WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
 WorkPtr Backend::launch_on_gloo(Links& links, const Operation& operation,
                                 const Delegate& delegate) {
   links.fault.check();
-  std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
+  Staging staging(operation.inputs, operation.outputs, operation.access);
   auto message = std::make_unique<Messages::Message>(links.gloo_messages, operation);
-  const auto part = message->start([&] { return delegate(**links.gloo, stagings[0]); });
-  return c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{part},
-                                            std::move(stagings), operation.outputs,
-                                            std::move(message));
+  auto part = message->start([&] { return delegate(**links.gloo, staging); });
+  return c10::make_intrusive<MessageWork>(rank_, operation, std::move(part), std::move(staging),
+                                          std::move(message));
 }
 
 WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operation) {
@@ -254,17 +253,13 @@ WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation,
   std::unique_lock lock(mutex_);
   if (batch_) {
     if (!std::exchange(batch_->on_nccl, true)) links.nccl->startCoalescing();
-    if (stagings[0].owes_copies()) batch_->stagings.push_back(stagings[0]);
+    batch_->stagings.push_back(stagings[0]);
     lock.unlock();
     return delegate(*links.nccl, stagings[0]);
   }
   lock.unlock();
   auto work = delegate(*links.nccl, stagings[0]);
-  if (!stagings[0].owes_copies()) return work;
-  work = c10::make_intrusive<DelegatedWork>(rank_, operation.type, std::vector{work},
-                                            std::move(stagings), operation.outputs);
-  if (!operation.async) work->wait();
-  return work;
+  return with_copies_back(std::move(work), std::move(stagings), operation.outputs);
 }
 
 }  // namespace brigade::backend

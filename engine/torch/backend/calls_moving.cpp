@@ -6,6 +6,7 @@
 
 #include "torch/backend/arguments.h"
 #include "torch/backend/backend.h"
+#include "torch/backend/gpu_work.h"
 #include "torch/internals.h"
 
 namespace brigade::backend {
@@ -268,8 +269,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   // Scripts count on NCCL's barrier to wait for the work that they have queued on their GPUs.
   const auto stream =
       has_nccl_ && operation.device == at::kCPU ? internals::cuda_stream_in_use() : std::nullopt;
-  const auto queued = stream ? std::make_shared<c10::Event>(at::kCUDA) : nullptr;
-  if (stream) queued->record(*stream);
+  const auto queued = stream ? std::make_shared<StreamMark>(*stream) : nullptr;
   const auto timeout = operation.timeout.count() > 0 ? operation.timeout : timeout_.load();
   operation.on_host = [queued, timeout, group = group_](Collectives& host, Staging&) {
     if (Fault fault; queued) {
@@ -278,7 +278,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
         return members.describe(members.rank) +
                " is in a barrier, but its GPU did not finish its work";
       };
-      wait_until([&] { return queued->query(); }, late, members.wait_policy.within(timeout), fault);
+      wait_until([&] { return queued->has_passed(); }, late, members.wait_policy.within(timeout), fault);
     }
     host.barrier();
   };

@@ -24,9 +24,14 @@ c10::intrusive_ptr<c10d::Backend> open_nccl(
       py::module_::import("torch.cuda").attr("device_count")().cast<int>() == 0) {
     return {};
   }
-  const auto type = distributed.attr("ProcessGroupNCCL");
+  const auto usual = distributed.attr("ProcessGroupNCCL");
   const auto chosen =
-      options ? py::module_::import("copy").attr("copy")(options) : type.attr("Options")();
+      options ? py::module_::import("copy").attr("copy")(options) : usual.attr("Options")();
+  // Where torch has this option, its usual class would connect at once, on a GPU that it guesses.
+  // With the option, a first send would wait for all members. The lazy class connects that pair.
+  const bool eager = py::hasattr(chosen, "lazy_init");
+  if (eager) chosen.attr("lazy_init") = true;
+  const py::object type = eager ? distributed.attr("ProcessGroupNCCLLazy") : usual;
   chosen.attr(internals::options_timeout) = members.wait_policy.timeout.now();
   chosen.attr("global_ranks_in_group") = members.global_ranks;
   chosen.attr("group_name") = members.name;

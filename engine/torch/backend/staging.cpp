@@ -31,6 +31,12 @@ Staging::Staging(std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs
   }
 }
 
+void Staging::keep_for(c10::Stream stream) const {
+  for (const auto& input : inputs) input.record_stream(stream);
+  for (const auto& output : outputs) output.record_stream(stream);
+  for (const auto& [original, result] : owed_) original.record_stream(stream);
+}
+
 void Staging::copy_back() {
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
   for (const auto& [original, result] : std::exchange(owed_, {})) original.copy_(result);

@@ -23,6 +23,8 @@ class Staging {
   std::vector<at::Tensor> outputs;
 
   bool owes_copies() const { return !owed_.empty(); }
+  // Keeps all of the tensors' memory from being used again before that stream is done with it.
+  void keep_for(c10::Stream stream) const;
   // Copies the results to the outputs that had stand-ins.
   void copy_back();
 

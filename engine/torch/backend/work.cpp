@@ -11,14 +11,8 @@
 namespace brigade::backend {
 namespace {
 
-c10::intrusive_ptr<c10::ivalue::Future> future_of_tensors(std::vector<c10::Device> devices = {}) {
-  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
-}
-
-// NCCL returns no work for what it has put on the caller's own stream.
-std::vector<WorkPtr> without_nulls(std::vector<WorkPtr> works) {
-  std::erase_if(works, [](const WorkPtr& work) { return !work; });
-  return works;
+[[noreturn]] void refuse_future() {
+  throw UsageError("a send, a receive or a batch of host tensors has no future. Use wait().");
 }
 
 }  // namespace
@@ -79,7 +73,7 @@ void QueuedWork::settle(c10::ivalue::Future& future) const {
 
 c10::intrusive_ptr<c10::ivalue::Future> QueuedWork::getFuture() {
   require_process(process_);
-  auto fresh = future_of_tensors();
+  auto fresh = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
   {
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
@@ -102,68 +96,51 @@ bool QueuedWork::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
-DelegatedWork::DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                             std::vector<Staging> stagings, Tensors outputs,
-                             std::unique_ptr<Messages::Message> message)
-    : Work(rank, type),
-      parts_(without_nulls(std::move(parts))),
-      outputs_(std::move(outputs)),
-      is_message_(message != nullptr),
-      stagings_(std::move(stagings)),
+MessageWork::MessageWork(int rank, const Operation& operation, WorkPtr gloo, Staging staging,
+                         std::unique_ptr<Messages::Message> message)
+    : Work(rank, operation.type),
+      gloo_(std::move(gloo)),
+      outputs_(operation.outputs),
+      staging_(std::move(staging)),
       message_(std::move(message)) {}
 
-bool DelegatedWork::isCompleted() {
-  if (Work::isCompleted()) return true;
-  if (is_message_) return false;
-  const auto completed = [](const WorkPtr& part) { return part->isCompleted(); };
-  return std::all_of(parts_.begin(), parts_.end(), completed) && wait(kNoTimeout);
-}
-
-bool DelegatedWork::wait(std::chrono::milliseconds timeout) {
+bool MessageWork::wait(std::chrono::milliseconds timeout) {
   require_process(process_);
   const WithoutGil released;
   const std::lock_guard lock(waiting_);
   // A second wait on Gloo's receive would be for a second message.
-  if (!Work::isCompleted()) {
-    if (is_message_) {
-      wait_for_message(timeout);
-    } else if (!std::ranges::all_of(parts_,
-                                    [&](const auto& part) { return part->wait(timeout); })) {
-      return false;
+  if (const auto message = std::move(message_)) {
+    try {
+      message->wait(gloo_, timeout);
+    } catch (const Error&) {
+      finish(std::current_exception());
+      throw;
+    } catch (const std::exception& error) {  // Ctrl-C, which Python can raise only once
+      finish(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+      throw;
     }
-    for (auto& staging : stagings_) staging.copy_back();
+    staging_.copy_back();
     finish();
   }
   if (const auto error = exception()) std::rethrow_exception(error);
   return true;
 }
 
-void DelegatedWork::wait_for_message(std::chrono::milliseconds timeout) {
-  const auto message = std::move(message_);
-  try {
-    message->wait(parts_.front(), timeout);
-  } catch (const Error&) {
-    finish(std::current_exception());
-    throw;
-  } catch (const std::exception& error) {  // Ctrl-C, which Python can raise only once
-    finish(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
-    throw;
-  }
+c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() { refuse_future(); }
+
+bool BatchWork::isCompleted() {
+  const auto completed = [](const WorkPtr& part) { return part->isCompleted(); };
+  return std::ranges::all_of(parts_, completed) && wait(kNoTimeout);
 }
 
-void DelegatedWork::abort() {
+bool BatchWork::wait(std::chrono::milliseconds timeout) {
+  return std::ranges::all_of(parts_, [&](const WorkPtr& part) { return part->wait(timeout); });
+}
+
+void BatchWork::abort() {
   for (const auto& part : parts_) part->abort();
 }
 
-// On a GPU, waiting only orders the current stream, and the future carries that order on.
-c10::intrusive_ptr<c10::ivalue::Future> DelegatedWork::getFuture() {
-  if (outputs_.empty() || !outputs_.front().is_cuda()) {
-    throw UsageError("a send, a receive or a batch of host tensors has no future. Use wait().");
-  }
-  wait(kNoTimeout);
-  auto future = future_of_tensors({outputs_.front().device()});
-  future->markCompleted(outputs_);
-  return future;
-}
+c10::intrusive_ptr<c10::ivalue::Future> BatchWork::getFuture() { refuse_future(); }
 
 }  // namespace brigade::backend

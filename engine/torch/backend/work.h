@@ -45,32 +45,43 @@ class QueuedWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on request
 };
 
-// Work that Gloo or NCCL has under way, and whose results reach strided outputs in wait().
-class DelegatedWork final : public c10d::Work {
+// A send or a receive that Gloo has under way. Its result reaches a strided output in wait().
+class MessageWork final : public c10d::Work {
  public:
-  // With a `message`, the one part is Gloo's send or receive.
-  DelegatedWork(int rank, c10d::OpType type, std::vector<WorkPtr> parts,
-                std::vector<Staging> stagings, Tensors outputs,
-                std::unique_ptr<Messages::Message> message = {});
+  MessageWork(int rank, const Operation& operation, WorkPtr gloo, Staging staging,
+              std::unique_ptr<Messages::Message> message);
 
-  bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override { wait(kNoTimeout); }
-  int sourceRank() const override { return parts_.at(0)->sourceRank(); }
-  void abort() override;
+  int sourceRank() const override { return gloo_->sourceRank(); }
+  void abort() override { gloo_->abort(); }
   Tensors result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
-  void wait_for_message(std::chrono::milliseconds timeout);
-
-  const std::vector<WorkPtr> parts_;
+  const WorkPtr gloo_;
   const Tensors outputs_;
-  const bool is_message_;
   const pid_t process_ = getpid();
   std::mutex waiting_;
-  std::vector<Staging> stagings_;
-  std::unique_ptr<Messages::Message> message_;
+  Staging staging_;
+  std::unique_ptr<Messages::Message> message_;  // null once it has been waited for
+};
+
+// The operations between startCoalescing and endCoalescing, unless all of them were NCCL's.
+class BatchWork final : public c10d::Work {
+ public:
+  BatchWork(int rank, std::vector<WorkPtr> parts)
+      : Work(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
+
+  bool isCompleted() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override { wait(kNoTimeout); }
+  void abort() override;
+  Tensors result() override { return {}; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ private:
+  const std::vector<WorkPtr> parts_;
 };
 
 }  // namespace brigade::backend

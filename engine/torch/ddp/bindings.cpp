@@ -10,6 +10,7 @@
 #include "bucket/saved_plan.h"
 #include "core/system.h"
 #include "torch/ddp/caller.h"
+#include "torch/ddp/gpu_calls.h"
 #include "torch/ddp/leased.h"
 #include "torch/ddp/reducer.h"
 #include "torch/gil.h"
@@ -98,14 +99,9 @@ void bind_values(py::module_& module) {
       .def(py::init(&walk))
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
-  py::class_<GpuActivity>(module, "GpuActivity")
-      .def(py::init<std::optional<std::uint64_t>, bool, bool, bool>())
-      .def_readonly("collectives", &GpuActivity::collectives)
-      .def_readonly("reducers", &GpuActivity::reducers)
-      .def_readonly("ordered", &GpuActivity::ordered)
-      .def_readonly("vouched", &GpuActivity::vouched);
   py::class_<Owner>(module, "Owner")
-      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers), Overlap::ActivityProbe,
+      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers),
+                    decltype(Owner::static_graph), decltype(Owner::groups),
                     decltype(Owner::abort_collectives)>());
 }
 
@@ -116,7 +112,14 @@ void bind_reducer(py::module_& module) {
   module.def("write_file", &write_file);
   module.def("fingerprint", [](py::handle model) { return py::bytes(fingerprint(model)); });
   module.def("overwrite", &overwrite);
-  module.def("prepare_gpu_leases", &prepare_gpu_leases);
+  module.def("prepare_for_gpus", [](bool native_allocator) {
+    prepare_gpu_leases(native_allocator);
+    observe_gpu_calls(&AutogradReducer::before_collective);
+  });
+  module.def("share_launch_order",
+             [](Group& group, const c10::intrusive_ptr<c10d::ProcessGroup>& torchs) {
+               group.launch_order = launch_order_of(*torchs);
+             });
   module.def("with_cleanup", &with_cleanup);
   module.def("check_plan", [](const std::string& text, const std::string& source) {
     return encode_plan(decode_plan(text, source));
@@ -135,7 +138,6 @@ void bind_reducer(py::module_& module) {
       .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
       .def("drop_keep_alive", &Self::drop_keep_alive, no_gil)
-      .def_property_readonly("armed", &Self::armed)
       .def_property_readonly("follows_no_sync", &Self::follows_no_sync)
       .def_property_readonly("rounds", &Self::rounds);
 

@@ -7,7 +7,9 @@
 #include <unordered_set>
 #include <utility>
 
+#include "torch/ddp/gpu_calls.h"
 #include "torch/ddp/heap.h"
+#include "torch/gil.h"
 #include "torch/profiler.h"
 
 namespace brigade::ddp {
@@ -50,14 +52,7 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
   if (channel.members().size() == 1) return;
   replica_.edits = EditCheck(channel.members().log);
-  const auto on_gpus = [&replica = replica_] {
-    auto activity = replica.channel->has_gpus() ? replica.owner.gpu_activity() : std::nullopt;
-    // A communication hook's collectives are torch's own, so it is as safe as under torch's
-    // wrapper.
-    if (activity && replica.comm_hook) activity->vouched = true;
-    return activity;
-  };
-  replica_.overlap = Overlap(on_gpus, channel.members().log);
+  replica_.overlap = Overlap(collectives_in_backwards, channel.members().log);
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
@@ -274,10 +269,28 @@ std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
   };
 }
 
+void AutogradReducer::before_collective() {
+  std::vector<std::weak_ptr<AutogradReducer>> all;
+  {
+    const std::lock_guard listing(connected.mutex);
+    for (const auto& [order, reducer] : connected.reducers) all.insert(all.begin(), reducer);
+  }
+  for (const auto& weak : all) {  // in the order of the close
+    const auto reducer = weak.lock();
+    if (!reducer || !reducer->minds_collectives_.exchange(false)) continue;
+    const WithoutGil unlocked;
+    const std::lock_guard lock(reducer->mutex_);
+    if (!reducer->round_ || !reducer->round_->minds_collectives()) continue;
+    const auto is_reached = [](const auto& entry) { return entry.second.is_reached(); };
+    reducer->round_->make_way(std::ranges::any_of(reducer->replica_.hooks, is_reached));
+  }
+}
+
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
   pending_close_ = close_after_backward(shared_from_this());
   round_.emplace(replica_, AutogradRound::Cause::backward, engagement_, turn_in(graph));
+  minds_collectives_ = round_->minds_collectives();
   add_graph(graph);
 }
 
@@ -290,6 +303,7 @@ void AutogradReducer::add_graph(const Graph& graph) {
 
 void AutogradReducer::flush(bool abandon) {
   const std::lock_guard lock(mutex_);
+  minds_collectives_ = false;
   if (round_) round_->flush(abandon);
 }
 

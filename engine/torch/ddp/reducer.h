@@ -65,8 +65,7 @@ class AutogradReducer final : public Listener,
   // As a forward ends.
   void add_forward(const ForwardRecord& record);
 
-  // These three do not take the lock.
-  bool armed() const { return arming_.armed(); }
+  // These two do not take the lock.
   bool follows_no_sync() const { return arming_.follows_no_sync(); }
   std::uint64_t rounds() const { return replica_.rounds_completed; }
   // For when the script drops the wrapper. The backward of its last synchronised forward still
@@ -82,6 +81,9 @@ class AutogradReducer final : public Listener,
 
   // For an optimizer, whose step uses the channel. Throws a UsageError if a round is open.
   std::unique_lock<std::recursive_mutex> lock_for_step();
+
+  // For observe_gpu_calls(): a backward is about to start a collective on a GPU.
+  static void before_collective();
 
   void on_output(const Forward& forward) override;
   void before_accumulation(Identity parameter) override;
@@ -125,6 +127,7 @@ class AutogradReducer final : public Listener,
   std::weak_ptr<KeepAlive> keep_alive_;
 
   std::optional<AutogradRound> round_;
+  std::atomic<bool> minds_collectives_{false};  // the round may: to be asked without the lock
   std::weak_ptr<PendingClose> pending_close_;  // it expires as the round closes
 };
 

@@ -30,7 +30,10 @@ struct Owner {
   std::function<void()> follow_model;
   // The module as it is now, if its buffers are to be synchronised.
   std::function<std::optional<ModuleState>()> buffers;
-  Overlap::ActivityProbe gpu_activity;
+  // Whether the script vouches for it, as the wrapper's option of that name does.
+  std::function<std::optional<bool>()> static_graph;
+  // The names of the process groups that this rank belongs to.
+  std::function<std::vector<std::string>()> groups;
   // Aborts torch's own NCCL communicators.
   std::function<void()> abort_collectives;
 };

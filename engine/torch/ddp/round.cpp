@@ -10,6 +10,8 @@
 namespace brigade::ddp {
 namespace {
 
+using Launch = Overlap::Decision::Launch;
+
 // In these the heap grows to its working size, and bucket sizes may be timed.
 constexpr std::uint64_t warm_up_rounds = 8;
 
@@ -21,7 +23,7 @@ AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void
       cause_(cause),
       engagement_(std::move(engagement)),
       waits_for_turn_(std::move(waits_for_turn)),
-      overlap_(replica.overlap.decide()),
+      overlap_(decide_overlap()),
       grads_(replica.model->parameters().begin(), replica.model->parameters().end()) {}
 
 // During backward.
@@ -97,9 +99,28 @@ void AutogradRound::time(void (monitor::Laps::*mark)(Device&, Stream)) {
   (replica_.timings->laps.*mark)(*device, current_stream(device->id()));
 }
 
+// A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
+Overlap::Decision AutogradRound::decide_overlap() const {
+  if (!replica_.channel->has_gpus() || replica_.channel->members().size() == 1) return {};
+  return replica_.overlap.decide(replica_.comm_hook || replica_.owner.static_graph().value_or(false));
+}
+
+bool AutogradRound::minds_collectives() const {
+  return overlap_.launch == Launch::while_quiet && state_ != State::flushed;
+}
+
+void AutogradRound::make_way(bool averages) {
+  if (state_ == State::entered && averages) open();
+  if (state_ == State::open) {
+    bucket_round_->launch_early();
+    bucket_round_->fence(current_stream);  // the collective may be another group's
+  }
+  overlap_.launch = Launch::at_the_close;
+}
+
 bool AutogradRound::holds_gpu_buckets() {
-  if (overlap_.hold || !overlap_.at_start) return overlap_.hold;
-  if (!waits_for_turn_ || !waits_for_turn_()) return false;
+  if (overlap_.launch == Launch::at_the_close) return true;
+  if (!overlap_.at_start || !waits_for_turn_ || !waits_for_turn_()) return false;
   replica_.overlap.tell("a model that was wrapped later has yet to send its gradients",
                         "Wrap models in the order of the forward.");
   return true;
@@ -159,7 +180,7 @@ void AutogradRound::flush(bool abandon) {
   }
   submit(all_grads());
   // The next reducer's communicator must not run beside this one.
-  if (overlap_.hold) bucket_round_->fence(current_stream);
+  if (overlap_.launch == Launch::at_the_close) bucket_round_->fence(current_stream);
 }
 
 // Tells the peers what, beside the gradients, the close has to deal with.
@@ -225,7 +246,10 @@ void AutogradRound::finish() {
     cause_ == Cause::backward ? time(&monitor::Laps::close) : replica_.timings->laps.skip();
   } else {
     replica_.timings->laps.abandon();
-    if (!replica_.overlap.in_step(overlap_, *replica_.channel)) end_skipped_collectives(failed);
+    if (overlap_.at_start &&
+        !replica_.overlap.in_step(*overlap_.at_start, replica_.owner.groups(), *replica_.channel)) {
+      end_skipped_collectives(failed);
+    }
   }
   if (failed.empty() && flags.has(RoundFlag::in_backward)) {
     replica_.overlap.learn(flags.has(RoundFlag::other_collectives));

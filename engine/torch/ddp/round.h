@@ -53,6 +53,11 @@ class AutogradRound {
   void before_accumulation(const Parameter& parameter);
   void after_accumulation(const Parameter& parameter, const Arrival& arrival);
 
+  // Whether a collective of the backward's own would come among launches of this round's.
+  bool minds_collectives() const;
+  // Before such a collective. `averages` says whether the round is sure to open.
+  void make_way(bool averages);
+
   void open();
   // The two halves of the close, as in the engine's Round. The first waits for no peer, unless it
   // has to open the round under Join.
@@ -67,6 +72,7 @@ class AutogradRound {
   bool is_shared(const Parameter& parameter) const;
   void start_bucket_round(bool follow_up);
   void time(void (monitor::Laps::*mark)(Device&, Stream));
+  Overlap::Decision decide_overlap() const;
   bool holds_gpu_buckets();
   void hand_over(Grad& grad);
   void set_round_flags();
@@ -81,7 +87,7 @@ class AutogradRound {
   const Cause cause_;
   const std::shared_ptr<void> engagement_;
   const std::function<bool()> waits_for_turn_;
-  const Overlap::Decision overlap_;
+  Overlap::Decision overlap_;
   State state_ = State::entered;
 
   // What is known of the backward.

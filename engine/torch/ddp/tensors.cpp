@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <set>
 #include <utility>
 
 #include "torch/ddp/snapshot.h"
@@ -163,6 +164,7 @@ void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) 
   }
   verify_facts(channel, facts);
   if (channel.members().size() == 1) return;
+  std::set<DeviceId> devices;
   for (auto next = tensors.begin(); next != tensors.end();) {
     std::vector batch{*next++};
     const c10::Device device = batch.front().tensor.device();
@@ -171,6 +173,11 @@ void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) 
       if ((bytes += next->tensor.nbytes()) > batch_bytes || next->tensor.device() != device) break;
     }
     broadcast_batch(channel, batch, root);
+    devices.insert(device_id(device));
+  }
+  // Lightning wraps a model on a side stream, for which no other stream waits.
+  for (const DeviceId id : devices) {
+    channel.transport(id).device().record(current_stream(id))->synchronize();
   }
 }
 

@@ -77,7 +77,7 @@ py::tuple take_step(optim::Stepper& self, const Wrappers& reducers,
                     const std::vector<std::pair<Hyperparameters, std::string>>& groups,
                     bool master_weights, const optim::Custom& custom,
                     std::optional<double> max_grad_norm, double loss_scale, bool skip,
-                    std::optional<double> eps, const py::list& states) {
+                    std::optional<double> eps, bool has_peers, const py::list& states) {
   std::vector<optim::Wrapper> wrappers;
   for (const auto& [reducer, joining] : reducers) wrappers.push_back({reducer, joining});
   std::vector<optim::Item> items;
@@ -86,6 +86,7 @@ py::tuple take_step(optim::Stepper& self, const Wrappers& reducers,
     items.push_back({parameter, group, place, state.cast<std::shared_ptr<State>>()});
   }
   optim::Request request{{}, master_weights, custom, {max_grad_norm, loss_scale, skip, eps}};
+  request.options.may_be_cut_later = has_peers;
   for (const auto& [values, text] : groups) request.groups.push_back({values, text});
   std::optional<double> norm;
   {

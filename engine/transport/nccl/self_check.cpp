@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
+#include <numeric>
 #include <tuple>
 #include <vector>
 
 #include "device/cuda/host_copier.h"
+#include "device/cuda/runtime.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cuda/work.h"
+#include "kernels/cuda/kernels.h"
 
 namespace brigade::nccl {
 namespace {
@@ -99,6 +102,66 @@ class Check {
     expect("Adam update", type, area(2), convert(pattern(count, 0), type, 2));
   }
 
+  // A step of Adam with no memory and no epsilon moves each weight by the rate, against the sign of
+  // its gradient. A gradient that is a power of two makes that exact, however a card divides.
+  void update(DType type, bool measured) {
+    constexpr std::size_t count = short_length - 3;
+    const std::size_t bytes = short_length * sizeof(double);
+    const Values weights = pattern(count, 0);
+    Values gradient(count);
+    Values expected(count);
+    for (std::size_t at = 0; at < count; ++at) {
+      gradient[at] = value_at(at, 1) > 0 ? 2 : -4;
+      expected[at] = weights[at] - (gradient[at] > 0 ? 0.5F : -0.5F);
+    }
+    upload(area(0), convert(weights, type));
+    upload(area(1), convert(gradient, type));
+    device_.zero(stream(), area(2), 3 * bytes);
+    const Update job{.formula = Formula::adam,
+                     .type = type,
+                     .gradient_type = type,
+                     .state_type = type,
+                     .count = count,
+                     .weights = area(0),
+                     .gradient = area(1),
+                     .first = area(2),
+                     .second = area(2) + bytes,
+                     .copy = area(2) + 2 * bytes,
+                     .terms = {.rate = 0.5, .first_gain = 1, .second_gain = 1, .adam = {1, 1, 0}}};
+    auto* figures = measured ? reinterpret_cast<cuda::BlockFigures*>(area(2) + 3 * bytes) : nullptr;
+    launch([&] { return cuda::update(cuda::native(stream()), {&job, 1}, figures, eps); });
+    expect("optimizer's update", type, job.weights, convert(expected, type));
+    expect("optimizer's copy", type, job.copy, convert(expected, type));
+    expect("optimizer's first moment", type, job.first, convert(gradient, type));
+  }
+
+  void checksum(DType type) {
+    const Bytes values = convert(pattern(short_length, 0), type);
+    upload(area(0), values);
+    const Sample sample{area(0), type, short_length / 3, 1, 3};
+    auto* sum = reinterpret_cast<std::uint64_t*>(area(1));
+    launch([&] { return cuda::checksums(cuda::native(stream()), {&sample, 1}, sum); });
+    const std::uint64_t right = brigade::checksum({values.data(), type, 0, 1, 3}, 0, sample.count);
+    const auto* expected = reinterpret_cast<const std::byte*>(&right);
+    expect("checksum", type, sum, {expected, expected + sizeof right});
+  }
+
+  // The optimizer's new weights travel this way.
+  void all_gather() {
+    constexpr std::size_t count = 5;
+    const std::size_t ranks = members_.size();
+    const auto blocks = device_.allocate(ranks * count * sizeof(float));
+    Values all(ranks * count);
+    std::iota(all.begin(), all.end(), 1.0F);
+    const auto mine = all.begin() + static_cast<std::ptrdiff_t>(members_.rank * count);
+    upload(blocks.get() + members_.rank * count * sizeof(float),
+           convert({mine, mine + count}, DType::fp32));
+    transport_
+        .all_gather(blocks.get(), count * sizeof(float), device_.record(stream()), OpKind::allgather)
+        ->synchronize();
+    expect("all-gather", DType::fp32, blocks.get(), convert(all, DType::fp32));
+  }
+
   // Each element is non-zero on 16 ranks at most, which keeps its sum exact in a job of any size.
   void allreduce(DType type, BucketMemory& bucket) {
     const auto ranks = static_cast<std::size_t>(members_.size());
@@ -163,6 +226,12 @@ class Check {
     return values;
   }
 
+  template <class Call>
+  void launch(const Call& call) {
+    const cuda::Current current(device_.id().index);
+    cuda::check(call(), device_.id().index, "launch a kernel");
+  }
+
   Readings readings(std::size_t count) {
     return {count > 0 ? device_.allocate_statistics(count) : nullptr, eps};
   }
@@ -203,9 +272,9 @@ class Check {
 
 }  // namespace
 
-std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group) {
-  // 64 MiB, by which NCCL has come to its algorithm for the largest sizes.
-  const std::size_t most = 4 * group.scratch_bytes / sizeof(float);
+std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group, std::size_t largest) {
+  // By 64 MiB, NCCL has come to its algorithm for the largest sizes.
+  const std::size_t most = std::bit_ceil(std::min(largest, 4 * group.scratch_bytes)) / sizeof(float);
   const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
   Check check(transport, gpu, group.members);
@@ -217,7 +286,10 @@ std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group)
     check.casts(type, cuda::kTileBytes / size_of(type) + short_length, 9, true);
     check.sum(type);
     if (size_of(type) > 2) check.derive(type);
+    for (const bool measured : {false, true}) check.update(type, measured);
+    check.checksum(type);
   }
+  check.all_gather();
   for (const DType type : types) check.allreduce(type, *buckets[0]);
   for (std::size_t count = most; group.members.size() > 1 && count > short_length; count /= 2) {
     check.large_allreduce(count, *buckets[0]);

@@ -62,7 +62,7 @@ void require_compatible(const Membership& members, const std::vector<Fields>& al
 
 }  // namespace
 
-std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
+std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device, std::size_t largest,
                                           const AllGather& all_gather) {
   const Membership& members = group.members;
   std::shared_ptr<cuda::Gpu> gpu;
@@ -91,7 +91,7 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device,
     std::string failure;
     try {
       wire->connect(group, id);
-      failure = self_check(*transport, *gpu, group);
+      failure = self_check(*transport, *gpu, group, largest);
     } catch (const std::exception&) {
       transport->abort(std::current_exception());  // which tells the peers that wait in NCCL
       throw;

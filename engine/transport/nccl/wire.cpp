@@ -21,7 +21,7 @@ constexpr auto catch_up_time = 500ms;
 }  // namespace
 
 NcclWire::NcclWire(const Group& group, std::shared_ptr<cuda::Gpu> gpu, const Library& library)
-    : GpuWire(group.members, "nccl", std::move(gpu)),
+    : GpuWire(group, "nccl", std::move(gpu)),
       name_(cat("NCCL ", library.version)),
       on_broken_gradients_(group.on_broken_gradients),
       aborted_(std::static_pointer_cast<std::uint32_t>(gpu_->allocate_mapped(4))),

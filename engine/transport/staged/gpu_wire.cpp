@@ -7,13 +7,14 @@ namespace brigade {
 
 class GpuWire::Post final : public Event {
  public:
-  explicit Post(EventPtr event) : event_(std::move(event)) {}
+  Post(EventPtr event, const Fault& fault) : event_(std::move(event)), fault_(fault) {}
 
   bool done() override { return event_->done(); }
   void synchronize(Timeout timeout = {}) override { event_->synchronize(timeout); }
   // The flag comes first: either an abort sees it, or this sees the abort's fault.
   void block(Stream consumer) override {
     handed_out = true;
+    fault_.check();
     event_->block(consumer);
   }
 
@@ -21,16 +22,28 @@ class GpuWire::Post final : public Event {
 
  private:
   EventPtr event_;
+  const Fault& fault_;  // which the event keeps alive
 };
+
+GpuWire::GpuWire(const Group& group, const std::string& carrier, std::shared_ptr<cuda::Gpu> gpu)
+    : members_(group.members),
+      gpu_(std::move(gpu)),
+      ops_(members_, carrier, HeaderCheck::at_close, gpu_->fault()),
+      order_(group.launch_order) {
+  order_->add(gpu_);
+}
 
 void GpuWire::begin(Stream stream, const Header& header) {
   gpu_->fault().check();
+  order_->begin(gpu_->id(), stream);
   begun_ = {ops_.queue(header), Clock::now(), gpu_->time(stream)};
 }
 
 EventPtr GpuWire::end(Stream stream) {
   begun_.end = gpu_->time(stream);
-  const auto post = std::make_shared<Post>(gpu_->record(stream));
+  const EventPtr event = gpu_->record(stream);
+  order_->end(gpu_->id(), stream, event);
+  const auto post = std::make_shared<Post>(event, gpu_->fault());
   begun_.handed_out = {post, &post->handed_out};
   const std::lock_guard lock(mutex_);
   entries_.push_back(std::move(begun_));

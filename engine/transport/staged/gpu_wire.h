@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "device/cuda/device.h"
+#include "transport/group.h"
 #include "transport/staged/wire.h"
 
 namespace brigade {
@@ -23,10 +24,7 @@ class GpuWire : public Wire {
   EventPtr end(Stream stream) override;
 
  protected:
-  GpuWire(Membership members, const std::string& carrier, std::shared_ptr<cuda::Gpu> gpu)
-      : members_(std::move(members)),
-        gpu_(std::move(gpu)),
-        ops_(members_, carrier, HeaderCheck::at_close, gpu_->fault()) {}
+  GpuWire(const Group& group, const std::string& carrier, std::shared_ptr<cuda::Gpu> gpu);
 
   // Of the operation that is being queued.
   const Header& header() const { return begun_.op.header; }
@@ -49,6 +47,7 @@ class GpuWire : public Wire {
     std::shared_ptr<std::atomic<bool>> handed_out{};
   };
 
+  const std::shared_ptr<LaunchOrder> order_;
   Entry begun_{};
 
   std::mutex mutex_;

@@ -102,6 +102,7 @@ class StagedTransport final : public Transport {
   }
 
   void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
+  void hold_back(Stream other) override { device_->record(stream())->block(other); }
 
  private:
   Stream stream() const { return stream_.get(); }

@@ -40,6 +40,7 @@ def save(path, wrapper, optimizer, **others):
             "wrapper": [kind.__module__ for kind in type(wrapper).__mro__],
             "optimizer": type(optimizer).__module__,
             "backend": str(dist.get_backend()),
+            "device": next(wrapper.parameters()).device.type,
             "ranks": dist.get_world_size(),
             "step": statistics.median(b - a for a, b in itertools.pairwise(_ticks)),
         }

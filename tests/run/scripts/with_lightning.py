@@ -22,7 +22,7 @@ class Module(L.LightningModule):
 options = common.parser().parse_args()
 L.seed_everything(0)
 trainer = L.Trainer(
-    accelerator="cpu",
+    accelerator="gpu" if options.backend == "nccl" else "cpu",
     devices=2,
     strategy="ddp",
     max_steps=options.steps,

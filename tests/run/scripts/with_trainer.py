@@ -20,7 +20,7 @@ config = LlamaConfig(
 model = LlamaForCausalLM(config)
 arguments = TrainingArguments(
     f"{options.out}.trainer",
-    use_cpu=True,
+    use_cpu=options.backend != "nccl",
     ddp_backend=options.backend,
     max_steps=options.steps,
     learning_rate=1e-3,

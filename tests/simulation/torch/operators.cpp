@@ -93,8 +93,10 @@ void follow_allocator() {
   if (allocator::name() != "native") return;
   allocator::attachAllocatorTraceTracker([]<class Entry>(const Entry& entry) {
     const bool freed = entry.action_ == Entry::FREE_COMPLETED;
+    // The pool of a CUDA graph frees what its replays still use.
+    if ((!freed && entry.action_ != Entry::ALLOC) || entry.mempool_ != c10::MempoolId_t()) return;
     const Locked machine;
-    if (machine.refusal() != cudaSuccess || (!freed && entry.action_ != Entry::ALLOC)) return;
+    if (machine.refusal() != cudaSuccess) return;
     machine->memory.mark_freed(reinterpret_cast<void*>(entry.addr_), entry.size_,
                                freed ? "torch's allocator" : nullptr);
   });

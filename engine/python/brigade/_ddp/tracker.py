@@ -47,8 +47,8 @@ class ModuleTracker:
         self.on_comm_hook: list[Callable[[], None]] = []
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
-        activity = _weakly(self._gpu_activity)
-        owner = _C.Owner(follow_model, _weakly(self._buffers), activity, _nccl.abort)
+        buffers, static_graph = _weakly(self._buffers), _weakly(self._static_graph)
+        owner = _C.Owner(follow_model, buffers, static_graph, _group_names, _nccl.abort)
         self.native = _C.Reducer(*self._describe(self.walk().parameters, changed), changed, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
@@ -179,15 +179,12 @@ class ModuleTracker:
     def _buffers(self) -> _C.ModuleState | None:
         return self.walk() if self.syncs_buffers else None
 
-    def _gpu_activity(self) -> _C.GpuActivity:
-        """See engine/bucket/overlap.h."""
-        vouched = (wrapper := self._wrapper()) is not None and bool(wrapper.static_graph)
-        others = any(other is not self and other.native.armed for other in _connected)
-        return _C.GpuActivity(_nccl.collectives(), others, _nccl.launches_are_ordered(), vouched)
+    def _static_graph(self) -> bool:
+        return (wrapper := self._wrapper()) is not None and bool(wrapper.static_graph)
 
     def _describe(self, parameters: Named, changed: bool) -> tuple[Described, _C.Options]:
         if any(parameter.is_cuda for _, parameter in parameters):
-            _C.prepare_gpu_leases(torch.cuda.get_allocator_backend() == "native")
+            _C.prepare_for_gpus(torch.cuda.get_allocator_backend() == "native")
         options = self.options.for_engine(self.module, [name for name, _ in parameters], changed)
         return describe(parameters, self.module), options
 
@@ -205,6 +202,10 @@ class ModuleTracker:
 def connected() -> list[tuple[_C.Reducer, bool]]:
     """The reducers that have met their peers, and whether each is under Join."""
     return [(tracker.native, tracker.joining) for tracker in _connected]
+
+
+def _group_names() -> list[str]:
+    return [group.group_name for group in _torch.process_groups()]
 
 
 def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from brigade import _C, _built, _nccl, _open_mpi
+from brigade import _C, _built, _open_mpi
 from brigade._doctor.links import Link, best_of, describe_link
 from brigade._hosts import gloo_interfaces
 from brigade._launch import mpi_world
@@ -35,7 +35,6 @@ class Facts:
     has_driver: bool
     gpus: tuple[str, ...]  # that torch sees
     gpu: str  # the UUID of the current one, or empty
-    launches_ordered: bool = True  # NCCL's
     launches_block: bool = False  # CUDA's
     interfaces: str = ""  # Gloo's
     loses_ucx: bool = False  # Open MPI does without it, for want of threads
@@ -59,7 +58,6 @@ class Facts:
             Path("/proc/driver/nvidia/version").exists(),
             tuple(map(torch.cuda.get_device_name, range(count))),
             str(torch.cuda.get_device_properties(None).uuid) if count else "",
-            _nccl.launches_are_ordered(),
             os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             ", ".join(f"{name} {address}" for name, address in gloo_interfaces().items()),
             _loses_ucx(),

@@ -73,11 +73,6 @@ def _of_gpus(own: Facts, neighbours: list[Facts]) -> Iterator[str]:
             "there is a GPU, but brigade was built without CUDA. Set CUDA_HOME to a CUDA Toolkit, "
             "and build brigade again."
         )
-    if own.gpus and not own.launches_ordered:
-        yield (
-            "NCCL_LAUNCH_ORDER_IMPLICIT is not 1, so averaging does not overlap with backward in a "
-            "job that has other GPU collectives or two models. Unset it."
-        )
     if own.gpus and own.launches_block:
         yield "CUDA_LAUNCH_BLOCKING is 1, so averaging does not overlap with backward. Unset it."
     if own.gpu and sum(other.gpu == own.gpu for other in neighbours) > 1:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from brigade import _C, _torch
@@ -146,6 +147,7 @@ class Sharded(torch.optim.Optimizer):
                 1.0 if scale is None else float(scale),
                 skip,
                 eps,
+                dist.is_initialized() and dist.get_world_size() > 1,
                 natives,
             )
         finally:  # a Ctrl-C during the call is raised as it returns, with the step taken
@@ -161,23 +163,34 @@ class Sharded(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must load the same before the next step."""
-        if not self.master_weights:
-            return super().load_state_dict(state_dict)
-        # torch rounds each tensor to its parameter's type. These hooks are the innermost.
+        # torch would move the arrays to the parameters' devices, where each rank has room only for
+        # its share, and round master weights. So the innermost hooks take them around it.
         given: list[dict[str, Any]] = []
+
+        def without_arrays(_: object, final: dict[str, Any]) -> dict[str, Any]:
+            given.append(final)
+            rest = self._engine.states.without_arrays
+            own = {index for group in final["param_groups"] for index in group["params"]}
+            state = {k: rest(entry) if k in own else entry for k, entry in final["state"].items()}
+            return {**final, "state": state}
+
+        if self.defaults.get("differentiable"):
+            return super().load_state_dict(state_dict)
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: given.append(final)),
+            self.register_load_state_dict_pre_hook(without_arrays),
             self.register_load_state_dict_post_hook(
-                lambda _: self._unround(given[0]), prepend=True
+                lambda _: self._load_arrays(given[0]), prepend=True
             ),
         ):
             super().load_state_dict(state_dict)
 
-    def _unround(self, given: dict[str, Any]) -> None:
+    def _load_arrays(self, given: dict[str, Any]) -> None:
         for saved, group in zip(given["param_groups"], self.param_groups, strict=True):
             for index, parameter in zip(saved["params"], group["params"], strict=True):
                 if index in given["state"]:
-                    self._engine.states.load(parameter, given["state"][index])
+                    rounds = parameter.is_floating_point() and not self.master_weights
+                    dtype = parameter.dtype if rounds else None
+                    self._engine.states.load(parameter, given["state"][index], dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._engine.states.snapshot():

@@ -8,6 +8,7 @@ An entry is in one of three conditions:
 
 Whole tensors take precedence over the engine's. A parameter's next step takes them in, and leaves
 its entry cut, unless the script still holds the entry or a tensor: those are brought up to date.
+A GPU may lack the room for the whole state, so an entry that the script has let go of leaves it.
 """
 
 import contextlib
@@ -59,6 +60,7 @@ class States(MutableMapping[Any, Any]):
         self._entries: dict[Any, Any] = {}
         self._whole: set[Any] = set()  # loaded or lent
         self._lent: set[Any] = set()
+        self._on_gpus: list[Tensor] = []  # the last two of a GPU that were lent
         self._lends = True
         # The tensors of the latest snapshot since the last step, with their versions at the time.
         self._copies: dict[Tensor, dict[str, tuple[Tensor, int]]] = {}
@@ -70,6 +72,11 @@ class States(MutableMapping[Any, Any]):
         if key not in self._lent and isinstance(key, Tensor):
             entry.update(self._tensors_in(entry, key.device))  # so that a checkpoint stays as it is
         self._lent.add(key)
+        if isinstance(key, Tensor) and key.is_cuda and not any(key is p for p in self._on_gpus):
+            # A loop over the state still holds the last entry as it asks for the next.
+            if len(self._on_gpus) == 2:
+                self._return_to_host(self._on_gpus.pop(0))
+            self._on_gpus.append(key)
         return entry
 
     def __setitem__(self, key: Any, entry: Any) -> None:
@@ -137,13 +144,16 @@ class States(MutableMapping[Any, Any]):
             self[key] = Entry(entry) if isinstance(key, Tensor) else entry
             self.load(key, entry)
 
-    def load(self, key: Any, values: Mapping[str, Any]) -> None:
+    def load(self, key: Any, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> None:
         """Puts the arrays among a checkpoint's `values` into an entry that replace() has made."""
         if isinstance(key, Tensor):
-            arrays = self._keys.of_arrays(master=True).keys() & values.keys()
-            tensors = {name: values[name] for name in arrays if isinstance(values[name], Tensor)}
-            self._entries[key].update({name: tensor.cpu() for name, tensor in tensors.items()})
+            arrays = self._arrays_in(values)
+            self._entries[key].update({name: t.to("cpu", dtype) for name, t in arrays.items()})
             self._lent.discard(key)
+
+    def without_arrays(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's entry, with None in the place of each array."""
+        return {**values, **dict.fromkeys(self._arrays_in(values))}
 
     def peek(self, parameter: Tensor) -> dict[str, Any]:
         """A copy that nothing keeps."""
@@ -191,6 +201,29 @@ class States(MutableMapping[Any, Any]):
         for parameter in [p for p in self._whole if p in self.kept and p not in self._lent]:
             if self.before_step(parameter) is self.kept[parameter].native:
                 self._let_go(parameter)
+
+    def _arrays_in(self, entry: Mapping[str, Any]) -> dict[str, Tensor]:
+        names = self._keys.of_arrays(master=True)
+        return {name: t for name, t in entry.items() if name in names and isinstance(t, Tensor)}
+
+    def _return_to_host(self, parameter: Tensor) -> None:
+        """Makes a lent entry a loaded one, unless the script holds it or any of its memory."""
+        if not isinstance(self._entries.get(parameter), Entry) or parameter not in self._lent:
+            return
+        entry = self._entries[parameter]
+        arrays = self._arrays_in(entry)
+        if any(not _is_dense(t) or _torch.users_of_storage(t) > 1 for t in arrays.values()):
+            return
+        self._entries[parameter] = Entry(entry | self._tensors_in(arrays, "cpu"))
+        whole, held = weakref.ref(entry), weakref.WeakValueDictionary(arrays)
+        del entry, arrays
+        if (alive := whole()) is not None:
+            self._entries[parameter] = alive
+        elif held:
+            copies = self._entries[parameter]
+            copies.update(self._tensors_in(self._arrays_in(copies), parameter.device) | dict(held))
+        else:
+            self._lent.discard(parameter)
 
     def _form_of(self, parameter: Tensor) -> tuple[Any, ...]:
         return parameter.dtype, parameter.shape, parameter.stride(), self.master_weights
