@@ -24,14 +24,19 @@ STEPS_IN_ROUND = 5  # with no wait between them, so that the host may run ahead
 Wrap = Callable[[nn.Module], nn.Module]
 
 
-def transformer() -> tuple[nn.Module, Tensor]:
-    layers = (nn.TransformerEncoderLayer(768, 12, 3072, 0, batch_first=True) for _ in range(12))
-    return nn.Sequential(*layers), torch.randn(8, 256, 768)
+def transformer(small: bool) -> tuple[nn.Module, Tensor]:
+    width, length = (24, 4) if small else (768, 256)
+    layers = (
+        nn.TransformerEncoderLayer(width, 12, 4 * width, 0, batch_first=True) for _ in range(12)
+    )
+    return nn.Sequential(*layers), torch.randn(8, length, width)
 
 
-def resnet50() -> tuple[nn.Module, Tensor]:
+def resnet50(small: bool) -> tuple[nn.Module, Tensor]:
     from torchvision import models  # type: ignore
 
+    if small:  # its stem and its first stage
+        return nn.Sequential(*list(models.resnet50().children())[:5]), torch.randn(2, 3, 16, 16)
     return models.resnet50(), torch.randn(32, 3, 224, 224)
 
 
@@ -138,6 +143,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", choices=models, default="transformer")
+    parser.add_argument("--small", action="store_true", help="shrink the model, to try this script")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--memory", choices=["stock", "brigade"], help="measure only the peak memory, of this one"
@@ -150,7 +156,7 @@ def main() -> None:
 
     brigade.init()
     torch.manual_seed(dist.get_rank())
-    module, batch = models[arguments.model]()
+    module, batch = models[arguments.model](arguments.small)
     if arguments.memory:
         report_memory(arguments.memory, module, batch)
     else:

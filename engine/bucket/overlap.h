@@ -23,7 +23,7 @@
 
 namespace brigade {
 
-// How many GPU collectives the process's backwards have started so far, by the name of their group.
+// How many GPU collectives the process has started so far, by the name of their group.
 using CollectiveCounts = std::map<std::string, std::uint64_t>;
 
 // For its reducer's thread.

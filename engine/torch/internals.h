@@ -22,6 +22,7 @@
 
 #include <optional>
 #include <string_view>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 #include <typeinfo>
 #include <utility>
 
@@ -79,6 +80,18 @@ inline void* current_cuda_stream(c10::Device device) {
 // The next of torch's high-priority streams, which scripts seldom take for their own.
 inline c10::Stream pooled_cuda_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, true);
+}
+
+// Has the current stream wait for NCCL's work, with no other effect, and says whether it could.
+// The future of a batch holds no tensor, and that of a gather or a scatter an error on all ranks but
+// the root. Those order nothing.
+inline bool follow_future(c10d::Work& work) {
+  const auto future = work.getFuture();
+  if (!future || !future->completed() || future->hasError() || future->storages().empty()) {
+    return false;
+  }
+  future->wait();
+  return true;
 }
 
 // The current stream of a GPU that the process has used: the current GPU, or else the first, as

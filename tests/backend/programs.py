@@ -215,7 +215,16 @@ class ProgramsOnGpus(BackendPrograms):
 
     setups = tuple((n, "shm", placement) for n in (2, 3) for placement in cards.PLACEMENTS)
     # An asynchronous barrier ends on the host, so its callbacks would have no place among NCCL's.
-    kinds, on_gpus = _KINDS[6:-1], True
+    # And torch's future of a rooted call raises on all ranks but the root.
+    kinds = tuple(kind for kind in _KINDS[6:] if kind not in ("barrier", "gather", "scatter"))
+    on_gpus = True
+
+    @rule()
+    def rooted_call(self):
+        group, name = self._choose(self._groups), f"call{next(self._numbers)}"
+        call = self._call(group, ["gather", "scatter"])
+        lines = [f"calls.append({name} := {call}.start())", f"{name}.check_aside(1)"]
+        self._write(group.ranks, lines[: self._choose([1, 2])])
 
     @rule()
     def wait_on_side_streams(self):

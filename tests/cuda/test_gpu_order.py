@@ -9,6 +9,7 @@ from support import gpus
 from support.gpus import GPU, assert_trains_like_stock, batch, delay, train
 from support.oracle import Net, check_rule_one
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import brigade
 
@@ -166,6 +167,20 @@ def test_subgroups_that_are_in_step_go_on_after_a_failed_backward():
 
     first, *others = on_gpus(rank, 3)
     assert others == [first] * 2
+
+
+def test_a_communication_hooks_collectives_do_not_count_as_skipped():
+    def rank():
+        model = brigade.DistributedDataParallel(Net().to(GPU), bucket_tensors=2)
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+        if dist.get_rank() == 1:
+            failing = model.module.b.weight.register_hook(lambda _: fail())
+        with pytest.raises(ZeroDivisionError if dist.get_rank() else brigade.RoundAborted):
+            model(batch(0)).sum().backward()
+        dist.get_rank() == 1 and failing.remove()
+        train(model, 1)
+
+    on_gpus(rank)
 
 
 def test_equal_counts_do_not_hide_a_collective_that_a_failed_backward_has_skipped():

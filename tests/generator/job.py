@@ -146,6 +146,7 @@ class Job:
 
     def peek(self, module):
         """Shows the dense gradients, from inside backward."""
+        cards.settle()
         self.note(*(p.grad for p in dense(module)), kind="GradientInHook")
 
     def note(self, *tensors, kind="Result"):

@@ -44,7 +44,7 @@ def on_host():
 
 
 @functools.cache
-def side_stream(device, number=0):
+def side_stream(device, number):
     return torch.cuda.Stream(device)
 
 
@@ -68,6 +68,7 @@ def aside(*read, device=None, number=0, joins=True):
 
 
 def settle():
-    """After a backward that failed, autograd has not had the caller's stream wait for the rest."""
+    """Has the current streams wait for the script's others, as autograd does only at a good end."""
     for device in {first, second} if in_use() else ():
-        torch.cuda.synchronize(device)
+        for other in torch.cuda.default_stream(device), *(side_stream(device, n) for n in (0, 1)):
+            torch.cuda.current_stream(device).wait_stream(other)

@@ -82,7 +82,9 @@ WorkPtr with_copies_back(WorkPtr work, std::vector<Staging> stagings, Tensors ou
   const StreamMark caller(internals::cuda_stream_of(stream.device()));
   const c10::StreamGuard guard(stream);
   caller.block_current_stream();
-  work->wait();  // after which NCCL no longer holds the tensors
+  // The work's own wait lets go of torch's temporary tensors, as if the caller's stream had waited.
+  // The calls that have such tensors also have a sound future.
+  if (!internals::follow_future(*work)) work->wait();
   for (Staging& staging : stagings) {
     staging.keep_for(stream);
     staging.copy_back();

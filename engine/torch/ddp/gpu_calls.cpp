@@ -67,9 +67,8 @@ Stream stream_after(c10d::Work* work, GroupOrder& order, c10::Device gpu) {
   }
   const c10::Stream follower = found->second;
   lock.unlock();
-  const auto future = work->getFuture();
   const c10::StreamGuard guard(follower);
-  if (future && future->completed()) future->wait();  // which only makes the stream wait
+  internals::follow_future(*work);
   return follower.native_handle();
 }
 
@@ -82,7 +81,7 @@ void on_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torc
   std::unique_lock lock(observer.mutex);
   const auto known = observer.orders.find(group.get());
   const auto order = known != observer.orders.end() ? known->second.lock() : nullptr;
-  if (inside_backward()) ++observer.counts[group->getGroupName()];
+  ++observer.counts[group->getGroupName()];
   lock.unlock();
   if (inside_backward()) observer.announce();
 
@@ -144,7 +143,7 @@ std::shared_ptr<LaunchOrder> launch_order_of(const c10d::ProcessGroup& group) {
   return order;
 }
 
-CollectiveCounts collectives_in_backwards() {
+CollectiveCounts gpu_collectives() {
   const std::lock_guard lock(observer.mutex);
   return observer.counts;
 }

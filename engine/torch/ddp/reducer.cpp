@@ -52,7 +52,7 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
   if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
   if (channel.members().size() == 1) return;
   replica_.edits = EditCheck(channel.members().log);
-  replica_.overlap = Overlap(collectives_in_backwards, channel.members().log);
+  replica_.overlap = Overlap(gpu_collectives, channel.members().log);
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
