@@ -81,7 +81,7 @@ class Round {
   // sends the flags. A rank that has failed passes `abandon`, and the peers find it in their flags.
   void flush(bool abandon = false);
   // Once all are launched: makes each GPU's reader wait for this round's buckets, so that work queued
-  // there later, such as another reducer's, cannot run beside them. The host does not wait.
+  // there later, such as another group's collective, cannot run beside them. The host does not wait.
   void fence(const Readers& readers);
   // The second half, which does the first if need be. It is the last call.
   RoundResult finish(const Readers& readers);

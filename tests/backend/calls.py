@@ -56,6 +56,8 @@ class Call:
         with torch.cuda.stream(cards.side_stream(self.device, number)):
             self.work.wait() if waits else self.work.get_future().wait()
             self.check()
+            # After that wait, torch lets the stream that made the inputs use their memory again.
+            torch.cuda.current_stream(self.device).synchronize()
 
     def check(self):
         found = [output.tolist() for output in self.outputs]

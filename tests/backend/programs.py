@@ -213,7 +213,9 @@ class BackendPrograms(search.Generator):
 class ProgramsOnGpus(BackendPrograms):
     """Each program also runs on torch's "nccl", where it must give the same values."""
 
-    setups = tuple((n, "shm", placement) for n in (2, 3) for placement in cards.PLACEMENTS)
+    setups = tuple(
+        (n, "shm", placement, "brigade") for n in (2, 3) for placement in cards.PLACEMENTS
+    )
     # An asynchronous barrier ends on the host, so its callbacks would have no place among NCCL's.
     # And torch's future of a rooted call raises on all ranks but the root.
     kinds = tuple(kind for kind in _KINDS[6:] if kind not in ("barrier", "gather", "scatter"))
@@ -236,8 +238,12 @@ class ProgramsOnGpus(BackendPrograms):
 
     def check(self):
         setup = self.ranks.size, "shm", self.ranks.env["TEST_PLACEMENT"]
-        self._ranks_for(*setup, "nccl").run(self._text())
-        self.ranks.run(self._text())
+        for backend in "nccl", "brigade":
+            self.ranks = self._ranks_for(*setup, backend)
+            try:
+                self.ranks.run(self._text())
+            except search.Failure as failure:
+                raise type(failure)(f'On "{backend}": {failure}') from None
         return [f"on {self.ranks.size} ranks", f"placed {setup[2]}", *self._labels]
 
     def _how(self):

@@ -142,6 +142,57 @@ def test_a_batch_of_strided_messages_can_be_awaited_by_two_streams():
     assert on_gpus(rank) == [[2.0]] * 2
 
 
+def broadcast_from(x):
+    return dist.broadcast(x, 0, async_op=True), x
+
+
+def gather_from(x):
+    whole = x.new_empty(2, *x.shape)
+    return dist.all_gather_into_tensor(whole, x, async_op=True), whole
+
+
+def gather_into_a_list(x):
+    parts = [torch.empty_like(x) for _ in range(2)]
+    return dist.all_gather(parts, x, async_op=True), parts[0]
+
+
+def scatter_into(x):
+    parts = [torch.ones(x.shape, device=GPU) for _ in range(2)] if dist.get_rank() == 0 else None
+    return dist.scatter(x, parts, async_op=True), x
+
+
+@pytest.mark.parametrize("start", [broadcast_from, gather_from, gather_into_a_list, scatter_into])
+def test_the_stand_in_of_a_strided_tensor_outlives_a_wait_on_another_stream(start):
+    """Rank 1 comes late, so rank 0's collective is still under way as its memory is given out."""
+
+    def rank():
+        x = strided_ones()
+        start(x)[0].wait()  # NCCL connects
+        delay(4 * dist.get_rank())
+        work, result = start(x)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            work.wait()
+        del work
+        junk = [torch.full((n, 64, 64), 7.0, device=GPU) for n in (1, 1, 1, 2, 2)]
+        torch.cuda.synchronize()
+        return result.unique().tolist(), torch.cat(junk).unique().tolist()
+
+    assert on_gpus(rank) == [([1], [7])] * 2
+
+
+def test_a_strided_tensor_may_be_dropped_with_its_work():
+    def rank():
+        x = strided_ones()
+        delay(4 * dist.get_rank())
+        dist.all_reduce(x, async_op=True)
+        del x
+        junk = [torch.full((64, 64), 7.0, device=GPU) for _ in range(4)]
+        torch.cuda.synchronize()
+        return torch.cat(junk).unique().tolist()
+
+    assert on_gpus(rank) == [[7]] * 2
+
+
 def test_two_ranks_of_three_may_send_before_any_collective():
     def rank():
         x = torch.full((3,), dist.get_rank() + 1.0, device=GPU)

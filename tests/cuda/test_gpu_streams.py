@@ -133,6 +133,30 @@ def test_the_next_step_leaves_a_gradient_alone_that_a_dropped_message_still_uses
     assert on_gpus(rank) == [([3], [-1]), ([3], [2 if message == "send" else -1])]
 
 
+def test_a_gradient_may_be_sent_and_received_on_a_side_stream():
+    def rank():
+        layer, number = nn.Linear(1000, 1, bias=False, device=GPU), dist.get_rank()
+        model, side, seen = brigade.DistributedDataParallel(layer), torch.cuda.Stream(), []
+        for step in range(4):
+            model(torch.full((1000,), step, dtype=torch.float32, device=GPU)).backward()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                delay()
+                work = (dist.irecv if number else dist.isend)(layer.weight.grad, 1 - number)
+            if number == 1:
+                work.wait()
+                delay()
+                seen.append(layer.weight.grad.clone())
+            del work
+            model.zero_grad()
+            with torch.cuda.stream(side):  # takes the gradient's memory, if that is free
+                side.synchronize() if number else None
+                [torch.full((1000,), -1.0, device=GPU) for _ in range(3)]
+        return [values.unique().tolist() for values in seen]
+
+    assert on_gpus(rank) == [[], [[0], [1], [2], [3]]]
+
+
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, brigade.optim.AdamW])
 @pytest.mark.parametrize("where", ["all", "branch", "step"])
 def test_the_monitor_and_the_optimizer_follow_a_side_stream(where, optimizer):

@@ -71,13 +71,13 @@ void StreamMark::block_current_stream() const {
 }
 
 WorkPtr with_copies_back(WorkPtr work, std::vector<Staging> stagings, Tensors outputs) {
-  const auto owing = std::ranges::find_if(stagings, &Staging::owes_copies);
-  if (owing == stagings.end()) return work;
+  const auto staged = std::ranges::find_if(stagings, [](const Staging& one) { return one.gpu().has_value(); });
+  if (staged == stagings.end()) return work;
   if (!work) {
     for (Staging& staging : stagings) staging.copy_back();
     return work;
   }
-  const c10::Stream stream = internals::pooled_cuda_stream(owing->outputs[0].device());
+  const c10::Stream stream = internals::pooled_cuda_stream(*staged->gpu());
   // The root of a gather or a scatter copies its own part on the caller's stream.
   const StreamMark caller(internals::cuda_stream_of(stream.device()));
   const c10::StreamGuard guard(stream);

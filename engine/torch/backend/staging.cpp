@@ -10,11 +10,6 @@ bool stands_for_itself(const at::Tensor& tensor) {
   return tensor.is_sparse() || (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg());
 }
 
-at::Tensor stand_in(const at::Tensor& tensor, bool with_values) {
-  auto result = at::empty(tensor.sizes(), tensor.options());
-  return with_values ? result.copy_(tensor) : result;
-}
-
 }  // namespace
 
 // Collectives are invisible to autograd, and may write parameters and inference tensors.
@@ -31,9 +26,18 @@ Staging::Staging(std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs
   }
 }
 
+at::Tensor Staging::stand_in(const at::Tensor& tensor, bool with_values) {
+  const auto& result = stand_ins_.emplace_back(at::empty(tensor.sizes(), tensor.options()));
+  return with_values ? result.copy_(tensor) : result;
+}
+
+std::optional<c10::Device> Staging::gpu() const {
+  if (stand_ins_.empty() || !stand_ins_[0].is_cuda()) return std::nullopt;
+  return stand_ins_[0].device();
+}
+
 void Staging::keep_for(c10::Stream stream) const {
-  for (const auto& input : inputs) input.record_stream(stream);
-  for (const auto& output : outputs) output.record_stream(stream);
+  for (const auto& tensor : stand_ins_) tensor.record_stream(stream);
   for (const auto& [original, result] : owed_) original.record_stream(stream);
 }
 

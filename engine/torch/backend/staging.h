@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -22,13 +23,18 @@ class Staging {
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
 
-  bool owes_copies() const { return !owed_.empty(); }
-  // Keeps all of the tensors' memory from being used again before that stream is done with it.
+  // That of its stand-ins, if it has any there.
+  std::optional<c10::Device> gpu() const;
+  // Keeps the memory of the stand-ins, and of the outputs that they are copied to, from being used
+  // again before that stream is done with it.
   void keep_for(c10::Stream stream) const;
   // Copies the results to the outputs that had stand-ins.
   void copy_back();
 
  private:
+  at::Tensor stand_in(const at::Tensor& tensor, bool with_values);
+
+  std::vector<at::Tensor> stand_ins_;
   std::vector<std::pair<at::Tensor, at::Tensor>> owed_;  // to the first, from the second
 };
 

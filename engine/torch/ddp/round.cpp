@@ -179,8 +179,6 @@ void AutogradRound::flush(bool abandon) {
     local_error_ = std::current_exception();
   }
   submit(all_grads());
-  // The next reducer's communicator must not run beside this one.
-  if (overlap_.launch == Launch::at_the_close) bucket_round_->fence(current_stream);
 }
 
 // Tells the peers what, beside the gradients, the close has to deal with.
