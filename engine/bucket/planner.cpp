@@ -40,9 +40,9 @@ void Planner::plan_for(std::vector<std::size_t> order) {
   }
   std::size_t bytes = 0;  // no bucket is larger, but for padding
   for (const TensorEntry& tensor : tensors_) bytes += tensor.count * size_of(tensor.type);
-  const Plan plan =
-      make_plan(tensors_, index_.adopt_order(channel_, std::move(order)), options_,
-                [&](DeviceId device) { return channel_.transport(device, bytes).device().alignment(); });
+  const Plan plan = make_plan(
+      tensors_, index_.adopt_order(channel_, std::move(order)), options_,
+      [&](DeviceId device) { return channel_.transport(device, bytes).device().alignment(); });
   if (layout_ && plan == layout_->plan()) return;
   channel_.members().log.debug("the plan has ", plan.size(), " buckets");
   layout_ = std::make_shared<Layout>(channel_, plan, tensors_.size());

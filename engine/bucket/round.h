@@ -80,8 +80,9 @@ class Round {
   // waits for any. This one launches the remaining buckets, with zeros for what is missing, and
   // sends the flags. A rank that has failed passes `abandon`, and the peers find it in their flags.
   void flush(bool abandon = false);
-  // Once all are launched: makes each GPU's reader wait for this round's buckets, so that work queued
-  // there later, such as another group's collective, cannot run beside them. The host does not wait.
+  // Once all are launched: makes each GPU's reader wait for this round's buckets, so that work
+  // queued there later, such as another group's collective, cannot run beside them. The host does
+  // not wait.
   void fence(const Readers& readers);
   // The second half, which does the first if need be. It is the last call.
   RoundResult finish(const Readers& readers);

@@ -87,7 +87,8 @@ void Updater::update(std::span<Tensor> tensors, double factor, int threads,
     auto apart = by_device(tensors, false);
     if (ranks() == 1 && options.may_be_cut_later) {
       for (Tensors& list : apart) {
-        std::erase_if(list, [&](Tensor* tensor) { return start_on_host(*tensor, factor, options); });
+        std::erase_if(list,
+                      [&](Tensor* tensor) { return start_on_host(*tensor, factor, options); });
       }
       std::erase_if(apart, [](const Tensors& list) { return list.empty(); });
     }

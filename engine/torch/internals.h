@@ -28,11 +28,12 @@
 
 namespace brigade::internals {
 
-// Attributes of Python's objects: of a module, and of the options of a backend.
+// Attributes of Python's objects: of a module, and of a backend or its options.
 constexpr const char* module_parameters = "_parameters";
 constexpr const char* module_buffers = "_buffers";
 constexpr const char* module_children = "_modules";
 constexpr const char* options_timeout = "_timeout";
+constexpr const char* extend_timeout = "_add_ephemeral_timeout";
 constexpr const char* gloo_options = "_Options";
 constexpr const char* gloo_devices = "_devices";
 constexpr const char* gloo_threads = "_threads";
@@ -83,8 +84,8 @@ inline c10::Stream pooled_cuda_stream(c10::Device device) {
 }
 
 // Has the current stream wait for NCCL's work, with no other effect, and says whether it could.
-// The future of a batch holds no tensor, and that of a gather or a scatter an error on all ranks but
-// the root. Those order nothing.
+// The future of a batch holds no tensor, and that of a gather or a scatter an error on all ranks
+// but the root. Those order nothing.
 inline bool follow_future(c10d::Work& work) {
   const auto future = work.getFuture();
   if (!future || !future->completed() || future->hasError() || future->storages().empty()) {

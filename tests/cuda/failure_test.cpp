@@ -1,4 +1,5 @@
-// What only the simulation can show: broken machines, and what the host does and does not ask of a GPU.
+// What only the simulation can show: broken machines, and what the host does and does not ask of a
+// GPU.
 #include <barrier>
 #include <optional>
 

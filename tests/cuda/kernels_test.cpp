@@ -1,4 +1,5 @@
-// The CUDA kernels against float64: their threads' code in loops on the simulation, or on a real GPU.
+// The CUDA kernels against float64: their threads' code in loops on the simulation, or on a real
+// GPU.
 #include "kernels/cuda/work.h"
 #include "support/rig.h"
 

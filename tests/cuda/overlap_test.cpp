@@ -95,7 +95,8 @@ TEST_CASE("the ranks find out if a failed backward has skipped a collective of a
 }
 
 // Half of the ranks get the two models' gradients the other way round.
-TEST_CASE("two reducers deadlock, unless one lets the other go first and the GPUs keep that order") {
+TEST_CASE(
+    "two reducers deadlock, unless one lets the other go first and the GPUs keep that order") {
   const auto [takes_turns, ordered] =
       GENERATE(table<bool, bool>({{true, true}, {false, true}, {true, false}}));
   const simulation::Troubled troubled({.collectives = simulation::Collectives::in_any_order});
@@ -135,7 +136,8 @@ TEST_CASE("two reducers deadlock, unless one lets the other go first and the GPU
       },
       takes_turns && ordered ? 60s : 3s);
   CHECK((stuck == 0) == (takes_turns && ordered));
-  CHECK((stuck == 0 ? reports.text().empty() : reports.text().find("deadlock") != std::string::npos));
+  CHECK(
+      (stuck == 0 ? reports.text().empty() : reports.text().find("deadlock") != std::string::npos));
 }
 
 }  // namespace

@@ -21,7 +21,8 @@ struct Card {
   }
   void write(int stream, int at = 0) const { cudaMemsetAsync(data + at, 1, 8, streams.at(stream)); }
   void read(int stream) const {
-    cudaMemcpyAsync(data + 32 + 8 * static_cast<std::ptrdiff_t>(stream), data, 8, cudaMemcpyDefault, streams.at(stream));
+    cudaMemcpyAsync(data + 32 + 8 * static_cast<std::ptrdiff_t>(stream), data, 8, cudaMemcpyDefault,
+                    streams.at(stream));
   }
 
   std::array<cudaStream_t, 2> streams{};
@@ -38,7 +39,8 @@ std::string reports_of(const std::function<void(Card&)>& program) {
   return reports.text();
 }
 
-void expect_report(const std::function<void(Card&)>& program, const std::vector<std::string>& words) {
+void expect_report(const std::function<void(Card&)>& program,
+                   const std::vector<std::string>& words) {
   const std::string text = reports_of(program);
   INFO(text);
   for (const std::string& word : words) CHECK(text.find(word) != std::string::npos);

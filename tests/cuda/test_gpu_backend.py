@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from support.oracle import Net, data
 from torch.distributed import distributed_c10d as c10d
 
 import brigade
+from brigade import _C, _backend
 
 pytestmark = gpus.MARKS
 
@@ -157,8 +160,8 @@ def gather_into_a_list(x):
 
 
 def scatter_into(x):
-    parts = [torch.ones(x.shape, device=GPU) for _ in range(2)] if dist.get_rank() == 0 else None
-    return dist.scatter(x, parts, async_op=True), x
+    x.parts = [torch.ones(x.shape, device=GPU) for _ in range(2)] if dist.get_rank() == 0 else None
+    return dist.scatter(x, x.parts, async_op=True), x
 
 
 @pytest.mark.parametrize("start", [broadcast_from, gather_from, gather_into_a_list, scatter_into])
@@ -301,6 +304,63 @@ def test_a_job_can_start_again_after_an_abort(tmp_path):
         torch.cuda.synchronize()
         dist.init_process_group("brigade", f"file://{tmp_path}/store", world_size=2, rank=number)
         dist.all_reduce(total := torch.ones(1, device=GPU))
+        return total.item()
+
+    assert on_gpus(rank) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("end", "grace"), [(_backend._end_groups, 5), (lambda: c10d._abort_process_group(), 0)]
+)
+def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace):
+    def rank():
+        for group in None, dist.new_group(), dist.new_group():
+            dist.all_reduce(torch.ones(1, device=GPU), group=group)
+        torch.cuda.synchronize()
+        with (
+            mock.patch.object(_C, "abort_together", wraps=_C.abort_together) as abort,
+            mock.patch.object(_C.Backend, "shutdown") as destroy,  # which would wait for peers
+        ):
+            end()
+        destroy.assert_not_called()
+        return [(len(call.args[0]), call.args[1].seconds) for call in abort.call_args_list]
+
+    assert on_gpus(rank) == [[(3, grace)]] * 2
+
+
+def test_nccls_options_reach_a_wrapper_on_that_group():
+    def rank():
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.max_ctas, options.config.net_name = 4, "Socket"
+        told, configure = [], _C.Group.configure_nccl
+        _C.Group.configure_nccl = lambda to, *what: told.append(what) or configure(to, *what)
+        brigade.DistributedDataParallel(Net(), process_group=dist.new_group(pg_options=options))
+        brigade.DistributedDataParallel(Net())
+        (numbers, network), of_world = told
+        assert (numbers["max_ctas"], network, of_world) == (4, "Socket", ({}, ""))
+
+    on_gpus(rank)
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize(
+    "extend",
+    [
+        lambda by, _: c10d._add_ephemeral_timeout_for_all_pgs(by),
+        lambda *to: c10d._set_pg_timeout(*to),
+    ],
+)
+def test_torchs_timeout_calls_reach_nccl_whether_or_not_it_has_started(extend, started):
+    """The collective takes longer than the group's first timeout."""
+
+    def rank():
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if started:
+            dist.all_reduce(torch.ones(1, device=GPU), group=group)
+        torch.cuda.synchronize()
+        extend(timedelta(seconds=77), group)
+        delay(70)
+        dist.all_reduce(total := torch.ones(1, device=GPU), group=group)
         return total.item()
 
     assert on_gpus(rank) == [2, 2]

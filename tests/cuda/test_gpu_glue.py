@@ -3,67 +3,17 @@
 import re
 import sys
 import threading
-from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, data
-from torch.distributed import distributed_c10d as c10d
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import brigade
 from brigade import _C, _backend, _torch
 from brigade._launch import _choose_gpu
-
-
-def stand_in_for_nccl():
-    """Starts the job again with a Gloo in place of NCCL. Returns what that is asked to do."""
-    calls, made, gloo = [], [], dist.ProcessGroupGloo
-
-    class StandIn(gloo):
-        Options = dist.ProcessGroupNCCL.Options
-
-        def __init__(self, store, rank, size, options):
-            super().__init__(store, rank, size, timedelta(seconds=30))
-            self.given = options
-            made.append(self)
-
-        options = property(lambda self: self.given)
-
-    abort = _C.abort_together
-    _C.abort_together = lambda all, grace: (
-        calls.append((len(all), grace.seconds)) or abort(all, grace)
-    )
-    StandIn._add_ephemeral_timeout = lambda *_: calls.append("_add_ephemeral_timeout")
-    dist.ProcessGroupNCCL = dist.ProcessGroupNCCLLazy = StandIn
-    torch.cuda.device_count = lambda: 1
-    store, rank, size = c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    dist.destroy_process_group()
-    again = dist.PrefixStore("again", store)
-    dist.init_process_group("brigade", store=again, rank=rank, world_size=size)
-    return calls
-
-
-needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
-
-
-@needs_nccl
-@pytest.mark.parametrize(
-    ("end", "grace"), [(_backend._end_groups, 5), (lambda: c10d._abort_process_group(), 0)]
-)
-def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace):
-    def rank():
-        calls = stand_in_for_nccl()
-        dist.new_group(), dist.new_group()
-        with mock.patch.object(_C.Backend, "shutdown") as destroy:  # which would wait for peers
-            end()
-        destroy.assert_not_called()
-        return calls
-
-    assert ranks.run(rank, 2) == [[(3, grace)]] * 2
 
 
 def test_an_earlier_exception_at_a_prompt_does_not_abort_the_groups():
@@ -79,30 +29,6 @@ def test_an_earlier_exception_at_a_prompt_does_not_abort_the_groups():
         return total.item()
 
     assert ranks.run(rank, 2) == [2, None]
-
-
-def set_timeouts_and_options():
-    calls = stand_in_for_nccl()
-    options = dist.ProcessGroupNCCL.Options()
-    options.config.max_ctas, options.config.net_name = 4, "Socket"
-    group = dist.new_group(pg_options=options)
-    told, configure = [], _C.Group.configure_nccl
-    _C.Group.configure_nccl = lambda to, *what: told.append(what) or configure(to, *what)
-    brigade.DistributedDataParallel(Net(), process_group=group)
-    brigade.DistributedDataParallel(Net())
-    (numbers, network), of_world = told
-    assert (numbers["max_ctas"], network) == (4, "Socket")
-    assert (of_world[0]["max_ctas"], of_world[1]) == (type(options)().config.max_ctas, "")
-
-    c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=1))
-    assert calls == ["_add_ephemeral_timeout"] * 2
-    c10d._set_pg_timeout(timedelta(seconds=77), group)
-    return group._get_backend(torch.device("cpu")).options._timeout
-
-
-@needs_nccl
-def test_torchs_timeout_calls_and_nccl_options_reach_brigades_groups():
-    assert ranks.run(set_timeouts_and_options, 2) == [timedelta(seconds=77)] * 2
 
 
 def test_record_stream_on_a_swapped_gradient_comes_to_brigade_and_on_others_to_torch():

@@ -26,13 +26,15 @@ TEST_CASE("a GPU's laps are taken when all ranks have them, and show a GPU that 
     exchange();  // of the first lap, which had no start
 
     // The host is done at once, while rank 1's GPU is still in backward.
-    auto busy = rank.id() == 1 ? simulation::occupy(static_cast<cudaStream_t>(rank.stream())) : nullptr;
+    auto busy =
+        rank.id() == 1 ? simulation::occupy(static_cast<cudaStream_t>(rank.stream())) : nullptr;
     timings.laps.flush(gpu, rank.stream());
     timings.laps.close(gpu, rank.stream());
     if (rank.id() == 0) drain();
     const int waits = simulation::counts(rank.id()).waits;
     exchange();
-    rank.expect(!timings.recent() && simulation::counts(rank.id()).waits == waits, "no lap, and no wait");
+    rank.expect(!timings.recent() && simulation::counts(rank.id()).waits == waits,
+                "no lap, and no wait");
 
     std::this_thread::sleep_for(300ms);
     busy.reset();

@@ -132,8 +132,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 // brigade asks for it by the name that it has without cuda.h's macro.
-extern "C" CUresult address_range(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) __asm__(
-    "cuMemGetAddressRange");
+extern "C" CUresult address_range(CUdeviceptr* base, std::size_t* size,
+                                  CUdeviceptr address) __asm__("cuMemGetAddressRange");
 CUresult address_range(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
   const auto allocation = Locked()->memory.find(reinterpret_cast<void*>(address));
   if (!allocation) return CUDA_ERROR_NOT_FOUND;
@@ -157,7 +157,8 @@ cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigne
   Shared shared{};
   std::memcpy(&shared, &handle, sizeof shared);
   if (shared.process == getpid()) return noted(cudaErrorDeviceUninitialized);
-  if (const cudaError_t status = allocate(*machine, data, shared.size, machine->gpu())) return status;
+  if (const cudaError_t status = allocate(*machine, data, shared.size, machine->gpu()))
+    return status;
   const auto allocation = machine->memory.find(*data);
   allocation->read_only = true;
   const iovec here{allocation->bytes.get(), shared.size};
@@ -174,7 +175,8 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream
   Locked machine;
   Launch launch(machine, __func__);
   void* to = launch.writes(data, bytes);
-  return launch.queue(stream, [=] { return std::memset(to, value, bytes) != nullptr; }, __func__);
+  return launch.queue(
+      stream, [=] { return std::memset(to, value, bytes) != nullptr; }, __func__);
 }
 cudaError_t cudaMemset(void* data, int value, std::size_t bytes) {
   return cudaMemsetAsync(data, value, bytes, nullptr);

@@ -97,7 +97,8 @@ cudaError_t launch(cudaStream_t stream, const Sum& given, unsigned blocks) {
   const std::size_t bytes = work.count * size_of(work.type);
   std::vector<const char*> inputs;
   for (std::uint32_t term = 0; term < work.terms; ++term) {
-    inputs.push_back(kernel.reads(static_cast<const char*>(work.inputs) + term * work.stride, bytes));
+    inputs.push_back(
+        kernel.reads(static_cast<const char*>(work.inputs) + term * work.stride, bytes));
   }
   work.inputs = inputs[0];
   if (work.terms > 1) work.stride = inputs[1] - inputs[0];  // two may be in different allocations
@@ -120,7 +121,8 @@ cudaError_t launch(cudaStream_t stream, const DeriveJob& given, unsigned blocks)
   DeriveJob job = given;
   Moments& moments = job.moments;
   const std::size_t count = moments.count;
-  const std::size_t derived = count * (moments.type == DType::fp64 ? sizeof(double) : sizeof(float));
+  const std::size_t derived =
+      count * (moments.type == DType::fp64 ? sizeof(double) : sizeof(float));
   moments.exp_avg = kernel.reads(moments.exp_avg, count * size_of(moments.type));
   moments.exp_avg_sq = kernel.reads(moments.exp_avg_sq, count * size_of(moments.type));
   moments.gradient = kernel.reads(moments.gradient, count * size_of(moments.gradient_type));

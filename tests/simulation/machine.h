@@ -199,9 +199,9 @@ class Launch {
 }  // namespace brigade::simulation
 
 // How each of the runtime's functions begins.
-#define SIMULATION_ENTER(machine)                                       \
-  brigade::simulation::Locked machine;                                  \
-  if (const cudaError_t refusal = machine.refusal()) {                  \
-    return brigade::simulation::noted(refusal);                         \
-  }                                                                     \
+#define SIMULATION_ENTER(machine)                      \
+  brigade::simulation::Locked machine;                 \
+  if (const cudaError_t refusal = machine.refusal()) { \
+    return brigade::simulation::noted(refusal);        \
+  }                                                    \
   if (machine->fails(__func__)) return brigade::simulation::noted(cudaErrorUnknown)

@@ -110,8 +110,9 @@ void Memory::forget(const void* data, const char* by) {
 
 std::shared_ptr<Allocation> Memory::find(const void* data) const {
   const auto found = at_or_below(allocations_, number_of(data));
-  const bool within = found != allocations_.end() &&
-                      number_of(data) - found->first < std::max<std::size_t>(found->second->size, 1);
+  const bool within =
+      found != allocations_.end() &&
+      number_of(data) - found->first < std::max<std::size_t>(found->second->size, 1);
   return within ? found->second : nullptr;
 }
 

@@ -62,8 +62,8 @@ class Memory {
   std::shared_ptr<Allocation> find(const void* data) const;
   bool is_device_address(const void* data) const;
 
-  // For an allocator that hands out parts of allocations, such as torch's. A null `by` says that the
-  // part is in use again.
+  // For an allocator that hands out parts of allocations, such as torch's. A null `by` says that
+  // the part is in use again.
   void mark_freed(const void* data, std::size_t size, const char* by);
 
   // Reports an access to what is no allocation of that GPU's, and returns false then.

@@ -34,7 +34,8 @@ thread_local std::vector<Request> grouped;
 bool has_started(const Board& board) { return board.counters().joined == board.ranks; }
 
 bool is_freed(ncclComm_t comm, const char* function) {
-  if (comm == nullptr || !comm->member) report("misuse", words(function, " of a freed communicator"));
+  if (comm == nullptr || !comm->member)
+    report("misuse", words(function, " of a freed communicator"));
   return comm == nullptr || !comm->member;
 }
 
@@ -232,7 +233,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   if (is_freed(comm, __func__)) return ncclInvalidArgument;
   if (machine->fails(__func__)) return ncclSystemError;
   const auto member = comm->member;
-  if (comm->in_progress && machine->random() % 2 == 0) std::exchange(comm->in_progress, {})(machine);
+  if (comm->in_progress && machine->random() % 2 == 0)
+    std::exchange(comm->in_progress, {})(machine);
   if (comm->in_progress || !has_started(*member->board)) {
     *state = ncclInProgress;
   } else if (machine->trouble.nccl_rank == member->rank) {

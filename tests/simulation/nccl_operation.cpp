@@ -46,7 +46,9 @@ class Operation {
     if (collective_ || machine_.settings.implicit_order) unfinished().push_back(this);
     before_ = stream.clock;
   }
-  void note_tick(const CUstream_st& stream) { tick_ = {*stream.lane, stream.clock.of(*stream.lane)}; }
+  void note_tick(const CUstream_st& stream) {
+    tick_ = {*stream.lane, stream.clock.of(*stream.lane)};
+  }
 
   bool run() {
     const Trouble& trouble = machine_.trouble;
@@ -98,7 +100,8 @@ class Operation {
         const std::size_t tray = mine.posted % 2;
         mine.headers[tray] = header;
         for (std::size_t block = 0; block < blocks && sends(header, member_->rank); ++block) {
-          std::memcpy(&mine.trays[tray][block * most], call.send + block * header.bytes + done, bytes);
+          std::memcpy(&mine.trays[tray][block * most], call.send + block * header.bytes + done,
+                      bytes);
         }
         ++mine.posted;
       }
@@ -123,8 +126,9 @@ class Operation {
     }
     const Header& theirs = board_.seat(peer).headers[(posted - 1) % 2];
     if (theirs == calls_[0].header) return true;
-    report_hang("mismatch", words(name(), " is ", describe(calls_[0].header), " on its rank ",
-                                  member_->rank, ", but ", describe(theirs), " on its rank ", peer));
+    report_hang("mismatch",
+                words(name(), " is ", describe(calls_[0].header), " on its rank ", member_->rank,
+                      ", but ", describe(theirs), " on its rank ", peer));
     return false;
   }
 
@@ -158,7 +162,8 @@ class Operation {
   bool move_message(const Call& call, std::size_t& done) const {
     const Header& header = call.header;
     const bool out = header.kind == Kind::send;
-    Pipe& pipe = out ? board_.pipe(member_->rank, header.root) : board_.pipe(header.root, member_->rank);
+    Pipe& pipe =
+        out ? board_.pipe(member_->rank, header.root) : board_.pipe(header.root, member_->rank);
     std::atomic<std::size_t>& place = out ? pipe.written : pipe.read;
     const auto room = [&] {
       const std::size_t held = pipe.written - pipe.read;
@@ -174,7 +179,8 @@ class Operation {
     std::size_t size = header.bytes;
     if (done == 0) {
       if (room() < sizeof size) return false;
-      while (done < sizeof size) done += move(reinterpret_cast<char*>(&size) + done, sizeof size - done);
+      while (done < sizeof size)
+        done += move(reinterpret_cast<char*>(&size) + done, sizeof size - done);
       if (size != header.bytes) {
         report_hang("mismatch", words("ncclRecv expects ", header.bytes, " bytes, but ncclSend on ",
                                       "the communicator's rank ", header.root, " has ", size));
@@ -189,7 +195,9 @@ class Operation {
   }
 
   // The same on every rank.
-  std::string name() const { return words("collective #", number_, " of communicator ", board_.id); }
+  std::string name() const {
+    return words("collective #", number_, " of communicator ", board_.id);
+  }
 
   // A collective that waits for a peer tells each collective that is queued behind it, through that
   // one's board, all that it is known to wait for. Such a wait never stops being true. So when a
@@ -224,7 +232,8 @@ class Operation {
     std::set<const Member*> told{member_.get()};
     for (const Operation* other : unfinished()) {
       if (!other->collective_ || !told.insert(other->member_.get()).second) continue;
-      if (other->running_ || (rule() == Collectives::side_by_side && !other->before_.covers(tick_))) {
+      if (other->running_ ||
+          (rule() == Collectives::side_by_side && !other->before_.covers(tick_))) {
         continue;
       }
       with_seat(other->board_.seat(other->member_->rank), [&](Seat& seat) {
@@ -258,9 +267,9 @@ class Operation {
 }  // namespace
 
 const char* name_of(Kind kind) {
-  constexpr std::array names{"ncclAllReduce", "ncclReduce",        "ncclBroadcast",
-                             "ncclAllGather", "ncclGather",        "ncclReduceScatter",
-                             "ncclAlltoAll",  "ncclSend",          "ncclRecv"};
+  constexpr std::array names{"ncclAllReduce", "ncclReduce", "ncclBroadcast",
+                             "ncclAllGather", "ncclGather", "ncclReduceScatter",
+                             "ncclAlltoAll",  "ncclSend",   "ncclRecv"};
   return names.at(static_cast<std::size_t>(kind));
 }
 
@@ -274,8 +283,10 @@ void launch(Locked& machine, const std::shared_ptr<Member>& member, CUstream_st&
       call.send = kernel.reads(call.send, is_split(kind) ? all : bytes);
     }
     if (receives(call.header, member->rank)) {
-      const bool own = kind == Kind::broadcast && root == member->rank && call.send == kernel.reads(call.receive, 0);
-      call.receive = static_cast<char*>(kernel.touch(call.receive, is_gathered(kind) ? all : bytes, !own));
+      const bool own = kind == Kind::broadcast && root == member->rank &&
+                       call.send == kernel.reads(call.receive, 0);
+      call.receive =
+          static_cast<char*>(kernel.touch(call.receive, is_gathered(kind) ? all : bytes, !own));
     }
   }
   const auto operation = std::make_shared<Operation>(*machine, member, std::move(calls));

@@ -65,8 +65,9 @@ std::size_t size_of_type(int type) {
 }
 
 void reduce(const Call& call, const std::vector<const char*>& terms, char* to, std::size_t bytes) {
-  with_element(call.header.type,
-               [&]<class T>(T) { reduce_as(call, terms, reinterpret_cast<T*>(to), bytes / sizeof(T)); });
+  with_element(call.header.type, [&]<class T>(T) {
+    reduce_as(call, terms, reinterpret_cast<T*>(to), bytes / sizeof(T));
+  });
 }
 
 }  // namespace brigade::simulation

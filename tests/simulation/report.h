@@ -17,7 +17,8 @@ std::string words(const Parts&... parts) {
 // Without that file the process ends, unless a `Reports` takes the text. One text is reported once.
 void report(const std::string& kind, const std::string& text);
 
-// The same for a fault after which the program would only hang. It always ends a whole run's process.
+// The same for a fault after which the program would only hang. It always ends a whole run's
+// process.
 void report_hang(const std::string& kind, const std::string& text);
 
 }  // namespace brigade::simulation

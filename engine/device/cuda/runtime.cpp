@@ -108,7 +108,8 @@ std::optional<SharedAddress> share(int gpu, const void* data) {
 std::shared_ptr<const std::byte> open_shared(int gpu, const SharedAddress& address) {
   const Current current(gpu);
   void* base = nullptr;
-  if (cudaIpcOpenMemHandle(&base, address.allocation, cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
+  if (cudaIpcOpenMemHandle(&base, address.allocation, cudaIpcMemLazyEnablePeerAccess) !=
+      cudaSuccess) {
     cudaGetLastError();
     return nullptr;
   }

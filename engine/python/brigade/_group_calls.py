@@ -53,8 +53,7 @@ def _extending_ours(extend: Any) -> Any:
     def call(timeout: timedelta) -> None:
         extend(timeout)
         for backend in our_backends().values():
-            if backend.nccl is not None:
-                _torch.extend_timeout(backend.nccl, timeout)
+            backend.extend_nccl_timeout(timeout)
 
     return call
 

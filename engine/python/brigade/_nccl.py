@@ -14,9 +14,13 @@ _NUMBERS = (
 )
 
 
+def _cuda_backend_of(group: dist.ProcessGroup) -> Any:
+    return _torch.backends_of(group).get(torch.device("cuda"))
+
+
 def backend_of(group: dist.ProcessGroup) -> Any:
-    """The one that would run the group's collectives on a GPU, or None. Gloo's run on the host."""
-    backend = _torch.backends_of(group).get(torch.device("cuda"))
+    """The one that runs the group's collectives on a GPU, or None. Gloo's run on the host."""
+    backend = _cuda_backend_of(group)
     if isinstance(backend, _C.Backend):
         return backend.nccl
     return None if type(backend) is getattr(dist, "ProcessGroupGloo", None) else backend
@@ -31,6 +35,10 @@ def abort(groups: list[dist.ProcessGroup] | None = None, grace: float = 0) -> No
 
 def settings_of(group: dist.ProcessGroup) -> tuple[dict[str, int], str]:
     """What `pg_options.config` says, for a communicator of brigade's. The text is the network."""
-    config = getattr(getattr(backend_of(group), "options", None), "config", None)
+    backend = _cuda_backend_of(group)
+    options = getattr(
+        backend, "nccl_options" if isinstance(backend, _C.Backend) else "options", None
+    )
+    config = getattr(options, "config", None)
     numbers = {name: getattr(config, name) for name in _NUMBERS if hasattr(config, name)}
     return numbers, getattr(config, "net_name", None) or ""

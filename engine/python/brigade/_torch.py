@@ -120,9 +120,5 @@ def users_of_storage(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
-def extend_timeout(backend: Any, by: timedelta) -> None:
-    backend._add_ephemeral_timeout(by)
-
-
 def set_timeout(timeout: timedelta, group: Any) -> None:
     getattr(*SET_TIMEOUT)(timeout, group)

@@ -25,7 +25,7 @@ c10::intrusive_ptr<Backend::Options> nccl_part(
 }
 
 // The device of the operation's tensors, which must be ones that can be moved.
-at::DeviceType check_tensors(const Operation& operation) {
+at::Device check_tensors(const Operation& operation) {
   std::optional<at::Device> device;
   const auto check = [&](const at::Tensor& tensor) {
     if (!device) device = tensor.device();
@@ -49,7 +49,7 @@ at::DeviceType check_tensors(const Operation& operation) {
                            "memory, as after expand(). Clone it first."));
     }
   }
-  return device ? device->type() : operation.device;
+  return device.value_or(operation.device);
 }
 
 // From here on, the members' long waits let the queue tell the ranks that are held up.
@@ -94,7 +94,11 @@ void Backend::meet() {
 
 c10::intrusive_ptr<c10d::Backend> Backend::nccl() {
   const auto links = links_if_open();
-  return links ? links->nccl : nullptr;
+  return links && links->nccl ? links->nccl->if_open() : nullptr;
+}
+
+void Backend::extend_nccl_timeout(std::chrono::milliseconds by) {
+  if (const auto open = links(); open->nccl) open->nccl->extend_timeout(by);
 }
 
 void Backend::end(bool with_nccl) {
@@ -107,7 +111,7 @@ void Backend::end(bool with_nccl) {
     abort();
     throw;
   }
-  if (links->nccl && with_nccl) links->nccl->shutdown();
+  if (const auto torchs = nccl(); torchs && with_nccl) torchs->shutdown();
   const std::lock_guard lock(mutex_);
   links_.reset();
 }
@@ -151,18 +155,20 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) throw UsageError("the timeout must be positive.");
   const auto open = links();
   timeout_ = timeout;
-  if (open->nccl) open->nccl->setTimeout(timeout);
+  if (open->nccl) open->nccl->configure([=](c10d::Backend& nccl) { nccl.setTimeout(timeout); });
 }
 
 void Backend::setGroupUid(const std::string& uid) {
   c10d::Backend::setGroupUid(uid);
-  if (const auto nccl = links()->nccl) nccl->setGroupUid(uid);
+  const auto open = links();
+  if (open->nccl) open->nccl->configure([=](c10d::Backend& nccl) { nccl.setGroupUid(uid); });
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   setBoundDeviceId(device);
   if (on_bound) on_bound(device);
-  if (const auto nccl = links()->nccl) {
+  if (const auto open = links(); open->nccl) {
+    const auto nccl = open->nccl->open(device, true);
     nccl->setBoundDeviceId(device);
     nccl->eagerConnectSingleDevice(device);
   }
@@ -193,7 +199,8 @@ WorkPtr Backend::endCoalescing() {
   lock.unlock();
   if (!batch) throw UsageError("endCoalescing was called without startCoalescing.");
   if (batch->on_nccl) {
-    auto work = with_copies_back(links()->nccl->endCoalescing(), std::move(batch->stagings), {});
+    auto work =
+        with_copies_back(links()->nccl->if_open()->endCoalescing(), std::move(batch->stagings), {});
     if (batch->works.empty()) return work;
     if (work) batch->works.push_back(std::move(work));
   }
@@ -205,9 +212,12 @@ WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
   const auto device = check_tensors(operation);
   if (operation.timeout.count() <= 0) operation.timeout = timeout_;
   if (!c10d::isP2POp(operation.type)) ++sequence_;
-  if (device == at::kCUDA && open->nccl) return launch_on_nccl(*open, operation, delegate);
-  if (device != at::kCPU) {
-    throw UsageError(cat(operation.name(), " was given ", device, " tensors. The brigade backend ",
+  if (device.is_cuda() && open->nccl) {
+    return launch_on_nccl(*open, *open->nccl->open(device), operation, delegate);
+  }
+  if (!device.is_cpu()) {
+    throw UsageError(cat(operation.name(), " was given ", device.type(),
+                         " tensors. The brigade backend ",
                          "takes CPU tensors, and CUDA tensors where torch has NCCL."));
   }
   // Only two ranks take part in a send, so it has no place in the order that all ranks share.
@@ -240,7 +250,7 @@ WorkPtr Backend::launch_in_turn(std::shared_ptr<Links> links, Operation operatio
   return work;
 }
 
-WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation,
+WorkPtr Backend::launch_on_nccl(Links& links, c10d::Backend& nccl, const Operation& operation,
                                 const Delegate& delegate) {
   // Only the handing over is recorded. From there on the operation is under torch's own watchdog.
   if (c10d::isP2POp(operation.type)) {
@@ -252,13 +262,13 @@ WorkPtr Backend::launch_on_nccl(Links& links, const Operation& operation,
   std::vector stagings{Staging(operation.inputs, operation.outputs, operation.access)};
   std::unique_lock lock(mutex_);
   if (batch_) {
-    if (!std::exchange(batch_->on_nccl, true)) links.nccl->startCoalescing();
+    if (!std::exchange(batch_->on_nccl, true)) nccl.startCoalescing();
     batch_->stagings.push_back(stagings[0]);
     lock.unlock();
-    return delegate(*links.nccl, stagings[0]);
+    return delegate(nccl, stagings[0]);
   }
   lock.unlock();
-  auto work = delegate(*links.nccl, stagings[0]);
+  auto work = delegate(nccl, stagings[0]);
   return with_copies_back(std::move(work), std::move(stagings), operation.outputs);
 }
 

@@ -64,8 +64,11 @@ class Backend final : public c10d::Backend {
   void abort() override;
   // For a process that exits: shutdown(), but NCCL's part is left to the caller to abort.
   void leave() { end(false); }
-  // torch's own backend, which takes the CUDA tensors. Null without a GPU, and after the end.
+  // torch's own backend, which takes the CUDA tensors. Null until one has come, and after the end.
   c10::intrusive_ptr<c10d::Backend> nccl();
+  // What the user has given for that backend, or null.
+  const c10::intrusive_ptr<Options>& nccl_options() const { return nccl_options_; }
+  void extend_nccl_timeout(std::chrono::milliseconds by);
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -118,7 +121,8 @@ class Backend final : public c10d::Backend {
   WorkPtr launch(Operation operation, const Delegate& delegate = {});
   WorkPtr launch_in_turn(std::shared_ptr<Links> links, Operation operation);
   WorkPtr launch_on_gloo(Links& links, const Operation& operation, const Delegate& delegate);
-  WorkPtr launch_on_nccl(Links& links, const Operation& operation, const Delegate& delegate);
+  WorkPtr launch_on_nccl(Links& links, c10d::Backend& nccl, const Operation& operation,
+                         const Delegate& delegate);
   std::shared_ptr<Links> links();
   std::shared_ptr<Links> links_if_open();
 

@@ -38,6 +38,8 @@ void bind_backend(pybind11::module_& module) {
       .def("meet", &Backend::meet, py::call_guard<py::gil_scoped_release>())
       .def("leave", &Backend::leave)
       .def_property_readonly("nccl", &Backend::nccl)
+      .def_property_readonly("nccl_options", &Backend::nccl_options)
+      .def("extend_nccl_timeout", &Backend::extend_nccl_timeout)
       // new_group calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 

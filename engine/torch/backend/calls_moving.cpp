@@ -264,11 +264,14 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   auto operation = make_operation(OpType::BARRIER, "brigade:barrier", options);
-  if (has_nccl_ && (!options.device_ids.empty() || getBoundDeviceId()))
-    operation.device = at::kCUDA;
+  if (has_nccl_ && !options.device_ids.empty()) {
+    operation.device = {at::kCUDA, static_cast<c10::DeviceIndex>(options.device_ids[0])};
+  } else if (has_nccl_) {
+    operation.device = getBoundDeviceId().value_or(operation.device);
+  }
   // Scripts count on NCCL's barrier to wait for the work that they have queued on their GPUs.
   const auto stream =
-      has_nccl_ && operation.device == at::kCPU ? internals::cuda_stream_in_use() : std::nullopt;
+      has_nccl_ && operation.device.is_cpu() ? internals::cuda_stream_in_use() : std::nullopt;
   const auto queued = stream ? std::make_shared<StreamMark>(*stream) : nullptr;
   const auto timeout = operation.timeout.count() > 0 ? operation.timeout : timeout_.load();
   operation.on_host = [queued, timeout, group = group_](Collectives& host, Staging&) {
@@ -278,7 +281,8 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
         return members.describe(members.rank) +
                " is in a barrier, but its GPU did not finish its work";
       };
-      wait_until([&] { return queued->has_passed(); }, late, members.wait_policy.within(timeout), fault);
+      wait_until([&] { return queued->has_passed(); }, late, members.wait_policy.within(timeout),
+                 fault);
     }
     host.barrier();
   };

@@ -71,7 +71,8 @@ void StreamMark::block_current_stream() const {
 }
 
 WorkPtr with_copies_back(WorkPtr work, std::vector<Staging> stagings, Tensors outputs) {
-  const auto staged = std::ranges::find_if(stagings, [](const Staging& one) { return one.gpu().has_value(); });
+  const auto staged =
+      std::ranges::find_if(stagings, [](const Staging& one) { return one.gpu().has_value(); });
   if (staged == stagings.end()) return work;
   if (!work) {
     for (Staging& staging : stagings) staging.copy_back();

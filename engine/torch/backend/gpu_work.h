@@ -29,7 +29,8 @@ class StreamMark {
 
 // Queues the copies from the stand-ins to the strided outputs, to follow NCCL's `work`. So they
 // happen whether or not the caller waits, and every stream that waits comes after them. The
-// stand-ins last until then. `work` is null if NCCL has used the current stream, and so is the result.
+// stand-ins last until then. `work` is null if NCCL has used the current stream, and so is the
+// result.
 WorkPtr with_copies_back(WorkPtr work, std::vector<Staging> stagings, Tensors outputs);
 
 }  // namespace brigade::backend

@@ -5,7 +5,6 @@
 
 #include "core/process.h"
 #include "torch/backend/between_hosts.h"
-#include "torch/backend/nccl.h"
 #include "torch/backend/watched_network.h"
 #include "torch/gloo_network.h"
 #include "torch/internals.h"
@@ -26,7 +25,9 @@ const char* traced_name(const char* name) {
 Links::Links(const Group& group, const TorchStore& store,
              const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options, const Links* parent)
     : members(group.members),
-      nccl(parent == nullptr || parent->nccl ? open_nccl(store, members, nccl_options) : nullptr),
+      nccl((parent != nullptr ? parent->nccl != nullptr : Nccl::is_available())
+               ? std::make_unique<Nccl>(store, members, nccl_options)
+               : nullptr),
       gloo(owned_by_this_process(std::make_unique<const Gloo>(
           store, members, members.watch->key(), parent != nullptr ? parent->gloo.get() : nullptr))),
       group_(group) {}
@@ -106,7 +107,9 @@ void Links::abort(const std::exception_ptr& error) {
     if (node_) node_->pipeline->abort(error);
     if (hosts_) hosts_->abort(error);
   }
-  if (nccl) abort_together({nccl.get()}, {});  // which has a deadline
+  if (const auto open = nccl ? nccl->if_open() : nullptr) {
+    abort_together({open.get()}, {});  // which has a deadline
+  }
 }
 
 }  // namespace brigade::backend

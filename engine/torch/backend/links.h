@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "torch/backend/messages.h"
+#include "torch/backend/nccl.h"
 #include "transport/hierarchical/hosts.h"
 
 namespace brigade::backend {
@@ -28,7 +29,7 @@ class Links {
   void abort(const std::exception_ptr& error);
 
   const Membership members;
-  const c10::intrusive_ptr<c10d::Backend> nccl;  // null without a GPU
+  const std::unique_ptr<Nccl> nccl;  // null without a GPU
   const std::shared_ptr<const Gloo> gloo;
   Fault fault;
   trace::OpLog gloo_log{members, "gloo"};

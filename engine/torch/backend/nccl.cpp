@@ -4,39 +4,75 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
 
 #include "core/thread.h"
+#include "torch/gil.h"
 #include "torch/internals.h"
 #include "trace/watch.h"
 
 namespace brigade::backend {
 
+namespace py = pybind11;
+
+bool Nccl::is_available() {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("torch.distributed").attr("is_nccl_available")().cast<bool>() &&
+         py::module_::import("torch.cuda").attr("device_count")().cast<int>() > 0;
+}
+
+Nccl::Nccl(const TorchStore& store, const Membership& members,
+           c10::intrusive_ptr<c10d::Backend::Options> options)
+    : store_(c10::make_intrusive<c10d::PrefixStore>(members.watch->key() + "/nccl", store)),
+      members_(members),
+      options_(std::move(options)) {}
+
 // Through Python, so that one build serves a torch with CUDA and one without.
-c10::intrusive_ptr<c10d::Backend> open_nccl(
-    const TorchStore& store, const Membership& members,
-    const c10::intrusive_ptr<c10d::Backend::Options>& options) {
-  namespace py = pybind11;
-  const auto own_store =
-      TorchStore(c10::make_intrusive<c10d::PrefixStore>(members.watch->key() + "/nccl", store));
+Nccl::Backend Nccl::open(c10::Device gpu, bool eager) {
+  if (Backend made = if_open()) return made;
+  const WithoutGil released;
+  const std::lock_guard opening(opening_);
+  if (Backend made = if_open()) return made;
+
   const py::gil_scoped_acquire gil;
   const auto distributed = py::module_::import("torch.distributed");
-  if (!distributed.attr("is_nccl_available")().cast<bool>() ||
-      py::module_::import("torch.cuda").attr("device_count")().cast<int>() == 0) {
-    return {};
-  }
-  const auto usual = distributed.attr("ProcessGroupNCCL");
+  py::object type = distributed.attr("ProcessGroupNCCL");
   const auto chosen =
-      options ? py::module_::import("copy").attr("copy")(options) : usual.attr("Options")();
-  // Where torch has this option, its usual class would connect at once, on a GPU that it guesses.
-  // With the option, a first send would wait for all members. The lazy class connects that pair.
-  const bool eager = py::hasattr(chosen, "lazy_init");
-  if (eager) chosen.attr("lazy_init") = true;
-  const py::object type = eager ? distributed.attr("ProcessGroupNCCLLazy") : usual;
-  chosen.attr(internals::options_timeout) = members.wait_policy.timeout.now();
-  chosen.attr("global_ranks_in_group") = members.global_ranks;
-  chosen.attr("group_name") = members.name;
-  const auto made = type(own_store, members.rank, members.size(), chosen);
-  return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(made.cast<c10d::Backend*>());
+      options_ ? py::module_::import("copy").attr("copy")(options_) : type.attr("Options")();
+  chosen.attr(internals::options_timeout) = members_.wait_policy.timeout.now();
+  chosen.attr("global_ranks_in_group") = members_.global_ranks;
+  chosen.attr("group_name") = members_.name;
+  py::dict binding;
+  if (py::hasattr(chosen, "lazy_init")) {
+    // The usual class would have a first send wait for all members. This one connects the pair.
+    type = distributed.attr("ProcessGroupNCCLLazy");
+    chosen.attr("lazy_init") = !eager;
+    binding["device_id"] = gpu;
+  }
+  const py::object object = type(store_, members_.rank, members_.size(), chosen, **binding);
+  auto made = Backend::reclaim_copy(object.cast<c10d::Backend*>());
+  for (const auto& setting : std::exchange(settings_, {})) setting(*made);
+  const std::lock_guard lock(mutex_);
+  return backend_ = made;
+}
+
+Nccl::Backend Nccl::if_open() {
+  const std::lock_guard lock(mutex_);
+  return backend_;
+}
+
+void Nccl::configure(const std::function<void(c10d::Backend&)>& setting) {
+  const WithoutGil released;
+  const std::lock_guard opening(opening_);
+  const Backend made = if_open();
+  made ? setting(*made) : settings_.push_back(setting);
+}
+
+void Nccl::extend_timeout(std::chrono::milliseconds by) {
+  configure([by](c10d::Backend& made) {
+    const py::gil_scoped_acquire gil;
+    py::cast(Backend::reclaim_copy(&made)).attr(internals::extend_timeout)(by);
+  });
 }
 
 // An abort can wait for another communicator's kernel, so all must begin before any is waited for.

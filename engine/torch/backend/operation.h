@@ -27,7 +27,7 @@ struct Operation {
   std::function<void(c10d::Backend&, std::chrono::milliseconds)> on_gloo{};
 
   // Where it runs, if it has no tensor to tell.
-  at::DeviceType device = at::kCPU;
+  at::Device device = at::kCPU;
   int peer = 0;  // of a send or a receive
 
   const char* name() const { return title + sizeof "brigade:" - 1; }

@@ -42,7 +42,8 @@ std::optional<c10::Device> first_device(Values values) {
 template <class Class>
 c10::intrusive_ptr<Class> find_object(Values values) {
   for (const c10::IValue& value : values) {
-    if (value.isObject() && *value.type() == *c10::getCustomClassType<c10::intrusive_ptr<Class>>()) {
+    if (value.isObject() &&
+        *value.type() == *c10::getCustomClassType<c10::intrusive_ptr<Class>>()) {
       return value.toCustomClass<Class>();
     }
   }
@@ -72,7 +73,8 @@ Stream stream_after(c10d::Work* work, GroupOrder& order, c10::Device gpu) {
   return follower.native_handle();
 }
 
-void on_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void on_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
   const Values arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const auto gpu = first_device(arguments);
   const auto group = gpu && gpu->is_cuda() ? find_object<c10d::ProcessGroup>(arguments) : nullptr;
@@ -121,8 +123,8 @@ void observe_gpu_calls(void (*before_collective_in_backward)()) {
   static std::once_flag once;
   std::call_once(once, [&] {
     observer.announce = before_collective_in_backward;
-    auto* library = new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
-                                       __FILE__, __LINE__);
+    auto* library = new torch::Library(torch::Library::IMPL, "c10d",
+                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;

@@ -128,7 +128,7 @@ class AutogradReducer final : public Listener,
 
   std::optional<AutogradRound> round_;
   std::atomic<bool> minds_collectives_{false};  // the round may: to be asked without the lock
-  std::weak_ptr<PendingClose> pending_close_;  // it expires as the round closes
+  std::weak_ptr<PendingClose> pending_close_;   // it expires as the round closes
 };
 
 }  // namespace brigade::ddp

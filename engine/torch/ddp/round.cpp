@@ -102,7 +102,8 @@ void AutogradRound::time(void (monitor::Laps::*mark)(Device&, Stream)) {
 // A communication hook's collectives are torch's own, so it is as safe as under torch's wrapper.
 Overlap::Decision AutogradRound::decide_overlap() const {
   if (!replica_.channel->has_gpus() || replica_.channel->members().size() == 1) return {};
-  return replica_.overlap.decide(replica_.comm_hook || replica_.owner.static_graph().value_or(false));
+  return replica_.overlap.decide(replica_.comm_hook ||
+                                 replica_.owner.static_graph().value_or(false));
 }
 
 bool AutogradRound::minds_collectives() const {

@@ -157,7 +157,8 @@ class Check {
     upload(blocks.get() + members_.rank * count * sizeof(float),
            convert({mine, mine + count}, DType::fp32));
     transport_
-        .all_gather(blocks.get(), count * sizeof(float), device_.record(stream()), OpKind::allgather)
+        .all_gather(blocks.get(), count * sizeof(float), device_.record(stream()),
+                    OpKind::allgather)
         ->synchronize();
     expect("all-gather", DType::fp32, blocks.get(), convert(all, DType::fp32));
   }
@@ -272,9 +273,11 @@ class Check {
 
 }  // namespace
 
-std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group, std::size_t largest) {
+std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group,
+                       std::size_t largest) {
   // By 64 MiB, NCCL has come to its algorithm for the largest sizes.
-  const std::size_t most = std::bit_ceil(std::min(largest, 4 * group.scratch_bytes)) / sizeof(float);
+  const std::size_t most =
+      std::bit_ceil(std::min(largest, 4 * group.scratch_bytes)) / sizeof(float);
   const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
   Check check(transport, gpu, group.members);

@@ -14,6 +14,7 @@ namespace brigade::nccl {
 //
 // It also loads each kernel, which CUDA otherwise does at its first launch. That can wait for the
 // whole GPU, and so for a collective in flight.
-std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group, std::size_t largest);
+std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group,
+                       std::size_t largest);
 
 }  // namespace brigade::nccl

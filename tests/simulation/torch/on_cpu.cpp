@@ -103,11 +103,13 @@ c10::IValue map_tensors(const c10::IValue& value,
 }
 
 // As on a GPU, 16-bit values are worked on in fp32.
-Stack compute_on_cpu(const c10::OperatorHandle& op, Stack stack, std::optional<std::uint64_t> seed) {
+Stack compute_on_cpu(const c10::OperatorHandle& op, Stack stack,
+                     std::optional<std::uint64_t> seed) {
   const std::string& name = op.schema().name();
   std::optional<at::Generator> generator;
   if (seed) generator = at::detail::createCPUGenerator(*seed);
-  const bool widens = name != "aten::copy_" && name != "aten::cat" && name != "aten::_foreach_copy_";
+  const bool widens =
+      name != "aten::copy_" && name != "aten::cat" && name != "aten::_foreach_copy_";
   std::vector<std::pair<Tensor, Tensor>> widened;
   for (std::size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& argument = op.schema().arguments()[i];

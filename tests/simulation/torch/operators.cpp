@@ -47,16 +47,19 @@ class Plain {
  private:
   at::ThreadLocalStateGuard state_{fresh()};
   c10::NoGradGuard no_grad_;
-  c10::impl::ExcludeDispatchKeyGuard no_autograd_{c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+  c10::impl::ExcludeDispatchKeyGuard no_autograd_{
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
 // Two streams may work on different columns of a matrix, so a tensor with gaps is declared in runs.
 // Past `budget` runs, the gaps count as touched.
 void touch_runs(Launch& launch, const Tensor& tensor, bool writes, std::int64_t budget = 256) {
-  const auto bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  const auto bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
   std::int64_t outer = -1;
   for (std::int64_t dimension = 0; dimension < tensor.dim(); ++dimension) {
-    if (tensor.size(dimension) > 1 && (outer < 0 || tensor.stride(dimension) > tensor.stride(outer))) {
+    if (tensor.size(dimension) > 1 &&
+        (outer < 0 || tensor.stride(dimension) > tensor.stride(outer))) {
       outer = dimension;
     }
   }
@@ -119,7 +122,8 @@ class Kernel final : public c10::OperatorKernel {
     bool all_on_gpus = true;
     for (const Tensor& tensor : tensors_in(arguments)) {
       if (!tensor.defined()) continue;
-      all_on_gpus &= tensor.is_cuda() && tensor.layout() == at::kStrided && !tensor._is_zerotensor();
+      all_on_gpus &=
+          tensor.is_cuda() && tensor.layout() == at::kStrided && !tensor._is_zerotensor();
       if (!tensor.is_cuda()) continue;
       several_gpus |= gpu && *gpu != tensor.device();
       if (!gpu) gpu = tensor.device();
@@ -143,7 +147,8 @@ class Kernel final : public c10::OperatorKernel {
       return queue(op, arguments, c10::ArrayRef(*stack).slice(base), seed, stream);
     }
     stack->resize(base);
-    for (c10::IValue& result : at_once(op, arguments, seed, device)) stack->push_back(std::move(result));
+    for (c10::IValue& result : at_once(op, arguments, seed, device))
+      stack->push_back(std::move(result));
   }
 
  private:
@@ -261,8 +266,8 @@ bool replace_operators() {
       "_to_sparse"};
   // These have one kernel for all devices, which launches for CUDA itself.
   const std::set<std::string> shared{"copy_", "convolution"};
-  const std::set<std::string> sparse{"_coalesce", "add",         "add_",         "mul",
-                                     "mul_",      "sum",         "_sparse_sum",  "native_norm",
+  const std::set<std::string> sparse{"_coalesce",   "add",         "add_",        "mul",
+                                     "mul_",        "sum",         "_sparse_sum", "native_norm",
                                      "sparse_mask", "index_select"};
   Quiet quiet;  // about each kernel that is overridden
   const c10::WarningUtils::WarningHandlerGuard no_warnings(&quiet);
@@ -278,8 +283,9 @@ bool replace_operators() {
           dispatcher.registerImpl(id, key, std::move(kernel), std::nullopt, nullptr, "simulation"));
     };
     const std::string name = id.name.substr(std::string_view("aten::").size());
-    if (op->hasKernelForDispatchKey(Key::CUDA) ? !is_view(op->schema()) && !kept.contains(name)
-                                               : shared.contains(name) && id.overload_name.empty()) {
+    if (op->hasKernelForDispatchKey(Key::CUDA)
+            ? !is_view(op->schema()) && !kept.contains(name)
+            : shared.contains(name) && id.overload_name.empty()) {
       replace(Key::CUDA);
     }
     if (op->hasKernelForDispatchKey(Key::SparseCUDA) && sparse.contains(name)) {
