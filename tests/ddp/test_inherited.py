@@ -73,6 +73,7 @@ def test_a_wrapper_without_its_hooks_averages_no_more():
         "_register_buffer_comm_hook",
         "_register_delay_all_reduce_hook",
         "_set_sparse_metadata",
+        "finalize_backward",
     ],
 )
 def test_those_that_are_refused_leave_the_wrapper_whole(name):

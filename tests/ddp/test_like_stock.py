@@ -7,7 +7,7 @@ import pathlib
 import pytest
 import torch
 import torch.distributed as dist
-from support import ranks
+from support import jit, ranks
 from support.oracle import Net, assert_equal_on_all_ranks, data
 from support.stock import compare, evaluated, normed, train
 from torch import nn
@@ -85,9 +85,9 @@ def test_torchscript(way):
     def scenario(wrap):
         net = normed()
         if way == "partly scripted":
-            net[1] = torch.jit.script(net[1])
+            net[1] = jit.script(net[1])
         else:
-            net = torch.jit.script(net) if way == "scripted" else torch.jit.trace(net, data(0))
+            net = jit.script(net) if way == "scripted" else jit.trace(net, data(0))
         return dict(train(wrap(net)).state_dict())
 
     compare(scenario)

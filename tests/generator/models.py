@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from support import cards
+from support import cards, jit
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -137,7 +137,7 @@ LAYERS = {
     "tied": Dense,
     "ignored": Dense,
     "frozen": lambda random: Dense(random).requires_grad_(False),
-    "scripted": lambda random: torch.jit.script(Dense(random)),
+    "scripted": lambda random: jit.script(Dense(random)),
     "joined": Joined,
     "odd": Odd,
     "table": lambda random: Table(random, rows=7, sparse=False),

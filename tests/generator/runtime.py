@@ -23,7 +23,7 @@ from generator.idioms import (
 )
 from generator.models import LAYERS, Chain, Net, random_from
 from generator.on_ranks import OnBrigade, OnStock, torchs_group
-from support import cards
+from support import cards, jit
 from torch import nn
 from torch.func import functional_call
 

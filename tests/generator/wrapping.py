@@ -48,9 +48,7 @@ def wrap(script):
         options["subclass"] = True
     seed = "rank" if options.get("init_sync", True) else "0"
     kinds = _arguments(script.kinds)
-    net = (
-        f"torch.jit.script(Chain({seed}{kinds}))" if script.scripted else f"Net(job, {seed}{kinds})"
-    )
+    net = f"jit.script(Chain({seed}{kinds}))" if script.scripted else f"Net(job, {seed}{kinds})"
     options.update(_cuts(script, net))
     options.update(_arithmetic(script))
     script.write(f"net = {net}", f"model = job.wrap(net{_arguments(options)})")

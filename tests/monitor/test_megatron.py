@@ -12,6 +12,10 @@ from torch import nn
 
 import brigade
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="megatron-core 0.16 does not import with this torch"
+)
+
 # The type of the model, and the kind of optimizer for each group of parameters or for all.
 SETUPS = {
     "fp32": (torch.float32, ["fp32"]),

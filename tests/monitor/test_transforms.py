@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import ranks
+from support import jit, ranks
 from support.monitoring import expect_records, logged
 from torch import func, nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -38,8 +38,8 @@ def on_meta(model):
 
 
 def saved_and_loaded(model):
-    torch.jit.save(torch.jit.script(model), file := io.BytesIO())
-    return torch.jit.load(io.BytesIO(file.getvalue()))(X)
+    jit.save(jit.script(model), file := io.BytesIO())
+    return jit.load(io.BytesIO(file.getvalue()))(X)
 
 
 TRANSFORMS = {
@@ -57,8 +57,8 @@ COPIES = {
     "make_fx": lambda model: make_fx(model)(X)(X),
     "symbolic_trace": lambda model: torch.tensor(len(torch.fx.symbolic_trace(model).graph.nodes)),
     "script": saved_and_loaded,
-    "script within": lambda model: torch.jit.script(nn.Sequential(nn.ReLU(), model))(X),
-    "trace": lambda model: torch.jit.trace(model, X)(X),
+    "script within": lambda model: jit.script(nn.Sequential(nn.ReLU(), model))(X),
+    "trace": lambda model: jit.trace(model, X)(X),
     "deepcopy": lambda model: copy.deepcopy(model)(X),
     "pickle": lambda model: pickle.loads(pickle.dumps(model))(X),
 }
@@ -110,19 +110,19 @@ def test_copies_and_pickles_have_nothing_of_the_monitor_but_keep_the_scripts_hoo
     assert torch.jit._recursive.create_script_module is script
     assert vars(model).keys() == vars(network()).keys()
     for twin in (pickle.loads(pickled), copied):
-        assert torch.equal(torch.jit.script(twin)(X), network()(X))
+        assert torch.equal(jit.script(twin)(X), network()(X))
 
 
 def test_scripted_parts_have_gradients_and_no_activations():
     model = network()
-    model[0] = torch.jit.script(model[0])
+    model[0] = jit.script(model[0])
     with logged() as lines, brigade.Monitor(model, watch=["grad", "activation"]) as monitor:
         model(X).sum().backward()
     assert [r.name for r in monitor.latest() if r.kind == "activation"] == ["1", "2"]
     expect_records(monitor.latest(), {"grad": {n: p.grad for n, p in model.named_parameters()}})
     assert len(lines) == 1 and "TorchScript modules, such as 0," in lines[0]
     with pytest.raises(brigade.UsageError, match="no module outside TorchScript"):
-        brigade.Monitor(torch.jit.script(network()), watch="activation")
+        brigade.Monitor(jit.script(network()), watch="activation")
 
 
 def test_a_compiled_model_still_has_activations():

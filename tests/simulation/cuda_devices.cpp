@@ -91,12 +91,12 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = 0;
-  SIMULATION_ENTER(machine);
+  SIMULATION_ENTER(machine, std::defer_lock);
   *count = machine->gpu_count();
   return cudaSuccess;
 }
 cudaError_t cudaGetDevice(int* gpu) {
-  SIMULATION_ENTER(machine);
+  SIMULATION_ENTER(machine, std::defer_lock);
   *gpu = std::max(this_thread().gpu, 0);
   return cudaSuccess;
 }
@@ -113,7 +113,7 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
-  SIMULATION_ENTER(machine);
+  SIMULATION_ENTER(machine, std::defer_lock);
   if (!exists(*machine, gpu)) return noted(cudaErrorInvalidDevice);
   *properties = properties_of(machine->settings, gpu);
   return cudaSuccess;

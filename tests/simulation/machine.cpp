@@ -219,6 +219,11 @@ Locked::Locked() : machine_(the_machine()), lock_(machine_.mutex_, std::defer_lo
   if (!forked) lock_.lock();
 }
 
+Locked::Locked(std::defer_lock_t in_a_whole_run)
+    : machine_(the_machine()), lock_(machine_.mutex_, in_a_whole_run) {
+  if (!forked && !machine_.settings.whole_run) lock_.lock();
+}
+
 cudaError_t Locked::refusal() const {
   if (forked) return cudaErrorInitializationError;
   if (machine_.exiting_) return cudaErrorCudartUnloading;

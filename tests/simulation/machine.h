@@ -151,6 +151,9 @@ class Machine {
 class Locked {
  public:
   Locked();
+  // For questions about the cards, whose answers are fixed in a whole run, so that it takes no lock
+  // there. Libraries ask them under the loader's lock, for which a running kernel may be waiting.
+  explicit Locked(std::defer_lock_t /*in_a_whole_run*/);
   Machine* operator->() const { return &machine_; }
   Machine& operator*() const { return machine_; }
 
@@ -199,8 +202,8 @@ class Launch {
 }  // namespace brigade::simulation
 
 // How each of the runtime's functions begins.
-#define SIMULATION_ENTER(machine)                      \
-  brigade::simulation::Locked machine;                 \
+#define SIMULATION_ENTER(machine, ...)                 \
+  brigade::simulation::Locked machine{__VA_ARGS__};    \
   if (const cudaError_t refusal = machine.refusal()) { \
     return brigade::simulation::noted(refusal);        \
   }                                                    \

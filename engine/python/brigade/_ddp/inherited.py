@@ -56,7 +56,7 @@ class Inherited(TorchDDP):
         "not every rank need run a forward. Pass broadcast_buffers=False, and call the hook "
         "yourself",
     )
-    _check_manual_backward_finalization_supported = _refused(
+    finalize_backward = _check_manual_backward_finalization_supported = _refused(
         "manual backward finalization", "a round closes as backward ends. Leave it off"
     )
     _match_all_reduce_for_bwd_pass = _match_unused_params_allreduce = _refused(
