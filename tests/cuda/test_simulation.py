@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, simulation.only_simulated]
 def network(norm):
     torch.manual_seed(0)
     layers = nn.Conv1d(2, 4, 3), norm(4), nn.GELU(), nn.Flatten(), nn.Linear(16, 300)
-    return nn.Sequential(*layers, nn.LayerNorm(300), nn.Linear(300, 600)).double()
+    return nn.Sequential(*layers, nn.LayerNorm(300), nn.Linear(300, 600), nn.RMSNorm(600)).double()
 
 
 def train(model, inputs):

@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <map>
+#include <numeric>
 
 namespace brigade::simulation {
 namespace {
@@ -40,6 +41,16 @@ Stack dropout(const Arguments& given) {
   const double dropped = trains ? given.number(1) : 0;
   const Tensor mask = at::empty_like(given[0]).bernoulli_(1 - dropped, given.generator);
   return {given[0] * mask * (dropped == 1 ? 0 : 1 / (1 - dropped)), mask.to(at::kBool)};
+}
+
+Stack rms_norm_gradients(const Arguments& given) {
+  const auto shape = given.stack[2].toIntVector();
+  std::vector<std::int64_t> last(shape.size());
+  std::iota(last.begin(), last.end(), -std::ssize(shape));
+  const Tensor normal = given[1] * given[3];
+  const Tensor weighted = given[4].defined() ? given[0] * given[4] : given[0];
+  return {(weighted - normal * (weighted * normal).mean(last, true)) * given[3],
+          (given[0] * normal).sum_to_size(shape)};
 }
 
 // The parts of SyncBatchNorm.
@@ -85,6 +96,7 @@ Stack input_gradient(const Arguments& given) {
 
 const std::map<std::string, Stack (*)(const Arguments&)> bodies{
     {"aten::native_dropout", dropout},
+    {"aten::_fused_rms_norm_backward", rms_norm_gradients},
     {"aten::batch_norm_stats", batch_statistics},
     {"aten::batch_norm_gather_stats_with_counts", merge_statistics},
     {"aten::batch_norm_elemt", normalize},
