@@ -329,9 +329,11 @@ def test_an_exit_or_an_abort_ends_all_nccl_communicators_in_one_call(end, grace)
 
 
 def test_nccls_options_reach_a_wrapper_on_that_group():
-    def rank():
-        options = dist.ProcessGroupNCCL.Options()
+    def narrow(options):  # apart from `dist`, or cloudpickle takes `config` for a module of it
         options.config.max_ctas, options.config.net_name = 4, "Socket"
+
+    def rank():
+        narrow(options := dist.ProcessGroupNCCL.Options())
         told, configure = [], _C.Group.configure_nccl
         _C.Group.configure_nccl = lambda to, *what: told.append(what) or configure(to, *what)
         brigade.DistributedDataParallel(Net(), process_group=dist.new_group(pg_options=options))
