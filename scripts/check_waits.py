@@ -3,6 +3,7 @@
     scripts/torch-versions 2.13 -- python3 scripts/check_waits.py [WORD...]
 
 It edits the sources, so that one build serves all cases, and therefore belongs in such a copy.
+Nothing else should run meanwhile, because a test that runs out of time counts as having noticed.
 With WORDs it tries only the waits whose places hold one, such as "leased.cpp".
 """
 
@@ -20,8 +21,8 @@ CALLS += r"|order_?->begin\(|follow_future\(\*"
 WAIT = re.compile(rf"^( +(?:void .*? \{{ )?)(?=\w)(?=.*(?:{CALLS}))(.*;.*)$")
 ONLY_ON_THE_HOST = "transport/hierarchical"
 
-ENGINE = ["build/bin/cuda-tests", "--abort"]
-TORCH = ["scripts/simulate-gpus", "8", "python", "-m", "pytest", "-xq", "--timeout=40"]
+ENGINE = ["timeout", "600", "build/bin/cuda-tests", "--abort"]
+TORCH = ["scripts/simulate-gpus", "8", "python", "-m", "pytest", "-xq", "--timeout=120"]
 
 
 def make_waits_optional() -> list[str]:

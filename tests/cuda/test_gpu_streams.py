@@ -38,8 +38,11 @@ def branching(side):
     return path
 
 
-def two_streams(wrap, rank, hook=None):
-    model, path = wrap(Net().to(GPU), bucket_tensors=3), branching(torch.cuda.Stream())
+def two_streams(wrap, rank, hook=None, used_before=False):
+    net, path = Net().to(GPU), branching(torch.cuda.Stream())
+    # Autograd accumulates on the stream on which a parameter joined a graph that is still alive.
+    loss = net(batch(0, rank), path) if used_before else None
+    model = wrap(net, bucket_tensors=3)
     if hook and wrap is brigade.DistributedDataParallel:
         model.register_comm_hook(None, hook)
     for step in range(5):
@@ -50,8 +53,12 @@ def two_streams(wrap, rank, hook=None):
         yield model.module
 
 
+def two_streams_that_accumulate(wrap, rank, hook=None):
+    return two_streams(wrap, rank, hook, used_before=True)
+
+
 def two_streams_and_a_hook(wrap, rank):
-    return two_streams(wrap, rank, default_hooks.allreduce_hook)
+    return two_streams_that_accumulate(wrap, rank, default_hooks.allreduce_hook)
 
 
 def two_streams_and_late_parts(wrap, rank):
@@ -93,6 +100,7 @@ def moved_after_wrapping(wrap, rank):
     "script",
     [
         two_streams,
+        two_streams_that_accumulate,
         two_streams_and_a_hook,
         two_streams_and_late_parts,
         backward_outside_the_forwards_stream,
