@@ -147,7 +147,10 @@ class Job:
     def peek(self, module):
         """Shows the dense gradients, from inside backward."""
         cards.settle()
-        self.note(*(p.grad for p in dense(module)), kind="GradientInHook")
+        gradients = [p.grad for p in dense(module)]
+        # Autograd has a thread for each card, so with two it is chance which have arrived.
+        if cards.first == cards.second:
+            self.note(*gradients, kind="GradientInHook")
 
     def note(self, *tensors, kind="Result"):
         place = self.place(kind)
