@@ -149,7 +149,7 @@ class Job:
         cards.settle()
         gradients = [p.grad for p in dense(module)]
         # Autograd has a thread for each card, so with two it is chance which have arrived.
-        if cards.first == cards.second:
+        if not cards.paired:
             self.note(*gradients, kind="GradientInHook")
 
     def note(self, *tensors, kind="Result"):

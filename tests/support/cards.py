@@ -15,6 +15,7 @@ PLACEMENTS = ["own", "unset", "pair", "spawn"]
 GROUPS_SPAN_CARDS = not hasattr(dist, "ProcessGroupNCCL2")
 
 first = second = torch.device("cpu")
+paired = False  # also while an oracle plays on the host
 
 
 def environment(placement):
@@ -23,9 +24,10 @@ def environment(placement):
 
 def take(placement, rank):
     """Before the rank starts a group. Returns its first card's index. Three ranks need 6 cards."""
-    global first, second
+    global first, second, paired
+    paired = placement == "pair"
     index = {"unset": 1 + rank, "pair": 2 * rank}.get(placement, rank)
-    first, second = (torch.device("cuda", index + (placement == "pair") * k) for k in range(2))
+    first, second = (torch.device("cuda", index + paired * k) for k in range(2))
     if placement != "unset":
         torch.cuda.set_device(first)
     return index
