@@ -141,6 +141,8 @@ class LiveRanks:
             pipe.close()
         try:
             self._collect(120)
+            self.send("")
+            self._collect(120)
         except BaseException:
             self.close()
             raise
@@ -213,6 +215,9 @@ def _serve(rank, pipes, folder, environment, backend, timeout, size, prelude):
 
     if placement := os.environ.get("TEST_PLACEMENT"):
         os.environ["LOCAL_RANK"] = str(cards.take(placement, rank))  # which stock may bind to
+    # Spawned ranks import torch at their own pace, which must not count against `timeout`.
+    answer("", "<start>", {})
+    pipe.recv()
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=timeout), size, rank)
     shared = {"rank": rank, "size": size, "torch": torch, "dist": dist, "brigade": brigade}
