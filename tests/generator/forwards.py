@@ -122,6 +122,7 @@ def _on_gpus(script, forward, paths):
             path[:] = [f"side:{word}" if word == name else word for word in path]
     # These options say that all ranks' backwards make their calls in one order.
     vouched = {"hook", "static_graph"} & script.options.keys()
-    if not forward.may_sync or (vouched and script.graphs_differed):
+    # A rank that is a forward ahead may be waiting for buffers, until rank 0's backward starts.
+    if not forward.may_sync or (vouched and script.graphs_differed) or script.buffers.uneven:
         return []
     return ["sync"] * script.dare(4, Stock.WRONG if script.graphs_differed else Stock.RIGHT)
