@@ -75,6 +75,20 @@ def two_streams_and_late_parts(wrap, rank):
         yield model.module
 
 
+def a_nested_backward_that_ends_on_another_thread(wrap, rank):
+    """The CPU's thread starts it, and the GPU's ends it. The round opens inside it."""
+    model = wrap(Net().to(GPU), bucket_tensors=2)
+
+    def path(net, x):
+        return checkpoint(lambda y: net.b(y).cpu(), net.a(x), use_reentrant=True)
+
+    for step in range(3):
+        model.zero_grad()
+        model(batch(step, rank))  # so the next backward averages
+        model.module(batch(step, rank), path).sum().backward()
+        yield model.module
+
+
 def backward_outside_the_forwards_stream(wrap, rank):
     model, side = wrap(Net().to(GPU), bucket_tensors=2), torch.cuda.Stream()
     for step in range(4):
@@ -103,6 +117,7 @@ def moved_after_wrapping(wrap, rank):
         two_streams_that_accumulate,
         two_streams_and_a_hook,
         two_streams_and_late_parts,
+        a_nested_backward_that_ends_on_another_thread,
         backward_outside_the_forwards_stream,
         moved_after_wrapping,
     ],

@@ -83,7 +83,7 @@ class Backward {
   }
 
   static void end(const std::shared_ptr<Backward>& backward) {
-    if (const auto outer = internals::get_current_node()) {
+    if (auto* const outer = starting_node()) {
       // That node started this backward. Its hooks run in the outer one, unless it raises first.
       const std::lock_guard lock(backward->mutex_);
       for (const auto& pending : backward->pending_) pending->guaranteed = python_call_depth() > 1;

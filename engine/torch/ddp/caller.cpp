@@ -28,6 +28,8 @@ class BackwardCall : public c10::SafePyObject {
 
   int depth() const { return outer_ ? outer_->depth() + 1 : 1; }
 
+  torch::autograd::Node* starter() const { return starter_; }
+
   bool add(const Cleanup& cleanup) {
     if (outer_ && !outer_->add(cleanup)) return false;
     const std::lock_guard lock(mutex_);
@@ -45,6 +47,7 @@ class BackwardCall : public c10::SafePyObject {
 
  private:
   const std::shared_ptr<BackwardCall> outer_ = current();
+  torch::autograd::Node* const starter_ = internals::get_current_node().get();  // outlives the call
   std::mutex mutex_;
   bool failed_ = false;
   std::vector<Cleanup> cleanups_;
@@ -71,6 +74,12 @@ pybind11::cpp_function with_cleanup(pybind11::object run_backward) {
 int python_call_depth() {
   const auto call = BackwardCall::current();
   return call ? call->depth() : 0;
+}
+
+// A backward that C++ started has no call of its own.
+torch::autograd::Node* starting_node() {
+  const auto call = BackwardCall::current();
+  return call && call->starter() != nullptr ? call->starter() : internals::get_current_node().get();
 }
 
 bool on_failure(const Cleanup& cleanup) {

@@ -11,6 +11,10 @@
 
 #include <functional>
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace brigade::ddp {
 
 // Wraps the `run_backward` of autograd's engine, through which Python starts every backward.
@@ -19,6 +23,10 @@ pybind11::cpp_function with_cleanup(pybind11::object run_backward);
 // From one of autograd's hooks: how many backwards that Python started are running, one inside the
 // other. Under a reentrant checkpoint it is 2, and in a backward that C++ started it is 0.
 int python_call_depth();
+
+// From one of autograd's final callbacks: the node of another backward that started this one, or
+// null. The callback runs on whichever thread ends the backward, which need not be that node's.
+torch::autograd::Node* starting_node();
 
 using Cleanup = std::function<void()>;
 
