@@ -275,6 +275,7 @@ def test_a_dropped_wrapper_leaves_no_hook_thread_or_descriptor():
         net.zero_grad()
         assert gone() is None
         assert resources() == before
+        dist.barrier()  # or a rank that has ended closes one of the other's sockets
         if dist.get_rank() == 0:
             step(net)
 
