@@ -62,13 +62,15 @@ def share_one_tensor(parameters):
 
 def through_numpy(tensor):
     """Or through CUDA's array interface, as CuPy would take it, with hold of the storage."""
+    if tensor.numel() == 0:  # it has no memory, and NumPy would give it other strides
+        return tensor
     bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy lacks it
     if tensor.is_cpu:
         return torch.from_numpy(bits.numpy()).view(tensor.dtype)
     array = types.SimpleNamespace(
         owner=bits.detach(), __cuda_array_interface__=bits.__cuda_array_interface__
     )
-    return torch.as_tensor(array).view(tensor.dtype) if tensor.numel() else tensor
+    return torch.as_tensor(array).view(tensor.dtype)
 
 
 def through_storage(tensor):
