@@ -1,7 +1,5 @@
 """What `brigade run` puts in place, on forked ranks."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,8 +7,6 @@ from support import ranks
 from support.monitoring import read_csv
 from support.oracle import Net, data
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.algorithms.join import Join
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import brigade
 from brigade._run.replace import replace
@@ -158,97 +154,11 @@ def test_each_model_gets_a_folder(tmp_path):
     assert [len(norms(folder)) for folder in folders] == [2, 2, 3]
 
 
-@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD", "Muon"])
-def test_a_replaced_optimizer_keeps_its_state_scheduler_and_hooks(kind):
-    def script():
-        net, calls = Net(), []
-        matrices = [p for p in net.parameters() if p.dim() == 2]
-        optimizer = getattr(torch.optim, kind)(matrices, 0.01, weight_decay=0.1)
-        backward(net)
-        for matrix in matrices:
-            matrix.grad.fill_(1)
-        before = getattr(torch.optim, kind)(matrices, 0.01, weight_decay=0.1)
-        before.step()
-        optimizer.load_state_dict(before.state_dict())
-        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-        optimizer.register_step_post_hook(lambda *_: calls.append(1))
-        model = wrap(net)
-        for step in range(3):
-            model.zero_grad()
-            optimizer.step(lambda step=step: backward(model, step))
-            schedule.step()
-        assert len(calls) == 3
-        return type(optimizer).__module__, matrices, optimizer.state_dict()["state"]
-
-    ours, torchs = (under_run(script, optim=optim)[1] for optim in (True, False))
-    assert ours[0] == "brigade.optim" != torchs[0]
-    torch.testing.assert_close(ours[1:], torchs[1:])
-
-
-class Mine(torch.optim.AdamW):
-    pass
-
-
-def with_a_hook(model):
-    model.register_comm_hook(None, allreduce_hook)
-    return torch.optim.SGD(model.parameters())
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda model: Mine(model.parameters()), "a subclass"),
-        (lambda m: torch.optim.SGD([*m.parameters(), *Net().parameters()]), "no wrapper averages"),
-        (lambda m: torch.optim.SGD(m.parameters(), 1 + dist.get_rank()), "different parameters or"),
-        (lambda m: torch.optim.SGD(m.bfloat16().parameters()), "not plain fp32"),
-        (lambda m: ZeroRedundancyOptimizer(m.parameters(), torch.optim.Adam), "another optimizer"),
-        (with_a_hook, "a communication hook"),
-        (lambda model: torch.optim.SGD(model.parameters()), "under Join"),
-    ],
-)
-def test_an_optimizer_stays_torchs_where_the_results_could_differ(make, reason, capfd):
-    def script():
-        optimizer = make(model := wrap(net := Net()))
-        joins = reason == "under Join"
-        with Join([model], enable=joins):
-            for step in range(2 - joins * 2 * int(os.environ["RANK"])):
-                backward(model, step, net.a.weight.dtype)
-                optimizer.step()
-        return type(getattr(optimizer, "optim", optimizer)).__module__
-
-    assert "brigade.optim" not in under_run(script, optim=True)
-    [warning] = (line for line in capfd.readouterr().err.splitlines() if "--optim" in line)
-    assert reason in warning
-
-
 def train(model, optimizer, steps=3):
     for step in range(steps):
         optimizer.zero_grad()
         backward(model, step)
         optimizer.step()
-
-
-def test_an_optimizer_whose_state_is_shared_stays_torchs(capfd):
-    def script():
-        optimizer = torch.optim.Adam((model := wrap(Net())).parameters())
-        shared = optimizer.state
-        train(model, optimizer)
-        return {int(state["step"]) for state in shared.values()}
-
-    assert under_run(script, optim=True) == [{3}] * 2
-    assert "holds its state" in capfd.readouterr().err
-
-
-def test_a_step_of_one_rank_before_training_decides_nothing():
-    def script():
-        optimizer = torch.optim.Adam((model := wrap(Net())).parameters())
-        if dist.get_rank() == 0:
-            optimizer.step()
-        dist.barrier()
-        train(model, optimizer)
-        return type(optimizer).__module__
-
-    assert under_run(script, optim=True) == ["brigade.optim"] * 2
 
 
 @pytest.mark.parametrize("alone", [False, True])
@@ -261,9 +171,8 @@ def test_a_second_wrapper_for_validation_changes_nothing(alone, tmp_path):
                 with torch.no_grad():
                     wrap(net, process_group=group)(data(0))
             train(model, optimizer)
-        return type(optimizer).__module__
 
-    assert under_run(script, optim=True, monitor=str(tmp_path)) == ["brigade.optim"] * 2
+    under_run(script, optim=True, monitor=str(tmp_path))
     assert list(norms(tmp_path)) == [1, 2, 3, 4, 5, 6]
 
 

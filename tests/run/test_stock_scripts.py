@@ -36,7 +36,7 @@ def test_a_script_reaches_stocks_weights(script, launcher, options, tmp_path):
     ours, stock = torch.load(tmp_path / "ours"), on_stock(script, tmp_path / "stock")
     assert "brigade" in ours["wrapper"]
     assert (ours["backend"], ours["ranks"]) == ("brigade", 2)
-    assert (ours["optimizer"] == "brigade.optim") == ("--optim" in options)
+    assert ours["optimizer"] == stock["optimizer"]
     tolerance = 1e-5 if "--optim" in options else 0
     torch.testing.assert_close(ours["weights"], stock["weights"], rtol=tolerance, atol=tolerance)
     for name in "stats.csv", "scalars.csv":

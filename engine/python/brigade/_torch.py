@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d, _functorch, _ImperativeEngine
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.algorithms.join import Join
 from torch.distributed.utils import _to_kwargs
 from torch.jit import _recursive
 from torch.nn.parallel.distributed import _find_tensors
+from torch.nn.utils import clip_grad
 from torch.optim._muon import muon as muon
 from torch.utils import _pytree
 
@@ -26,6 +28,8 @@ ABORT_GROUP = c10d, "_abort_process_group"
 EXTEND_TIMEOUTS = c10d, "_add_ephemeral_timeout_for_all_pgs"
 SET_TIMEOUT = c10d, "_set_pg_timeout"
 CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
+COUNT_ACTIVE_RANKS = Join, "_get_num_nonjoined_procs"  # only a rank that has run out calls it
+CLIPPERS = clip_grad._clip_grads_with_norm_, clip_grad.clip_grad_value_
 
 # torch.compiler.disable, but it imports the compiler only at the function's first call.
 not_compiled = torch._disable_dynamo
@@ -58,6 +62,9 @@ forward_pre_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks = attrgetter("_forward_hooks")
 comm_hooks = attrgetter("_comm_hooks")
 has_joined = attrgetter("_join_config.enable")
+joinables = attrgetter("_joinables")  # of a Join, as are the next two
+join_hooks = attrgetter("_join_hooks")
+ends_with_first_rank = attrgetter("_throw_on_early_termination")
 COMPILED = "_orig_mod"
 IGNORED = "_ddp_params_and_buffers_to_ignore"
 FSDP_STATE = "_get_fsdp_state"
@@ -68,11 +75,14 @@ IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
 EXPORTING_FLAG = "_is_exporting_flag"
 
 # Optimizers, a GradScaler, and a ZeroRedundancyOptimizer.
+step_pre_hooks = attrgetter("_optimizer_step_pre_hooks")
 UNSCALES = "_step_supports_amp_scaling"
 loss_scale = attrgetter("_scale")  # a tensor, from the first scale() on
 scaler_states = attrgetter("_per_optimizer_states")
 overlaps_with_ddp = attrgetter("_overlap_with_ddp")
 parameter_ranks = attrgetter("_param_to_rank")
+fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+add_to_each = torch._foreach_add_
 
 # Process groups.
 Backend = _distributed_c10d.Backend

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", type=_positive, metavar="N", help="start N ranks, each with its share of the cores")
     add("-m", action="store_true", help="the script is a module, as in python -m")
     add("--monitor", type=_folder, metavar="DIR", help="record gradients and timings there")
-    add("--optim", action="store_true", help="use brigade.optim where it gives torch's results")
+    add("--optim", action="store_true", help="fuse the updates of Adam, AdamW and SGD")
     add("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     wrapper = parser.add_argument_group("the wrapper's options, which override the script's")
@@ -101,9 +101,9 @@ def _python_arguments(arguments: argparse.Namespace) -> list[str]:
 def _summary(settings: dict[str, Any], monitor: str | None) -> str:
     options = ", ".join(f"{name}={value}" for name, value in settings["wrapper"].items())
     wrapper = "DistributedDataParallel" + (f" ({options})" if options else "")
-    parts = f"{wrapper}, its optimizers" if settings["optim"] else wrapper
+    fuses = ", fuses its optimizers' updates" if settings["optim"] else ""
     records = f", and records in {monitor}" if monitor else ""
-    return f"brigade replaces torch's {parts} and its backends{records}."
+    return f"brigade replaces torch's {wrapper} and its backends{fuses}{records}."
 
 
 def _positive(text: str) -> int:

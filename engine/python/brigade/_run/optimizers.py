@@ -1,130 +1,119 @@
-"""`--optim`: turns torch's optimizers into brigade's, where the results are the same.
+"""`--optim`: has one of torch's fused kernels do the update of Adam, AdamW and SGD.
 
-That shows at an optimizer's first step with averaged gradients. By then it has its parameters, and
-all ranks are stepping.
+The optimizer stays as it is. Its step hands its own tensors to a function, and only that function
+is wrapped. Tensors that the kernel would treat in another way go on to the function.
 """
 
 import functools
-import sys
-import weakref
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from brigade import _torch
-from brigade._ddp.wrapper import DistributedDataParallel, wrappers
-from brigade._optim import algorithms
-from brigade._optim.base import Sharded
-from brigade._run.outcome import note, say
+from brigade._run.outcome import note
 
-_OURS: dict[type, Any] = {
-    torch.optim.Adam: algorithms.Adam,
-    torch.optim.AdamW: algorithms.AdamW,
-    torch.optim.SGD: algorithms.SGD,
-    torch.optim.Muon: algorithms.Muon,
-}
+_FORMATS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
-_replaced: "weakref.WeakKeyDictionary[Any, bool | None]" = weakref.WeakKeyDictionary()
+Columns = Sequence[Sequence[Any]]  # parameters, gradients, and each kind of state; some are empty
 
 
 def replace() -> None:
-    kinds: list[Any] = [kind for kind in _OURS if "step" in vars(kind)]
-    for kind in kinds:
-        kind.step = _stepping_ours(kind.step)
+    for name, kernel, columns in ("adam", _adam, 6), ("sgd", _sgd, 3):
+        module = importlib.import_module(f"torch.optim.{name}")
+        setattr(module, name, _fusing(getattr(module, name), kernel, columns))
 
 
-def _stepping_ours(step: Any) -> Any:
-    # A scheduler keeps this function, and so calls it also after the class has changed.
-    @functools.wraps(step)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (Sharded.step if _is_replaced(self) else step)(self, *args, **kwargs)
+def _fusing(update: Callable[..., None], kernel: Callable[..., None], count: int) -> Any:
+    @functools.wraps(update)
+    def call(*columns: Any, **options: Any) -> None:
+        if torch.compiler.is_compiling() or len(columns) != count or not _is_open(columns, options):
+            return update(*columns, **options)
+        rows = list(zip(*filter(None, columns), strict=False))
+        # Adam's last column holds the counts of steps.
+        fused = {at for at, row in enumerate(rows) if _fits(row[:-1] if kernel is _adam else row)}
+        if not fused or _overlap([rows[at] for at in fused]):
+            return update(*columns, **options)
+        note("optimizer")
+        if rest := [at for at in range(len(rows)) if at not in fused]:
+            update(*(part := _rows(columns, rest)), **options)
+            for at, state in zip(rest, part[2], strict=False):
+                columns[2][at] = state  # SGD returns a new momentum buffer there
+        alike: dict[Any, list[int]] = {}
+        for at in fused:
+            alike.setdefault((rows[at][0].device, rows[at][0].dtype), []).append(at)
+        for indices in alike.values():
+            kernel(*(part := _rows(columns, indices)), **options)
+            # Autograd must see that the weights and the state have changed, as it would have.
+            torch.autograd.graph.increment_version(sum(part[2:5], part[0]))
 
     return call
 
 
-@_torch.not_compiled
-def _is_replaced(optimizer: Any) -> bool:
-    if _replaced.get(optimizer) is None:
-        _replaced[optimizer] = not isinstance(optimizer, Sharded) and _replace(optimizer)
-    return bool(_replaced[optimizer])
-
-
-def _replace(optimizer: Any) -> bool | None:
-    """None until a wrapper has averaged its gradients. Then collective, in that one's group."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    owners = [
-        wrapper for wrapper in wrappers() if not _names(wrapper).keys().isdisjoint(parameters)
-    ]
-    groups = [wrapper.process_group for wrapper in owners if wrapper.reducer.native.rounds]
-    if not groups or groups[0] not in _torch.process_groups():
-        return None
-    names = {p: name for wrapper in owners for p, name in _names(wrapper).items()}
-    note("optimizer")
-    obstacle = _may_be_alone(optimizer, owners) or _among_ranks(
-        _obstacle(optimizer, parameters, names, owners), optimizer, names, groups[0]
+def _is_open(columns: Columns, options: dict[str, Any]) -> bool:
+    """Whether the script has chosen no way to do the update, and cannot tell which one is taken."""
+    if options.get("fused"):
+        note("optimizer")
+    return not (
+        options.get("fused") is not None
+        or options.get("foreach") is not None
+        or options.get("capturable")
+        or torch.is_grad_enabled()  # as in a differentiable optimizer
+        or any(isinstance(option, Tensor) for option in options.values())
+        # On GPUs torch then leaves the update's direction in .grad.
+        or (
+            options.get("nesterov")
+            and not options["weight_decay"]
+            and any(parameter.is_cuda for parameter in columns[0])
+        )
     )
-    if obstacle is not None:
-        if dist.get_rank() == 0:
-            say(f"warning: --optim leaves {type(optimizer).__name__} as it is, since {obstacle}.")
-        return False
-    optimizer.__class__ = _OURS[type(optimizer)]
-    optimizer.__setstate__({"max_grad_norm": None, "master_weights": False})
-    return True
 
 
-def _names(wrapper: DistributedDataParallel) -> dict[torch.Tensor, str]:
-    return {parameter: name for name, parameter in wrapper.reducer.walk().parameters}
+def _fits(tensors: Sequence[Any]) -> bool:
+    """The kernels walk plain memory in step, and round 16-bit values less often than torch does."""
+    first = tensors[0]
+    kind = first.shape, first.dtype, first.device, torch.strided
+    return (
+        first.dtype in (torch.float32, torch.float64)
+        and (first.is_cpu or first.is_cuda)
+        and all(type(one) in (Tensor, nn.Parameter) for one in tensors)
+        and all((one.shape, one.dtype, one.device, one.layout) == kind for one in tensors)
+        and any(all(one.is_contiguous(memory_format=way) for one in tensors) for way in _FORMATS)
+        and first.numel() > 0
+    )
 
 
-def _may_be_alone(optimizer: Any, owners: list[DistributedDataParallel]) -> str | None:
-    """Why other ranks may not be taking this step, and so cannot be asked."""
-    if any(other is not optimizer for other in _torch.stepping_optimizers()):
-        return "another optimizer runs it"
-    if any(wrapper.reducer.joining for wrapper in owners):
-        return "it steps under Join"
-    return "it steps inside a backward" if _torch.backward_id() >= 0 else None
+def _overlap(rows: Columns) -> bool:
+    """A tensor that is listed twice takes two updates, one after the other."""
+    addresses = [tensor.data_ptr() for row in rows for tensor in row]
+    return len(set(addresses)) < len(addresses)
 
 
-def _obstacle(
-    optimizer: Any,
-    parameters: list[torch.Tensor],
-    names: dict[torch.Tensor, str],
-    owners: list[DistributedDataParallel],
-) -> str | None:
-    trained = [p for p in parameters if p.requires_grad]
-    groups = optimizer.param_groups
-    found = {
-        "it is a subclass, which may step in a way of its own": type(optimizer) not in _OURS,
-        # The optimizer and getrefcount make two.
-        "something else holds its state": sys.getrefcount(optimizer.state) > 2,
-        "it is capturable": any(group.get("capturable") for group in groups),
-        "it is differentiable": any(group.get("differentiable") for group in groups),
-        "it has a parameter twice": len(set(parameters)) < len(parameters),
-        "it has parameters that no wrapper averages": any(p not in names for p in trained),
-        "it has parameters that are not plain fp32 or fp64, which would be rounded otherwise": any(
-            type(p) is not nn.Parameter or p.dtype not in (torch.float32, torch.float64)
-            for p in trained
-        ),
-        "it has sparse gradients": any(p.grad is not None and p.grad.is_sparse for p in trained),
-        "a communication hook may give the ranks different gradients": any(
-            map(_torch.comm_hooks, owners)
-        ),
-    }
-    return next((words for words, holds in found.items() if holds), None)
+def _rows(columns: Columns, indices: list[int]) -> list[list[Any]]:
+    return [[column[at] for at in indices] if column else [] for column in columns]
 
 
-def _among_ranks(
-    own: str | None, optimizer: Any, names: dict[torch.Tensor, str], group: dist.ProcessGroup
-) -> str | None:
-    """The first obstacle of any rank, or that their optimizers differ."""
-    contents = own or [
-        ([names.get(p) for p in one["params"]], _OURS[type(optimizer)]._hyperparameters(None, one))
-        for one in optimizer.param_groups
-    ]
-    everyone: list[Any] = [None] * group.size()
-    dist.all_gather_object(everyone, contents, group)
-    differ = "the ranks give it different parameters or settings"
-    obstacles = (theirs for theirs in everyone if isinstance(theirs, str))
-    return next(obstacles, differ if any(theirs != contents for theirs in everyone) else None)
+def _adam(*columns: list[Tensor], **options: Any) -> None:
+    *tensors, maxima, steps = columns
+    tensors.append(maxima if options["amsgrad"] else [])
+    _torch.add_to_each(steps, 1)
+    # The optimizer counts on the host, and the kernel reads the counts on its own device.
+    counts, device = [step.item() for step in steps], tensors[0][0].device
+    there = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
+    kernel = _torch.fused_adamw if options.get("decoupled_weight_decay") else _torch.fused_adam
+    names = "lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize"
+    kernel(*tensors, [there[n] for n in counts], **_plain(options, names))
+
+
+def _sgd(*columns: list[Tensor], **options: Any) -> None:
+    names = "lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize"
+    buffers = columns[2] if options["momentum"] else []
+    _torch.fused_sgd(*columns[:2], buffers, is_first_step=False, **_plain(options, names))
+
+
+def _plain(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Scripts give 1 for True, and NumPy's numbers."""
+    flags = "amsgrad", "maximize", "nesterov"
+    return {name: (bool if name in flags else float)(options[name]) for name in names}

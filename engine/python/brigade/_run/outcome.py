@@ -70,6 +70,8 @@ def _shortfall(settings: dict[str, Any], events: set[str]) -> str | None:
     if not unused:
         return None
     names = " and ".join(unused).replace("--average", "--no-average")
+    if unused == ["--optim"]:
+        return "--optim had no effect, as no step of Adam, AdamW or SGD suited a fused kernel."
     if "wrapped" not in events:
         return f"{names} had no effect, as the script gave no model to brigade's wrapper."
     return f"{names} had no effect, as no optimizer that brigade knows stepped a wrapped model."
