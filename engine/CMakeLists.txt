@@ -16,6 +16,7 @@ add_library(brigade_engine STATIC
   bucket/saved_plan.cpp
   bucket/tensor_index.cpp
   bucket/tuner.cpp
+  core/encoding.cpp
   core/environment.cpp
   core/launcher.cpp
   core/log.cpp

@@ -102,7 +102,7 @@ void replay_model(const ModelArguments& arguments, Device& device, const std::st
   std::string text;
   together(world, [&] { text = first ? profile_text(arguments.model) : ""; });
   broadcast(text, 0);
-  Profile profile = parse_profile(std::move(text), arguments.model, arguments.backward_ms);
+  Profile profile = parse_profile(text, arguments.model, arguments.backward_ms);
   for (TensorSpec& tensor : profile.tensors) {
     tensor.type = arguments.type.value_or(tensor.type);
     tensor.device = device.id();

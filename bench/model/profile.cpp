@@ -9,6 +9,7 @@
 #include <map>
 #include <numeric>
 
+#include "core/encoding.h"
 #include "core/text.h"
 #include "sheet.h"
 
@@ -198,15 +199,14 @@ void set_times(Profile& profile, const std::string& source, std::optional<double
   for (double& time : profile.ready) time = time / recorded * *backward_ms / 1e3;
 }
 
-Sheet sheet_of(std::string text, const std::string& source) {
+Sheet sheet_of(std::string_view text, const std::string& source) {
   if (text.starts_with("PK\x03\x04")) {
     throw UsageError(cat(source, " is a workbook or a checkpoint. A profile is a CSV file."));
   }
-  text = as_utf8(std::move(text), source);
   try {
-    return read_sheet(text);
+    return read_sheet(text_of(text));
   } catch (const UsageError& error) {
-    throw UsageError(cat(source, " is larger than a profile may be: ", error.what(), "."));
+    throw UsageError(cat(source, " cannot be read as a profile: ", error.what(), "."));
   }
 }
 
@@ -261,9 +261,9 @@ std::string profile_text(const std::string& model) {
   return text;
 }
 
-Profile parse_profile(std::string text, const std::string& source,
+Profile parse_profile(std::string_view text, const std::string& source,
                       std::optional<double> backward_ms) {
-  const Sheet sheet = sheet_of(std::move(text), source);
+  const Sheet sheet = sheet_of(text, source);
   // Whatever stands above a header is a title. Without one, the columns are name and shape.
   const auto header = std::ranges::find_if(sheet.rows, [](const Row& row) {
     const Columns found = columns_in(row);

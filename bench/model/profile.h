@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace brigade::bench {
@@ -25,7 +26,7 @@ std::string profile_text(const std::string& model);
 // `backward_ms` stretches the recorded times. Where there are none it is required, and the
 // gradients arrive last row first, each after a share that is in proportion to its size.
 // Throws a UsageError that names the `source` and the line.
-Profile parse_profile(std::string text, const std::string& source,
+Profile parse_profile(std::string_view text, const std::string& source,
                       std::optional<double> backward_ms);
 
 }  // namespace brigade::bench

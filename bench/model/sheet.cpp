@@ -1,13 +1,9 @@
 #include "sheet.h"
 
 #include <brigade/error.h>
-#include <iconv.h>
 
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
-#include <cstdint>
-#include <memory>
 
 #include "core/text.h"
 
@@ -127,20 +123,6 @@ class Scanner {
 };
 
 }  // namespace
-
-std::string as_utf8(std::string bytes, const std::string& source) {
-  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
-  std::string text(2 * bytes.size(), '\0');
-  char* from = bytes.data();
-  char* to = text.data();
-  std::size_t left = bytes.size();
-  std::size_t room = text.size();
-  const std::unique_ptr<void, int (*)(iconv_t)> utf16(iconv_open("UTF-8", "UTF-16"), iconv_close);
-  if (iconv(utf16.get(), &from, &left, &to, &room) == SIZE_MAX && errno != EINVAL) {
-    throw UsageError(cat(source, " is damaged UTF-16 at byte ", bytes.size() - left, "."));
-  }
-  return {text.data(), to};
-}
 
 // The separator is the one that divides the most rows. A comma loses a tie, since it may also
 // stand in a number or a shape.

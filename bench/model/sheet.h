@@ -18,9 +18,6 @@ struct Sheet {
   std::vector<Row> rows;  // none of them empty
 };
 
-// Converts a file that has the byte order mark of UTF-16. Throws a UsageError if that is damaged.
-std::string as_utf8(std::string bytes, const std::string& source);
-
 // Takes any line ending, and commas, semicolons, tabs or bars between cells. A
 // separator within quotes or brackets belongs to its cell, and so does a line break within quotes.
 // Throws a UsageError if there are too many rows.

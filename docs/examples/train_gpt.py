@@ -101,7 +101,7 @@ def read_text(path: Path | None) -> Tensor:
         text = "\n".join(topics.values())
     else:
         raw = path.read_bytes()
-        if (encoding := chardet.detect(raw)["encoding"]) is None:
+        if (encoding := chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]) is None:
             raise ValueError(f"{path} is not a text file")
         text = raw.decode(encoding, errors="replace")
     data = text.replace("\r\n", "\n").replace("\r", "\n").encode()

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
+#include "core/encoding.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -184,9 +185,10 @@ ReducerPlan decode_plan(const std::string& text, const std::string& source) {
   }
   std::size_t version = 0;
   try {
+    const std::string utf8 = text_of(text);
     SyntaxCheck check;
-    Json::sax_parse(text, &check);
-    const Json json = Json::parse(text);
+    Json::sax_parse(utf8, &check);
+    const Json json = Json::parse(utf8);
     if (field(json, "format", &Json::is_string, "a string") != "brigade plan") {
       throw UsageError(R"("format" is not "brigade plan")");
     }

@@ -17,6 +17,7 @@ from torch import nn
 import brigade
 from brigade import _cli
 from brigade._ddp.plan import plan_text
+from brigade._report.run import read_run
 
 TESTS = Path(__file__).parents[1]
 PLAN = TESTS / "ddp" / "plan-1.json"
@@ -97,6 +98,18 @@ def test_a_bad_plan_is_refused_with_its_cause(old, new, words, tmp_path):
     assert old in text
     (tmp_path / "plan.json").write_text(text.replace(old, new), "utf-8")
     ranks.run(work, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_name_keeps_its_letters_wherever_it_stands_in_a_file(encoding, tmp_path):
+    text = PLAN.read_text().replace('"name": "', '"name": "größe.', 1)
+    (tmp_path / "plan.json").write_text(" " * (2 << 20) + text, encoding)
+    assert brigade.Plan(plan_text(tmp_path / "plan.json")).buckets[0][0].startswith("größe.")
+
+    shutil.copy(RUN / "stats.csv", tmp_path)
+    rows = f"1,{'loss' * 100},0.5\n" * 5_000 + "2,précision,1\n"
+    (tmp_path / "scalars.csv").write_text("step,name,value\n" + rows + "\0" * (1 << 20), encoding)
+    assert "précision" in read_run(tmp_path).scalars
 
 
 def test_a_plan_may_be_large_but_not_without_end(tmp_path):
@@ -221,7 +234,8 @@ def test_a_damaged_run_file_is_a_warning_and_the_table_gives_the_step(step, tmp_
 
 def test_a_table_with_an_endless_line_is_refused(tmp_path, capsys):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
-    os.truncate(tmp_path / "stats.csv", 2**25)
+    with (tmp_path / "stats.csv").open("a") as table:
+        table.write("9" * 2**25)
     assert _cli.main(["report", str(tmp_path)]) == 1
     assert "a line of over 16,777,216 characters" in capsys.readouterr().err
 

@@ -1,21 +1,27 @@
 """Reads users' files, within the limits that docs/reference.md states."""
 
+import io
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from brigade._C import UsageError
 
 MOST_DEPTH = 32
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_HOLE = bytes(4)  # a crash leaves zeros where the disk had not yet written
 # The other surrogates stand for bytes that are not UTF-8.
 _NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
-class PastLimit(ValueError):
+class Unreadable(ValueError):
+    """Its text says why, as in "it is not text"."""
+
+
+class PastLimit(Unreadable):
     """Its text says which, as in "it is larger than 1 MiB"."""
 
 
@@ -39,12 +45,15 @@ def read_bytes(path: Path, most_mib: int) -> bytes:
     raise PastLimit(f"it is larger than {most_mib} MiB")
 
 
-def encoding_of(start: bytes) -> str:
-    """Of a file that brigade wrote, or that an editor or a spreadsheet saved again."""
+def as_text(data: bytes) -> TextIO:
+    """A whole file that brigade wrote, or that an editor or a spreadsheet saved again."""
     import chardet  # a job that only trains never needs it
 
-    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"  # it has none for ASCII with the zeros that a crash leaves
+    data = data.replace(_HOLE, b"")
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise Unreadable("it is not text")
+    return io.TextIOWrapper(io.BytesIO(data), found["encoding"], errors="replace", newline="")
 
 
 def parse_json(text: str) -> Any:

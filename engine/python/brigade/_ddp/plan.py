@@ -61,9 +61,9 @@ def plan_text(plan: Plan | str | os.PathLike[str] | None) -> str | None:
     path = _files.path_of("plan", plan, "a saved plan, or what plan() returned")
     name = path.encode(errors="backslashreplace").decode()
     try:
-        text = _files.read_bytes(Path(path), _MOST_MIB).decode(errors="replace")
+        text = _files.as_text(_files.read_bytes(Path(path), _MOST_MIB)).read()
     except OSError as error:
         raise UsageError(f"cannot read the plan {name}: {error.strerror}.") from None
-    except _files.PastLimit as error:
+    except _files.Unreadable as error:
         raise UsageError(f"{name} is not a plan that brigade saved: {error}.") from None
     return _C.check_plan(text, name)

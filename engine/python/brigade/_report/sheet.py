@@ -7,14 +7,14 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from brigade import _files
 from brigade._C import UsageError
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
-_SAMPLE_BYTES = 1 << 20
+_MOST_HEADER = 1 << 16  # characters
 _CHUNK_ROWS = 1 << 12  # few enough to stay in the cache
 _MOST_LINE = 1 << 24  # characters
 _MOST_MS = 1e15
@@ -33,13 +33,12 @@ class Sheet:
         self.notes: list[str] = []
         self._required = columns
         self._columns = [*columns, *optional]
-        self._encoding = _encoding_of(path)
         self._delimiter = ","
         self._mark: str | None = None
 
     def chunks(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
         """Some rows' line numbers, and then their cells, column by column."""
-        with self.path.open(encoding=self._encoding, errors="replace", newline="") as file:
+        with _text_of(self.path) as file:
             skipped, header = self._find_header(file)
             places = [header.index(c) if c in header else -1 for c in self._columns]
             pick = operator.itemgetter(*places)
@@ -150,7 +149,7 @@ class Sheet:
     def _find_header(self, file: Any) -> tuple[int, list[str]]:
         best: list[str] = []
         for number in range(1, _MOST_TITLE_LINES):
-            line = file.readline(_SAMPLE_BYTES // 16).replace("\0", "")
+            line = file.readline(_MOST_HEADER).replace("\0", "")
             for self._delimiter in _DELIMITERS:
                 header = _labels(next(csv.reader([line], delimiter=self._delimiter), []))
                 if set(self._required) <= set(header):
@@ -168,12 +167,15 @@ class Sheet:
         raise UsageError(f"{self.path}, line {line}: it has too few cells. Mend or delete it.")
 
 
-def _encoding_of(path: Path) -> str:
+def _text_of(path: Path) -> TextIO:
     with path.open("rb") as file:
-        start = file.read(_SAMPLE_BYTES)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        data = file.read(path.stat().st_size)  # a device has no end
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UsageError(f"{path} is a workbook or an archive. Save it as CSV.")
-    return _files.encoding_of(start)
+    try:
+        return _files.as_text(data)
+    except _files.Unreadable as error:
+        raise UsageError(f"{path} is not a monitor's table: {error}.") from None
 
 
 def _labels(row: list[str]) -> list[str]:

@@ -93,7 +93,7 @@ def read_job(folder: Path, request: str | None = None) -> Job:
     for path in paths:
         try:
             dumps.append(_read(path))
-        except (_Unusable, _files.PastLimit) as error:
+        except (_Unusable, _files.Unreadable) as error:
             notes.append(f"{path.name} was left out: {error}.")
         except OSError as error:
             notes.append(f"{path.name} was left out: {error.strerror}.")
@@ -202,8 +202,7 @@ def _read(path: Path) -> Dump:
 
 def _entries(path: Path) -> Iterator[dict[Any, Any]]:
     """The file's objects. A line that is none gives one that says why, under _DAMAGE."""
-    data = _files.read_bytes(path, _MOST_MIB)
-    text = data.decode(_files.encoding_of(data[: 1 << 20]), errors="replace")
+    text = _files.as_text(_files.read_bytes(path, _MOST_MIB)).read()
     lines = list(itertools.islice(re.finditer(r"\S[^\r\n]*", text), _MOST_LINES + 1))
     if len(lines) > _MOST_LINES:
         raise _files.PastLimit(f"it has over {_MOST_LINES:,} lines")
