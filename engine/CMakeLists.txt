@@ -54,6 +54,7 @@ add_library(brigade_engine STATIC
   trace/ring.cpp
   trace/state.cpp
   trace/status_store.cpp
+  trace/trouble.cpp
   trace/watch.cpp
   trace/watchdog.cpp
   transport/array_collectives.cpp

@@ -15,6 +15,7 @@
 
 #include "core/thread.h"
 #include "torch/gil.h"
+#include "trace/loss.h"
 
 namespace brigade {
 
@@ -119,7 +120,7 @@ class Gloo::FollowingMessage final : public Request {
       check_peer();
       return false;
     } catch (const std::exception& error) {
-      throw gloo_.failure(error.what());
+      throw gloo_.failure(error.what(), peer_);
     }
   }
   bool sleep(Clock::duration /*limit*/) override { return true; }
@@ -171,7 +172,7 @@ Gloo::Gloo(const TorchStore& store, Membership members, const std::string& token
       throw;
     }
   });
-  wait_policy_ = members.wait_policy;
+  members_ = std::move(members);
 }
 
 Gloo::~Gloo() { leave(); }
@@ -197,8 +198,13 @@ std::unique_ptr<Request> Gloo::follow_message(c10::intrusive_ptr<c10d::Work> wor
   return std::make_unique<FollowingMessage>(*this, std::move(work), peer);
 }
 
-PeerError Gloo::failure(const std::string& cause) const {
-  return PeerError(cat(place_, " failed in Gloo: ", cause, wait_policy_.explanation()));
+PeerError Gloo::failure(const std::string& cause, std::optional<int> peer) const {
+  // A connection also fails when this rank hangs up, or when the link is cut.
+  if (cause.find(" by peer") == std::string::npos) peer.reset();
+  if (members_) {
+    std::call_once(explained_, [&] { explanation_ = trace::explain_loss(*members_, peer); });
+  }
+  return PeerError(cat(place_, " failed in Gloo: ", cause, explanation_));
 }
 
 // Gloo has no call for this, but does it when a wait times out. Nobody sends with these tags.

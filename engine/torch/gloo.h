@@ -40,8 +40,8 @@ class Gloo {
   // only to a thread that waits.
   std::unique_ptr<Request> follow_message(c10::intrusive_ptr<c10d::Work> work,
                                           std::optional<int> peer) const;
-  // The PeerError for what Gloo said, with the diagnosis.
-  PeerError failure(const std::string& cause) const;
+  // The PeerError for what Gloo said, with the diagnosis. `peer` is the one that the call was for.
+  PeerError failure(const std::string& cause, std::optional<int> peer = {}) const;
   // Begins a receive from the peer that is never met, and so fails when its connection closes. Call
   // it before the first message: a write to a peer that has closed can lose what that has sent.
   void watch(int peer) const;
@@ -59,7 +59,9 @@ class Gloo {
 
   GlooConnection connection_;
   std::string place_;
-  WaitPolicy wait_policy_;
+  std::optional<Membership> members_;  // once all have connected
+  mutable std::once_flag explained_;
+  mutable std::string explanation_;  // of the first failure, which the others follow from
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
   std::unique_ptr<Alarm> alarm_;
   mutable std::mutex mutex_;

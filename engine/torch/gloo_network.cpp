@@ -20,7 +20,7 @@ class Messages final : public Request {
     try {
       pending_.push_back({peer, start()});
     } catch (const std::exception& error) {
-      refusal_ = error.what();
+      refusal_.emplace(error.what(), ranks_[peer]);
     }
   }
 
@@ -31,7 +31,7 @@ class Messages final : public Request {
       if (!following_->done()) return false;
       following_.reset();
     }
-    if (refusal_) throw gloo_.failure(*refusal_);
+    if (refusal_) throw gloo_.failure(refusal_->first, refusal_->second);
     return true;
   }
 
@@ -48,7 +48,7 @@ class Messages final : public Request {
   std::span<const int> ranks_;
   std::deque<Pending> pending_;
   std::unique_ptr<Request> following_;
-  std::optional<std::string> refusal_;
+  std::optional<std::pair<std::string, int>> refusal_;  // Gloo's words, and the peer
 };
 
 class GlooNetwork final : public Network {

@@ -7,9 +7,9 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "core/system.h"
-#include "trace/diagnosis.h"
 #include "trace/dump_request.h"
 #include "trace/recorder.h"
 
@@ -24,6 +24,19 @@ constexpr int state_cell(int member) { return 2 + member; }
 
 // How long a live rank may take to answer, beyond the time between its looks.
 constexpr Clock::duration answer_time = 3s;
+constexpr Clock::duration answer_time_after_loss = 400ms;
+constexpr Clock::duration time_for_verdict = 10s;
+
+// A verdict's note begins with the request that it answers.
+std::string note_of(const std::string& request, const Verdict& verdict) {
+  return cat(request, "\n", encode_runs(verdict.culprits), "\n", verdict.text);
+}
+
+Verdict verdict_in(const std::string& note) {
+  const std::size_t ranks = note.find('\n') + 1;
+  const std::size_t text = note.find('\n', ranks) + 1;
+  return {note.substr(text), decode_runs(note.substr(ranks, text - ranks))};
+}
 
 std::optional<RankState> state_in(const std::string& note) {
   try {
@@ -100,13 +113,30 @@ std::optional<std::string> DiagnosisGroup::new_request() {
     if (!scope->statuses || Clock::now() - scope->looked < scope->period) continue;
     const auto notes = scope->statuses->read(std::array{request_cell});
     scope->looked = Clock::now();
+    if (scope->looks_for_verdict > 0) look_for_verdict(*scope);
     if (!notes || notes->front().empty() || notes->front() == scope->seen) continue;
     scope->seen = notes->front();
+    if (!as_dump_request(scope->seen)) {
+      scope->looks_for_verdict = static_cast<int>(time_for_verdict / scope->period) + 4;
+    }
     if (scope == &host_ && job_.statuses && as_dump_request(host_.seen))
       job_.statuses->post(request_cell, host_.seen);
     return scope->seen;
   }
   return std::nullopt;
+}
+
+void DiagnosisGroup::look_for_verdict(Scope& scope) {
+  --scope.looks_for_verdict;
+  const auto notes = scope.statuses->read(std::array{verdict_cell});
+  if (!notes || !notes->front().starts_with(scope.seen)) return;
+  scope.looks_for_verdict = 0;
+  scope.verdict = verdict_in(notes->front());
+}
+
+std::optional<Verdict> DiagnosisGroup::new_verdict() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange((job_.verdict ? job_ : host_).verdict, std::nullopt);
 }
 
 void DiagnosisGroup::post(const RankState& state) {
@@ -154,8 +184,12 @@ std::vector<RankState> DiagnosisGroup::neighbours(std::span<const int> ranks) {
 // One rank's part in a status request.
 class DiagnosisGroup::StatusRequest {
  public:
-  StatusRequest(DiagnosisGroup& group, Scope& scope, const Pause& pause)
-      : group_(group), scope_(scope), pause_(pause), window_(answer_time + 2 * scope.period) {}
+  StatusRequest(DiagnosisGroup& group, Scope& scope, const Pause& pause, std::optional<Loss> loss)
+      : group_(group),
+        scope_(scope),
+        pause_(pause),
+        loss_(loss),
+        window_(loss ? answer_time_after_loss + scope.period : answer_time + 2 * scope.period) {}
 
   // Nothing, if the status store goes out of reach.
   std::optional<Finding> run() {
@@ -164,12 +198,12 @@ class DiagnosisGroup::StatusRequest {
     if (current_.empty() || as_dump_request(current_) || verdict_.starts_with(current_)) lead();
     // The second leader is for when the first has died or frozen.
     for (const auto start = Clock::now(); Clock::now() - start < 4 * window_;) {
-      if (!pause_(scope_.period) || !look()) return std::nullopt;
+      if (!pause_(scope_.period / (loss_ ? 5 : 1)) || !look()) return std::nullopt;
       if (current_ == own_) {
         if (!collect()) return std::nullopt;
         if (unheard_.empty() || Clock::now() - asked_ > window_) return conclude();
       } else if (verdict_ != old_verdict && !verdict_.empty()) {
-        return Finding{verdict_.substr(verdict_.find('\n') + 1), false};
+        return Finding{verdict_in(verdict_), false};
       } else if (Clock::now() - asked_ > 2 * window_) {
         lead();
       }
@@ -219,14 +253,19 @@ class DiagnosisGroup::StatusRequest {
   }
 
   Finding conclude() {
-    Finding finding{diagnose(std::move(states_)).text, true};
-    scope_.statuses->post(verdict_cell, cat(own_, "\n", finding.text));
+    // A rank that closes its connections and lives on answers, or has left its last state.
+    for (RankState& state : states_) {
+      if (loss_ && loss_->peer == state.rank && state.fate == Fate::silent) state.fate = Fate::dead;
+    }
+    Finding finding{diagnose(std::move(states_)), true};
+    scope_.statuses->post(verdict_cell, note_of(own_, finding.verdict));
     return finding;
   }
 
   DiagnosisGroup& group_;
   Scope& scope_;
   const Pause& pause_;
+  const std::optional<Loss> loss_;
   const Clock::duration window_;
   std::string current_;  // the status store's status request and verdict, at the last look
   std::string verdict_;
@@ -238,12 +277,12 @@ class DiagnosisGroup::StatusRequest {
 };
 
 DiagnosisGroup::Finding DiagnosisGroup::ask_why(const std::function<RankState()>& own_state,
-                                                const Pause& pause) {
-  if (auto finding = StatusRequest(*this, job_, pause).run()) return *finding;
-  auto finding = StatusRequest(*this, host_, pause).run();
-  if (!finding) finding = {diagnose({own_state()}).text, true};
-  if (host_.members.size() == members_.size() || finding->text.empty()) return *finding;
-  finding->text +=
+                                                const Pause& pause, std::optional<Loss> loss) {
+  if (auto finding = StatusRequest(*this, job_, pause, loss).run()) return *finding;
+  auto finding = StatusRequest(*this, host_, pause, loss).run();
+  if (!finding) finding = {diagnose({own_state()}), true};
+  if (host_.members.size() == members_.size() || finding->verdict.text.empty()) return *finding;
+  finding->verdict.text +=
       job_.statuses
           ? cat("\nOnly this host's ranks could be asked, as the job's store does not answer.",
                 " Its server (rank 0, or the launcher) is dead, frozen or cut off.")

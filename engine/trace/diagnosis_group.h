@@ -19,6 +19,7 @@
 
 #include "core/process.h"
 #include "core/rendezvous.h"
+#include "trace/diagnosis.h"
 #include "trace/state.h"
 #include "trace/status_store.h"
 
@@ -27,10 +28,15 @@ namespace brigade::trace {
 // Opens a connection to the job's store that nothing else uses.
 using StoreOpener = std::function<std::shared_ptr<Store>()>;
 
+// A connection has closed, so the error is certain, and must not wait for ranks that are silent.
+struct Loss {
+  std::optional<int> peer;  // the global rank that closed it, if that is known
+};
+
 class DiagnosisGroup {
  public:
   struct Finding {
-    std::string text;
+    Verdict verdict;
     bool led = false;  // by this rank
   };
   // Answers any open status request and sleeps for that long. False ends the status request.
@@ -47,8 +53,11 @@ class DiagnosisGroup {
 
   // A status request that has not been returned before. The store is asked only now and then.
   std::optional<std::string> new_request();
+  // The verdict on that request, once, when there is one.
+  std::optional<Verdict> new_verdict();
   void post(const RankState& state);
-  Finding ask_why(const std::function<RankState()>& own_state, const Pause& pause);
+  Finding ask_why(const std::function<RankState()>& own_state, const Pause& pause,
+                  std::optional<Loss> loss);
 
   // The processes on this host that are dead or frozen.
   std::vector<Sighting> sightings() const;
@@ -66,10 +75,13 @@ class DiagnosisGroup {
     std::vector<int> members;
     Clock::duration period{};  // between two looks
     Clock::time_point looked{};
-    std::string seen{};  // the latest status request
+    std::string seen{};         // the latest status request
+    int looks_for_verdict = 0;  // how many more
+    std::optional<Verdict> verdict{};
   };
   class StatusRequest;
 
+  static void look_for_verdict(Scope& scope);
   RankState blank(int member, Fate fate) const;
   Fate look_at(int member) const;
 

@@ -8,6 +8,7 @@
 
 #include "core/system.h"
 #include "trace/diagnosis.h"
+#include "trace/loss.h"
 #include "trace/watchdog.h"
 
 namespace brigade::trace {
@@ -59,6 +60,13 @@ void assist(Membership& members) {
     const auto group = watchdog ? watchdog->group_around(party->ranks) : nullptr;
     return group ? watchdog->explain(*group) : "";
   };
+}
+
+std::string explain_loss(const Membership& members, std::optional<int> peer) {
+  const auto watchdog = Watchdog::find(members.global_ranks[members.rank]);
+  const auto group = watchdog ? watchdog->group_around(members.global_ranks) : nullptr;
+  if (peer) peer = members.global_ranks.at(*peer);
+  return group ? watchdog->explain(*group, Loss{peer}) : "";
 }
 
 void note_exit_error(const std::string& words) { Watchdog::note_exit_error(words); }
@@ -190,7 +198,7 @@ void OpLog::fail(const std::exception_ptr& error) {
   if (recorder_ == nullptr) return;
   recorder_->fail(entry_, message_of(error));
   const std::lock_guard lock(reporting_);
-  if (!std::exchange(reported_, true)) watch_->watchdog_->report_fault();
+  if (!std::exchange(reported_, true)) watch_->watchdog_->report_fault(error);
 }
 
 void OpLog::check_neighbours() {

@@ -1,5 +1,6 @@
 #include "trace/watchdog.h"
 
+#include <brigade/error.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "core/process.h"
 #include "core/thread.h"
 #include "trace/dump_request.h"
+#include "trace/trouble.h"
 
 namespace brigade::trace {
 namespace {
@@ -18,6 +20,13 @@ using namespace std::chrono_literals;
 
 constexpr Clock::duration tick = 100ms;
 constexpr std::size_t groups_remembered = 16;
+
+Trouble trouble_of(const std::exception_ptr& error, const std::vector<Sighting>& sightings) {
+  const std::string text = message_of(error);
+  Trouble trouble{kind_of_trouble(text, is_a<TimeoutError>(error) ? "hang" : "error"), text};
+  for (const Sighting& sighting : sightings) trouble.ranks.push_back(sighting.rank);
+  return trouble;
+}
 
 }  // namespace
 
@@ -191,8 +200,8 @@ void Watchdog::run() {
         for (const auto& group : groups()) {
           if (group->token() != *stuck) continue;
           recorder_.mark_warned();
-          const auto [text, led] = ask_why(*group);
-          if (led && !text.empty()) log_.warning(text, where_dumps_are());
+          const auto [verdict, led] = ask_why(*group);
+          if (led && !verdict.text.empty()) log_.warning(verdict.text, where_dumps_are());
         }
       }
       count_time(60s);
@@ -204,6 +213,9 @@ void Watchdog::run() {
 
 void Watchdog::answer() {
   for (const auto& group : groups()) {
+    if (const auto verdict = group->new_verdict(); verdict && !verdict->text.empty()) {
+      tell_listeners({kind_of_trouble(verdict->text, "hang"), verdict->text, verdict->culprits});
+    }
     auto request = group->new_request();
     if (!request) continue;
     if (const auto asked = as_dump_request(*request)) {
@@ -229,13 +241,14 @@ void Watchdog::answer() {
   }
 }
 
-DiagnosisGroup::Finding Watchdog::ask_why(DiagnosisGroup& group) {
+DiagnosisGroup::Finding Watchdog::ask_why(DiagnosisGroup& group, std::optional<Loss> loss) {
   const bool own_thread = std::this_thread::get_id() == thread_id_.load();
   return group.ask_why([&] { return state(); },
                        [&](Clock::duration time) {
                          if (own_thread) answer();
                          return sleep(time);
-                       });
+                       },
+                       loss);
 }
 
 std::string Watchdog::where_dumps_are() {
@@ -248,9 +261,9 @@ std::string Watchdog::where_dumps_are() {
   return cat("\nFor stacks and a timeline, run: brigade trace ", shell_word(recorder_.folder()));
 }
 
-std::string Watchdog::explain(DiagnosisGroup& group) {
+std::string Watchdog::explain(DiagnosisGroup& group, std::optional<Loss> loss) {
   try {
-    const std::string text = ask_why(group).text;
+    const std::string text = ask_why(group, loss).verdict.text;
     return text.empty() ? text : cat("\n", text, where_dumps_are());
   } catch (const std::exception& error) {
     return cat("\nThe ranks could not be asked why: ", error.what());
@@ -263,8 +276,9 @@ void Watchdog::post_state() {
   for (const auto& group : groups()) group->post(now);
 }
 
-void Watchdog::report_fault() {
+void Watchdog::report_fault(const std::exception_ptr& error) {
   faulted_ = true;
+  tell_listeners(trouble_of(error, state().sightings));
   const std::lock_guard lock(posting_);
   const RankState now = state();
   recorder_.dump(now, "a fault");

@@ -40,9 +40,9 @@ class Watchdog {
   void leave(const std::shared_ptr<DiagnosisGroup>& group);
 
   // The diagnosis, as lines that each follow a line break. It takes a few seconds at worst.
-  std::string explain(DiagnosisGroup& group);
-  // Tells the peers and the dump that an op log has broken.
-  void report_fault();
+  std::string explain(DiagnosisGroup& group, std::optional<Loss> loss = {});
+  // Tells the listeners, the dump and the peers that an op log has broken.
+  void report_fault(const std::exception_ptr& error);
   // Leaves this rank's state where the peers will find it, even after it has ended.
   void post_state();
   bool has_seen_fault() const { return faulted_.load(); }
@@ -53,7 +53,7 @@ class Watchdog {
 
   void run();
   void answer();
-  DiagnosisGroup::Finding ask_why(DiagnosisGroup& group);
+  DiagnosisGroup::Finding ask_why(DiagnosisGroup& group, std::optional<Loss> loss = {});
   std::string where_dumps_are();
   bool sleep(Clock::duration time);
   void stop(Fate fate);

@@ -41,7 +41,8 @@ WorkPtr Messages::Message::start(const std::function<WorkPtr()>& launch) {
     return launch();
   } catch (const std::exception& cause) {
     op_log_.await(ticket_);
-    const auto error = std::make_exception_ptr(owner_->gloo_->failure(cause.what()));
+    const auto error = std::make_exception_ptr(
+        owner_->gloo_->failure(cause.what(), from_anyone_ ? std::nullopt : std::optional(peer_)));
     fail(error);
     std::rethrow_exception(error);
   }

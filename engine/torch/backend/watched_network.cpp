@@ -5,6 +5,8 @@
 #include <map>
 #include <utility>
 
+#include "trace/loss.h"
+
 namespace brigade::backend {
 namespace {
 
@@ -56,7 +58,7 @@ class WatchedNetwork final : public Network {
         if (++absences_[rank] <= looks_after_leaving) return;
         throw PeerError(members.describe_stall(
             "a collective", cat(members.describe(rank), " has left, died or given up.",
-                                members.wait_policy.explanation())));
+                                trace::explain_loss(members, rank))));
       }
     }
 
