@@ -212,6 +212,11 @@ WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
   const auto device = check_tensors(operation);
   if (operation.timeout.count() <= 0) operation.timeout = timeout_;
   if (!c10d::isP2POp(operation.type)) ++sequence_;
+  if (operation.type != c10d::OpType::BROADCAST) {
+    for (const auto& tensor : operation.inputs.empty() ? operation.outputs : operation.inputs) {
+      if (tensor.is_floating_point() || tensor.is_complex()) exchanged_ += tensor.numel();
+    }
+  }
   if (device.is_cuda() && open->nccl) {
     return launch_on_nccl(*open, *open->nccl->open(device), operation, delegate);
   }

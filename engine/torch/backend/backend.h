@@ -54,6 +54,9 @@ class Backend final : public c10d::Backend {
   WorkPtr endCoalescing() override;
 
   const std::shared_ptr<Group>& group() const { return group_; }
+  // How many floating-point elements this rank has given to its peers, or received in messages.
+  // Broadcasts, which average nothing, are left out.
+  std::int64_t exchanged() const { return exchanged_; }
   // Opens now what the first collective of host tensors would. Collective, before any other call.
   void connect();
   // Waits for every member, outside the order of the collectives. The watchdog cannot see a new
@@ -133,6 +136,7 @@ class Backend final : public c10d::Backend {
   bool has_nccl_ = false;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> sequence_{0};
+  std::atomic<std::int64_t> exchanged_{0};
 
   std::mutex mutex_;
   std::shared_ptr<Links> links_;  // null once the group has ended

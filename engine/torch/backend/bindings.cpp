@@ -33,6 +33,7 @@ void bind_backend(pybind11::module_& module) {
                                             parent);
       }))
       .def_property_readonly("group", &Backend::group)
+      .def_property_readonly("exchanged", &Backend::exchanged)
       .def("connect", &Backend::connect, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("meet", &Backend::meet, py::call_guard<py::gil_scoped_release>())
