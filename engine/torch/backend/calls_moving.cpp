@@ -44,8 +44,8 @@ Tensors roots_list(const Operation& operation, const std::vector<Tensors>& lists
   return lists[0];
 }
 
-// How many elements each rank's `rows` hold. No rows at all mean equal shares.
-Counts shares_of(const Operation& operation, const at::Tensor& tensor, Counts rows, int size) {
+// What each rank's `rows` hold. No rows at all mean equal shares.
+Shares shares_of(const Operation& operation, const at::Tensor& tensor, Counts rows, int size) {
   const auto height = tensor.dim() > 0 ? tensor.size(0) : 1;
   if (rows.empty()) rows.assign(size, height / size);
   if (std::ssize(rows) != size || *std::min_element(rows.begin(), rows.end()) < 0 ||
@@ -53,8 +53,16 @@ Counts shares_of(const Operation& operation, const at::Tensor& tensor, Counts ro
     throw UsageError(cat(operation.name(), " cannot split ", height, " rows among ", size,
                          " ranks as ", c10::IntArrayRef(rows), "."));
   }
-  for (auto& count : rows) count *= height > 0 ? tensor.numel() / height : 0;
-  return rows;
+  const auto width = height > 0 ? tensor.numel() / height : 0;
+  Shares shares;
+  for (const auto count : rows) shares.push_back({count * width, tensor.scalar_type()});
+  return shares;
+}
+
+Shares shares_of(const Tensors& tensors) {
+  Shares shares;
+  for (const auto& tensor : tensors) shares.push_back({tensor.numel(), tensor.scalar_type()});
+  return shares;
 }
 
 Counts sizes_in_bytes(const Tensors& tensors) {
@@ -202,9 +210,9 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Counts& ou
   require_type(operation, output, input);
   auto sent = shares_of(operation, input, input_rows, size_);
   auto received = shares_of(operation, output, output_rows, size_);
-  if (sent[rank_] != received[rank_]) {
-    throw UsageError(cat("all_to_all would send this rank ", sent[rank_],
-                         " of its own elements, but has room for ", received[rank_], "."));
+  if (sent[rank_].count != received[rank_].count) {
+    throw UsageError(cat("all_to_all would send this rank ", sent[rank_].count,
+                         " of its own elements, but has room for ", received[rank_].count, "."));
   }
   operation.inputs = {input};
   operation.outputs = {output};
@@ -229,8 +237,8 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   operation.on_host = [](Collectives& host, Staging& staged) {
     const auto sizes = sizes_in_bytes(staged.outputs);
     const auto received = at::empty({std::reduce(sizes.begin(), sizes.end())}, at::kByte);
-    host.all_to_all(at::cat(as_bytes(staged.inputs)), sizes_in_bytes(staged.inputs), received,
-                    sizes);
+    host.all_to_all(at::cat(as_bytes(staged.inputs)), shares_of(staged.inputs), received,
+                    shares_of(staged.outputs));
     const auto parts = received.split_with_sizes(sizes);
     for (std::size_t i = 0; i < parts.size(); ++i) as_bytes(staged.outputs[i]).copy_(parts[i]);
   };

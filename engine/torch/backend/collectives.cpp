@@ -1,5 +1,10 @@
 #include "torch/backend/collectives.h"
 
+#include <brigade/error.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "transport/shm/collectives.h"
@@ -17,6 +22,30 @@ bool is_apart(const at::Tensor& tensor, const Tensors& list, int own) {
     if (distance < tensor.nbytes() && (rank != own || distance != 0)) return false;
   }
   return true;
+}
+
+std::vector<std::int64_t> sizes_in_bytes(const Shares& shares) {
+  std::vector<std::int64_t> sizes;
+  for (const auto& [count, type] : shares) {
+    sizes.push_back(count * static_cast<std::int64_t>(c10::elementSize(type)));
+  }
+  return sizes;
+}
+
+// A share as one number. The type of an empty one does not matter.
+constexpr std::int64_t type_codes = 256;
+std::int64_t code_of(const Share& share) {
+  return share.count == 0 ? 0 : share.count * type_codes + static_cast<std::int64_t>(share.type);
+}
+
+std::string describe_share(std::int64_t code) {
+  if (code == 0) return "nothing";
+  return cat(code / type_codes, " x ", name_of(static_cast<at::ScalarType>(code % type_codes)));
+}
+
+std::int64_t hash_of(int sender, int receiver, const Share& share) {
+  const std::uint64_t pair = static_cast<std::uint64_t>(sender) << 32 | receiver;
+  return static_cast<std::int64_t>(c10::twang_mix64(c10::twang_mix64(pair) ^ code_of(share)));
 }
 
 }  // namespace
@@ -101,16 +130,63 @@ void Collectives::scatter(const Tensors& inputs, const at::Tensor& output, int r
   finish(gloo_->scatter(outputs, lists, chosen), output, rooted(root));
 }
 
-void Collectives::all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
-                             const at::Tensor& output, std::vector<std::int64_t> output_counts) {
+void Collectives::all_to_all(const at::Tensor& input, const Shares& sent, const at::Tensor& output,
+                             const Shares& received) {
   announce({OpKind::all_to_all, 0});
-  for (auto& count : input_counts) count *= input.element_size();
-  for (auto& count : output_counts) count *= output.element_size();
-  auto sent = as_bytes(input);
-  auto received = as_bytes(output);
-  finish(gloo_->alltoall_base(received, sent, output_counts, input_counts,
+  compare_shares(sent, received);
+  auto source = as_bytes(input);
+  auto target = as_bytes(output);
+  auto source_sizes = sizes_in_bytes(sent);
+  auto target_sizes = sizes_in_bytes(received);
+  finish(gloo_->alltoall_base(target, source, target_sizes, source_sizes,
                               options<c10d::AllToAllOptions>()),
          input, trace::uneven);
+}
+
+std::vector<std::int64_t> Collectives::allgather_numbers(std::vector<std::int64_t> mine) {
+  std::vector<std::int64_t> all(mine.size() * members_.size());
+  // The tensors own their memory, which a network that fails may go on writing to.
+  const auto input = at::empty({std::ssize(mine)}, at::dtype(at::kLong));
+  const auto output = at::empty({std::ssize(all)}, at::dtype(at::kLong));
+  std::ranges::copy(mine, input.mutable_data_ptr<std::int64_t>());
+  allgather_apart(input, output.split(std::ssize(mine)));
+  std::copy_n(output.const_data_ptr<std::int64_t>(), all.size(), all.begin());
+  return all;
+}
+
+// Each share's hash comes once from its sender and once from its receiver, so all of them cancel if
+// those agree. The shares themselves travel only to word the error.
+void Collectives::compare_shares(const Shares& sent, const Shares& received) {
+  const int size = members_.size();
+  std::int64_t hashes = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    hashes ^=
+        hash_of(members_.rank, peer, sent[peer]) ^ hash_of(peer, members_.rank, received[peer]);
+  }
+  const auto all_hashes = allgather_numbers({hashes});
+  if (std::reduce(all_hashes.begin(), all_hashes.end(), std::int64_t{0}, std::bit_xor()) == 0)
+    return;
+
+  std::vector<std::int64_t> codes;
+  for (int peer = 0; peer < size; ++peer) {
+    codes.insert(codes.end(), {code_of(sent[peer]), code_of(received[peer])});
+  }
+  const auto all = allgather_numbers(std::move(codes));
+  op_log_.record({name_}, [&] {
+    for (std::size_t pair = 0; pair < all.size() / 2; ++pair) {
+      const std::size_t sender = pair / size;
+      const std::size_t receiver = pair % size;
+      const std::int64_t given = all[2 * pair];
+      const std::int64_t expected = all[2 * (receiver * size + sender) + 1];
+      if (given == expected) continue;
+      throw MismatchError(cat("in ", name_, " of group \"", members_.name, "\", ",
+                              members_.describe(static_cast<int>(sender)), " sends ",
+                              describe_share(given), " to ",
+                              members_.describe(static_cast<int>(receiver)), ", which expects ",
+                              describe_share(expected),
+                              ". Each output must have the size and type of what is sent to it."));
+    }
+  });
 }
 
 void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {

@@ -19,6 +19,13 @@ using Tensors = std::vector<at::Tensor>;
 at::Tensor as_bytes(const at::Tensor& tensor);
 Tensors as_bytes(Tensors tensors);
 
+// What one rank sends to another in an all-to-all.
+struct Share {
+  std::int64_t count = 0;
+  at::ScalarType type{};
+};
+using Shares = std::vector<Share>;
+
 // One operation of a group.
 struct Call {
   const Gloo& gloo;
@@ -56,9 +63,10 @@ class Collectives {
   void sparse_sum(const at::Tensor& data);
   void gather(const at::Tensor& input, const Tensors& outputs, int root);
   void scatter(const Tensors& inputs, const at::Tensor& output, int root);
-  // The counts are how many elements go to each rank, and come from it.
-  void all_to_all(const at::Tensor& input, std::vector<std::int64_t> input_counts,
-                  const at::Tensor& output, std::vector<std::int64_t> output_counts);
+  // The shares go to each rank and come from it, and lie in order in `input` and `output`. A
+  // sender and a receiver that disagree on one are a MismatchError on all ranks.
+  void all_to_all(const at::Tensor& input, const Shares& sent, const at::Tensor& output,
+                  const Shares& received);
 
  protected:
   // The single tensor is this rank's own of the list, or else overlaps none of them.
@@ -80,6 +88,9 @@ class Collectives {
   void finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
               std::string_view note = {});
   std::string rooted(int root) const;
+  void compare_shares(const Shares& sent, const Shares& received);
+  // Every rank's numbers, one rank after another.
+  std::vector<std::int64_t> allgather_numbers(std::vector<std::int64_t> mine);
 
   const Gloo& gloo_;
   trace::OpLog& op_log_;
