@@ -334,9 +334,9 @@ def test_ctrl_c_ends_a_wait(env, async_op):
     def work():
         if dist.get_rank() == 1:
             return await_signal("interrupted")
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             work = dist.barrier(async_op=async_op)
             time.sleep(0.05)  # so that a worker has it
             work.wait()
@@ -344,6 +344,29 @@ def test_ctrl_c_ends_a_wait(env, async_op):
         signal_peer("interrupted")
 
     ranks.run(work, 2, env=env)
+
+
+@on_every_path
+def test_a_handler_runs_when_the_call_that_it_met_has_returned(env):
+    def work():
+        totals = []
+        reader, writer = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(writer)
+        for number in (signal.SIGINT, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: totals.append(total(number)))
+            dist.barrier()
+            if dist.get_rank() == 0:
+                threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+                dist.barrier()
+            else:
+                time.sleep(0.3)
+                dist.barrier()
+                signal.raise_signal(number)
+        dist.barrier()
+        return totals, list(os.read(reader, 8))
+
+    numbers = [signal.SIGINT, signal.SIGUSR2]
+    assert ranks.run(work, 2, env=env) == [([2 * number for number in numbers], numbers)] * 2
 
 
 @on_every_path
@@ -359,3 +382,44 @@ def test_abort_fails_what_is_pending(env):
         signal_peer("aborted")
 
     ranks.run(work, 2, env=env)
+
+
+@on_every_path
+def test_sizes_that_differ_between_ranks_are_a_mismatch(env):
+    def work():
+        rank = dist.get_rank()
+        odd = 3 if rank == 2 else 2
+        memory = torch.zeros(9)
+
+        def outputs(*sizes):
+            return list(memory[: sum(sizes)].split(sizes))
+
+        def inputs(*sizes):
+            return list(torch.ones(sum(sizes)).split(sizes))
+
+        calls = [
+            lambda on: dist.all_to_all(outputs(odd, 2, 2), inputs(2, 2, 2), on),
+            lambda on: dist.all_to_all(outputs(2, 2, 2), inputs(odd, 2, 2), on),
+            lambda on: dist.all_to_all_single(memory[: 3 * odd], torch.ones(3 * odd), group=on),
+            lambda on: dist.all_to_all_single(
+                memory[:6], torch.ones(6), [odd, 4 - odd, 2], [2, 2, 2], on
+            ),
+            lambda on: dist.all_to_all_single(
+                *(torch.ones(3, dtype=torch.int32 if rank else None) for _ in range(2)), group=on
+            ),
+            lambda on: dist.gather(torch.ones(odd), None if rank else outputs(2, 2, 2), 0, on),
+            lambda on: dist.scatter(memory[:odd], None if rank else inputs(2, 2, 2), 0, on),
+            lambda on: dist.all_gather(outputs(odd, 1, 1), torch.ones(1 if rank else 2), on),
+            lambda on: dist.reduce_scatter(memory[: 1 if rank else 2], inputs(odd, 1, 1), group=on),
+        ]
+        errors = []
+        for call in calls:
+            with pytest.raises(brigade.MismatchError) as error:
+                call(dist.new_group())
+            errors.append(str(error.value))
+            assert len(errors) > 5 or not memory.any()
+        return errors
+
+    for errors in ranks.run(work, 3, env=env):
+        assert "rank 0 sends 2 x float32 to rank 2, which expects 3 x float32" in errors[0]
+        assert "rank 0 sends 1 x float32 to rank 1, which expects 1 x int32" in errors[4]
