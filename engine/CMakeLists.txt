@@ -29,12 +29,14 @@ add_library(brigade_engine STATIC
   core/token.cpp
   core/wait.cpp
   device/host.cpp
+  monitor/folder.cpp
   monitor/laps.cpp
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/stats_form.cpp
   monitor/stragglers.cpp
   monitor/survey.cpp
+  monitor/table.cpp
   monitor/timings.cpp
   optimizer/agreement.cpp
   optimizer/api.cpp
@@ -91,6 +93,7 @@ target_link_libraries(brigade_engine
   PRIVATE brigade_warnings nlohmann_json::nlohmann_json spdlog::spdlog)
 # None of this runs often enough to be worth the time that optimising it takes.
 set_source_files_properties(
+  monitor/folder.cpp monitor/table.cpp
   bucket/saved_plan.cpp trace/diagnosis_group.cpp trace/diagnosis.cpp trace/state.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
@@ -129,7 +132,7 @@ endif()
 
 # The library for C++ users. It exports what engine/include declares, and nothing else.
 # Its own files are those that the Python package has no use for.
-add_library(brigade SHARED monitor/api.cpp monitor/folder.cpp transport/init.cpp)
+add_library(brigade SHARED monitor/api.cpp transport/init.cpp)
 target_compile_options(brigade PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(brigade::brigade ALIAS brigade)
 set_target_properties(brigade PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 UNITY_BUILD ON)

@@ -4,7 +4,6 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <tuple>
 #include <utility>
 
 #include "bucket/reducer.h"
@@ -15,7 +14,7 @@ namespace brigade {
 namespace {
 
 constexpr const char* whole_model = "(all)";
-constexpr std::uint64_t step_limit = 1'000'000'000'000'000'000;
+using monitor::step_limit;
 
 // As torch has it.
 std::string_view dtype_cell(DType type) {
@@ -54,10 +53,21 @@ struct Monitor::Parts {
                          steps_taken + 1, ", and stay below 10^18."));
   }
 
+  void append(const char* table, std::uint64_t step, std::string_view rows) {
+    folder->append(monitor::table_named(table), rows);
+    folder->reach(step);
+    warn();
+  }
+
+  void warn() {
+    for (const std::string& warning : folder->take_warnings()) log.warning(warning);
+  }
+
   const Reducer& reducer;
   const std::uint64_t steps_taken;
   std::optional<monitor::Folder> folder{};  // on rank 0
-  const pid_t process = getpid();
+  const Log log = reducer.engine().channel()->members().log.named("monitor");
+  const int exceptions = std::uncaught_exceptions();
 };
 
 Monitor::Monitor(const Reducer& reducer, const std::string& folder, std::uint64_t steps_taken)
@@ -81,7 +91,8 @@ Monitor::Monitor(const Reducer& reducer, const std::string& folder, std::uint64_
   std::string trouble;
   try {
     if (channel.members().rank == 0) {
-      parts_->folder.emplace(folder, steps_taken, channel.members().log.named("monitor"));
+      parts_->folder.emplace(folder).begin(steps_taken);
+      parts_->warn();
     }
   } catch (const UsageError& error) {
     trouble = error.what();
@@ -91,15 +102,11 @@ Monitor::Monitor(const Reducer& reducer, const std::string& folder, std::uint64_
 }
 
 Monitor::Monitor(Monitor&& other) noexcept = default;
+Monitor& Monitor::operator=(Monitor&& other) noexcept = default;
 
-Monitor& Monitor::operator=(Monitor&& other) noexcept {
-  Monitor(std::move(other)).parts_.swap(parts_);
-  return *this;
-}
-
-// A forked child leaves its parent's files be.
 Monitor::~Monitor() {
-  if (parts_ && parts_->process != getpid()) std::ignore = parts_.release();
+  if (!parts_ || !parts_->folder || std::uncaught_exceptions() <= parts_->exceptions) return;
+  parts_->folder->add_trouble({"error", "rank 0 ended the run with an exception.", {0}});
 }
 
 void Monitor::record(std::uint64_t step) {
@@ -120,7 +127,7 @@ void Monitor::record(std::uint64_t step) {
   }
   if (whole.count == 0) return;
   rows.add(whole_model, whole_dtype, whole);
-  parts_->folder->append(monitor::stats_table, step, std::move(rows).text(step));
+  parts_->append("stats", step, std::move(rows).text(step));
 }
 
 void Monitor::log(std::uint64_t step, const std::string& name, double value) {
@@ -130,8 +137,8 @@ void Monitor::log(std::uint64_t step, const std::string& name, double value) {
   std::array<char, 32> number{};
   std::to_chars(number.begin(), number.end(), std::isnan(value) ? NAN : value,
                 std::chars_format::general, 9);
-  parts_->folder->append(
-      monitor::scalars_table, step,
+  parts_->append(
+      "scalars", step,
       cat(std::to_string(step), ",", monitor::text_cell(name), ",", number.data(), "\n"));
 }
 

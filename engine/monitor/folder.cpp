@@ -2,30 +2,36 @@
 
 #include <brigade/error.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <charconv>
 #include <fstream>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "core/system.h"
+#include "core/text.h"
 
 namespace brigade::monitor {
 namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
+using Json = nlohmann::ordered_json;
 
-constexpr std::uint64_t format_version = 2;
-constexpr const char* run_file = "run.json";
-// Python's monitor writes them all.
-constexpr std::array stems{"stats", "scalars", "histograms", "alerts", "timings"};
 constexpr auto time_to_unlock = 3s;  // a job that has just been killed may take a moment to end
+constexpr const char* lock_file =
+    ".lock";  // it names the writer's process until that has ended well
+
+// It guards all folders of the process, since one may take over from another.
+auto* mutex = new std::recursive_mutex;
 
 [[noreturn]] void fail_on(const fs::path& path, int cause = errno) {
   throw fs::filesystem_error("", path, {cause, std::generic_category()});
@@ -37,257 +43,433 @@ std::string cause_of(const std::exception& error) {
   return cat("cannot write to ", refusal->path1().string(), ": ", refusal->code().message(), ".");
 }
 
-std::string table_name(const char* stem) { return std::string(stem) + ".csv"; }
+bool is_there(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
-// The number that the text begins with, or 0.
-std::uint64_t leading_number(std::string_view text) {
-  std::uint64_t number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return number;
-}
-
-// Of a table that was renamed, as stats-2.csv was. Otherwise 0.
-std::uint64_t part_number(std::string_view name, const char* stem) {
-  const std::string start = std::string(stem) + "-";
-  const auto number = name.starts_with(start) ? leading_number(name.substr(start.size())) : 0;
-  return name == start + std::to_string(number) + ".csv" ? number : 0;
-}
-
-std::string start_of(const fs::path& path, std::size_t bytes) {
-  std::string text(bytes, '\0');
-  text.resize(std::ifstream(path).read(text.data(), std::ssize(text)).gcount());
+std::string start_of(const fs::path& path) {
+  std::string text(fs::is_regular_file(path) ? 4096 : 0, '\0');
+  if (!text.empty()) text.resize(std::ifstream(path).read(text.data(), std::ssize(text)).gcount());
   return text;
 }
 
-// With its line break, unless the file ends first. A quoted cell may hold more of them.
-bool read_row(std::istream& file, std::string& row) {
-  row.clear();
-  bool quoted = false;
-  for (std::string line; (row.empty() || quoted) && std::getline(file, line);) {
-    quoted = quoted != (std::ranges::count(line, '"') % 2 == 1);
-    row.append(line).append(file.eof() ? "" : "\n");
-  }
-  return !row.empty();
+// With a replacement character for each byte that is not UTF-8.
+std::string as_utf8(const std::string& text) {
+  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-bool is_whole(const std::string& row) {
-  return row.ends_with('\n') && std::ranges::count(row, '"') % 2 == 0;
-}
-
-std::ifstream open_table(const fs::path& path) {
-  std::ifstream file(path);
-  if (!file) fail_on(path);
-  return file;
-}
-
-bool has_rows(const fs::path& path) {
-  auto file = open_table(path);
-  std::string header;
-  return read_row(file, header) && (file.peek() != EOF || !header.starts_with("step,"));
-}
-
-shm::Descriptor open_to_append(const fs::path& path) {
-  shm::Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (file.get() < 0) fail_on(path);
-  return file;
-}
-
-// Adds all of the text, or none. The header goes first if the file is empty.
-void append_to(const fs::path& path, std::string_view header, std::string_view text) {
-  const shm::Descriptor file = open_to_append(path);
-  const off_t size = lseek(file.get(), 0, SEEK_END);
-  const std::string all = std::string(size > 0 ? "" : header).append(text);
-  if (size + all.size() > file_size_limit()) fail_on(path, EFBIG);  // and not by SIGXFSZ
-  for (std::string_view rest = all; !rest.empty();) {
-    const ssize_t written = write(file.get(), rest.data(), rest.size());
-    if (written >= 0) {
-      rest.remove_prefix(written);
-    } else if (const int cause = errno; cause != EINTR) {
-      [[maybe_unused]] const int cut = ftruncate(file.get(), size);
-      fail_on(path, cause);
-    }
-  }
-}
-
-// Returns once it is on the disk.
-void save(std::ofstream& file, const fs::path& path) {
-  if (!file.flush() || fsync(open_to_append(path).get()) != 0) fail_on(path);
-}
-
-fs::path new_folder(const fs::path& parent, const std::string& stem) {
+// STEM-1, or STEM-2 if that is taken, and so on.
+fs::path unused_path(const fs::path& stem, const char* extension = "") {
   for (int number = 1;; ++number) {
-    fs::path path = parent / (stem + "-" + std::to_string(number));
-    if (!fs::exists(fs::symlink_status(path)) && fs::create_directory(path)) return path;
+    if (fs::path path = cat(stem.string(), "-", number, extension); !is_there(path)) return path;
+  }
+}
+
+// Nothing if the file is not a monitor's.
+std::optional<Json> run_in(const fs::path& path) {
+  const Json run = Json::parse(start_of(path), nullptr, false);
+  const auto has = [&](const char* key) -> std::size_t {
+    return run.contains(key) && run[key].is_number_unsigned() && run[key] < step_limit;
+  };
+  const bool own = has("version") && has("step") && run.size() == 2 + has("optimizer_steps");
+  return own ? std::optional(run) : std::nullopt;
+}
+
+// Empty if the lock's file names no process.
+std::string holder_of(const fs::path& folder) {
+  const std::string text = start_of(folder / lock_file);
+  return text.starts_with("process ") ? as_utf8(text.substr(0, text.find('\n'))) : "";
+}
+
+// Whether it belongs to a run, though it is no table.
+bool goes_with_tables(const fs::path& path) {
+  const std::string name = path.filename();
+  if (name == "run.json" || name == "run.brigade.json") return run_in(path).has_value();
+  if (name == "report.html") return start_of(path).find("brigade report") != name.npos;
+  if (name.starts_with("events.out.tfevents.")) return name.find(".brigade.") != name.npos;
+  return name.starts_with("superseded-") && fs::is_directory(path) &&
+         std::ranges::any_of(all_tables(), [&](auto& t) { return !parts_of(path, t).empty(); });
+}
+
+template <class Visit>
+void for_each_row(const fs::path& folder, const char* stem, const Visit& visit) {
+  for (const fs::path& part : parts_of(folder, table_named(stem))) {
+    TableReader reader(part, table_named(stem));
+    for (std::string row; reader.next(row);) visit(reader, row);
   }
 }
 
 }  // namespace
 
-std::string text_cell(std::string_view text) {
-  const auto first_is = [&](const char* skipped, std::string_view marks) {
-    const std::size_t at = text.find_first_not_of(skipped);
-    return at != text.npos && marks.find(text[at]) != marks.npos;
-  };
-  const bool formula = first_is("' \t\n\v\f\r\x1c\x1d\x1e\x1f", "-=+@") || first_is("'", "\t\r");
-  const char* quote = text.find_first_of("\",;\t\r\n") != text.npos ? "\"" : "";
-  std::string cell = std::string(quote) + (formula ? "'" : "");
-  for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
-  return cell + quote;
+StoredRun read_run(const fs::path& folder) {
+  auto run = run_in(folder / "run.brigade.json");
+  if (!run) run = run_in(folder / "run.json");
+  if (!run) return {};
+  if (const std::uint64_t version = run->at("version"); version > format_version) {
+    throw UsageError(cat(folder.string(), " is in format ", version, ", and this brigade knows ",
+                         "formats up to ", format_version, ". Upgrade brigade."));
+  }
+  return {run->at("version"), run->at("step"), run->value("optimizer_steps", std::uint64_t{0})};
 }
 
-Folder::Folder(const std::string& path, std::uint64_t steps_taken, Log log)
-    : log_(std::move(log)), step_(steps_taken) {
+// A file that is open for appending. It trusts neither its path nor its descriptor, since a script
+// may replace the first and close the second.
+class Folder::File {
+ public:
+  explicit File(fs::path path)
+      : path_(std::move(path)),
+        number_(open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
+    if (number_ < 0) fail_on(path_);
+    std::tie(id_, size_) = look(number_, "");
+  }
+  File(const File&) = delete;
+  ~File() {
+    if (look(number_, "").first == id_) ::close(number_);
+  }
+
+  int number() const { return number_; }
+  bool is_unchanged() const {
+    return look(number_, "").first == id_ && look(AT_FDCWD, path_.c_str()) == std::pair(id_, size_);
+  }
+
+  // Adds all of the text, or none. A new file gets the header too, or is removed.
+  void append(std::string_view header, std::string_view text) {
+    const std::string all = std::string(size_ > 0 ? "" : header).append(text);
+    int cause = size_ + all.size() > file_size_limit() ? EFBIG : 0;  // and not by SIGXFSZ
+    for (std::string_view rest = all; cause == 0 && !rest.empty();) {
+      const ssize_t written = write(number_, rest.data(), rest.size());
+      if (written >= 0) rest.remove_prefix(written);
+      if (written < 0 && errno != EINTR) cause = errno;
+    }
+    if (cause != 0) {
+      [[maybe_unused]] const int undone =
+          size_ == 0 && !header.empty() ? unlink(path_.c_str()) : cut(size_);
+      fail_on(path_, cause);
+    }
+    size_ += all.size();
+  }
+  int cut(std::size_t size) { return ftruncate(number_, static_cast<off_t>(size_ = size)); }
+
+ private:
+  using Id = std::tuple<unsigned, unsigned, std::uint64_t>;  // the device and the inode
+  // Unlike stat(), this does not make a network's file system write out what it has cached.
+  static std::pair<Id, std::size_t> look(int number, const char* path) {
+    struct statx found {};
+    statx(number, path, AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO | STATX_SIZE, &found);
+    return {{found.stx_dev_major, found.stx_dev_minor, found.stx_ino}, found.stx_size};
+  }
+
+  const fs::path path_;
+  const int number_;
+  Id id_;
+  std::size_t size_ = 0;
+};
+
+// A forked child drops the lock, or a loader's worker could hold it after its rank has died.
+std::set<Folder*>& Folder::all() {
+  static auto* const folders = [] {
+    pthread_atfork(nullptr, nullptr, [] {
+      mutex = new std::recursive_mutex;  // a thread of the parent may have held the old one
+      for (Folder* folder : all()) folder->lock_.reset();
+    });
+    return new std::set<Folder*>;
+  }();
+  return *folders;
+}
+
+Folder::Folder(const std::string& path)
+    : listener_([this](const trace::Trouble& trouble) { add_trouble(trouble); }) {
+  const std::scoped_lock guard(*mutex);
   try {
     path_ = fs::absolute(path);
-    fs::create_directories(path_);
-    lock();
-    check_version();
-    if (steps_taken == 0) set_aside();
-    for (const Table& table : {stats_table, scalars_table}) rename_if_foreign(table);
-    supersede();
-    append_to(path_ / table_name(stats_table.stem), stats_table.header, "");
-    write_step();
+    for (Folder* earlier : all()) {  // as when a notebook's cell is run again
+      std::error_code missing;
+      if (earlier->phase_ == Phase::closed || !fs::equivalent(earlier->path_, path_, missing))
+        continue;
+      earlier->close();
+      earlier->phase_ = Phase::taken_over;
+    }
+    lock(time_to_unlock);
   } catch (const fs::filesystem_error& error) {
-    throw UsageError(cause_of(error));
+    const int cause = error.code().value();
+    if (cause != ENOSPC && cause != EDQUOT && cause != EFBIG) throw UsageError(cause_of(error));
   }
+  stored_ = read_run(path_);
+  // run.json may be a second behind the tables, or missing.
+  stored_.has_checksums = !parts_of(path_, table_named("checksums")).empty();
+  for_each_row(path_, stored_.has_checksums ? "checksums" : "stats", [&](auto& reader, auto& row) {
+    stored_.step = std::max(stored_.step, reader.step_of(row));
+  });
+  step_ = stored_.step;
+  phase_ = Phase::opened;
+  all().insert(this);
 }
 
 Folder::~Folder() {
-  try {
-    write_step();
-  } catch (const std::exception& error) {
-    warn(error);
-  }
+  const std::scoped_lock guard(*mutex);
+  close();
+  all().erase(this);
 }
 
-void Folder::append(const Table& table, std::uint64_t step, std::string_view rows) {
+std::set<std::uint64_t> Folder::steps_with(const std::string& column,
+                                           const std::set<std::string>& checksums) const {
+  std::set<std::uint64_t> steps;
+  for_each_row(path_, "checksums", [&](const TableReader& reader, const std::string& row) {
+    std::istringstream cell(reader.cell(row, column));
+    const std::set<std::string> its(std::istream_iterator<std::string>(cell), {});
+    if (!its.empty() && std::ranges::includes(checksums, its)) steps.insert(reader.step_of(row));
+  });
+  return steps;
+}
+
+void Folder::begin(std::uint64_t steps_taken) {
+  const std::scoped_lock guard(*mutex);
+  step_ = steps_taken_ = steps_taken;
+  if (phase_ == Phase::opened) phase_ = Phase::making_way;
+  attempt([&] { write_run(); });
+}
+
+void Folder::reach(std::uint64_t step) {
+  const std::scoped_lock guard(*mutex);
   step_ = std::max(step_, step);
+  if (Clock::now() - run_written_ > 1s) flush();
+}
+
+void Folder::append(const Table& table, std::string_view rows) {
+  attempt([&] { add_rows(table, rows); });
+}
+
+void Folder::append_events(const std::string& name, std::string_view header,
+                           std::string_view events) {
+  attempt([&] {
+    if (!is_open(name)) files_[name] = std::make_unique<File>(path_ / name);
+    files_[name]->append(header, events);
+  });
+}
+
+void Folder::add_trouble(const trace::Trouble& trouble) {
+  const std::scoped_lock guard(*mutex);
+  // A diagnosis comes again with each longer wait, and for each channel that it breaks.
+  const std::string start = cat(std::to_string(step_), ",", trouble.kind, ",,");
+  const std::string ranks = text_cell(Json(trouble.ranks).dump());
+  if (phase_ >= Phase::taken_over || !said_.insert(start + ranks).second) return;
+  const std::string message = text_cell(as_utf8(trouble.text.substr(0, 20'000)));
+  append(table_named("alerts"), cat(start, ranks, ",", message, "\n"));
+  append(table_named("stats"), "");  // which the report needs
+  flush();
+}
+
+void Folder::flush() {
+  const std::scoped_lock guard(*mutex);
+  if (phase_ == Phase::begun) attempt([&] { write_run(); });
+}
+
+void Folder::finish() {
+  const std::scoped_lock guard(*mutex);
+  if (!lock_) return;
+  flush();
+  if (lock_ && lock_->is_unchanged() && !holder_of(path_).empty()) lock_->cut(0);
+}
+
+void Folder::close() {
+  const std::scoped_lock guard(*mutex);
+  finish();
+  files_.clear();
+  lock_.reset();
+  phase_ = Phase::closed;
+}
+
+std::vector<std::string> Folder::take_warnings() {
+  const std::scoped_lock guard(*mutex);
+  return std::exchange(warnings_, {});
+}
+
+void Folder::attempt(const std::function<void()>& write) {
+  const std::scoped_lock guard(*mutex);
   try {
-    append_to(path_ / table_name(table.stem), table.header, rows);
-    if (Clock::now() - step_written_ > 1s) write_step();
+    if (phase_ == Phase::taken_over) {
+      throw UsageError(cat("a later monitor of this process has taken the folder over. Close the ",
+                           "earlier one of ", path_.string(), ", or leave --monitor out."));
+    }
+    if (phase_ == Phase::making_way && Clock::now() >= next_try_) make_way();
+    if (phase_ == Phase::opened || phase_ == Phase::begun) write();
   } catch (const std::exception& error) {
-    warn(error);
+    if (!said_.insert("failure").second) return;
+    warnings_.push_back(cause_of(error) + " Training goes on, and this monitor's records are " +
+                        "lost for as long as this lasts. This is said once.");
   }
 }
 
-void Folder::lock() {
-  const fs::path path = path_ / ".lock";
-  lock_ = open_to_append(path);
-  const auto deadline = Clock::now() + time_to_unlock;
-  while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) {
+// Takes the lock unless it holds it. The folder may have been deleted since.
+void Folder::lock(Clock::duration patience) {
+  if (lock_ && lock_->is_unchanged()) return;
+  lock_.reset();
+  if (fs::is_regular_file(path_)) {
+    throw UsageError(cat("cannot write to ", path_.string(), ": it is a file."));
+  }
+  fs::create_directories(path_);
+  const fs::path path = path_ / lock_file;
+  auto file = std::make_unique<File>(path);
+  const auto deadline = Clock::now() + patience;
+  while (flock(file->number(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) {
-      log_.warning(path_.string(), " has no file locks, so nothing keeps a second job out of it.");
+      warnings_.push_back(path_.string() +
+                          " has no file locks, so nothing keeps a second job out.");
       break;
     }
     if (errno != EWOULDBLOCK) fail_on(path);
-    if (Clock::now() > deadline) {
-      const std::string holder = start_of(path, 200);
-      throw UsageError(cat("another monitor (", holder.substr(0, holder.find('\n')),
-                           ") is writing to ", path_.string(), ". Give each its own folder."));
+    if (Clock::now() >= deadline) {
+      throw UsageError(cat("another job (", holder_of(path_), ") is writing to ", path_.string(),
+                           ". Give each job its own out."));
     }
     std::this_thread::sleep_for(100ms);
   }
-  if (ftruncate(lock_.get(), 0) != 0) fail_on(path);
-  append_to(path, "", cat("process ", getpid(), " on ", host_name(), "\n"));
-}
-
-// A crash of the host can leave the file damaged, and then it counts as this version's.
-void Folder::check_version() const {
-  constexpr std::string_view key = "\"version\"";
-  const std::string run = start_of(path_ / run_file, 1 << 20);
-  const std::size_t at = run.find(key);
-  if (at == run.npos) return;
-  const std::size_t value =
-      std::min(run.find_first_not_of(": \t\r\n", at + key.size()), run.size());
-  if (const auto version = leading_number(run.substr(value)); version > format_version) {
-    throw UsageError(cat(path_.string(), " is in format ", version, ", and this brigade knows ",
-                         "formats up to ", format_version, ". Upgrade brigade."));
+  lock_ = std::move(file);
+  if ((fs::is_empty(path) || !holder_of(path_).empty()) && lock_->cut(0) == 0) {
+    lock_->append("", cat("process ", getpid(), " on ", host_name(), "\n"));
   }
 }
 
-// Moves a run into a subfolder, unless it has recorded nothing.
-void Folder::set_aside() const {
+// If the file is not open and as it was left, this makes sure of the lock.
+bool Folder::is_open(const std::string& name) {
+  if (lock_ && files_.contains(name) && files_[name]->is_unchanged()) return true;
+  files_.erase(name);
+  lock();
+  return false;
+}
+
+// Until this succeeds no row is written, or two runs would be mixed.
+void Folder::make_way() {
+  const auto start = Clock::now();
+  try {
+    lock();
+    if (steps_taken_ == 0) set_aside();
+    fs::path aside;
+    for (const Table& table : all_tables()) prepare(table, steps_taken_, aside);
+    if (!aside.empty()) {
+      warnings_.push_back(cat("this run goes on after step ", steps_taken_, ", so what ",
+                              path_.string(), " had of later steps is now in ", aside.string(),
+                              "."));
+    }
+  } catch (const std::exception&) {
+    next_try_ = Clock::now() + 10 * (Clock::now() - start - 10ms);  // a try reads every row
+    throw;
+  }
+  phase_ = Phase::begun;
+  add_rows(table_named("stats"), "");
+}
+
+// Moves the run into a subfolder, unless it has recorded nothing.
+void Folder::set_aside() {
   std::vector<fs::path> run;
   bool recorded = false;
-  for (const auto& entry : fs::directory_iterator(path_)) {
-    const std::string name = entry.path().filename();
-    const auto is_its = [&](const char* stem) {
-      return name == table_name(stem) || part_number(name, stem) > 0;
-    };
-    const bool table = entry.is_regular_file() && std::ranges::any_of(stems, is_its);
-    const bool events =
-        name.starts_with("events.out.tfevents.") && name.find(".brigade.") != name.npos;
-    if (table || events || name == run_file || name == "report.html" ||
-        (name.starts_with("superseded-") && entry.is_directory())) {
-      run.push_back(entry.path());
+  std::string row;
+  for (const Table& table : all_tables()) {
+    for (const fs::path& part : parts_of(path_, table)) {
+      run.push_back(part);
+      recorded = recorded || TableReader(part, table).next(row);
     }
-    recorded = recorded || (table && has_rows(entry.path()));
   }
   if (!recorded) return;
-  const fs::path aside = new_folder(path_, "previous");
+  for (const fs::path& path : fs::directory_iterator(path_)) {
+    if (goes_with_tables(path)) run.push_back(path);
+  }
+  const fs::path aside = unused_path(path_ / "previous");
+  fs::create_directory(aside);
   for (const fs::path& path : run) fs::rename(path, aside / path.filename());
-  log_.warning("this run starts at step 1, so the one that was in ", path_.string(), " is now in ",
-               aside.string(), ".");
+  warnings_.push_back(cat("this run starts at step 1, so the one that was in ", path_.string(),
+                          " is now in ", aside.string(), "."));
 }
 
-// Moves the rows of later steps into a subfolder, and with them one that a kill has cut short. A
-// table is replaced only once both its parts are on the disk.
-void Folder::supersede() const {
-  const auto goes = [&](const std::string& row) {
-    return leading_number(row) > step_ || !is_whole(row);
-  };
-  fs::path aside;
-  for (const char* stem : stems) {
-    const fs::path path = path_ / table_name(stem);
-    if (!fs::is_regular_file(path)) continue;
-    auto table = open_table(path);
-    std::string row;
-    while (read_row(table, row) && !goes(row)) {
+// Opens the table for appending, if it has a file. Rows after `last_step`, and one that a kill has
+// cut short, first move into `aside`, which is made if it is still empty.
+void Folder::prepare(const Table& table, std::uint64_t last_step, fs::path& aside) {
+  files_.erase(table.stem);
+  const fs::path current = path_of(table);
+  for (const fs::path& part : parts_of(path_, table)) {
+    TableReader reader(part, table);
+    bool appendable = !reader.is_decoded();
+    // The file keeps its first `end` bytes, and then gets the `rest`.
+    std::size_t end = appendable ? reader.head().size() : 0;
+    std::string rest = appendable ? "" : reader.head();
+    std::optional<File> later;
+    try {
+      for (std::string row; reader.next(row);) {
+        if (reader.step_of(row) > last_step || !(reader.is_decoded() || reader.is_whole(row))) {
+          if (aside.empty()) aside = unused_path(path_ / "superseded");
+          if (!later) {
+            fs::create_directory(aside);
+            later.emplace(aside / part.filename());
+          }
+          later->append(reader.head(), row);
+          continue;
+        }
+        const bool ascii = std::ranges::all_of(row, [](unsigned char byte) { return byte < 128; });
+        appendable = appendable && (ascii || as_utf8(row) == row);
+        if (later || reader.is_decoded()) {
+          rest += row;
+        } else {
+          end += row.size();
+        }
+        if (!row.ends_with('\n')) rest += '\n';
+      }
+      if (later && fsync(later->number()) != 0) fail_on(aside);
+      if (later && reader.is_decoded()) write_file(part, rest);
+    } catch (const std::exception&) {
+      std::error_code kept;
+      if (later) fs::remove(aside / part.filename(), kept);
+      fs::remove(aside, kept);
+      throw;
     }
-    if (row.empty()) continue;
-
-    if (aside.empty()) aside = new_folder(path_, "superseded");
-    const fs::path draft = path_ / ("." + table_name(stem));
-    std::ofstream later(aside / path.filename());
-    std::ofstream kept(draft);
-    table = open_table(path);
-    read_row(table, row);  // the header
-    later << row;
-    if (is_whole(row)) kept << row;
-    while (read_row(table, row)) (goes(row) ? later : kept) << row;
-    if (table.bad()) fail_on(path);
-    save(later, aside / path.filename());
-    save(kept, draft);
-    fs::rename(draft, path);
+    if (!reader.is_decoded() && (later || !rest.empty())) {
+      File file(part);
+      if (file.cut(end) != 0) fail_on(part);
+      file.append("", rest);
+    }
+    if (part != current) continue;
+    if (appendable) {
+      files_[table.stem] = std::make_unique<File>(part);
+      continue;
+    }
+    const fs::path renamed = unused_path(path_ / table.stem, ".csv");
+    fs::rename(part, renamed);
+    warnings_.push_back(cat(part.string(), " was saved in another layout, so it is now ",
+                            renamed.filename().string(), "."));
   }
-  if (aside.empty()) return;
-  log_.warning("this run goes on after step ", step_, ", so what ", path_.string(),
-               " had of later steps is now in ", aside.string(), ".");
 }
 
-// A spreadsheet may have saved it with other columns or marks. The report reads it as it is.
-void Folder::rename_if_foreign(const Table& table) const {
-  const fs::path path = path_ / table_name(table.stem);
-  if (table.header.starts_with(start_of(path, table.header.size()))) return;
-  std::uint64_t last = 0;
-  for (const auto& entry : fs::directory_iterator(path_)) {
-    last = std::max(last, part_number(entry.path().filename().string(), table.stem));
+void Folder::add_rows(const Table& table, std::string_view rows) {
+  if (!is_open(table.stem)) {
+    fs::path aside;
+    prepare(table, step_limit, aside);
+    if (!files_.contains(table.stem)) files_[table.stem] = std::make_unique<File>(path_of(table));
   }
-  const std::string name = std::string(table.stem) + "-" + std::to_string(last + 1) + ".csv";
-  fs::rename(path, path_ / name);
-  log_.warning(path.string(), " was saved in another layout, so it is now ", name, ".");
+  files_[table.stem]->append(table.header + "\n", rows);
 }
 
-void Folder::write_step() {
-  step_written_ = Clock::now();
-  write_file(path_ / run_file,
-             cat("{\"version\": ", format_version, ", \"step\": ", std::to_string(step_), "}\n"));
+void Folder::write_run() {
+  run_written_ = Clock::now();
+  lock();
+  write_file(own_path("run", ".json", [](const fs::path& at) { return run_in(at).has_value(); }),
+             Json{{"version", format_version}, {"step", step_}}.dump() + "\n");
 }
 
-void Folder::warn(const std::exception& error) {
-  if (std::exchange(warned_, true)) return;
-  log_.warning(cause_of(error), " Training goes on, and records are lost for as long as this ",
-               "lasts. This is said once.");
+fs::path Folder::path_of(const Table& table) {
+  return own_path(table.stem, ".csv",
+                  [&](const fs::path& path) { return TableReader(path, table).is_table(); });
+}
+
+// STEM.EXTENSION, or STEM.brigade.EXTENSION once a file of someone else's has had that name.
+fs::path Folder::own_path(const std::string& stem, const std::string& extension,
+                          const std::function<bool(const fs::path&)>& is_own) {
+  fs::path usual = path_ / (stem + extension);
+  fs::path other = path_ / (stem + ".brigade" + extension);
+  if (is_own(other)) return other;
+  if (!is_there(usual) || is_own(usual)) return usual;
+  if (is_there(other)) fail_on(other, EEXIST);
+  if (said_.insert(stem).second) {
+    warnings_.push_back(cat(usual.string(), " is not a monitor's, so it stays as it is. This ",
+                            "monitor uses the name ", other.filename().string(), "."));
+  }
+  return other;
 }
 
 }  // namespace brigade::monitor

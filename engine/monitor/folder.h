@@ -1,58 +1,95 @@
-// A monitor's folder, as C++ programs write it. The format is that of docs/monitor.md, and the
-// rules are those of Python's monitor, so that either can take up the other's run: one job writes
-// at a time, and nothing of an earlier run is lost.
+// The one writer of a monitor's folder, for Python and C++. docs/reference/records.md has the
+// format. One job writes at a time, nothing of an earlier run is lost, and a file that is someone
+// else's is left alone. Rows go to the kernel at once, so no death of the process loses any.
 //
-// It is for one thread at a time. The constructor throws a UsageError. After that, a write that
-// fails is a warning, once.
+// Any thread may call it. The constructor throws a UsageError, but not for a full disk. After that,
+// a write that fails is a warning, once.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "core/log.h"
 #include "core/wait.h"
-#include "transport/shm/segment.h"
+#include "monitor/table.h"
+#include "trace/trouble.h"
 
 namespace brigade::monitor {
 
-struct Table {
-  const char* stem;  // of the file's name
-  std::string_view header;
+inline constexpr std::uint64_t format_version = 3;
+
+struct StoredRun {
+  std::uint64_t version = 1;
+  std::uint64_t step = 0;
+  std::uint64_t optimizer_steps = 0;  // format 2 has it, for a list of optimizers
+  bool has_checksums = false;
 };
-
-inline constexpr Table stats_table{
-    "stats", "step,name,kind,rank,min,max,mean,norm,zero_fraction,nans,infs,shape,dtype\n"};
-inline constexpr Table scalars_table{"scalars", "step,name,value\n"};
-
-// Quoted if need be, and never a formula to a spreadsheet.
-std::string text_cell(std::string_view text);
+// What run.json says. Throws a UsageError if the format is a newer one.
+StoredRun read_run(const std::filesystem::path& folder);
 
 class Folder {
  public:
-  // Takes the lock, and moves aside what the folder has of steps beyond `steps_taken`.
-  Folder(const std::string& path, std::uint64_t steps_taken, Log log);
+  // Takes the lock, if need be from an earlier Folder of this process.
+  explicit Folder(const std::string& path);
   ~Folder();
 
-  // Adds all of the rows, which are of that step, or none.
-  void append(const Table& table, std::uint64_t step, std::string_view rows);
+  // How far the run that was in the folder had come.
+  const StoredRun& stored() const { return stored_; }
+  // The steps at which that column of checksums.csv has only checksums that are among these.
+  std::set<std::uint64_t> steps_with(const std::string& column,
+                                     const std::set<std::string>& checksums) const;
+
+  // Comes before any row. Moves later steps into a subfolder, or with 0 the whole run.
+  void begin(std::uint64_t steps_taken);
+  void reach(std::uint64_t step);
+  // Each adds all of the bytes, or none. `header` goes into a file that is new.
+  void append(const Table& table, std::string_view rows);
+  void append_events(const std::string& name, std::string_view header, std::string_view events);
+  // An alert of what has stopped the job, at the last step that it reached.
+  void add_trouble(const trace::Trouble& trouble);
+  void flush();   // brings run.json up to date
+  void finish();  // also marks that the process was not killed
+  void close();
+
+  // The caller logs them, since Python's log cannot be written from every thread.
+  std::vector<std::string> take_warnings();
 
  private:
-  void lock();
-  void check_version() const;
-  void set_aside() const;
-  void supersede() const;
-  void rename_if_foreign(const Table& table) const;
-  void write_step();
-  void warn(const std::exception& error);
+  class File;
+  static std::set<Folder*>& all();
 
-  const Log log_;
+  void attempt(const std::function<void()>& write);
+  void lock(Clock::duration patience = {});
+  bool is_open(const std::string& name);
+  void make_way();
+  void set_aside();
+  void prepare(const Table& table, std::uint64_t last_step, std::filesystem::path& aside);
+  void add_rows(const Table& table, std::string_view rows);
+  void write_run();
+  std::filesystem::path path_of(const Table& table);
+  std::filesystem::path own_path(const std::string& stem, const std::string& extension,
+                                 const std::function<bool(const std::filesystem::path&)>& is_own);
+
+  enum class Phase : std::uint8_t { opened, making_way, begun, taken_over, closed };
+
   std::filesystem::path path_;
-  shm::Descriptor lock_;
-  std::uint64_t step_;  // the latest
-  Clock::time_point step_written_;
-  bool warned_ = false;
+  StoredRun stored_;
+  Phase phase_ = Phase::closed;
+  std::uint64_t steps_taken_ = 0;
+  std::uint64_t step_ = 0;      // the latest
+  Clock::time_point next_try_;  // to make way
+  Clock::time_point run_written_;
+  std::map<std::string, std::unique_ptr<File>> files_;
+  std::unique_ptr<File> lock_;
+  std::set<std::string> said_;  // what is told only once
+  std::vector<std::string> warnings_;
+  const trace::TroubleListener listener_;
 };
 
 }  // namespace brigade::monitor

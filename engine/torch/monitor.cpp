@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "core/environment.h"
+#include "monitor/folder.h"
 #include "monitor/round_log.h"
 #include "monitor/spikes.h"
 #include "monitor/stats_form.h"
@@ -20,6 +21,7 @@ namespace brigade {
 namespace {
 
 namespace py = pybind11;
+using monitor::Folder;
 using monitor::RoundLog;
 using monitor::SpikeDetector;
 using monitor::StatsForm;
@@ -146,9 +148,61 @@ py::list observe(SpikeDetector& detector, const Numbers& values) {
   return found;
 }
 
+// Paths travel as bytes, which need not be UTF-8.
+void bind_folder(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::dict headers;
+  for (const auto& table : monitor::all_tables()) headers[table.stem.c_str()] = table.header;
+  module.attr("TABLE_HEADERS") = headers;
+  module.attr("FOLDER_VERSION") = monitor::format_version;
+  module.attr("STEP_LIMIT") = monitor::step_limit;
+  module.def("text_cell", &monitor::text_cell);
+  module.def("check_folder",
+             [](const std::string& folder) { return monitor::read_run(folder).version; });
+  module.def("table_parts", [](const std::string& folder, std::string_view stem) {
+    py::list parts;
+    for (const auto& part : monitor::parts_of(folder, monitor::table_named(stem))) {
+      parts.append(py::bytes(part.filename().string()));
+    }
+    return parts;
+  });
+  py::class_<Folder>(module, "Folder")
+      .def(py::init<const std::string&>(), no_gil)
+      .def("stored",
+           [](const Folder& folder) {
+             const auto& run = folder.stored();
+             return std::tuple(run.step, run.optimizer_steps, run.has_checksums);
+           })
+      .def("steps_with", &Folder::steps_with, no_gil)
+      .def("begin", &Folder::begin, no_gil)
+      .def("reach", &Folder::reach)
+      .def(
+          "append",
+          [](Folder& folder, std::string_view stem, std::string_view rows) {
+            folder.append(monitor::table_named(stem), rows);
+          },
+          no_gil)
+      .def("append_events", &Folder::append_events, no_gil)
+      .def(
+          "add_error",
+          [](Folder& folder, const std::string& text, int rank) {
+            folder.add_trouble({"error", text, {rank}});
+          },
+          no_gil)
+      .def("finish", &Folder::finish, no_gil)
+      .def("flush", &Folder::flush, no_gil)
+      .def("close", &Folder::close, no_gil)
+      .def("take_warnings", [](Folder& folder) {
+        py::list warnings;
+        for (const std::string& text : folder.take_warnings()) warnings.append(py::bytes(text));
+        return warnings;
+      });
+}
+
 }  // namespace
 
 void bind_monitor(py::module_& module) {
+  bind_folder(module);
   const py::call_guard<py::gil_scoped_release> no_gil;
   module.attr("HISTOGRAM_BINS") = kBins;
   const py::class_<Device, std::shared_ptr<Device>> device(module, "Device");

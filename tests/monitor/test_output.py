@@ -1,14 +1,9 @@
 """Arguments, the choice of steps, and the files."""
 
-import csv
 import gc
 import json
-import os
 import resource
 import shutil
-import signal
-import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -170,8 +165,9 @@ def test_a_resumed_run_goes_on_counting_and_appends(tmp_path):
     assert steps_in(tmp_path / "adam") == [1, 2, 3, 5, 6]
     assert (tmp_path / "adam/stats.csv").read_bytes().startswith(before)
 
-    for _ in range(2):  # SGD keeps no count
-        train(5, torch.optim.SGD, out=tmp_path / "sgd", every=3)
+    model = nn.Linear(3, 2)
+    for _ in range(2):  # SGD keeps no count, and the last step of a run has no record
+        train(5, torch.optim.SGD, model=model, out=tmp_path / "sgd", every=3)
     assert steps_in(tmp_path / "sgd") == [3, 6, 9]
 
 
@@ -189,13 +185,13 @@ def test_a_version_1_run_is_resumed_even_if_it_was_cut_short(cut, tmp_path):
 
 
 def test_a_file_in_another_layout_is_kept_and_a_newer_format_refused(tmp_path):
-    (tmp_path / "stats.csv").write_text("Step;Name\n1;a\n")
+    (tmp_path / "stats.csv").write_text(text := "Step;Name;Kind;Norm\n1;a;grad;2\n")
     with logged() as lines:
         train(1, out=tmp_path, steps_taken=1)
-    assert (tmp_path / "stats-1.csv").read_text() == "Step;Name\n1;a\n"
+    assert (tmp_path / "stats-1.csv").read_text() == text
     assert steps_in(tmp_path) == [2] and "stats-1.csv" in lines[0]
-    (tmp_path / "run.json").write_text('{"version": 3, "step": 1}')
-    with pytest.raises(brigade.UsageError, match="format 3"):
+    (tmp_path / "run.json").write_text('{"version": 4, "step": 1}')
+    with pytest.raises(brigade.UsageError, match="format 4"):
         train(1, out=tmp_path)
 
 
@@ -216,47 +212,6 @@ def test_a_full_disk_warns_once_and_leaves_whole_rows(tmp_path):
     assert len(lines) == 1 and "Training goes on" in lines[0]
     assert steps_in(tmp_path) == [1, 2, 6]
     assert all(row["dtype"] == "float32" for row in read_csv(tmp_path / "stats.csv"))
-
-    (tmp_path / "stats.csv").unlink()
-    (tmp_path / "stats.csv").symlink_to("/dev/full")
-    with logged() as lines:
-        assert train(2, out=tmp_path)[0].latest()
-    assert len(lines) == 1 and "No space left" in lines[0]
-
-
-def test_files_are_written_off_the_training_thread(tmp_path, monkeypatch):
-    model = Known()
-    optimizer, disk, append = torch.optim.SGD(model.parameters()), threading.Event(), files.append
-    with brigade.Monitor(model, optimizer, out=tmp_path, on_alert=lambda _: None):
-        monkeypatch.setattr(files, "append", lambda *args: disk.wait(60) and append(*args))
-        for step in (1, 2, 3):
-            model(step, {"a": torch.nan}).backward()  # an alert is written at once
-            optimizer.step()
-        assert steps_in(tmp_path) == []
-        disk.set()
-    assert steps_in(tmp_path) == [1, 2, 3]
-
-
-@pytest.mark.parametrize("killed", [False, True])
-def test_the_file_is_whole_after_an_exit_without_close_and_after_a_kill(killed, tmp_path):
-    def work():
-        model = Known()
-        optimizer = torch.optim.SGD(model.parameters())
-        brigade.Monitor(model, optimizer, out=tmp_path)
-        deadline = time.monotonic() + 60
-        for step in range(10**6 if killed else 3):
-            model(step).backward()
-            optimizer.step()
-            if killed and (
-                (tmp_path / "stats.csv").stat().st_size > 200 or time.monotonic() > deadline
-            ):
-                os.kill(os.getpid(), signal.SIGKILL)
-
-    assert ranks.outcomes(work, 1, backend=None) == [ranks.Died(-9) if killed else None]
-    steps = steps_in(tmp_path)
-    assert steps == list(range(1, len(steps) + 1 if killed else 4)) and steps
-    with (tmp_path / "stats.csv").open(newline="") as file:
-        assert {len(row) for row in list(csv.reader(file))[:-1]} == {13}
 
 
 def test_tensorboard_reads_figures_and_histograms(tmp_path):

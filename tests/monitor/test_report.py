@@ -197,7 +197,6 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(content, words, tmp_path,
     ("name", "rows", "words"),
     [
         ("scalars.csv", [*SCALARS[:2], [2, "a", "big"]], 'line 3: the value "big" is not a number'),
-        ("scalars.csv", [["step", "loss"], [1, 2]], "no header with name, value"),
         ("timings.csv", [TIMINGS[0], [1, "", "a", 4, 1, 1, 1, 1]], 'rank "" is not a whole number'),
         ("timings.csv", [TIMINGS[0], [1, 0, "a", 4, "", 1, 1, 1]], 'before_ms "" is not a time'),
     ],
@@ -212,10 +211,10 @@ def test_bad_scalars_and_timings_get_one_line_too(name, rows, words, run, capsys
 def test_bad_paths_and_newer_formats_get_one_line_too(run, capsys):
     assert report(run / "nowhere") == report(run, "-o", run / "stats.csv") == 1
     assert report(run, run / "stats.csv") == 1
-    (run / "run.json").write_text('{"version": 3, "step": 1}')
+    (run / "run.json").write_text('{"version": 4, "step": 1}')
     assert report(run) == 1
     missing, clobber, twice, newer = capsys.readouterr().err.splitlines()
-    assert "No such file" in missing and "take the place of" in clobber and "format 3" in newer
+    assert "No such file" in missing and "take the place of" in clobber and "format 4" in newer
     assert "are the same run" in twice
 
 

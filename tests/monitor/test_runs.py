@@ -1,11 +1,13 @@
 """Runs stay apart, and what the script logs goes with the right step."""
 
 import copy
+import ctypes
 import json
 import math
 import os
 import resource
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -16,9 +18,11 @@ from support import ranks
 from support.monitoring import Known, logged, read_csv
 
 import brigade
-from brigade._monitor import folder
+from brigade import _cli
+from brigade._report.run import read_run
 
 VERSION_1 = Path(__file__).parent / "run-1"
+VERSION_2 = Path(__file__).parent / "run-2"
 
 
 class Counting(torch.optim.SGD):
@@ -53,26 +57,30 @@ def contents(out):
     return {p.name: p.read_bytes() for p in out.iterdir() if p.is_file() and p.name != ".lock"}
 
 
-@pytest.mark.parametrize("make", [torch.optim.Adam, brigade.optim.AdamW, Counting])
+@pytest.mark.parametrize("make", [torch.optim.Adam, brigade.optim.AdamW, Counting, torch.optim.SGD])
 def test_a_fresh_run_into_a_used_folder_starts_at_step_1_and_loses_nothing(make, tmp_path):
     train(tmp_path, 5, nan_at=5, tensorboard=True)
     (tmp_path / "notes.txt").write_text("mine")
     old = contents(tmp_path)
     _, lines = train(tmp_path, 4, make, every=2)
     assert steps_in(tmp_path) == [2, 4] and steps_in(tmp_path, "scalars.csv") == [1, 2, 3, 4]
-    assert contents(tmp_path).keys() == {"notes.txt", "stats.csv", "scalars.csv", "run.json"}
+    assert contents(tmp_path).keys() == {
+        "notes.txt",
+        "stats.csv",
+        "scalars.csv",
+        "checksums.csv",
+        "run.json",
+    }
     assert {**contents(tmp_path / "previous-1"), "notes.txt": b"mine"} == old
     assert len(lines) == 1 and "previous-1" in lines[0]
     train(tmp_path, 1, make)
     assert steps_in(tmp_path) == [1] and steps_in(tmp_path / "previous-2") == [2, 4]
 
 
-def test_with_no_count_the_folders_goes_on_and_the_log_says_so(tmp_path):
-    assert train(tmp_path, 2, torch.optim.SGD)[1] == []
+def test_in_an_old_folder_a_run_with_no_count_goes_on_and_the_log_says_so(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     _, (line,) = train(tmp_path, 2, torch.optim.SGD)
-    assert steps_in(tmp_path) == [1, 2, 3, 4] and "after the folder's step 2" in line
-    train(tmp_path, 1, torch.optim.SGD, steps_taken=0)
-    assert steps_in(tmp_path) == [1] and steps_in(tmp_path / "previous-1") == [1, 2, 3, 4]
+    assert steps_in(tmp_path)[-2:] == [9, 10] and "after the folder's step 8" in line
 
 
 @pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.SGD])
@@ -87,7 +95,7 @@ def test_a_resume_supersedes_the_steps_and_alerts_that_it_abandoned(make, tmp_pa
     aside = tmp_path / "superseded-1"
     assert steps_in(aside) == steps_in(aside, "scalars.csv") == [4, 5, 6, 7]
     assert steps_in(aside, "alerts.csv") == [6]
-    assert json.loads((tmp_path / "run.json").read_text()) == {"version": 2, "step": 5}
+    assert json.loads((tmp_path / "run.json").read_text()) == {"version": 3, "step": 5}
     events = accumulator.EventAccumulator(str(tmp_path)).Reload()
     assert [point.step for point in events.Scalars("grad.norm/(all)")] == [1, 2, 3, 4, 5]
 
@@ -112,7 +120,6 @@ def test_a_version_1_folder_is_kept_whole_by_a_fresh_run_and_by_a_resume(tmp_pat
 
 def test_two_jobs_cannot_write_one_folder_and_a_dead_one_holds_nothing(tmp_path):
     def work():
-        folder._LOCK_SECONDS = 0.2
         if os.environ["RANK"] == "0":
             monitor = brigade.Monitor(Known(), out=tmp_path / "run")
             shutil.copytree(tmp_path / "run", tmp_path / "backup")
@@ -120,13 +127,14 @@ def test_two_jobs_cannot_write_one_folder_and_a_dead_one_holds_nothing(tmp_path)
             wait_for("refused")
             if os.fork() == 0:  # as a loader's worker that outlives its rank
                 wait_for("over")
+            (tmp_path / "forked").touch()
             os._exit(bool(monitor) - 1)
         wait_for("open")
         holder = (tmp_path / "open").read_text()
         with pytest.raises(brigade.UsageError, match=rf"another job \(process {holder}.* own out"):
             train(tmp_path / "run", 1)
         (tmp_path / "refused").touch()
-        folder._LOCK_SECONDS = 30
+        wait_for("forked")
         train(tmp_path / "run", 1)
         (tmp_path / "over").touch()
 
@@ -265,3 +273,96 @@ def test_sgd_that_has_no_momentum_yet_starts_a_new_run(kind, tmp_path):
     assert steps_in(tmp_path) == [1, 2] and steps_in(tmp_path / "previous-1") == [1, 2, 3]
     train(tmp_path, 2, make, checkpoint)
     assert steps_in(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_version_2_folder_opens_whole_and_is_resumed_by_optimizers_that_take_turns(tmp_path):
+    shutil.copytree(VERSION_2, tmp_path, dirs_exist_ok=True)
+    run = read_run(tmp_path)
+    assert run.rows == len(read_csv(VERSION_2 / "stats.csv")) and not run.notes
+    assert (run.span(), run.hosts, list(run.scalars)) == ((1, 8), {0: "host1"}, ["loss"])
+    assert [alert.kind for alert in run.alerts] == ["spike"] and run.histograms["update"]
+
+    train(tmp_path, 1, state=train(None, 3)[0])  # each has counted every second step
+    old = read_csv(VERSION_2 / "stats.csv")
+    assert read_csv(tmp_path / "stats.csv")[:-6] == [row for row in old if int(row["step"]) <= 6]
+    assert steps_in(tmp_path)[-1] == 7 and steps_in(tmp_path / "superseded-1", "alerts.csv") == [7]
+
+
+THEIRS = {
+    "run.json": '{"version": 7, "step": 3, "seed": 1}',
+    "stats.csv": "step,loss\n1,0.5\n9,0.25",
+    "stats-1.csv": "epoch,accuracy\n",
+    "scalars.csv": "",  # as while a script's own writer has yet to flush
+    "alerts.csv": "\0\1",
+    "checksums.csv": "file,md5\n",
+    "report.html": "<p>mine",
+    ".lock": "mine",
+    "superseded-1/notes.txt": "mine",
+}
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_the_scripts_own_files_stay_as_they_are_whatever_their_names(late, tmp_path, capsys):
+    def write_theirs():
+        (tmp_path / "superseded-1").mkdir()
+        for name, text in THEIRS.items():
+            (tmp_path / name).write_text(text)
+
+    model = Known()
+    optimizer = torch.optim.Adam(model.parameters())
+    late or write_theirs()
+    with brigade.Monitor(model, optimizer, out=tmp_path):
+        for step in (1, 2):
+            model(step).backward()
+            optimizer.step()
+            if late and step == 1:
+                write_theirs()
+    checkpoint, _ = train(tmp_path, 2)
+    train(tmp_path, 4, nan_at=4)
+    train(tmp_path, 1, state=checkpoint)
+
+    run = read_run(tmp_path)
+    assert run.span() == (1, 3) and not run.alerts and not run.notes
+    assert read_run(tmp_path / "previous-1").span()[1] == 2
+    assert _cli.main(["report", str(tmp_path)]) == 1 and "--output" in capsys.readouterr().err
+    assert {name: (tmp_path / name).read_text() for name in THEIRS} == THEIRS
+
+
+def test_a_descriptor_that_the_script_has_closed_and_reused_is_not_written(tmp_path):
+    def work():
+        model = Known()
+        optimizer = torch.optim.Adam(model.parameters())
+        with brigade.Monitor(model, optimizer, out=tmp_path / "run"):
+            for step in (1, 2):
+                model(step).backward()
+                optimizer.step()
+                mine = os.open(tmp_path / "mine", os.O_WRONLY | os.O_CREAT)
+                links = Path("/proc/self/fd").iterdir()
+                taken = [int(at.name) for at in links if at.resolve().parent == tmp_path / "run"]
+                for number in taken:
+                    os.dup2(mine, number)
+        return [os.fstat(number).st_size for number in taken]
+
+    assert set(ranks.run(work, 1, backend=None)[0]) == {0}
+    assert steps_in(tmp_path / "run") == [1, 2]
+
+
+def test_a_folder_on_a_disk_that_is_full_from_the_start_is_written_once_there_is_room(tmp_path):
+    def work():
+        assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS
+        mount = f"mount --make-rprivate / && mount -t tmpfs -o size=64k none {tmp_path}"
+        subprocess.run(mount, shell=True, check=True)
+        (tmp_path / "ballast").write_bytes(bytes(1 << 16))
+        model = Known()
+        optimizer = torch.optim.Adam(model.parameters())
+        with logged() as lines, brigade.Monitor(model, optimizer, out=tmp_path / "run"):
+            for step in range(1, 5):
+                model(step).backward()
+                optimizer.step()
+                if step == 2:
+                    (tmp_path / "ballast").unlink()
+        return lines, steps_in(tmp_path / "run")
+
+    ranks.require_namespaces()
+    (line,), steps = ranks.run(work, 1, backend=None)[0]
+    assert "No space left" in line and "Training goes on" in line and steps == [3, 4]

@@ -209,27 +209,19 @@ def resume(folder):
     return monitor.latest()[0].step
 
 
-@pytest.mark.parametrize(
-    ("text", "words"), [(DEEP, "nested over 32 deep"), (" " * 2**21, "larger than 1 MiB")], ids=len
-)
-def test_a_run_file_past_the_limits_is_refused(text, words, tmp_path, capsys):
+DAMAGED_RUNS = [f'{{"version": 1, "step": {step}}}' for step in ("", "-5", "1" + "0" * 400, "[]")]
+
+
+@pytest.mark.parametrize("text", [*DAMAGED_RUNS, DEEP, " " * 2**21], ids=len)
+def test_a_damaged_run_file_is_left_alone_and_the_table_gives_the_step(text, tmp_path):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
     (tmp_path / "run.json").write_text(text)
-    assert _cli.main(["report", str(tmp_path)]) == 1
-    assert words in capsys.readouterr().err
-    with pytest.raises(brigade.UsageError, match=rf"run\.json .*{words}"):
-        resume(tmp_path)
-    assert (tmp_path / "run.json").read_text() == text
-
-
-@pytest.mark.parametrize("step", ["", "-5", "1" + "0" * 400, "[]"], ids=len)
-def test_a_damaged_run_file_is_a_warning_and_the_table_gives_the_step(step, tmp_path):
-    shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "run.json").write_text(f'{{"version": 1, "step": {step}}}')
+    assert read_run(tmp_path).span()[1] == 8
     with logged() as lines:
         assert resume(tmp_path) == 9
-    damaged, goes_on = lines
-    assert "run.json has no version and step" in damaged and "the folder's step 8" in goes_on
+    goes_on, damaged = lines
+    assert "run.json is not a monitor's" in damaged and "the folder's step 8" in goes_on
+    assert (tmp_path / "run.json").read_text() == text
 
 
 def test_a_table_with_an_endless_line_is_refused(tmp_path, capsys):

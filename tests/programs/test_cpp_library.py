@@ -129,7 +129,7 @@ def steps(folder):
 def test_the_report_reads_what_a_monitor_recorded(tmp_path):
     name = '=a,"b"\nc'
     assert record(tmp_path, 0, 3, name, size=2).returncode == 0
-    assert json.loads((tmp_path / files.RUN).read_text()) == {"version": files.VERSION, "step": 3}
+    assert json.loads((tmp_path / "run.json").read_text()) == {"version": 3, "step": 3}
     for table in files.STATS, files.SCALARS:
         assert list(rows(tmp_path / table)[0]) == files.COLUMNS[table]
         assert f"\n1,{files.cell(name)}," in (tmp_path / table).read_text()
@@ -178,10 +178,39 @@ def test_a_monitor_leaves_a_newer_format_and_another_jobs_folder_alone(tmp_path)
     record(tmp_path, 0, 1)
     with (tmp_path / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert re.search(r"error: another monitor \(process \d+", record(tmp_path, 0, 2).stderr)
-    (tmp_path / files.RUN).write_text('{"step": 1, "version": 3}')
-    assert f"error: {tmp_path} is in format 3" in record(tmp_path, 0, 2).stderr
+        assert re.search(r"error: another job .* is writing", record(tmp_path, 0, 2).stderr)
+    (tmp_path / "run.json").write_text('{"step": 1, "version": 4}')
+    assert f"error: {tmp_path} is in format 4" in record(tmp_path, 0, 2).stderr
     assert steps(tmp_path) == [1]
+
+
+def moved(lines):
+    """The step is the last column, and has decimals."""
+    rows = (line.split(",") for line in lines)
+    return [";".join([*rest, step + ",0" * step.isdigit()]).title() for step, *rest in rows]
+
+
+SAVED = {
+    "crlf": lambda lines: "\r\n".join(lines).encode() + b"\r\n",
+    "bom": lambda lines: "\n".join(lines).encode("utf-8-sig"),
+    "cp1252": lambda lines: "\r\n".join(lines).encode("cp1252"),
+    "utf-16": lambda lines: "\r\n".join(lines).replace(",", "\t").encode("utf-16"),
+    "title": lambda lines: "\r".join(["My run", "", *lines]).encode(),
+    "columns": lambda lines: "\n".join(moved(lines)).encode(),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_resume_supersedes_steps_in_a_table_that_a_spreadsheet_has_saved(how, tmp_path):
+    record(tmp_path, 0, 5, "Été")
+    table = tmp_path / files.SCALARS
+    table.write_bytes(SAVED[how](table.read_text("utf-8").splitlines()))
+    assert record(tmp_path, 2, 3, "Été").returncode == 0
+    assert (tmp_path / "scalars-1.csv").exists() == (how != "crlf")
+    for folder, expected in [(tmp_path, [1, 2, 3]), (tmp_path / "superseded-1", [3, 4, 5])]:
+        scalars = read_run(folder).scalars
+        assert list(scalars) == ["Été"] and scalars["Été"].steps.tolist() == expected
+        assert scalars["Été"].values[:, 0].tolist() == [step / 4 for step in expected]
 
 
 def test_a_write_that_fails_is_one_warning_and_leaves_whole_rows(tmp_path):

@@ -40,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
         if one.source.samefile(other.source):
             raise UsageError(f"{one.source} and {other.source} are the same run. Name it once.")
     output = arguments.output or runs[0].folder
-    output = output / "report.html" if output.is_dir() else output
+    if output.is_dir():
+        output /= "report.html"
+        if output.exists() and not _is_report(output):
+            raise UsageError(f"{output} is not a page of brigade's. Name a file with --output.")
     is_input = output.exists() and any(map(output.samefile, arguments.paths))
     if is_input or output.suffix.lower() == ".csv":
         raise UsageError(f"the page would take the place of {output}. Name an .html file.")
@@ -53,3 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
         for note in recorded.notes:
             print(f"brigade report: {where}{note}", file=sys.stderr)
     print(output)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b"brigade report</title>" in start

@@ -77,7 +77,7 @@ class Monitor:
             "skip" to leave the update out, and raise only after ten such steps in a row.
         spike: A gradient norm this many times its running mean is a spike. None: none is.
         scaler: The script's GradScaler. Without it, the monitor listens to all.
-        steps_taken: Where the count starts: 0 for a new run. The default is the optimizer's count.
+        steps_taken: Where the count starts: 0 for a new run. The default is the checkpoint's.
         tensorboard: Also write TensorBoard's events into `out`.
         process_group: The ranks that train this model. The default is the wrapper's, or all.
     """
@@ -122,11 +122,11 @@ class Monitor:
             module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
         _require_tensors(parameters, options)
-        self._output, stored_steps = open_output(out, tensorboard, peers)
+        self._output = open_output(out, tensorboard, peers)
         if peers.leads and optimizer is not None:
             log.info("%s is read by %s", type(optimizer).__name__, type(adapter).__name__)
 
-        self._steps = Steps(options, adapter, peers, self._output, stored_steps)
+        self._steps = Steps(options, parameters, self._output)
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._queued: _Queued | None = None
         # The ranks confer about a NaN, so all must look for one at the same point.
@@ -222,17 +222,17 @@ class Monitor:
         self._adapter._end_step()
         self._check_queued()
         if self._scalars:
-            self._publisher.publish([], self._scalars.end_step(self._steps.settle(False)))
+            self._publisher.publish([], self._scalars.end_step(self._steps.next()))
         if self._times and self._steps.settled:
             self._times.write(self._steps.next() - 1, at_once=True)
+        self._steps.close()
 
     def _at_exit(self, action: Callable[[], None]) -> None:
         """Has it run as the process ends, unless the monitor has been closed."""
 
         def run() -> None:
             self._peers.parted = True
-            writing = self._output.at_exit() if self._output else contextlib.nullcontext()
-            with writing, contextlib.suppress(Error):  # which is why the script is ending
+            with contextlib.suppress(Error):  # which is why the script is ending
                 action()
 
         # Unlike atexit, this also runs in a child that was forked.
@@ -258,15 +258,16 @@ class Monitor:
         self._check_queued()
         steps = self._steps
         step, records = steps.next(), self._may_record()
+        steps.before_update()
         with torch.no_grad():
             read, forward = self._gradients.read(), self._activations.take_forward()
             self._due = []
             if not records and step == steps.first:
                 self._activations.forget()
-            for alert in self._times.alerts(step) if self._times and steps.settled else ():
+            for alert in self._times.alerts(step) if self._times else ():
                 self._alarm.tell(alert)
             needs_peers = records and set(self._options.watch) != {"grad"}
-            if self._runs_ahead and steps.settled and not needs_peers:
+            if self._runs_ahead and not needs_peers:
                 self._queued = _Queued(step, read, self._scaling.now(), forward, records)
                 return False
             if records:
@@ -281,10 +282,11 @@ class Monitor:
             return
         if self._queued is not None:
             self._queued.updated = updated
+            self._steps.after_update(self._queued.step, updated)
             return self._end_step(self._queued.step, [])
         if not updated:
             return self._end_without_update(self._steps.next())
-        step = self._steps.settle(True)
+        step = self._steps.next()
         if not self._may_record():
             blocks = []
         elif not self._peers.parted or len(self._peers.ranks) == 1:  # each has only its share
@@ -362,7 +364,6 @@ class Monitor:
         skips = self._options.on_nonfinite == "skip"
         if scale.handles_overflow():
             return skips  # of several optimizers, a scaler stops only those that have overflowed
-        self._steps.settle(False)
         if self._due:  # there may be no update
             blocks, self._due = self._due, []
             self._publisher.publish(blocks, [])

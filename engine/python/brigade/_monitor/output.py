@@ -1,254 +1,136 @@
-"""Writes a run's files, off the training thread."""
+"""Makes rows of a monitor's records, and hands them to the engine's writer of the folder."""
 
-import contextlib
 import functools
 import logging
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import sys
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 from brigade import _C
 from brigade._C import UsageError
 from brigade._files import path_of
-from brigade._monitor import files
-from brigade._monitor.files import Run
-from brigade._monitor.folder import Claim, set_aside, supersede
+from brigade._hangs import fatal_error
+from brigade._monitor.files import cell
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import Alert, Block, Labels, Scalar
+from brigade._monitor.records import Alert, Block, Labels, NonFiniteError, Scalar
 
 log = logging.getLogger("brigade.monitor")
 
-# Records wait this many seconds for others, since a batch costs far less than its steps one by one.
-_GATHER = 0.5
-# A disk that cannot keep up must not fill the memory, nor hold training for ever.
-_MOST_WAITING_ROWS = 2_000_000
 _FLUSH_SECONDS = 120
-_RETRY_SECONDS = 30  # between tries to move records aside, each of which reads them all
-
-Item = Block | Alert | Scalar | str  # the last: lines of timings
 
 
 class Output:
-    def __init__(self, folder: Any, tensorboard: bool) -> None:
-        self._folder = Path(os.path.expanduser(path_of("out", folder, "a folder"))).absolute()
-        self._tensorboard = _tensorboard() if tensorboard else None
-        self._lock = threading.Lock()
-        self._waiting: list[Item] = []
-        self._rows = 0
-        # It lives only while there is something to write, and Python waits for it at exit.
-        self._thread: threading.Thread | None = None
-        self._hurry = threading.Event()
-        self._warned = False
-        self._prepared: set[str] = set()
-        self._cell = functools.lru_cache(1 << 16)(files.cell)
+    """Rows are written at once, unless they have to wait for a GPU."""
 
-        self._begins_after: int | None = None  # until the thread has heard of that
-        self._unmet: int | None = None  # the same, until it has made the folder ready
-        self._next_try = 0.0
-        self._claim = Claim(self._folder, self.flush)
-
-        self.run = Run()
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._claim.hold()
-            self.run = files.read_run(self._folder)
-            self.run = max(self.run, Run(self._prepare(files.STATS)))
-            files.append_rows(self._folder / files.STATS, "")
-            files.write_run(self._folder, self.run)
-        except OSError as error:
-            if not files.is_full(error):
-                cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-                raise UsageError(f"out: cannot write to {error.filename}: {cause}.") from None
-            self._failed(error)
-        self._written_run = self.run
+    def __init__(self, path: Any, tensorboard: bool, rank: int) -> None:
+        path = os.path.expanduser(path_of("out", path, "a folder"))
+        board = _tensorboard() if tensorboard else None
+        self.folder = _C.Folder(os.fsencode(path))
+        self._board = board and board(self.folder)
+        self._rank = rank
+        self._thread = futures.ThreadPoolExecutor(1, "brigade-monitor")  # it starts when needed
+        self._last_deferred: futures.Future[None] | None = None
 
     def begin(self, taken: int) -> None:
         """Comes before any record: this run goes on after so many steps."""
-        with self._lock:
-            self._begins_after = taken
-            if taken != self.run.step:
-                self.run = Run(taken, self.run.optimizer_steps * taken // max(self.run.step, 1))
-            self._start()
+        self.folder.begin(taken)
+        if self._board and taken:
+            self._board.resume(taken)
+        self._warn()
 
     def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
-        self._queue([*blocks, *scalars], sum(len(block.names) for block in blocks) + len(scalars))
+        self.add_rows("stats", "".join(map(_stats_rows, blocks)))
+        self.add_rows("histograms", "".join(map(_histogram_rows, blocks)))
+        if self._board:
+            self._board.write(blocks=blocks)
+        if scalars:
+            waits = not all(isinstance(scalar.value, float) for scalar in scalars)
+            self.in_order(lambda: self._add_scalars(scalars), waits)
 
-    def add_timings(self, lines: str) -> None:
-        self._queue([lines], lines.count("\n"))
-
-    def _queue(self, items: list[Item], rows: int) -> None:
-        if self._rows and self._rows + rows > _MOST_WAITING_ROWS:
-            return self._failed("the disk cannot keep up")
-        with self._lock:
-            self._waiting += items
-            self._rows += rows
-            self._start()
+    def add_timings(self, rows: str) -> None:
+        self.add_rows("timings", rows)
 
     def add_alert(self, alert: Alert) -> None:
-        with self._lock:
-            self._waiting.append(alert)
-            self._hurry.set()
-            self._start()
+        texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
+        self.add_rows("alerts", f"{alert.step},{','.join(map(cell, texts))}\n")
+        if self._board:
+            self._board.write(alerts=[alert])
 
-    def reached(self, run: Run) -> None:
-        with self._lock:
-            self.run = run
-            self._start()
+    def add_error(self) -> None:
+        """An alert of the exception that is ending the script, if there is one."""
+        error = sys.exc_info()[1] or fatal_error()
+        if isinstance(error, SystemExit):  # as torch.multiprocessing ends a rank that has raised
+            error = error.__context__
+        if error is not None and not isinstance(error, NonFiniteError | StopIteration):
+            words = f"rank {self._rank} ended the run with {type(error).__name__}: {error}"
+            text = words.partition("\n")[0].removesuffix(": ").encode(errors="backslashreplace")
+            self.folder.add_error(text, self._rank)
+
+    def add_rows(self, table: str, rows: str) -> None:
+        if rows:
+            self.folder.append(table, rows)
+            self._warn()
+
+    def in_order(self, write: Callable[[], None], waits: bool) -> None:
+        """A write that waits for a GPU runs on a thread, and so do those that come meanwhile."""
+        if not waits and (self._last_deferred is None or self._last_deferred.done()):
+            return write()
+        try:
+            self._last_deferred = self._thread.submit(write)
+        except RuntimeError:  # Python is ending, and has waited for the thread
+            write()
 
     def flush(self) -> None:
-        with self._lock:
-            if (thread := self._thread) is None:
-                return
-            self._hurry.set()
-        thread.join(_FLUSH_SECONDS)
-        if thread.is_alive():
-            log.warning("%s has not taken its records within %d s.", self._folder, _FLUSH_SECONDS)
+        if self._last_deferred and futures.wait([self._last_deferred], _FLUSH_SECONDS).not_done:
+            log.warning("a GPU has not given the last records within %d s.", _FLUSH_SECONDS)
+        self.folder.flush()
+        self._warn()
 
     def close(self) -> None:
         self.flush()
-        if self._thread is None:
-            self._claim.release()
+        self.folder.close()
 
-    @contextlib.contextmanager
-    def at_exit(self) -> Iterator[None]:
-        """Writes what is added meanwhile on this thread, since Python may start no more."""
-        self.flush()
-        with self._lock:
-            if idle := self._thread is None:
-                self._thread = threading.current_thread()
-        yield
-        self._hurry.set()
-        if idle:
-            self._run()
+    def _add_scalars(self, scalars: Sequence[Scalar]) -> None:
+        rows = (f"{step},{cell(name)},{float(value):.9g}\n" for step, name, value in scalars)
+        self.add_rows("scalars", "".join(rows))
+        if self._board:
+            self._board.write(scalars=scalars)
 
-    def _start(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="brigade-monitor", daemon=False)
-            self._thread.start()
+    def _warn(self) -> None:
+        for warning in self.folder.take_warnings():
+            log.warning("%s", os.fsdecode(warning))
 
-    def _run(self) -> None:
-        self._hurry.wait(_GATHER)
-        while True:
-            with self._lock:
-                items, self._waiting, self._rows = self._waiting, [], 0
-                begins_after, self._begins_after = self._begins_after, None
-                if not items and self.run == self._written_run and begins_after is None:
-                    self._thread = None
-                    self._hurry.clear()
-                    return
-                self._written_run = self.run
-            if begins_after is not None:
-                self._unmet = begins_after
-            self._write(items)
-            with self._lock:
-                behind = bool(self._waiting) or self.run != self._written_run
-            if behind:
-                self._hurry.wait(_GATHER)
 
-    def _write(self, items: list[Item]) -> None:
+def open_output(path: Any, tensorboard: bool, peers: Peers) -> Output | None:
+    """Collective. One rank writes. If it cannot, all raise."""
+    output = error = None
+    if peers.leads and path is not None:
         try:
-            self._claim.hold()
-            self._make_way()
-        except Exception as error:
-            return self._failed(error)
-        alerts = [item for item in items if isinstance(item, Alert)]
-        blocks = [item for item in items if isinstance(item, Block)]
-        scalars = [item for item in items if isinstance(item, Scalar)]
-        board = self._tensorboard
-        jobs: list[Callable[[], object]] = [
-            lambda: self._add(files.ALERTS, "".join(map(_alert_line, alerts))),
-            lambda: self._add(files.STATS, "".join(map(_stats_lines, blocks))),
-            lambda: self._add(files.HISTOGRAMS, "".join(map(self._histogram_lines, blocks))),
-            lambda: self._add(files.SCALARS, "".join(map(self._scalar_line, scalars))),
-            lambda: self._add(files.TIMINGS, "".join(i for i in items if isinstance(i, str))),
-            lambda: board and board.write(self._folder, blocks, scalars, alerts),
-            lambda: files.write_run(self._folder, self._written_run),
-        ]
-        for job in jobs:
-            try:
-                job()
-            except Exception as error:  # nothing that goes wrong here may end the training
-                self._failed(error)
-
-    def _make_way(self) -> None:
-        """Moves aside what the folder has of the steps that this run is about to take."""
-        if (taken := self._unmet) is None:
-            return
-        if time.monotonic() < self._next_try:
-            raise UsageError("its earlier records could not be moved aside")
-        self._next_try = time.monotonic() + _RETRY_SECONDS
-        supersede(self._folder, taken) if taken else set_aside(self._folder)
-        self._prepared.clear()
-        files.append_rows(self._folder / files.STATS, "")
-        if self._tensorboard is not None and taken:
-            self._tensorboard.resume(self._folder, taken)
-        self._unmet = None
-
-    def _failed(self, cause: object) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                "cannot write to %s: %s. Training goes on, and this monitor's records are lost "
-                "for as long as this lasts. This is said once.",
-                *(self._folder, getattr(cause, "strerror", None) or cause),
-            )
-
-    def _histogram_lines(self, block: Block) -> str:
-        line = f"{block.step},%s,{block.kind}{',%d' * len(files.BIN_CENTRES)}\n"
-        return "".join([line % (self._cell(name), *counts) for name, counts in block.bins()])
-
-    def _scalar_line(self, scalar: Scalar) -> str:
-        return f"{scalar.step},{self._cell(scalar.name)},{float(scalar.value):.9g}\n"
-
-    def _add(self, name: str, lines: str) -> None:
-        if lines:
-            if name not in self._prepared:
-                self._prepare(name)
-            files.append_rows(self._folder / name, lines)
-
-    def _prepare(self, name: str) -> int:
-        step = files.prepare(self._folder / name)
-        self._prepared.add(name)
-        return step
+            output = Output(path, tensorboard, peers.rank)
+        except UsageError as refusal:
+            error = refusal
+    if error := next(iter(peers.gather(error).values())):
+        raise error
+    return output
 
 
-def open_output(folder: Any, tensorboard: bool, peers: Peers) -> tuple[Output | None, Run]:
-    """Collective. Also says how far its run has come. One rank writes. If it cannot, all raise."""
-    output = None
-    outcome: Run | UsageError = Run()
-    if peers.leads and folder is not None:
-        try:
-            output = Output(folder, tensorboard)
-            outcome = output.run
-        except UsageError as error:
-            outcome = error
-    outcome = next(iter(peers.gather(outcome).values()))
-    if isinstance(outcome, UsageError):
-        raise outcome
-    return output, outcome
-
-
-def _stats_lines(block: Block) -> str:
-    form = _stats_form(block.labels, block.kind, block.rank)
-    return form.fill(block.step, block.figures)
+def _stats_rows(block: Block) -> str:
+    return _stats_form(block.labels, block.kind, block.rank).fill(block.step, block.figures)
 
 
 @functools.lru_cache(64)
 def _stats_form(labels: Labels, kind: str, rank: int | None) -> _C.StatsForm:
     middle = f"{kind},{'' if rank is None else rank}"
-    texts = (
-        (f"{files.cell(name)},{middle}", f"{files.cell(str(list(shape)))},{dtype}")
-        for name, shape, dtype in labels.rows
+    return _C.StatsForm(
+        [(f"{cell(n)},{middle}", f"{cell(str(list(s)))},{dtype}") for n, s, dtype in labels.rows]
     )
-    return _C.StatsForm([(a.encode(errors="backslashreplace"), b) for a, b in texts])
 
 
-def _alert_line(alert: Alert) -> str:
-    texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
-    return f"{alert.step},{','.join(map(files.cell, texts))}\n"
+def _histogram_rows(block: Block) -> str:
+    row = f"{block.step},%s,{block.kind}{',%d' * _C.HISTOGRAM_BINS}\n"
+    return "".join([row % (cell(name), *counts) for name, counts in block.bins()])
 
 
 def _tensorboard() -> Any:
@@ -258,4 +140,4 @@ def _tensorboard() -> Any:
         raise UsageError(
             f"tensorboard=True needs `pip install tensorboard google-crc32c`: {error}."
         ) from None
-    return TensorBoardWriter()
+    return TensorBoardWriter

@@ -1,89 +1,148 @@
-"""Numbers the steps, and tells a fresh run from one that goes on."""
+"""Numbers the steps, and tells a fresh run from one that goes on.
 
+The rank that writes the folder records checksums at each step: of a few weights, and of the
+optimizer's state for one parameter. A later run looks for them among those of all its own tensors.
+"""
+
+import itertools
 import logging
+import multiprocessing.util
+import weakref
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-import torch.distributed as dist
+from torch import Tensor
 
-from brigade._monitor.adapters.base import Adapter
-from brigade._monitor.files import Run
+from brigade._monitor.checksums import Checksums
+from brigade._monitor.later import Later
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
-from brigade._monitor.peers import Peers
+from brigade._monitor.parameter_table import ParameterTable
 
 log = logging.getLogger("brigade.monitor")
 
 
 class Steps:
-    """The count starts with the first step, by when the script has loaded its checkpoint.
+    """The count starts with the first step, by when the script has loaded its checkpoint."""
 
-    An optimizer that is not known to count its steps shows whether it does only by taking one.
-    Until then the count is not `settled`, and provisionally goes on from the folder's.
-    """
-
-    def __init__(
-        self, options: Options, adapter: Adapter, peers: Peers, output: Output | None, stored: Run
-    ) -> None:
-        """`stored` is how far the folder's run has come."""
+    def __init__(self, options: Options, parameters: ParameterTable, output: Output | None) -> None:
         self._options = options
-        self._adapter = adapter
-        self._peers = peers
+        self._parameters = parameters
         self._output = output
-        self._stored, self._stored_count = stored
         self.of_framework: int | None = None  # a count to go by if the optimizer has none
         self.taken: int | None = None
         self.first = 1
-        self.settled = False
+        self._updated: int | None = None  # a step that is recorded, and not yet counted
+        self._last_row: tuple[int, str] | None = None  # its step and weights
+        # Unlike atexit, this also runs in a child that was forked. It comes after the monitor's.
+        close = weakref.WeakMethod(self.close)
+        self._at_exit = multiprocessing.util.Finalize(None, _call_if_alive, (close,), None, -1)
+
+    @property
+    def settled(self) -> bool:
+        return self.taken is not None
 
     def next(self) -> int:
         """Collective, the first time."""
-        if self.taken is not None:
-            return self.taken + 1
-        known = self._options.steps_taken
-        if known is None:
-            count = self._optimizers_count()
-            if self._stored_count:  # optimizers that take turns each count only some of the steps
-                count = round(count * self._stored / self._stored_count)
-            known = count or self.of_framework
-        if known is None and (self._stored == 0 or self._optimizer_is_unused()):
-            known = 0
-        self._start(self._stored if known is None else known, known is not None)
-        return self.first
-
-    def settle(self, updated: bool) -> int:
-        """Collective, the first time. Returns the number of the step that is under way."""
-        step = self.next()
-        if self.settled:
-            return step
-        fresh = updated and self._optimizers_count() > 0
-        self._start(0 if fresh else self._stored, True)
-        if not fresh and self._peers.leads:
-            log.warning(
-                "no optimizer's count says whether this run is a new one, so it goes on after the "
-                "folder's step %d. To start anew, use another folder, or give brigade.Monitor "
-                "steps_taken=0.",
-                self._stored,
-            )
-        return self.first
-
-    def reach(self, step: int) -> None:
-        self.taken = step
-        if self._output is not None:
-            self._output.reached(Run(step, self._adapter._running_count() or 0))
+        if self.taken is None:
+            taken = self._options.steps_taken
+            self.taken = self._find_start() if taken is None else taken
+            self.first = self.taken + 1
+            if self._output is not None:
+                self._output.begin(self.taken)
+        return self.taken + 1
 
     def may_record(self) -> bool:
         """Whether the coming step is one to record, or may turn out to be."""
         return not self.settled or self._options.records(self.next(), self.first)
 
-    def _start(self, taken: int, settled: bool) -> None:
-        self.taken, self.first, self.settled = taken, taken + 1, settled
-        if settled and self._output is not None:
-            self._output.begin(taken)
+    def before_update(self) -> None:
+        """The script may have changed the weights since the last update, and then saved them."""
+        self._record(self.next() - 1, with_state=False)
 
-    def _optimizer_is_unused(self) -> bool:
-        return all(self._peers.gather(self._adapter._is_unused()).values())
+    def after_update(self, step: int, updated: bool | Later) -> None:
+        """For a step that is reached later, once a GPU has told whether it `updated`."""
+        self._updated = step
+        if self._parameters.adapter.optimizer is not None:  # or else the update is yet to come
+            self._record(step, with_state=True, updated=updated)
 
-    def _optimizers_count(self) -> int:
-        count = np.array([self._adapter.steps_taken()])
-        self._peers.reduce([count], dist.ReduceOp.MAX)
-        return int(count[0])
+    def reach(self, step: int) -> None:
+        if self._updated != step:
+            self.after_update(step, True)
+        self.taken, self._updated = step, None
+        if self._output is not None:
+            self._output.folder.reach(step)
+
+    def close(self) -> None:
+        """The run ends."""
+        self._at_exit.cancel()
+        if self._output is None:
+            return
+        self._output.add_error()
+        try:
+            if self.taken is not None:
+                self._record(self.taken, with_state=False)
+        except RuntimeError as error:  # a GPU that has failed must not hide why the script ends
+            log.debug("the last weights have no checksums: %s", error)
+        self._output.flush()
+        self._output.folder.finish()
+
+    def _record(self, step: int, with_state: bool, updated: bool | Later = True) -> None:
+        if (output := self._output) is None:
+            return
+        trained = [held for held in self._parameters.held if held.parameter.requires_grad]
+        chosen = dict.fromkeys(trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:])
+        weights = Checksums(_shard_of(held.parameter) for held in chosen)
+        state = Checksums(next(self._parameters.adapter._states(), ()) if with_state else ())
+
+        def write() -> None:
+            row = step, " ".join(weights.read())
+            if updated and (with_state or row != self._last_row):
+                self._last_row = row
+                output.add_rows("checksums", f"{step},{row[1]},{' '.join(state.read())}\n")
+
+        output.in_order(write, weights.waits or state.waits or isinstance(updated, Later))
+
+    def _find_start(self) -> int:
+        """Collective. The folder's rank decides, so all ranks have the same step."""
+        adapter, peers = self._parameters.adapter, self._parameters.peers
+        told = peers.gather((adapter.steps_taken(), adapter._is_unused())).values()
+        counts, unused = zip(*told, strict=True)
+        start = max(counts) or self.of_framework or 0
+        if self._output is not None:
+            last, optimizer_steps, has_checksums = self._output.folder.stored()
+            if has_checksums:
+                start = self._find_checkpoint(self._output, start)
+            elif optimizer_steps and max(counts):  # each of several counted only its own steps
+                start = round(start * last / optimizer_steps)
+            elif last and not start and self.of_framework is None and not all(unused):
+                start = last
+                log.warning(
+                    "the folder has no checksums and the optimizer no count, so this run goes on "
+                    "after the folder's step %d. To start anew, use another folder, or give "
+                    "brigade.Monitor steps_taken=0.",
+                    last,
+                )
+        return next(iter(peers.gather(start).values()))
+
+    def _find_checkpoint(self, output: Output, count: int) -> int:
+        """The step whose weights or state this run starts from, or else `count`."""
+        weights = Checksums(_shard_of(held.parameter) for held in self._parameters.held)
+        state = Checksums(itertools.chain.from_iterable(self._parameters.adapter._states()))
+        by_weights = output.folder.steps_with("weights", set(weights.read()))
+        by_state = output.folder.steps_with("optimizer_state", set(state.read()))
+        # A new run with the same seed has the first weights too, so those tell nothing.
+        steps = by_weights & by_state or (by_state if 0 in by_weights else by_weights or by_state)
+        if not steps or count in steps:
+            return count
+        # Weights may stay the same for some steps, or come back when a checkpoint is loaded.
+        return next(step for step in itertools.count(min(steps)) if step + 1 not in steps)
+
+
+def _shard_of(parameter: Tensor) -> Any:
+    return getattr(parameter, "ds_tensor", parameter)  # ZeRO 3 leaves the parameter itself empty
+
+
+def _call_if_alive(method: Callable[[], Callable[[], None] | None]) -> None:
+    if alive := method():
+        alive()

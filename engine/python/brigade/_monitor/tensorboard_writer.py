@@ -4,7 +4,7 @@ import functools
 import os
 import struct
 import time
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
@@ -13,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
+from brigade import _C
 from brigade._monitor import files
 from brigade._monitor.records import Alert, Array, Block, Labels, Record, Scalar
 
@@ -22,25 +23,29 @@ _EDGES = [centre + 0.05 for centre in files.BIN_CENTRES]
 
 
 class TensorBoardWriter:
-    def __init__(self) -> None:
+    def __init__(self, folder: _C.Folder) -> None:
+        self._folder = folder
         self._name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.brigade.{os.getpid()}"
+        first = Event(wall_time=time.time(), file_version="brain.Event:2")
+        self._header = _framed([first.SerializeToString()])
 
     def write(
-        self, folder: Path, blocks: list[Block], scalars: list[Scalar], alerts: list[Alert]
+        self,
+        blocks: Sequence[Block] = (),
+        scalars: Sequence[Scalar] = (),
+        alerts: Sequence[Alert] = (),
     ) -> None:
-        events = [*map(_of_block, blocks), *map(_of_scalar, scalars), *map(_of_alert, alerts)]
-        self._append(folder, events)
+        self._append([*map(_of_block, blocks), *map(_of_scalar, scalars), *map(_of_alert, alerts)])
 
-    def resume(self, folder: Path, taken: int) -> None:
+    def resume(self, taken: int) -> None:
         """Has TensorBoard drop what it has of later steps."""
         start = SessionLog(status=SessionLog.START)
         event = Event(wall_time=time.time(), step=taken + 1, session_log=start)
-        self._append(folder, [event.SerializeToString()])
+        self._append([event.SerializeToString()])
 
-    def _append(self, folder: Path, events: list[bytes]) -> None:
+    def _append(self, events: list[bytes]) -> None:
         if events:
-            header = Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-            files.append(folder / self._name, _framed([header]), _framed(events))
+            self._folder.append_events(self._name, self._header, _framed(events))
 
 
 def _framed(events: list[bytes]) -> bytes:
@@ -55,7 +60,12 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _tag(kind: str, figure: str, name: str, rank: int | None) -> str:
-    return f"{kind}.{figure}/{name}" + ("" if rank is None else f"/rank {rank}")
+    return _text(f"{kind}.{figure}/{name}" + ("" if rank is None else f"/rank {rank}"))
+
+
+def _text(text: str) -> str:
+    """Protocol buffers refuse what is not UTF-8, as a name that was made of a path may be."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 @functools.lru_cache(64)
@@ -93,7 +103,7 @@ def _add_counts(event: Any, block: Block) -> None:
                 add(tag=_tag(block.kind, figure, name, block.rank), simple_value=count)
     for name, bins in block.bins():
         if total := sum(bins):
-            record, histogram = found[name], add(tag=f"{block.kind}/{name}").histo
+            record, histogram = found[name], add(tag=_text(f"{block.kind}/{name}")).histo
             histogram.min, histogram.max, histogram.num = record.min, record.max, total
             histogram.sum, histogram.sum_squares = record.mean * total, record.norm * record.norm
             histogram.bucket_limit[:] = [*_EDGES[:-1], max(_EDGES[-1], record.max)]
@@ -102,7 +112,7 @@ def _add_counts(event: Any, block: Block) -> None:
 
 def _of_scalar(scalar: Scalar) -> bytes:
     event = Event(wall_time=time.time(), step=scalar.step)
-    event.summary.value.add(tag=f"scalar/{scalar.name}", simple_value=float(scalar.value))
+    event.summary.value.add(tag=_text(f"scalar/{scalar.name}"), simple_value=float(scalar.value))
     return event.SerializeToString()
 
 
@@ -112,5 +122,5 @@ def _of_alert(alert: Alert) -> bytes:
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
     # Indented, it is no Markdown.
-    value.tensor.string_val.append(("    " + alert.message.replace("\n", " ")).encode())
+    value.tensor.string_val.append(_text("    " + alert.message.replace("\n", " ")).encode())
     return event.SerializeToString()

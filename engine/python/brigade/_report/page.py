@@ -18,7 +18,7 @@ from brigade._report.ranks import time_by_rank
 from brigade._report.run import Notice, Run
 
 _MOST_ALERTS = 200  # of each run, in the table
-_GRAVEST = {"nonfinite": 0, "straggler": 1}
+_GRAVEST = {"death": 0, "error": 0, "unfinished": 0, "hang": 1, "nonfinite": 2, "straggler": 3}
 # Red is kept for alerts.
 _COLOURS = ["#2b7bc4", "#ee8a1c", "#2e9e62", "#9467bd", "#17a9bd", "#a0714f", "#dd6fb5", "#8a9099"]
 _DASHES = ["solid", "dash", "dot"]

@@ -1,13 +1,15 @@
 """A monitor's folder, read into arrays."""
 
 import dataclasses
+import fcntl
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from brigade._C import HISTOGRAM_BINS, UsageError
+from brigade._C import HISTOGRAM_BINS, UsageError, check_folder, table_parts
 from brigade._monitor import files
 from brigade._monitor.records import WHOLE_MODEL, Array
 from brigade._report.rows import Rows, last_of_each
@@ -63,26 +65,50 @@ def read_run(path: Path) -> Run:
     """`path` is the folder, or a table of figures under any name."""
     path.stat()
     folder = path if path.is_dir() else path.parent
-    files.read_run(folder)
+    version = check_folder(os.fsencode(folder))
     whole = path.is_dir() or path.name == files.STATS
+    run = Run(folder, folder if whole else path)
 
     def parts(name: str) -> list[Path]:
-        return [part for part in files.parts_of(folder, name) if whole and part.is_file()]
+        if not whole:
+            return []
+        stem, usual = Path(name).stem, folder / name
+        found = [folder / os.fsdecode(part) for part in table_parts(os.fsencode(folder), stem)]
+        if not found and usual.is_file() and usual.stat().st_size:
+            run.notes.append(f"{name} lacks a monitor's columns, so it is left out.")
+        return found
 
-    def filled(name: str) -> list[Path]:
-        return [part for part in parts(name) if part.stat().st_size > 0]
-
-    tables = parts(files.STATS) if whole else [path]
-    if not tables:
+    # Reading a table that is no monitor's gives the error that says what it lacks.
+    tables = parts(files.STATS) or [folder / files.STATS if whole else path]
+    if not tables[0].exists():
         raise UsageError(f"{folder} has no {files.STATS}. Name the folder that is a monitor's out.")
-    run = Run(folder, folder if whole else path)
     with np.errstate(all="ignore"):
         _read_figures(run, tables)
-        _read_histograms(run, filled(files.HISTOGRAMS))
-        _read_scalars(run, filled(files.SCALARS))
-        _read_timings(run, filled(files.TIMINGS))
-    _read_alerts(run, filled(files.ALERTS))
+        _read_histograms(run, parts(files.HISTOGRAMS))
+        _read_scalars(run, parts(files.SCALARS))
+        _read_timings(run, parts(files.TIMINGS))
+    _read_alerts(run, parts(files.ALERTS))
+    if whole and version >= 3:
+        _note_kill(run)
     return run
+
+
+def _note_kill(run: Run) -> None:
+    """The lock's file names the writer until that ends well. A kill only frees the lock."""
+    try:
+        with (run.folder / ".lock").open(errors="replace") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            holder = lock.readline(200).strip()
+    except OSError:  # the run is going on, or nothing can tell
+        return
+    last = (run.span() or (0, 0))[1]
+    explained = any(a.step == last and a.kind in ("death", "error") for a in run.alerts)
+    if holder.startswith("process ") and not explained:
+        words = (
+            f"the monitor's {holder} ended without closing it: it was killed by a signal, or it "
+            "crashed. A copy of a run that is still going on looks the same."
+        )
+        run.alerts.append(Notice(last, "unfinished", words))
 
 
 def _chunks(run: Run, paths: list[Path], *columns: Sequence[str]) -> Iterator[tuple]:

@@ -1,7 +1,7 @@
 """For a monitor that is told of no optimizer, and goes by those that step."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ class AnyOptimizer(TorchAdapter):
 
     def steps_taken(self) -> int:
         return self._latest.steps_taken()
+
+    def _states(self) -> Iterator[Iterable[Any]]:
+        return self._latest._states()
 
     def _is_unused(self) -> bool:
         return self._latest._is_unused()

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -132,9 +132,12 @@ class Adapter:
         """Calls `after` if a step is still waiting for one of several optimizers, and says so."""
         return False
 
-    def _running_count(self) -> int | None:
-        """`steps_taken()`, of optimizers whose count may fall behind the monitor's."""
-        return None
+    def _states(self) -> Iterator[Iterable[Any]]:
+        """The values that this rank keeps for each parameter, the last parameter's first."""
+        if isinstance(state := getattr(self._inner(), "state", None), dict):
+            for entry in reversed(state.values()):
+                if entry and isinstance(entry, dict):
+                    yield entry.values()
 
     def _optimizer_of(self, parameter: Tensor) -> Any:
         return self.optimizer

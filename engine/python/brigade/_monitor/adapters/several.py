@@ -1,6 +1,6 @@
 """Several optimizers, each with its own parameters, as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +41,10 @@ class Delegating(Adapter):
     def steps_taken(self) -> int:
         return max(child.steps_taken() for child in self._children)
 
+    def _states(self) -> Iterator[Iterable[Any]]:
+        for child in self._children:
+            yield from child._states()
+
     def _is_unused(self) -> bool:
         return any(child._is_unused() for child in self._children)
 
@@ -67,7 +71,6 @@ class ListAdapter(Delegating):
         self._keeps_gradients = False  # a script may clear one's before the next one's step
         self.has_new_gradients: Callable[[], bool] = lambda: False
         self.on_update: Callable[[], None] = lambda: None  # after each optimizer's step
-        self._counts: dict[Adapter, int] = {}  # their own, of those that have stepped
         self._owners: dict[int, Adapter] = {}
         self._sizes: list[int] = []
         self._updated: dict[Adapter, Any] | None = None  # None between steps
@@ -86,7 +89,6 @@ class ListAdapter(Delegating):
             def leave(updated: Any) -> None:
                 if self._updated is not None:
                     self._updated[child] = updated
-                    self._count(child, updated)
                     self.on_update()
                     if len(self._updated) == len(self._children):
                         self._end_step()
@@ -100,16 +102,6 @@ class ListAdapter(Delegating):
                 each()
 
         return undo
-
-    def _count(self, child: Adapter, updated: Any) -> None:
-        """An optimizer is asked only once, since reading its count may wait for a GPU."""
-        if updated and child not in self._counts:
-            self._counts[child] = child.steps_taken()
-        elif updated and self._counts[child]:
-            self._counts[child] += 1
-
-    def _running_count(self) -> int | None:
-        return max(self._counts.values(), default=0)
 
     def _end_step(self) -> bool:
         updated, self._updated = self._updated, None

@@ -1,5 +1,7 @@
 """brigade's own optimizers, which measure their moments as they write them."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 
 from brigade._monitor.adapters.base import Moments, moments_in
@@ -24,6 +26,12 @@ class ShardedAdapter(TorchAdapter):
 
     def steps_taken(self) -> int:
         return int(self.optimizer._states().steps())
+
+    def _states(self) -> Iterator[list[Tensor]]:
+        states = self.optimizer._states()
+        for parameter in reversed(list(states)):
+            if isinstance(parameter, Tensor) and parameter.is_cpu:
+                yield list(states.peek(parameter).values())
 
     def _measure_in_update(self, eps: float) -> None:
         self.optimizer._engine.figures_eps = eps

@@ -1,0 +1,62 @@
+"""Checksums of samples of tensors, by which a resumed run recognises its checkpoint."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brigade._monitor import later
+from brigade._monitor.adapters.base import local
+from brigade._monitor.tensors import FLOATS, is_readable
+
+_SAMPLED = 128  # elements of a tensor, or up to twice as many
+
+
+class Checksums:
+    """One for each tensor that has values, as they are at this point of its stream.
+
+    A checksum is the same on any device. Only `read` waits for a GPU.
+    """
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._samples: list[Tensor] = []
+        self._copied: list[torch.cuda.Event] = []
+        self.waits = False
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for sample in map(_sample, tensors):
+            if sample is not None:
+                by_device.setdefault(sample.device, []).append(sample)
+        for device, samples in by_device.items():
+            values = torch.cat(samples)
+            self.waits |= later.runs_behind(values)
+            if values.is_cuda:
+                values = values.to("cpu", non_blocking=True)
+                self._copied.append(event := torch.cuda.Event(blocking=True))
+                event.record(torch.cuda.current_stream(device))
+            self._samples += values.cpu().split([sample.numel() for sample in samples])
+
+    def read(self) -> list[str]:
+        for event in self._copied:
+            event.synchronize()
+        samples = (sample.double().numpy() for sample in self._samples)
+        return sorted(hashlib.blake2b(sample, digest_size=6).hexdigest() for sample in samples)
+
+
+def _sample(tensor: Any) -> Tensor | None:
+    """Evenly spread elements, in the order of memory."""
+    if not isinstance(tensor, Tensor) or not is_readable(tensor):
+        return None
+    values = local(tensor).detach()
+    if values.layout != torch.strided or values.dtype.to_real() not in FLOATS or values.is_nested:
+        return None
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    # A framework that shards or offloads a tensor may free its memory and keep its shape.
+    if not (values.numel() and values.is_contiguous() and values.untyped_storage().nbytes()):
+        return None
+    stride = values.numel() // _SAMPLED | 1
+    return values.as_strided([-(-values.numel() // stride)], [stride])
