@@ -56,6 +56,16 @@ void end_python(const std::string& exit_error) {
   }
 }
 
+// The same method, but the time in it is not the rank's own work (monitor/laps.h).
+pybind11::object counted_as_waiting(const pybind11::object& method) {
+  namespace py = pybind11;
+  const py::cpp_function timed([method](const py::args& args, const py::kwargs& kwargs) {
+    const Communicating communicating;
+    return method(*args, **kwargs);
+  });
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(timed.ptr()));
+}
+
 }  // namespace
 
 trace::Surroundings python_surroundings(TorchStore store) {
@@ -64,6 +74,7 @@ trace::Surroundings python_surroundings(TorchStore store) {
 
 void bind_trace(pybind11::module_& module) {
   module.def("end_python", &end_python, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("counted_as_waiting", &counted_as_waiting);
   module.def("request_dumps", &trace::request_dumps);
   module.def("check_state", [](const std::string& state) { trace::decode(state); });
   module.def("diagnose", [](const std::vector<std::string>& lines) {

@@ -1,6 +1,7 @@
 """torch's calls that abort a group or change its timeout reach only backends of its own classes.
 
 These patches pass them on to brigade's backend, and to the connections of the group's wrappers.
+Others time the waits in torch's own backends, so that those do not hide a straggler.
 """
 
 import weakref
@@ -19,6 +20,12 @@ _controls: weakref.WeakKeyDictionary[Any, _C.GroupControls] = weakref.WeakKeyDic
 def pass_on_while(holder: object) -> None:
     """Keeps the patches in place until `holder` is freed."""
     for patch in _patches:
+        patch.hold(holder)
+
+
+def time_waits_while(holder: object) -> None:
+    """Until `holder` is freed, a wait in any backend counts as waiting, and not as work."""
+    for patch in _timers:
         patch.hold(holder)
 
 
@@ -58,6 +65,25 @@ def _extending_ours(extend: Any) -> Any:
     return call
 
 
+class _Method:
+    """An owner for a method of a C++ class, which getattr() would unwrap to a plain function."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    @property
+    def runs(self) -> Any:
+        return vars(self._owner)[self._name]
+
+    @runs.setter
+    def runs(self, method: Any) -> None:
+        setattr(self._owner, self._name, method)
+
+
+_timers = [
+    Patch(_Method(dist.Work, "wait"), "runs", _C.counted_as_waiting),
+    Patch(_Method(dist.ProcessGroup, "monitored_barrier"), "runs", _C.counted_as_waiting),
+]
 _patches = [
     Patch(*_torch.ABORT_GROUP, _aborting_ours),
     Patch(*_torch.SET_TIMEOUT, _setting_ours),

@@ -115,6 +115,13 @@ py::object ordered_like(py::object whole, const py::iterable& parts) {
 void brigade::bind_futures(pybind11::module_& module) {
   using namespace backend;
   py::class_<OrderedFuture, TorchFuture, std::shared_ptr<OrderedFuture>>(module, "Future")
+      .def(
+          "wait",
+          [](OrderedFuture& future) {
+            const Communicating communicating;
+            return future.wait();
+          },
+          py::call_guard<py::gil_scoped_release>())
       .def("then", &OrderedFuture::then, py::arg("callback"))
       .def("add_done_callback", &OrderedFuture::add_done_callback, py::arg("callback"));
   py::class_<QueuedWork, c10d::Work, c10::intrusive_ptr<QueuedWork>>(module, "Work")
