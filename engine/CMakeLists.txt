@@ -17,6 +17,7 @@ add_library(brigade_engine STATIC
   bucket/tensor_index.cpp
   bucket/tuner.cpp
   core/encoding.cpp
+  core/caller.cpp
   core/environment.cpp
   core/launcher.cpp
   core/log.cpp
@@ -48,8 +49,11 @@ add_library(brigade_engine STATIC
   optimizer/step.cpp
   optimizer/tensor.cpp
   optimizer/updater.cpp
+  trace/deadlock.cpp
+  trace/deadlock_search.cpp
   trace/diagnosis.cpp
   trace/diagnosis_group.cpp
+  trace/dump_folder.cpp
   trace/dump_request.cpp
   trace/range.cpp
   trace/recorder.cpp

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/text.h"
 
 namespace brigade {
@@ -64,9 +65,10 @@ void poll_until_done(const Awaited& awaited, const WaitPolicy& wait_policy, cons
       } else if (idle >= yield_time || !wait_policy.try_yield()) {
         awaited.sleep(idle, longest_sleep);
       }
-      if (wait_policy.interrupt && now - interrupt_checked >= longest_sleep) {
+      if (now - interrupt_checked >= longest_sleep) {
         interrupt_checked = now;
-        wait_policy.interrupt();
+        Blocked::still_waiting();
+        if (wait_policy.interrupt) wait_policy.interrupt();
       }
     }
     last = state;
@@ -139,7 +141,9 @@ void wait(const Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
   try {
     poll_until_done(awaited, wait_policy, fault);
   } catch (const Error&) {
-    fault.set(std::current_exception());
+    const auto deadlock = Blocked::deadlock();
+    fault.set(deadlock ? deadlock : std::current_exception());
+    if (deadlock) std::rethrow_exception(deadlock);
     throw;
   } catch (const std::exception& error) {
     fault.set(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));

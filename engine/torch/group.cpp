@@ -2,12 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/thread_name.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/process.h"
 #include "torch/bindings.h"
 #include "torch/gil.h"
@@ -16,6 +18,15 @@
 #include "torch/trace.h"
 
 namespace brigade {
+namespace {
+
+// Those run a GPU's backward while its caller waits. A thread that a hook starts inherits the name.
+bool is_autograds_thread() {
+  return c10::getThreadName().starts_with("pt_autograd") &&
+         internals::get_current_graph_task_id() != -1;
+}
+
+}  // namespace
 
 GpuBlock allocate_on_gpu(int gpu, std::size_t bytes) {
   const internals::NoModesGuard no_modes;
@@ -36,6 +47,7 @@ std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int
                                   const Group* parent) {
   auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->members.wait_policy.interrupt = python_interrupt();
+  callers::recognise_deputies(is_autograds_thread);
   group->compute_threads = at::get_num_threads();
   group->gpu_allocator = allocate_on_gpu;
 

@@ -78,7 +78,7 @@ DiagnosisGroup::DiagnosisGroup(const Membership& members, Rendezvous& rendezvous
   std::ranges::sort(ranks_);
   // The first rank on each host brings the status store. The second meeting keeps it open for the
   // others.
-  const int cells = state_cell(members.size());
+  const int cells = 2 * state_cell(members.size());  // the second half is the board
   const auto own = HostStatusStore::create(token_, cells);
   const Process self = Process::self();
   const std::string& space = self.space;
@@ -105,6 +105,13 @@ DiagnosisGroup::DiagnosisGroup(const Membership& members, Rendezvous& rendezvous
   std::iota(job_.members.begin(), job_.members.end(), 0);
   // The store sees a thousand looks a second at most, however large the job.
   job_.period = std::max<Clock::duration>(500ms, members.size() * 1ms);
+}
+
+std::optional<DiagnosisGroup::Board> DiagnosisGroup::board() {
+  const Scope& scope = job_.statuses ? job_ : host_;
+  if (!scope.statuses) return std::nullopt;
+  const int size = static_cast<int>(members_.size());
+  return Board{*scope.statuses, state_cell(size), size, self_, scope.period};
 }
 
 std::optional<std::string> DiagnosisGroup::new_request() {

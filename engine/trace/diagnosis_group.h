@@ -42,6 +42,15 @@ class DiagnosisGroup {
   // Answers any open status request and sleeps for that long. False ends the status request.
   using Pause = std::function<bool(Clock::duration)>;
 
+  // Cells that are left to the search for deadlocks: two, and one for each member.
+  struct Board {
+    StatusStore& statuses;
+    int first_cell = 0;
+    int members = 0;
+    int self = 0;
+    Clock::duration period{};  // the least time between two looks
+  };
+
   // Collective. All pass the same `token`. The store is opened only if the ranks do not all share
   // a host's status store.
   DiagnosisGroup(const Membership& members, Rendezvous& rendezvous, std::string token,
@@ -50,6 +59,9 @@ class DiagnosisGroup {
   const std::string& token() const { return token_; }
   const std::vector<int>& ranks() const { return ranks_; }  // global, in ascending order
   std::size_t neighbour_count() const { return host_.members.size(); }
+
+  // In the store that reaches most members, if there is any. It lasts as long as this group.
+  std::optional<Board> board();
 
   // A status request that has not been returned before. The store is asked only now and then.
   std::optional<std::string> new_request();

@@ -9,6 +9,7 @@
 
 #include "core/system.h"
 #include "core/thread.h"
+#include "trace/dump_folder.h"
 
 namespace brigade::trace {
 namespace {
@@ -31,6 +32,10 @@ bool is_pending(const OpLogEntry& op_log) {
                            : op_log.ended.load() < op_log.queued.load();
 }
 
+std::uint64_t progress_of(const OpLogEntry& op_log) {
+  return 1 + op_log.queued.load() + op_log.ended.load() + (op_log.state.failed != 0 ? 1 : 0);
+}
+
 OpLogState snapshot(const OpLogEntry& op_log, std::span<const OpRecord> pending) {
   OpLogState state = op_log.state;
   state.queued = op_log.queued.load();
@@ -51,7 +56,8 @@ Recorder::Recorder(int rank, const Environment& environment, Log log)
     : rank_(rank),
       folder_(environment.trace_folder.empty() ? "" : absolute(environment.trace_folder)),
       dumps_at_exit_(environment.trace_at_exit),
-      log_(std::move(log)) {}
+      log_(std::move(log)),
+      attempt_(new_attempt()) {}
 
 int Recorder::open(const Entry& op_log) {
   const std::lock_guard lock(mutex_);
@@ -73,6 +79,7 @@ void Recorder::close(const Entry& op_log) {
     op_log->state.failed = wall_time();
   }
   op_log->state.closed = true;
+  closed_progress_ += progress_of(*op_log) + 1;
   std::erase(open_, op_log);
   closed_.push_back(op_log);
   if (closed_.size() > closed_logs_kept) closed_.pop_front();
@@ -134,12 +141,36 @@ RankState Recorder::state() const {
   return state;
 }
 
+std::map<int, std::uint64_t> Recorder::ended() const {
+  const std::lock_guard lock(mutex_);
+  std::map<int, std::uint64_t> counts;
+  for (const Entry& op_log : open_) counts[op_log->state.id] = op_log->ended.load();
+  return counts;
+}
+
+std::uint64_t Recorder::progress() const {
+  const std::lock_guard lock(mutex_);
+  std::uint64_t sum = closed_progress_;
+  for (const Entry& op_log : open_) sum += progress_of(*op_log);
+  return sum;
+}
+
+void Recorder::begin_attempt(std::string attempt) {
+  const std::lock_guard lock(mutex_);
+  attempt_ = std::move(attempt);
+}
+
+std::string Recorder::folder() const {
+  const std::lock_guard lock(mutex_);
+  return folder_.empty() ? "" : folder_of_attempt(folder_, attempt_).string();
+}
+
 void Recorder::dump(const RankState& state, const std::string& occasion,
                     const std::string& folder) {
   if (folder.empty()) return;
-  const auto take = [&] {
+  const auto [take, own_folder] = [&] {
     const std::lock_guard lock(mutex_);
-    return take_stacks_;
+    return std::pair(take_stacks_, folder_of_attempt(folder, attempt_));
   }();
   std::string stacks;
   try {
@@ -153,10 +184,11 @@ void Recorder::dump(const RankState& state, const std::string& occasion,
   if (stacks_.size() > stacks_kept) stacks_.erase(stacks_.begin());
   try {
     auto written = run_with_timeout<void>(
-        [folder, name = cat("rank-", rank_, ".jsonl"),
+        [folder, own = own_folder, born = born_, name = cat("rank-", rank_, ".jsonl"),
          text = encode_dump(state, stacks_, ring.tasks(false))] {
-          std::filesystem::create_directories(folder);
-          write_file(cat(folder, "/", name), text);
+          const bool first = std::filesystem::create_directories(own);
+          write_file(own / name, text);
+          if (first) remove_old_attempts(folder, born);
         },
         10s);
     if (!is_ready(written)) throw Error("the file system does not answer");

@@ -3,8 +3,10 @@
 
 #include <atomic>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -62,13 +64,22 @@ class Recorder {
   // No op log that is stuck now will be warned of again.
   void mark_warned();
 
+  int rank() const { return rank_; }
   RankState state() const;
+  // How many tasks of each open op log have ended, by its id.
+  std::map<int, std::uint64_t> ended() const;
+  // It changes whenever a task is queued or ends, and whenever an op log opens, closes or fails.
+  std::uint64_t progress() const;
+
+  // The dumps from now on belong to that attempt (dump_folder.h).
+  void begin_attempt(std::string attempt);
   // Adds the stacks as they are now, if there is an `occasion`. A failure is only a warning.
   void dump(const RankState& state, const std::string& occasion) { dump(state, occasion, folder_); }
   void dump(const RankState& state, const std::string& occasion, const std::string& folder);
   // Why the latest dump failed: empty if it did not, and nothing before the first.
   std::optional<std::string> dump_failure();
-  const std::string& folder() const { return folder_; }
+  // That of the present attempt, or empty if dumps go nowhere.
+  std::string folder() const;
   bool dumps_at_exit() const { return dumps_at_exit_; }
 
  private:
@@ -78,11 +89,14 @@ class Recorder {
   const std::string folder_;
   const bool dumps_at_exit_;
   const Log log_;
+  const std::filesystem::file_time_type born_ = std::filesystem::file_time_type::clock::now();
 
   mutable std::mutex mutex_;
   std::vector<Entry> open_;
   std::deque<Entry> closed_;  // the last few, which the ring may still speak of
   int next_id_ = 0;
+  std::uint64_t closed_progress_ = 0;  // what the closed op logs count for
+  std::string attempt_;
   std::list<RoundProbe> reducers_;
   std::function<std::string()> take_stacks_;
 

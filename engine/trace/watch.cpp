@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/system.h"
 #include "trace/diagnosis.h"
+#include "trace/dump_folder.h"
 #include "trace/loss.h"
 #include "trace/watchdog.h"
 
@@ -78,6 +80,7 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
     : watchdog_(Watchdog::of(members.global_ranks[members.rank], environment, members.log)),
       group_(watchdog_->group_around(members.global_ranks)),
       process_(getpid()) {
+  callers::enrol(members.global_ranks[members.rank]);
   if (surroundings.take_stacks) watchdog_->recorder().take_stacks_with(surroundings.take_stacks);
   // The membership is taken before the meeting, so that the diagnosis group cannot be left in the
   // meantime.
@@ -91,7 +94,7 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
       return std::vector(all.size(), join_fields(answer));
     };
     const auto answer = split_fields(rendezvous.consult(
-        join_fields(std::array{offer, members.rank == 0 ? random_token() : ""}), decide));
+        join_fields(std::array{offer, members.rank == 0 ? new_attempt() : ""}), decide));
     key_ = answer.at(0);
     if (group_ && answer.at(1) == "1") return;
 
@@ -154,6 +157,7 @@ OpLog::~OpLog() {
 
 Ticket OpLog::queue(const Call& call) {
   if (recorder_ == nullptr) return {};
+  callers::enrol(recorder_->rank());
   const std::uint64_t sequence = entry_->queued.fetch_add(1, std::memory_order_relaxed);
   const std::int64_t step = recorder_->step.load(std::memory_order_relaxed);
   return {recorder_->ring.add(id_, sequence, step, call), sequence};

@@ -146,7 +146,9 @@ void Watchdog::join(const std::shared_ptr<DiagnosisGroup>& group) {
   if (known) return;
   job_.circles.push_back(group->token());
   if (job_.circles.size() > groups_remembered) job_.circles.erase(job_.circles.begin() + 1);
-  if (group->ranks().size() > ranks_in(job_.peers).size()) job_.peers = runs_of(group->ranks());
+  const std::size_t widest = ranks_in(job_.peers).size();
+  if (group->ranks().size() > widest) job_.peers = runs_of(group->ranks());
+  if (group->ranks().size() >= widest) recorder_.begin_attempt(group->token());
 }
 
 void Watchdog::leave(const std::shared_ptr<DiagnosisGroup>& group) {
@@ -204,6 +206,7 @@ void Watchdog::run() {
           if (led && !verdict.text.empty()) log_.warning(verdict.text, where_dumps_are());
         }
       }
+      search_for_deadlocks();
       count_time(60s);
     } catch (const std::exception& error) {
       log_.debug("a round of the watchdog failed: ", error.what());
@@ -239,6 +242,29 @@ void Watchdog::answer() {
     recorder_.dump(now, "a long wait");
     dumped_ = Clock::now();
   }
+}
+
+void Watchdog::search_for_deadlocks() {
+  const auto joined = groups();
+  std::erase_if(searches_, [&](const auto& search) {
+    return std::ranges::count(joined, search.first, &DiagnosisGroup::token) == 0;
+  });
+  for (const auto& group : joined) {
+    const auto board = group->board();
+    if (!board) continue;
+    DeadlockSearch& search = searches_.try_emplace(group->token(), *board, recorder_).first->second;
+    search.advance([this](const Verdict& verdict) { return report_deadlock(verdict); });
+  }
+}
+
+std::string Watchdog::report_deadlock(const Verdict& verdict) {
+  {
+    const std::lock_guard lock(posting_);
+    recorder_.dump(state(), "a deadlock");
+  }
+  std::string message = verdict.text + where_dumps_are();
+  tell_listeners({"hang", message, verdict.culprits});
+  return message;
 }
 
 DiagnosisGroup::Finding Watchdog::ask_why(DiagnosisGroup& group, std::optional<Loss> loss) {

@@ -1,17 +1,19 @@
 // A rank's one watching thread. It warns of tasks that are stuck, answers the peers' status
-// requests, and writes the dumps. It never ends a wait: each has its own deadline (core/wait.h),
-// and asks here for the words.
+// requests, and writes the dumps. It ends a wait only in a certain deadlock. Otherwise each wait
+// has its own deadline (core/wait.h), and asks here for the words.
 //
 // Any thread may call it. What goes wrong on its own thread is logged, and never ends the job.
 #pragma once
 
 #include <condition_variable>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "trace/deadlock_search.h"
 #include "trace/diagnosis_group.h"
 #include "trace/recorder.h"
 
@@ -53,6 +55,8 @@ class Watchdog {
 
   void run();
   void answer();
+  void search_for_deadlocks();
+  std::string report_deadlock(const Verdict& verdict);
   DiagnosisGroup::Finding ask_why(DiagnosisGroup& group, std::optional<Loss> loss = {});
   std::string where_dumps_are();
   bool sleep(Clock::duration time);
@@ -75,7 +79,8 @@ class Watchdog {
 
   std::mutex posting_;  // so that an older state never replaces a newer one
   Clock::time_point dumped_;
-  std::string dump_request_;  // the latest; for the watchdog's thread
+  std::string dump_request_;                        // the latest; for the watchdog's thread
+  std::map<std::string, DeadlockSearch> searches_;  // by the groups' tokens; for the same thread
   std::atomic<bool> faulted_{false};
   std::atomic<std::thread::id> thread_id_;
   std::thread thread_;

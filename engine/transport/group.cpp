@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/process.h"
 
 namespace brigade {
@@ -17,12 +18,14 @@ class TracedRendezvous final : public Rendezvous {
       : inner_(std::move(inner)), op_log_(members, "set-up") {}
 
   std::vector<std::string> all_gather(const std::string& mine) override {
+    const Blocked blocked;
     std::vector<std::string> all;
     op_log_.record({"set-up meeting"}, [&] { all = inner_->all_gather(mine); });
     return all;
   }
 
   std::string consult(const std::string& mine, const Decide& decide) override {
+    const Blocked blocked;
     std::string answer;
     op_log_.record({"set-up meeting"}, [&] { answer = inner_->consult(mine, decide); });
     return answer;

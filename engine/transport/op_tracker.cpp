@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "core/caller.h"
+
 namespace brigade {
 
 Op OpTracker::queue(Header header) {
@@ -30,7 +32,8 @@ std::exception_ptr OpTracker::shut_down() {
 
 void HostOpTracker::begin(Stream stream, const Header& header) {
   ++pending_;
-  device.enqueue(stream, [this, op = queue(header)] {
+  device.enqueue(stream, [this, stream, op = queue(header)] {
+    if (stream != nullptr) callers::take_role(callers::Role::helper);
     running_ = op;
     log.start(op.ticket, Clock::now());
   });

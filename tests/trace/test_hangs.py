@@ -270,6 +270,16 @@ def test_a_death_is_noticed_without_a_timeout(victim, transport, tmp_path):
         assert re.search(rf"rank {victim} \(host .*, pid \d+\) has died", str(error))
 
 
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_is_named_when_no_neighbour_saw_it(victim, tmp_path):
+    env = {"TEST_HOSTS": "abc"}
+    outcomes = ranks.outcomes(train, 3, "killed", victim, tmp_path, timeout=LIMIT, env=env)
+    assert outcomes.pop(victim) == ranks.Died(-signal.SIGKILL)
+    for error, _ in outcomes:
+        assert isinstance(error, brigade.PeerError)
+        assert re.search(rf"rank {victim} \(host .*, pid \d+\) has died", str(error))
+
+
 def test_a_death_during_set_up_is_noticed_without_a_timeout():
     def work():
         if dist.get_rank() == 0:

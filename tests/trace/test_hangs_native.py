@@ -25,6 +25,10 @@ TROUBLES = {
         "TimeoutError|PeerError",
         r"rank {v} \(.*\) is alive, outside backward, after step 2",
     ),
+    "deadlocked": (
+        "TimeoutError|PeerError",
+        r"(?s)rank {v} \(.*\) is busy in allgather.* a deadlock",
+    ),
     "killed": ("PeerError", r"rank {v} \(host .*, pid \d+\) has died"),
     "exits": ("PeerError", r"rank {v} \(host .*, pid \d+\) has exited"),
     "raises": ("PeerError", r"rank {v} gave up: its reducer was destroyed"),
@@ -68,7 +72,7 @@ def read_when_written(path):
 @pytest.mark.parametrize("carrier", ["shm", "mpi", "nccl"])
 def test_every_survivor_names_the_victim(carrier, tmp_path):
     # The jobs mostly sleep, so each starts once the last is in trouble. Rank 0 is often the victim.
-    victims = dict(zip(TROUBLES, [0, 1, 2, 0, 1, 0, 2], strict=True))
+    victims = dict(zip(TROUBLES, [0, 1, 2, 1, 0, 1, 0, 2], strict=True))
     started = []
     with contextlib.ExitStack() as jobs:
         for trouble, victim in victims.items():

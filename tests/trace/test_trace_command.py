@@ -21,7 +21,7 @@ from support.troubles import Sleepy
 import brigade
 from brigade import _cli
 from brigade._trace import timing
-from brigade._trace.dump import read_job
+from brigade._trace.attempts import read_job
 
 FIXTURE = Path(__file__).parents[1] / "trace" / "version-1"
 VERDICT = 'bucket allreduce #15 (bucket 1, step 3) of group "world" (ranks 0-2) has waited'
@@ -139,6 +139,41 @@ def test_a_healthy_job_shows_its_straggler_and_every_kind_of_operation(tmp_path,
     assert ("gloo", "all_to_all", 0, 3) in seen
     assert [sequence for _, name, sequence, _ in seen if name == "send"] == [0, 0, 1]
     assert all(0 < task.queued <= task.started <= task.ended for task in dumps[0].tasks)
+
+
+def test_the_last_ten_attempts_are_kept_apart_and_nothing_else_is_removed(folder, report):
+    def attempt(number):
+        errors = ranks.outcomes(
+            lambda: dist.all_reduce(torch.ones(number + dist.get_rank())),
+            2,
+            env={"BRIGADE_TRACE_DIR": str(folder)},
+        )
+        assert all("out of step" in str(error) for error in errors)
+        return max(folder.glob("attempt-*"))
+
+    first = attempt(100)
+    assert "(100 x float32" in report()  # which leaves a timeline
+    older = [shutil.copytree(first, folder / f"attempt-2020010{n}-120000.000-a") for n in range(9)]
+    theirs = [older[0] / "notes.txt", older[0] / "rank-7.jsonl", folder / "attempt-1/rank-0.jsonl"]
+    theirs[2].parent.mkdir()
+    theirs += folder.glob("*.jsonl")
+    for path in theirs[:2]:
+        path.write_text("mine")
+    shutil.copy(first / "rank-0.jsonl", theirs[2])
+    second, third = attempt(200), attempt(300)
+
+    assert all(map(Path.exists, theirs))
+    assert sorted(older[0].iterdir()) == theirs[:2] and not older[1].exists()
+    assert all(len(list(kept.glob("rank-*"))) == 2 for kept in [*older[2:], first, second, third])
+    text = report()
+    assert "(300 x float32" in text and "(200 x float32" not in text
+    assert f"  brigade trace {second}\n  brigade trace {first}\n" in text
+    assert f"brigade trace {folder}/*.jsonl" in text
+
+
+def test_dumps_may_be_named_one_by_one(folder, capsys):
+    assert _cli.main(["trace", *map(str, folder.iterdir())]) == 0
+    assert capsys.readouterr().out.startswith(VERDICT)
 
 
 def test_a_folder_that_cannot_be_written_is_a_warning_and_the_error_stands(tmp_path, capfd):

@@ -2,7 +2,9 @@
 #include <thread>
 
 #include "support/rig.h"
+#include "trace/deadlock.h"
 #include "trace/diagnosis.h"
+#include "trace/trouble.h"
 #include "transport/channel.h"
 
 namespace brigade::test {
@@ -180,6 +182,62 @@ TEST_CASE("a task that nobody waits for has a deadline too") {
         over.count_down();
       },
       1s);
+}
+
+TEST_CASE("a deadlock is certain only if all that its ranks have pending is stuck") {
+  std::vector<Standstill> job(3);
+  const auto has = [&](int rank, const std::string& key, const std::vector<int>& members,
+                       std::uint64_t queued, std::uint64_t ended) -> OpLogState& {
+    RankState& state = job[rank].state;
+    state.rank = rank;
+    const int id = static_cast<int>(state.lanes.size());
+    job[rank].ended[id] = ended;
+    return state.lanes.emplace_back(
+        OpLogState{.id = id, .key = key, .ranks = runs_of(members), .queued = queued});
+  };
+  const auto found = [&] {
+    std::vector<Standstill> posted;
+    for (const Standstill& rank : job) posted.push_back(Standstill::decode(rank.encode()));
+    std::vector<int> ranks;
+    for (const Standstill& rank : deadlocked(posted)) ranks.push_back(rank.state.rank);
+    return ranks;
+  };
+  has(0, "a", {0, 1, 3}, 8, 7);
+  has(1, "a", {0, 1, 3}, 7, 7);
+  has(1, "b", {0, 1}, 1, 0);
+  has(2, "c", {1, 2}, 1, 0);
+  CHECK(found() == std::vector{0, 1, 2});
+
+  SECTION("an operation that all have queued may still end") {
+    has(0, "gpu", {0, 1}, 5, 4);
+    has(1, "gpu", {0, 1}, 5, 4);
+    CHECK(found().empty());
+  }
+  SECTION("so may one that lacks only a rank that is at work") {
+    has(2, "d", {2, 3}, 1, 0);
+    CHECK(found() == std::vector{0, 1});
+    has(1, "e", {1, 2}, 1, 0);
+    CHECK(found().empty());
+  }
+  SECTION("a receive from any rank may be met") {
+    has(0, "any", {0}, 1, 0).pair = true;
+    CHECK(found().empty());
+  }
+}
+
+TEST_CASE("a listener hears of a fault before it is thrown") {
+  std::atomic<int> heard{0};
+  const TroubleListener listener([&](const Trouble& trouble) {
+    if (trouble.kind == "error" && contains(trouble.text, "out of step")) ++heard;
+  });
+  run(shm_platform(), 2, [&](Rank& rank) {
+    Channel channel(rank.group);
+    std::vector<std::uint8_t> flags(1 + rank.id());
+    rank.expect_error<MismatchError>([&] { channel.await(channel.host().allreduce_or(flags)); },
+                                     {"out of step"});
+    if (heard == 0) throw std::logic_error("no listener was told");
+  });
+  CHECK(heard == 2);
 }
 
 }  // namespace

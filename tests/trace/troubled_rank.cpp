@@ -107,6 +107,7 @@ void train(const Script& script, const std::shared_ptr<Group>& group) {
     tensors.push_back({{name, count, DType::fp32, place}});
   }
   BucketReducer reducer(std::make_shared<Channel>(group), tensors, {.bucket_tensors = 1});
+  Channel other(group);
   Device& device = reducer.slot(0).bucket->device();
   const auto gradient = device.allocate(count * sizeof(float));
   for (int step = 1; step <= 3; ++step) {
@@ -116,6 +117,7 @@ void train(const Script& script, const std::shared_ptr<Group>& group) {
     const bool struck = step == 3 && script.rank == script.victim;
     const bool mismatched = struck && script.trouble == "mismatched";
     if (struck) misbehave(script, 2);
+    if (struck && script.trouble == "deadlocked") other.all_gather("");
     Round round(reducer, {.divisor = mismatched ? std::optional(1) : std::nullopt});
     for (std::size_t tensor = 3; tensor-- > 0;) {
       if (struck && tensor < 2) misbehave(script, tensor);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/process.h"
 #include "torch/backend/gpu_work.h"
 #include "torch/backend/links.h"
@@ -77,7 +78,10 @@ Backend::Backend(const TorchStore& store, std::shared_ptr<Group> group,
   has_nccl_ = static_cast<bool>(links_->nccl);
 }
 
-void Backend::connect() { links()->connect({"set-up meeting"}, timeout_); }
+void Backend::connect() {
+  const Blocked blocked;
+  links()->connect({"set-up meeting"}, timeout_);
+}
 
 Backend::~Backend() {
   try {
@@ -210,7 +214,9 @@ WorkPtr Backend::endCoalescing() {
 WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
   auto open = links();
   const auto device = check_tensors(operation);
+  callers::enrol(group_->members.global_ranks[rank_]);
   if (operation.timeout.count() <= 0) operation.timeout = timeout_;
+  operation.has_own_timeout = operation.timeout != timeout_.load();
   if (!c10d::isP2POp(operation.type)) ++sequence_;
   if (operation.type != c10d::OpType::BROADCAST) {
     for (const auto& tensor : operation.inputs.empty() ? operation.outputs : operation.inputs) {

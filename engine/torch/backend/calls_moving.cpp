@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/caller.h"
 #include "torch/backend/arguments.h"
 #include "torch/backend/backend.h"
 #include "torch/backend/gpu_work.h"
@@ -284,6 +285,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   const auto timeout = operation.timeout.count() > 0 ? operation.timeout : timeout_.load();
   operation.on_host = [queued, timeout, group = group_](Collectives& host, Staging&) {
     if (Fault fault; queued) {
+      const Blocked for_the_gpu(false);
       const Membership& members = group->members;
       const auto late = [&] {
         return members.describe(members.rank) +

@@ -191,7 +191,8 @@ void Collectives::compare_shares(const Shares& sent, const Shares& received) {
 
 void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
   pipeline_.submit(task, shm::Driver::caller);
-  task->synchronize(timeout_);
+  const WaitPolicy& usual = pipeline_.members().wait_policy;
+  timeout_ == usual.timeout.now() ? task->synchronize() : task->synchronize(usual.within(timeout_));
 }
 
 void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/process.h"
 #include "torch/backend/between_hosts.h"
 #include "torch/backend/watched_network.h"
@@ -35,6 +36,7 @@ Links::Links(const Group& group, const TorchStore& store,
 void Links::run(const Operation& operation) {
   fault.check();
   if (operation.on_gloo) return operation.on_gloo(**gloo, operation.timeout);
+  const Blocked blocked(!operation.has_own_timeout);
   if (!node_ && !hosts_) {
     std::string detail;
     trace::Call first = call_of(operation, detail);

@@ -1,5 +1,7 @@
 #include "torch/backend/messages.h"
 
+#include "core/caller.h"
+
 namespace brigade::backend {
 
 trace::Call call_of(const Operation& operation, std::string& detail) {
@@ -59,6 +61,7 @@ void Messages::Message::wait(const WorkPtr& work, std::chrono::milliseconds time
   const auto request =
       owner_->gloo_->follow_message(work, from_anyone_ ? std::nullopt : std::optional(peer_));
   op_log_.await(ticket_);
+  const Blocked blocked(timeout <= kNoTimeout);
   Fault fault;
   try {
     wait_for(*request, WaitKind::arrival, timeout_message, wait_policy, fault);

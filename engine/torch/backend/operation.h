@@ -20,6 +20,7 @@ struct Operation {
   Access access = Access::write;
   bool async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  bool has_own_timeout = false;  // and not its group's
 
   // Carries out a collective on host tensors, when its turn comes.
   std::function<void(Collectives&, Staging&)> on_host{};

@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/thread.h"
 
 namespace brigade::backend {
@@ -86,13 +87,20 @@ std::shared_ptr<Queue::Job> Queue::submit(Body operation, bool waits) {
 
 bool Queue::wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration> timeout) {
   WaitingTime waited;
+  std::optional<Blocked> blocked;
   Lock lock(mutex_);
   // The runner gets here only from the job's own callbacks.
   while (!job->ended && job->runner != std::this_thread::get_id()) {
     const auto left = timeout ? *timeout - waited.elapsed() : Clock::duration::max();
     if (left <= 0s) return false;
     const auto first = timeout || !turn_is_free() ? line_.end() : next();
-    first != line_.end() && first->job == job ? run(lock, first, false) : doze(lock, left);
+    if (first != line_.end() && first->job == job) {
+      blocked.reset();
+      run(lock, first, false);
+    } else {
+      if (!blocked) blocked.emplace(!timeout);
+      doze(lock, left);
+    }
   }
   return true;
 }
@@ -177,8 +185,9 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
 void Queue::doze(Lock& lock, Clock::duration limit) {
   const auto status =
       for_waiters_.wait_for(lock, std::min<Clock::duration>(limit, interrupt_period));
-  if (status == std::cv_status::no_timeout || !members_.wait_policy.interrupt) return;
-  call_unlocked(lock, members_.wait_policy.interrupt);
+  if (status == std::cv_status::no_timeout) return;
+  Blocked::still_waiting();
+  if (members_.wait_policy.interrupt) call_unlocked(lock, members_.wait_policy.interrupt);
 }
 
 void Queue::call_worker() {
@@ -200,10 +209,13 @@ void Queue::offer_work() noexcept {
 
 void Queue::work() {
   pthread_setname_np(pthread_self(), "brigade-backend");
+  callers::enrol(members_.global_ranks[members_.rank]);
   Lock lock(mutex_);
   while (!closed_) {
     if (jobs_ == 0 || !turn_is_free()) {
+      callers::take_role(callers::Role::helper);
       for_workers_.wait(lock);
+      callers::take_role(callers::Role::caller);
     } else if (next() != line_.end()) {
       const bool crowded = workers_.size() - dependable_workers_ >= 2;
       if (!crowded || stays_so(lock, time_before_more_threads)) run(lock, next(), true);

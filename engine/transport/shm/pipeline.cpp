@@ -6,6 +6,7 @@
 #include <future>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/thread.h"
 #include "transport/shm/control_block.h"
 
@@ -31,6 +32,7 @@ void Task::synchronize(Timeout timeout) {
   const WaitPolicy& usual = pipeline_->members_.wait_policy;
   if (!timeout || timeout == usual.timeout.now())
     return pipeline_->wait_for(*this, usual);  // no copy
+  const Blocked own_deadline(false);
   pipeline_->wait_for(*this, usual.within(timeout));
 }
 
@@ -313,6 +315,7 @@ void Pipeline::drive(Task* task, const WaitPolicy& wait_policy) {
 }
 
 void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
+  const Blocked blocked;
   ++waiters_;
   try {
     drive(&task, wait_policy);

@@ -2,15 +2,18 @@
 
 Ranks write their dumps under ./brigade-trace/ when a wait grows long or fails. With
 BRIGADE_TRACE_DIR set they write them there, and at exit too. With --pid a running job is asked
-for them. Dumps may be missing or cut short.
+for them. Dumps may be missing or cut short. Of the last ten attempts, which each have a folder
+there, the latest is shown and the others are named.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
+from brigade import _C
 from brigade._trace import request, timeline, timing, verdict
-from brigade._trace.dump import read_job
+from brigade._trace.attempts import read_job
+from brigade._trace.dump import Job, read_dumps
 
 EXAMPLE = """
 brigade trace brigade-trace
@@ -23,19 +26,23 @@ _MOST_ROWS = 32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folder", nargs="?", type=Path, default="brigade-trace", help="default: %(default)s"
+        "places",
+        nargs="*",
+        type=Path,
+        metavar="folder",
+        default=[Path("brigade-trace")],
+        help="or one attempt's folder, or dumps; default: brigade-trace",
     )
     parser.add_argument(
         "--pid", type=int, help="a running rank or launcher, whose job then writes into the folder"
     )
     parser.add_argument(
-        "--timeline", type=Path, metavar="FILE", help="default: timeline.json in the folder"
+        "--timeline", type=Path, metavar="FILE", help="default: timeline.json beside the dumps"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, pid = arguments.folder, arguments.pid
-    job = read_job(folder) if pid is None else request.ask(pid, folder)
+    job = _job(arguments.places, arguments.pid)
     tasks = timing.stays(job.dumps)
     parts = [*verdict.paragraphs(job.dumps, timing.stragglers(tasks)), "\n".join(job.notes)]
     parts.append(_table(timing.splits(job.dumps, tasks)))
@@ -46,6 +53,14 @@ def run(arguments: argparse.Namespace) -> None:
     path = arguments.timeline or job.dumps[0].path.with_name("timeline.json")
     timeline.write(path, job.dumps, tasks)
     print(f"\nOpen {path} at https://ui.perfetto.dev for the timeline.")
+
+
+def _job(places: list[Path], pid: int | None) -> Job:
+    if len(places) == 1:
+        return read_job(places[0]) if pid is None else request.ask(pid, places[0])
+    if pid is not None or any(map(Path.is_dir, places)):
+        raise _C.UsageError("give one folder, or else any number of dumps and no --pid.")
+    return read_dumps(places, places[0].parent)
 
 
 def _table(splits: list[timing.Split]) -> str:

@@ -83,12 +83,8 @@ class _Unusable(Exception):
     """The file tells nothing about its rank."""
 
 
-def read_job(folder: Path, request: str | None = None) -> Job:
-    """The latest job's dumps in a folder, or the one dump that it names.
-
-    With a `request`, only those that answer it.
-    """
-    paths = [folder] if folder.is_file() else sorted(filter(_may_be_dump, folder.iterdir()))
+def read_dumps(paths: list[Path], folder: Path) -> Job:
+    """The latest job among these files. Errors speak of `folder`."""
     dumps, notes = [], []
     for path in paths:
         try:
@@ -97,7 +93,6 @@ def read_job(folder: Path, request: str | None = None) -> Job:
             notes.append(f"{path.name} was left out: {error}.")
         except OSError as error:
             notes.append(f"{path.name} was left out: {error.strerror}.")
-    dumps = [dump for dump in dumps if request in (None, dump.state["inquiry"])]
     if not dumps:
         hint = "Ranks write them when they hang or fail, and at exit if BRIGADE_TRACE_DIR is set."
         raise _C.UsageError(" ".join([f"{folder} has no dump to read.", *(notes[:3] or [hint])]))
@@ -134,10 +129,6 @@ def _members_of_waits(dumps: list[Dump]) -> int:
     lanes = (lane for dump in dumps for lane in dump.state["lanes"] if lane["head"])
     distinct = {(lane["key"], tuple(map(tuple, lane["ranks"]))) for lane in lanes}
     return sum(schema.size_of(runs) for _, runs in distinct)
-
-
-def _may_be_dump(path: Path) -> bool:
-    return path.suffix.lower() == ".jsonl" and not path.name.startswith(".")
 
 
 def _latest_job(dumps: list[Dump]) -> list[Dump]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from brigade import _C
-from brigade._trace.dump import Job, ranks_in, read_job
+from brigade._trace.attempts import read_job
+from brigade._trace.dump import Job, ranks_in
 
 _SECONDS = 15
 
