@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/caller.h"
 #include "core/text.h"
 #include "core/thread.h"
 #include "kernels/cpu/kernels.h"
@@ -86,6 +87,7 @@ class HostDevice::Mark final : public Event, public std::enable_shared_from_this
 
   void synchronize(Timeout timeout = {}) override {
     if (passed_) return;
+    const Blocked blocked(!timeout);
     const auto sleep = [this](Clock::duration /*idle*/, Clock::duration limit) {
       std::unique_lock lock(mutex_);
       changed_.wait_for(lock, limit, [&] { return passed_.load(); });
