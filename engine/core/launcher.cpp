@@ -57,7 +57,9 @@ class Detector {
     // A rank on its own needs no address, and those that it inherited may be another job's.
     if (launch.size == 1 && !launch.store_is_served)
       return {launch.launcher, 0, 1, launch.local_rank};
-    if (auto address = get_("MASTER_ADDR")) {
+    // Ranks that srun has put on one host meet on loopback, where no other host can reach them.
+    const bool one_host = launch.launcher == Launcher::srun && !launch.address;
+    if (auto address = get_("MASTER_ADDR"); address && !one_host) {
       launch.address = std::move(address);
       launch.serves_directory.reset();
     }

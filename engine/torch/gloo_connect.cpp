@@ -5,12 +5,14 @@
 #include <brigade/error.h>
 #include <pybind11/chrono.h>
 #include <sched.h>
+#include <sys/stat.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <cerrno>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/environment.h"
+#include "core/system.h"
 #include "core/thread.h"
 #include "torch/internals.h"
 #include "transport/network.h"
@@ -61,16 +63,22 @@ void wake_without_preempting() {
 
 // torch's wheels lack Gloo's headers, so only Python can name the class.
 GlooConnection construct_gloo(const TorchStore& store, int rank, int size,
-                              const GlooConnection& other) {
+                              const GlooConnection& other, bool on_loopback) {
   namespace py = pybind11;
   const py::gil_scoped_acquire gil;
   try {
     const auto type = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
     const auto interfaces = environment_variable("GLOO_SOCKET_IFNAME");
     py::object settings = py::cast(gloo_timeout);
-    if (other.backend && other.interfaces == interfaces) {
+    const bool shares = other.backend && other.interfaces == interfaces;
+    if (shares || on_loopback) {
       settings = type.attr(internals::gloo_options)();
       settings.attr(internals::options_timeout) = gloo_timeout;
+    }
+    if (on_loopback) {
+      settings.attr(internals::gloo_devices) =
+          py::make_tuple(type.attr("create_device")(py::arg("hostname") = "127.0.0.1"));
+    } else if (shares) {
       settings.attr(internals::gloo_threads) = 1;  // a group runs one collective at a time
       settings.attr(internals::gloo_devices) =
           py::cast(other.backend).attr("options").attr(internals::gloo_devices);
@@ -86,16 +94,32 @@ GlooConnection construct_gloo(const TorchStore& store, int rank, int size,
 
 std::string arrival_key(int rank) { return cat("arrived/", rank); }
 
+// The same for processes that have the same loopback interface.
+std::string network_id() {
+  struct stat network {};
+  stat("/proc/thread-self/ns/net", &network);
+  return cat(host_name(), " ", boot_id(), " ", network.st_ino);
+}
+
 class Construction final : public Request {
  public:
   Construction(const TorchStore& store, const Membership& members, const GlooConnection& other)
       : store_(c10::make_intrusive<PollingStore>(store)),
         result_(run_with_timeout<GlooConnection>(
-            [store, polling = TorchStore(store_), rank = members.rank, size = members.size(),
-             other] {
-              store->set(arrival_key(rank), std::string("yes"));
+            [store, polling = store_, rank = members.rank, size = members.size(), other] {
+              const auto own = network_id();
+              store->set(arrival_key(rank), own);
+              // Ranks of one host open no port to the network, unless the user names an interface.
+              bool on_loopback = !other.backend && !environment_variable("GLOO_SOCKET_IFNAME");
+              polling->met_peers = true;
+              for (int peer = 0; on_loopback && peer < size; ++peer) {
+                wait_until([&] { return store->check({arrival_key(peer)}); },
+                           [] { return "a rank did not arrive"; }, {gloo_timeout}, polling->fault);
+                on_loopback = store->get_to_str(arrival_key(peer)) == own;
+              }
+              polling->met_peers = false;
               wake_without_preempting();
-              return construct_gloo(polling, rank, size, other);
+              return construct_gloo(polling, rank, size, other, on_loopback);
             },
             {})) {}
 

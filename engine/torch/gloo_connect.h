@@ -22,6 +22,7 @@ struct GlooConnection {
 // A ProcessGroupGloo for the members, on a `store` that nothing else uses. Collective. It ends as
 // any other wait during set-up does. Call it without the GIL. It shares the listening sockets and
 // their threads with `other`, if that is given and has the interfaces that are wanted now.
+// Otherwise members that are all on one host listen on loopback, unless GLOO_SOCKET_IFNAME is set.
 GlooConnection connect_gloo(const TorchStore& store, const Membership& members,
                             const GlooConnection& other = {});
 

@@ -122,6 +122,8 @@ TEST_CASE("srun's address is its first host, and its port is the step's own") {
   CHECK(launch_with(srun + Settings{{"SLURM_JOB_ID", "78"}}).port != port);
   CHECK(launch_with(srun + Settings{{"MASTER_PORT", "4000"}}).port == 4000);
   CHECK(launch_with(srun + Settings{{"MASTER_ADDR", "head"}}).address == "head");
+  const Settings one_host{{"SLURM_STEP_NODELIST", "head"}, {"MASTER_ADDR", "head"}};
+  CHECK_FALSE(launch_with(srun + one_host).address);
 }
 
 TEST_CASE("variables that a wrapper copied from the launcher leave the launcher in charge") {

@@ -7,18 +7,19 @@ import os
 import socket
 import uuid
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from brigade import _C, _open_mpi, _second_start, _torch
 from brigade._hosts import describe_host, find_routes, local_bridges
+from brigade._patches import Patch
 
 if TYPE_CHECKING:
     from brigade._mpi import World
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass
@@ -48,7 +49,8 @@ def init(timeout: timedelta | None = None) -> None:
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
         raise _C.UsageError(f"timeout must be a positive datetime.timedelta, not {timeout!r}.")
     if dist.is_initialized():
-        if timeout is None and dist.get_backend() == "brigade":
+        backends = _torch.backends_of(dist.group.WORLD).values()
+        if timeout is None and any(isinstance(backend, _C.Backend) for backend in backends):
             return
         raise _C.UsageError(
             f'torch.distributed is already initialised, on "{dist.get_backend()}". Remove one of '
@@ -89,6 +91,18 @@ def prepare_script(timeout: timedelta) -> None:
     join(timeout)
     if os.environ["WORLD_SIZE"] == "1":  # its port is free for ranks that the script spawns
         _process.store = _process.directory = None
+    elif os.environ["MASTER_ADDR"] == LOOPBACK:
+        Patch(*_torch.OPEN_STORE, _on_loopback).hold(dist)
+
+
+def _on_loopback(open_store: Any) -> Any:
+    """The script may look for the job's store under the host's name, where it does not listen."""
+    ours = int(os.environ["MASTER_PORT"])
+
+    def call(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        return open_store(LOOPBACK if port == ours else host, port, *args, **kwargs)
+
+    return call
 
 
 def _choose_gpu(local_rank: int) -> None:
@@ -134,10 +148,10 @@ def _open_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
         return _find_store(launch, timeout)
     # Rank 0's variables count, since mpirun passes none to other hosts unless it is asked to.
     mpi = _process.mpi if launch.under_mpirun else None
-    address = _agree_on_address(mpi, launch.address) if mpi else launch.address or _LOOPBACK
+    address = _agree_on_address(mpi, launch.address) if mpi else launch.address or LOOPBACK
     store, port = None, launch.port or 0
     if launch.rank == 0 and not launch.store_is_served:
-        store = _serve(address, port, timeout)
+        store = serve(address, port, timeout)
         port = store.port
     if mpi:
         port = int(mpi.all_gather(str(port))[0])
@@ -148,13 +162,13 @@ def _find_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
     """Rank 0 may be on any host. It says which in a second store, on the first of them."""
     assert launch.address and launch.port
     _process.directory = directory = (
-        _serve(launch.address, launch.port, timeout)
+        serve(launch.address, launch.port, timeout)
         if launch.serves_directory
         else _connect(launch.rank, launch.address, launch.port, timeout)
     )
     key = f"job {launch.job}/rank 0"
     if launch.rank == 0:
-        store = _serve(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), 0, timeout)
+        store = serve(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), 0, timeout)
         directory.set(key, f"{store.host} {store.port}")
         return store
     try:
@@ -179,21 +193,27 @@ def _connect(rank: int, address: str, port: int, timeout: timedelta) -> dist.TCP
 
 
 def _agree_on_address(mpi: "World", given: str | None) -> str:
-    if address := mpi.all_gather(given or "")[0]:
-        return address
-    routes = find_routes(mpi.all_gather(describe_host()))
-    return routes[0].address if routes else _LOOPBACK
+    address, routes = mpi.all_gather(given or "")[0], find_routes(mpi.all_gather(describe_host()))
+    return (address or routes[0].address) if routes else LOOPBACK
 
 
-def _serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+def _is_for_one_host(address: str) -> bool:
+    """Rank 0 alone may call its host "localhost", while the other hosts know its real name."""
+    size = os.environ.get("WORLD_SIZE")
+    others = address != LOOPBACK and os.environ.get("LOCAL_WORLD_SIZE", size) != size
+    return address in (LOOPBACK, "localhost") and not others
+
+
+def serve(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """A store on this host, at any free port for a `port` of 0."""
     if _process.store is not None and _process.store.port == port:
         _process.store.set_timeout(timeout)
         return _process.store
     try:
         # Left to itself the store listens on every interface, which one host does not need.
         listener = None
-        if address == _LOOPBACK:
-            with socket.create_server((address, port)) as server:
+        if _is_for_one_host(address):
+            with socket.create_server((LOOPBACK, port)) as server:
                 port, listener = server.getsockname()[1], server.detach()
         return dist.TCPStore(
             address,

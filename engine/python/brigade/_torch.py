@@ -5,6 +5,7 @@ wrapper also overrides private methods of the class that it derives from: see _d
 engine/torch/internals.h is the same for C++.
 """
 
+import importlib
 import traceback
 from datetime import timedelta
 from operator import attrgetter
@@ -27,6 +28,8 @@ COLLECT_ALL = torch._C, "_collect_all"
 ABORT_GROUP = c10d, "_abort_process_group"
 EXTEND_TIMEOUTS = c10d, "_add_ephemeral_timeout_for_all_pgs"
 SET_TIMEOUT = c10d, "_set_pg_timeout"
+MAKE_GROUP = c10d, "_new_process_group_helper"
+OPEN_STORE = importlib.import_module("torch.distributed.rendezvous"), "_create_c10d_store"
 CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
 COUNT_ACTIVE_RANKS = Join, "_get_num_nonjoined_procs"  # only a rank that has run out calls it
 CLIPPERS = clip_grad._clip_grads_with_norm_, clip_grad.clip_grad_value_
@@ -87,6 +90,7 @@ add_to_each = torch._foreach_add_
 # Process groups.
 Backend = _distributed_c10d.Backend
 timeout_of = attrgetter("_timeout")  # a backend's options
+NAME_METHODS = "name", "_get_backend_name"  # a group's, which both name its backend
 store_of = c10d._get_process_group_store
 device_for_objects = c10d._get_object_coll_device
 wrap_for_debugging = c10d._create_process_group_wrapper
@@ -107,6 +111,17 @@ def stepping_optimizers() -> list[Any]:
 def process_groups() -> list[Any]:
     """Those that have not been destroyed."""
     return list(c10d._world.pg_map)
+
+
+def backends_by_device(name: str) -> dict[str, Any]:
+    """What a name such as "gloo", "cpu:gloo,cuda:nccl" or "undefined" stands for."""
+    return c10d.BackendConfig(c10d.Backend(name)).get_device_backend_map()
+
+
+def set_backend_name(group: Any, name: str) -> None:
+    """What `get_backend` and `get_backend_config` answer."""
+    c10d._world.pg_map[group] = name, c10d._world.pg_map[group][1]
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(c10d.Backend(name)))
 
 
 def backends_of(group: Any) -> dict[torch.device, Any]:
