@@ -28,6 +28,7 @@ CUDA = \"$<$<BOOL:${BRIGADE_HAS_CUDA}>:${CUDAToolkit_VERSION}>\"
 set_target_properties(_C PROPERTIES LINK_DEPENDS ${built})
 if(SKBUILD)
   install(FILES ${built} DESTINATION brigade COMPONENT python)
+  install(FILES ../python/brigade/_run/startup/brigade-run.pth DESTINATION . COMPONENT python)
 else()
   add_custom_command(TARGET _C POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E copy ${built} $<TARGET_FILE_DIR:_C>)

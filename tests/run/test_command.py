@@ -14,11 +14,12 @@ from brigade._cli import main
 RUN = "-m", "brigade", "run"
 
 DESCRIBES_ITSELF = """
-import json, os, sys
+import json, os, signal, sys
 import __main__, sitecustomize
 print(json.dumps([
     __name__, __main__.__file__, sys.argv, sys.path, sys.flags.optimize, sitecustomize.MARK,
-    "torch" in sys.modules, "RANK" in os.environ, sys.stdin.read(),
+    "torch" in sys.modules, dict(os.environ), sys.stdin.read(), sys.orig_argv,
+    [str(signal.getsignal(number)) for number in range(1, 32)],
 ]))
 sys.exit(7)
 """
@@ -64,7 +65,7 @@ def test_ranks_that_never_meet_are_warned_of_and_share_the_cores(write, monkeypa
     job = ranks.launch("python", 1, *RUN, "-n", 2, script)
     first, second = map(int, job.stdout.split())
     assert 1 <= first == second <= max(1, len(os.sched_getaffinity(0)) // 2)
-    assert job.stderr.count("never wrapped a model") == 1
+    assert job.stderr.count("never met in a process group") == 1
     assert job.returncode == 0
 
 
@@ -107,8 +108,9 @@ def test_one_rank_needs_no_launcher_and_unused_options_are_named(write):
         "print(get_backend(), get_world_size())\n"
     )
     job = ranks.launch("python", 1, *RUN, "--no-average", "--optim", script)
-    assert job.stdout == "brigade 1\n"
-    assert "--no-average and --optim had no effect" in job.stderr
+    assert job.stdout == "nccl 1\n"
+    assert "--no-average had no effect" in job.stderr
+    assert "--optim had no effect" in job.stderr
 
 
 def test_the_only_task_of_a_launcher_may_spawn_ranks_on_its_port(write):
@@ -162,6 +164,9 @@ def test_a_rank_that_cannot_join_does_not_run_the_script(write):
         (["--bucket-cap-mb", "nan", "script.py"], {}, "neither a size"),
         (["--bucket-splits", "3;4", "script.py"], {}, "not a list of indices"),
         (["--bucket-tensors", "2", "--bucket-cap-mb", "1", "script.py"], {}, "not allowed with"),
+        (["--grace", "5", "script.py"], {}, "Add -n"),
+        (["-n", "2", "--grace", "-1", "script.py"], {}, "not a number of seconds"),
+        (["-n", "2", "--max-restarts", "1.5", "script.py"], {}, "not a whole number"),
         (["--monitor", "", "script.py"], {}, "name a folder"),
         (["--monitor", "script.py"], {}, "name a folder"),
         (

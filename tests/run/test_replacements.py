@@ -1,5 +1,7 @@
 """What `brigade run` puts in place, on forked ranks."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from support.oracle import Net, data
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import brigade
+from brigade._group import backend_of
 from brigade._run.replace import replace
 
 SETTINGS = {"several": True, "wrapper": {}, "monitor": None, "optim": False}
@@ -38,15 +41,55 @@ def norms(folder):
     return {int(row["step"]): float(row["norm"]) for row in rows}
 
 
-def test_every_backend_that_a_script_names_is_brigade():
-    def script():
-        groups = [dist.new_group(None, None, name) for name in ("gloo", "nccl", "cpu:gloo", None)]
-        dist.monitored_barrier()
-        dist.monitored_barrier(groups[0], 20, wait_all_ranks=True)
-        mesh = dist.init_device_mesh("cpu", (2, 1))
-        return {dist.get_backend(group) for group in (None, *groups, mesh.get_group(0))}
+@pytest.mark.parametrize("backend", [None, "GLOO", "cpu:gloo"])
+def test_groups_have_the_names_that_they_have_on_stock(backend):
+    def script(ours):
+        if ours:
+            replace(SETTINGS)
+        dist.init_process_group(backend)
+        groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="gloo")]
+        groups += [dist.new_subgroups(1)[0], dist.init_device_mesh("cpu", (2, 1)).get_group(0)]
+        dist.monitored_barrier(groups[2], wait_all_ranks=True)
+        assert {backend_of(group) is not None for group in groups} == {ours}
+        names = [(dist.get_backend(one), dist.get_backend_config(one)) for one in groups]
+        return names, groups[2].name()
 
-    assert under_run(script) == [{"brigade"}] * 2
+    assert ranks.run_as_under_torchrun(script, True) == ranks.run_as_under_torchrun(script, False)
+
+
+@pytest.mark.parametrize(
+    ("backend", "config", "name"),
+    [
+        ("nccl", "cuda:nccl", "nccl"),
+        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", "nccl"),
+        ("mpi", "cpu:mpi,cuda:mpi", "mpi"),
+    ],
+)
+def test_backends_that_this_torch_could_not_start_have_their_names_too(backend, config, name):
+    def script():
+        dist.init_process_group(backend)
+        for group in dist.group.WORLD, dist.new_group():
+            assert dist.get_backend(group) == backend
+            assert (dist.get_backend_config(group), group.name()) == (config, name)
+            assert backend_of(group).options._timeout == timedelta(minutes=30)
+            dist.all_reduce(total := torch.ones(1), group=group)
+            assert total == 2
+        with pytest.raises(AssertionError, match="Unknown"), pytest.warns(match="capability"):
+            dist.new_group(backend="glue")
+
+    under_run(script, start=False)
+
+
+def test_a_start_that_follows_init_names_the_group():
+    def script():
+        brigade.init()
+        dist.init_process_group("gloo")
+        brigade.init()
+        return [
+            (dist.get_backend(g), bool(backend_of(g))) for g in (dist.group.WORLD, dist.new_group())
+        ]
+
+    assert ranks.run_as_under_torchrun(script) == [[("gloo", True)] * 2] * 2
 
 
 def test_the_commands_options_override_those_of_any_wrapper():
@@ -56,30 +99,6 @@ def test_the_commands_options_override_those_of_any_wrapper():
         return [len(model.plan().buckets) for model in (*models, wrap(Net()))]
 
     assert under_run(script, wrapper={"bucket_tensors": 2}) == [[4, 4, 4]] * 2
-
-
-def test_ranks_that_train_alone_are_warned_of_early(capfd):
-    def script():
-        optimizer = torch.optim.SGD(Net().parameters())
-        for _ in range(30):
-            optimizer.step()
-
-    under_run(script, start=False)
-    assert capfd.readouterr().err.count("without starting a process group") == 1
-
-
-@pytest.mark.parametrize("calls", [0, 1])
-def test_a_collective_is_noted_though_its_group_is_destroyed(calls, tmp_path, monkeypatch):
-    monkeypatch.setenv("_BRIGADE_RUN_NOTES", str(tmp_path / "notes"))
-
-    def script():
-        group = dist.new_group()
-        for _ in range(calls):
-            dist.all_reduce(torch.ones(1), group=group)
-        dist.destroy_process_group(group)
-
-    under_run(script)
-    assert (tmp_path / "notes").read_text().split().count("collective") == 2 * calls
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -190,20 +209,3 @@ def test_each_of_two_scalers_counts_for_its_own_model(tmp_path):
 
     expected = under_run(script, monitor=str(tmp_path))[0]
     assert [norms(tmp_path)[1], norms(tmp_path / "model-2")[1]] == pytest.approx(expected, rel=1e-5)
-
-
-def test_ranks_that_only_send_and_receive_have_met(tmp_path, monkeypatch):
-    monkeypatch.setenv("_BRIGADE_RUN_NOTES", str(tmp_path / "notes"))
-
-    def script():
-        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
-
-    under_run(script)
-    assert "collective" in (tmp_path / "notes").read_text().split()
-
-
-def test_a_helper_process_of_a_healthy_job_may_train_alone(tmp_path, monkeypatch, capfd):
-    (tmp_path / "notes").write_text("ranks\n")
-    monkeypatch.setenv("_BRIGADE_RUN_NOTES", str(tmp_path / "notes"))
-    under_run(lambda: [torch.optim.SGD(Net().parameters()).step() for _ in range(30)], start=False)
-    assert "warning" not in capfd.readouterr().err

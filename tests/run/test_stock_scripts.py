@@ -20,6 +20,7 @@ from support.stock import SCRIPTS, on_stock
         ("like_lora", "python", ["-n", "2", "--bucket-tensors", "3"]),
         pytest.param("with_trainer", "mpirun", [], marks=ranks.needs_mpi),
         ("with_accelerate", "torchrun", ["--optim"]),
+        ("with_ignite", "python", ["-n", "2"]),
         ("with_lightning", "python", ["-n", "2", "--optim"]),
     ],
 )
@@ -35,7 +36,7 @@ def test_a_script_reaches_stocks_weights(script, launcher, options, tmp_path):
 
     ours, stock = torch.load(tmp_path / "ours"), on_stock(script, tmp_path / "stock")
     assert "brigade" in ours["wrapper"]
-    assert (ours["backend"], ours["ranks"]) == ("brigade", 2)
+    assert (ours["backend"], ours["ranks"]) == ("gloo", 2)
     assert ours["optimizer"] == stock["optimizer"]
     tolerance = 1e-5 if "--optim" in options else 0
     torch.testing.assert_close(ours["weights"], stock["weights"], rtol=tolerance, atol=tolerance)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from brigade import _torch
+from brigade import _backend_names, _torch
 from brigade._C import UsageError
 from brigade._patches import Body, Patch, by_name
 
@@ -44,6 +44,8 @@ def _taking_over(start: Any) -> Any:
             _torch.set_timeout(timeout, world)
         if (device := given.get("device_id")) is not None:
             world.bound_device_id = torch.device(device)
+        if (asked := given.get("backend")) and _backend_names.is_replaceable(asked):
+            _backend_names.rename(world, dist.Backend(asked))
         _offered.pop(world)()
 
     return call

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 from brigade import _C, _run
 from brigade._ddp.options import Options
 from brigade._ddp.plan import plan_text
+from brigade._run import ranks
 from brigade._run.outcome import say
 
 EXAMPLE = """
@@ -24,6 +26,8 @@ brigade run -n 2 --monitor runs/first train.py --epochs 3
 mpirun -np 16 --bind-to none brigade run --wire-dtype bf16 train.py
 torchrun --nproc-per-node 8 -m -- brigade run --optim -m my_package.train
 """
+
+_GRACE = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", action="store_true", help="the script is a module, as in python -m")
     add("--monitor", type=_folder, metavar="DIR", help="record gradients and timings there")
     add("--optim", action="store_true", help="fuse the updates of Adam, AdamW and SGD")
+    add("--grace", type=_seconds, metavar="SECONDS", help=f"from SIGTERM to SIGKILL ({_GRACE})")
+    add("--max-restarts", type=_count, metavar="N", help="start all ranks again after a failure")
     add("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     wrapper = parser.add_argument_group("the wrapper's options, which override the script's")
@@ -59,6 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"{launch.launcher} has started the ranks already, and -n would start a job in each of "
             "them. Leave -n out."
         )
+    if not arguments.n and (arguments.grace, arguments.max_restarts) != (None, None):
+        raise _C.UsageError(
+            "--grace and --max-restarts are for the ranks that -n starts. Add -n, or use the "
+            "options of the launcher that starts them."
+        )
     plan_text(arguments.plan)  # fails once, and not on each rank
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
     settings = {
@@ -75,12 +86,10 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
         _BRIGADE_RUN=json.dumps(settings),
-        _BRIGADE_RUN_SCRIPT="1",
     )
     if arguments.n:
-        from brigade._run import ranks  # torch's launcher is slow to import
-
-        return ranks.start(arguments.n, command)
+        grace = _GRACE if arguments.grace is None else arguments.grace
+        return ranks.start(arguments.n, command, grace, arguments.max_restarts or 0)
     os.execv(sys.executable, [sys.executable, *command])
 
 
@@ -91,11 +100,14 @@ def _python_arguments(arguments: argparse.Namespace) -> list[str]:
     if not arguments.m and words[0] != "-" and not os.path.exists(words[0]):
         cure = "Leave that word out." if words[0].startswith("python") else "For a module, use -m."
         raise _C.UsageError(f"there is no script {words[0]}. {cure}")
-    if sys.flags.ignore_environment:
+    installed = any(Path(folder, "brigade-run.pth").exists() for folder in site.getsitepackages())
+    if sys.flags.ignore_environment and not installed:
         raise _C.UsageError("brigade reaches the script by PYTHONPATH. Leave out -E and -I.")
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    unbuffered = arguments.n or getattr(sys.stdout, "write_through", False)  # as under torchrun
-    return [*flags, *(["-u"] if unbuffered else []), "-m" if arguments.m else "--", *words]
+    given = getattr(sys.stdout, "write_through", False) and not os.environ.get("PYTHONUNBUFFERED")
+    unbuffered = arguments.n or given  # as under torchrun
+    kind = ["-m"] if arguments.m else ["--"] * words[0].startswith("-")
+    return [*flags, *["-u"] * bool(unbuffered), *kind, *words]
 
 
 def _summary(settings: dict[str, Any], monitor: str | None) -> str:
@@ -110,6 +122,19 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _folder(text: str) -> str:

@@ -5,13 +5,13 @@ from typing import Any
 
 from brigade._ddp.patch import overridden, patch
 from brigade._ddp.wrapper import DistributedDataParallel
-from brigade._run import groups, optimizers
+from brigade._run import groups, optimizers, outcome
 from brigade._run.monitors import Monitors
-from brigade._run.outcome import note
 
 
 def replace(settings: dict[str, Any]) -> None:
     """`settings` are those of _commands/run.py."""
+    outcome.notes.update(settings.get("notes", {}))
     groups.replace(settings["several"])
     patch()
     monitors = Monitors(settings["monitor"]) if settings["monitor"] else None
@@ -20,7 +20,7 @@ def replace(settings: dict[str, Any]) -> None:
     @functools.wraps(construct)
     def call(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         construct(self, **overridden(args, kwargs, settings["wrapper"]))
-        note("wrapped")
+        outcome.note("wrapped")
         if monitors is not None:
             monitors.watch(self)
 

@@ -1,11 +1,13 @@
 """Puts brigade in place in each Python process under `brigade run`, as soon as it imports torch.
 
-Python runs this file as it starts, since its folder is on PYTHONPATH. So the script is the true
-`__main__`, it can set variables before torch reads them, and its children get brigade too.
+Python runs this file as it starts, since PYTHONPATH or brigade-run.pth leads to its folder. So the
+script is the true `__main__`, it can set variables before torch reads them, and its children get
+brigade too.
 """
 
 from __future__ import annotations  # a child may be an older Python
 
+import _posixsubprocess
 import contextlib
 import importlib
 import importlib.machinery
@@ -43,16 +45,53 @@ class _AfterImport:
         return spec
 
 
+def _with_ours(environment: Any, settings: str) -> Any:
+    """A child's variables, in a mapping or as a list of b"NAME=value"."""
+    if isinstance(environment, list):
+        pairs = _with_ours(dict(entry.partition(b"=")[::2] for entry in environment), settings)
+        return [os.fsencode(f"{name}={value}") for name, value in pairs.items()]
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    path = os.pathsep.join(filter(None, [_FOLDER, variables.get("PYTHONPATH")]))
+    return {"_BRIGADE_RUN": settings, **variables, "PYTHONPATH": path}
+
+
+def _pass_on(settings: str) -> None:
+    """Takes our variables out of os.environ, and adds them to any that a child is given."""
+    del os.environ["_BRIGADE_RUN"]
+    path = os.environ.pop("PYTHONPATH", _FOLDER).split(os.pathsep)
+    if theirs := [entry for entry in path if entry != _FOLDER]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(theirs)
+    for name, value in _with_ours({"PYTHONPATH": os.pathsep.join(theirs)}, settings).items():
+        os.putenv(name, value)
+
+    def passing_on(start: Any, at: int) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if "env" in kwargs:
+                args += (kwargs.pop("env"),)
+            if len(args) > at and args[at] is not None:
+                args = (*args[:at], _with_ours(args[at], settings), *args[at + 1 :])
+            return start(*args, **kwargs)
+
+        return call
+
+    for name in "execve", "posix_spawn", "posix_spawnp":
+        setattr(os, name, passing_on(getattr(os, name), 2))
+    _posixsubprocess.fork_exec = passing_on(_posixsubprocess.fork_exec, 5)
+    if "subprocess" in sys.modules:  # it has taken its own name for that function
+        vars(sys.modules["subprocess"])["_fork_exec"] = _posixsubprocess.fork_exec
+
+
 def _start(settings: dict[str, Any]) -> None:
     sys.meta_path.insert(0, _AfterImport(settings))
-    if os.environ.pop("_BRIGADE_RUN_SCRIPT", None) is None:  # this is a child of the script
-        return
-    # Importing it from its package would import torch.
-    path = os.path.join(_FOLDER, os.pardir, "outcome.py")
-    spec: Any = importlib.util.spec_from_file_location("_brigade_outcome", path)
-    spec.loader.exec_module(outcome := importlib.util.module_from_spec(spec))
-    outcome.watch(settings)
-    if settings["joins"]:
+    if settings.get("script", os.getpid()) == os.getpid():  # also after an exec, but in no child
+        # Importing it from its package would import torch.
+        path = os.path.join(_FOLDER, os.pardir, "outcome.py")
+        spec: Any = importlib.util.spec_from_file_location("_brigade_outcome", path)
+        spec.loader.exec_module(outcome := importlib.util.module_from_spec(spec))
+        outcome.watch(settings)
+    joins = settings.pop("joins", False)
+    _pass_on(json.dumps(settings))
+    if joins:
         import brigade
 
         brigade._launch.prepare_script(brigade._C.default_timeout())
