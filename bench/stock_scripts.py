@@ -46,9 +46,9 @@ def train(way: str, script: str, options: list[str]) -> Any:
 
 
 def verify(way: str, script: str, ours: Any, stock: Any) -> None:
-    if "brigade" not in ours["wrapper"] or (ours["backend"], ours["ranks"]) != ("brigade", 2):
+    if "brigade" not in ours["wrapper"] or (ours["backend"], ours["ranks"]) != ("gloo", 2):
         raise SystemExit(f"{script} did not run on brigade under {way}.")
-    # The mean of two ranks has stock's bits. brigade.optim rounds in another order than torch.
+    # The mean of two ranks has stock's bits. A fused kernel rounds in another order than torch.
     tolerance = 1e-3 if "--optim" in way else 0
     torch.testing.assert_close(
         ours["weights"],
