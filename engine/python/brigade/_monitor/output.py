@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
@@ -19,6 +20,7 @@ from brigade._monitor.records import Alert, Block, Labels, NonFiniteError, Scala
 log = logging.getLogger("brigade.monitor")
 
 _FLUSH_SECONDS = 120
+_THREAD = "brigade-monitor"
 
 
 class Output:
@@ -30,7 +32,7 @@ class Output:
         self.folder = _C.Folder(os.fsencode(path))
         self._board = board and board(self.folder)
         self._rank = rank
-        self._thread = futures.ThreadPoolExecutor(1, "brigade-monitor")  # it starts when needed
+        self._thread = futures.ThreadPoolExecutor(1, _THREAD)  # it starts when needed
         self._last_deferred: futures.Future[None] | None = None
 
     def begin(self, taken: int) -> None:
@@ -60,7 +62,9 @@ class Output:
 
     def add_error(self) -> None:
         """An alert of the exception that is ending the script, if there is one."""
-        error = sys.exc_info()[1] or fatal_error()
+        error = sys.exc_info()[1]
+        if error is None and not threading.main_thread().is_alive():
+            error = fatal_error()
         if isinstance(error, SystemExit):  # as torch.multiprocessing ends a rank that has raised
             error = error.__context__
         if error is not None and not isinstance(error, NonFiniteError | StopIteration):
@@ -83,7 +87,9 @@ class Output:
             write()
 
     def flush(self) -> None:
-        if self._last_deferred and futures.wait([self._last_deferred], _FLUSH_SECONDS).not_done:
+        # The garbage collector may close a monitor on that very thread.
+        last = None if threading.current_thread().name.startswith(_THREAD) else self._last_deferred
+        if last and futures.wait([last], _FLUSH_SECONDS).not_done:
             log.warning("a GPU has not given the last records within %d s.", _FLUSH_SECONDS)
         self.folder.flush()
         self._warn()

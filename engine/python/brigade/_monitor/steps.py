@@ -73,12 +73,13 @@ class Steps:
         if self._output is not None:
             self._output.folder.reach(step)
 
-    def close(self) -> None:
-        """The run ends."""
+    def close(self, raised: bool = True) -> None:
+        """The run ends. If an exception is being handled, `raised` says that it is the cause."""
         self._at_exit.cancel()
         if self._output is None:
             return
-        self._output.add_error()
+        if raised:
+            self._output.add_error()
         try:
             if self.taken is not None:
                 self._record(self.taken, with_state=False)
