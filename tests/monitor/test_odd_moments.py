@@ -104,7 +104,7 @@ def test_a_kind_has_its_true_figures_or_is_named_in_one_warning(form, watch):
     left_out = [kind for kind in watch if kind not in given]
     assert len(lines) == bool(left_out)
     for line in lines:
-        what, _, kinds = line.partition(", so there is no record of ")
+        what, _, kinds = line.partition(", so that parameter has no record of ")
         assert "quantized, low-rank" in what and what.endswith("for weight")
         assert kinds.partition(".")[0].replace(" or", ",").split(", ") == left_out
 
@@ -160,4 +160,4 @@ def test_a_frozen_weight_of_an_unknown_class_is_left_out():
     model._parameters["packed"] = NeedsATable(torch.ones(5))
     records, lines = train(model, torch.optim.SGD([model.weight, model.bias]), watch="param")
     assert [record.name for record in records] == ["weight", "bias"]
-    assert "for packed, so there is no record of param" in lines[0]
+    assert "for packed, so that parameter has no record of param" in lines[0]

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from brigade._monitor import alerts
 from brigade._monitor.forward import Forward
 from brigade._monitor.gradients import Reading
+from brigade._monitor.guard import MOST_SKIPS, Fault
+from brigade._monitor.joins import Relay
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
@@ -16,8 +18,6 @@ from brigade._monitor.records import Alert
 
 log = logging.getLogger("brigade.monitor")
 
-MOST_SKIPS = 10  # in a row
-
 
 class Alarm:
     def __init__(
@@ -25,7 +25,7 @@ class Alarm:
         options: Options,
         parameters: ParameterTable,
         averaging: Peers,
-        output: Output | None,
+        output: Output | Relay | None,
         on_alert: Callable[[Alert], object] | None,
     ) -> None:
         self._on_nonfinite = options.on_nonfinite
@@ -36,39 +36,62 @@ class Alarm:
         if options.spike is not None:
             self._spikes = alerts.Spikes(parameters, averaging, options.spike)
         self._healthy: Forward | None = None  # the last such step's
-        self._skips = 0
         self._left_out: list[int] = []  # the numbers of steps that made no update
         self._event: object = None  # what the last step's alert was about
         self._repeats = 0
 
     def check_finite(self, step: int, reading: Reading, forward: Forward) -> None:
         """Collective, if there is a spike."""
-        self._healthy, self._skips = forward, 0
+        self._healthy = forward
         self._count(self._spikes.check(step, reading) if self._spikes else None)
 
-    def check_nonfinite(self, step: int, reading: Reading, forward: Forward) -> str | None:
-        """Collective. Returns the words to raise with, if the script is to stop."""
-        alert = alerts.nonfinite(step, reading, forward, self._healthy, self._parameters)
-        stops = self._on_nonfinite == "raise"
-        if self._on_nonfinite == "skip":
-            self._skips += 1
-            if stops := self._skips > MOST_SKIPS:
-                outcome = f"The {MOST_SKIPS} steps before it were skipped, so training stops."
-                self._skips, self._event = 0, None
-            else:
-                outcome = "The step is skipped." + alerts.spoilt_buffers(self._parameters)
-            alert = dataclasses.replace(alert, message=f"{alert} {outcome}")
+    def check_nonfinite(
+        self, step: int, reading: Reading, forward: Forward, fault: Fault | None
+    ) -> str | None:
+        """Collective. Returns the words to raise with, if the script is to stop.
+
+        `fault` is what the guard has found. Without one, the update goes ahead.
+        """
+        if fault is None or reading.bad.any():
+            alert = alerts.nonfinite(step, reading, forward, self._healthy, self._parameters)
+        else:
+            alert = alerts.in_update(step, fault)
+        if fault is not None:
+            alert = self._with_outcome(alert, fault)
+        elif self._on_nonfinite != "warn":
+            message = f"{alert} The script has removed it since, so the update goes ahead."
+            alert = dataclasses.replace(alert, message=message)
+        if fault is not None and fault.in_a_row > MOST_SKIPS:
+            self._event = None
         self._count(alert)
-        return alert.message if stops else None
+        return alert.message if fault is not None and self._stops(fault) else None
+
+    def check_update(self, step: int, fault: Fault) -> str | None:
+        """The same, for an update that is not the first of one of the monitor's steps."""
+        alert = self._with_outcome(alerts.in_update(step, fault), fault)
+        self.tell(alert, fault.in_a_row == 1 or self._stops(fault))
+        return alert.message if self._stops(fault) else None
+
+    def _stops(self, fault: Fault) -> bool:
+        return self._on_nonfinite == "raise" or fault.in_a_row > MOST_SKIPS
+
+    def _with_outcome(self, alert: Alert, fault: Fault) -> Alert:
+        if self._on_nonfinite == "raise":
+            return alert
+        if self._stops(fault):
+            outcome = f"The {MOST_SKIPS} steps before it were skipped, so training stops."
+        else:
+            outcome = "The step is skipped."
+            outcome += alerts.spoilt_buffers(self._parameters) if fault.shared else ""
+        return dataclasses.replace(alert, message=f"{alert} {outcome}")
 
     def leave_out(self, step: int) -> None:
         """It has been checked, and the next step will have its number."""
         self._left_out.append(step)
 
     def tell(self, alert: Alert, is_news: bool = True) -> None:
-        peers = self._parameters.peers
         # The wrapper has logged a straggler, as it does without a monitor.
-        if is_news and alert.kind != "straggler" and (peers.leads or peers.apart):
+        if is_news and alert.kind != "straggler" and self._parameters.peers.speaks:
             log.warning("%s", alert)
         if is_news and self._output is not None:
             self._output.add_alert(alert)

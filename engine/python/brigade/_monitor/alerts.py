@@ -7,6 +7,7 @@ import numpy as np
 from brigade import _C
 from brigade._monitor.forward import Finding, Forward
 from brigade._monitor.gradients import Reading
+from brigade._monitor.guard import Fault
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import INFS, NANS, SQUARES, WHOLE_MODEL, Alert
@@ -26,7 +27,7 @@ def nonfinite(
 ) -> Alert:
     """Collective."""
     peers = parameters.peers
-    everyone = peers.gather((reading.produced, reading.seen, forward.origin(healthy)))
+    everyone = peers.ask((reading.produced, reading.seen, forward.origin(healthy)))
     told = {rank: theirs[:2] for rank, theirs in everyone.items()}
     firsts = {rank: produced for rank, (produced, _) in told.items() if produced}
     origins = {rank: everyone[rank][2] for rank in firsts or everyone}
@@ -42,7 +43,7 @@ def nonfinite(
     what = _describe(*reading.table[row, [NANS, INFS]])
     if firsts:
         message = f"{_list(list(firsts))} produced {what}, first in the gradient of {name}."
-    elif peers.apart:
+    elif len(told) < len(peers.ranks):
         message = f"the averaged gradient of {name} has {what} that came from another rank."
     else:
         message = (
@@ -54,6 +55,15 @@ def nonfinite(
     elif firsts:
         message += " If forward made it, watching activation names the module."
     return Alert(step, "nonfinite", name, tuple(firsts), f"step {step}: {message}")
+
+
+def in_update(step: int, fault: Fault) -> Alert:
+    """For a fault that the step's figures do not have."""
+    message = (
+        f"step {step}: on {_list(list(fault.ranks))}, the update would read "
+        f"{_describe(fault.nans, fault.infs)} in {fault.place}."
+    )
+    return Alert(step, "nonfinite", fault.name, fault.ranks, message)
 
 
 def _in_forward(step: int, origins: dict[int, tuple[int, Finding]]) -> Alert:
@@ -72,7 +82,7 @@ def spoilt_buffers(parameters: ParameterTable) -> str:
     """Collective. A sentence, if a forward has left a NaN in a buffer such as BatchNorm's."""
     buffers = ((name, values_of(b)) for name, b in parameters.module.named_buffers())
     names = (n for n, b in buffers if b is not None and b.dtype in FLOATS and b.isnan().any())
-    for rank, name in parameters.peers.gather(next(names, None)).items():
+    for rank, name in parameters.peers.ask(next(names, None)).items():
         if name is not None:
             return f" That does not undo the NaN in the buffer {name} of rank {rank}."
     return ""
@@ -126,9 +136,13 @@ class Spikes:
     def _blame(self, own_norm: float, rise: float) -> tuple[tuple[int, ...], str]:
         """The ranks with the largest gradients, and any whose share would be a spike by itself."""
         peers = self._peers
-        if peers.alone or self._parameters.peers.apart:
-            return () if len(peers.ranks) > 1 else (peers.rank,), ""
-        norms = {r: norm for r, norm in peers.gather(own_norm).items() if math.isfinite(norm)}
+        if len(peers.ranks) == 1:
+            return (peers.rank,), ""
+        is_subgroup = peers is not self._parameters.peers
+        answers = {} if is_subgroup and self._parameters.peers.apart else peers.ask(own_norm)
+        if len(answers) < len(peers.ranks):
+            return (), ""
+        norms = {rank: norm for rank, norm in answers.items() if math.isfinite(norm)}
         if not (total := sum(norms.values())):
             return (), ""
         least = min(max(norms.values()) / _SMALLER, total * self._factor / rise)

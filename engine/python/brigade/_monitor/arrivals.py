@@ -16,6 +16,7 @@ from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.parameter_table import Held
 from brigade._monitor.records import Array
 from brigade._monitor.tensors import is_readable
+from brigade._monitor.weak import weakly
 
 
 class Arrivals:
@@ -35,6 +36,7 @@ class Arrivals:
         self._free = itertools.count().__next__
         self._order: dict[int, None] = {}  # of slots
         self._handles: list[Any] = []
+        self._hooked: dict[int, tuple[Tensor, Tensor, Any]] = {}  # by slot: see _hook_tensor
 
     def watch(self, module: nn.Module, parameters: Sequence[Tensor]) -> None:
         """These, and no others. What has arrived of them so far stays."""
@@ -57,6 +59,7 @@ class Arrivals:
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        self._hooked.clear()
 
     def any(self) -> bool:
         return bool(self._order)
@@ -75,7 +78,7 @@ class Arrivals:
             self._slots[id(parameter)] = slot, parameter
             self._meter.grow(slot + 1)
         if hasattr(parameter, "placements"):  # a DTensor without FSDP2 is what autograd knows
-            self._handles += hook_parameter(parameter, None, self._on_arrival)
+            self._handles += hook_parameter(parameter, None, weakly(self._arrived))
         else:
             self._hook_tensor(parameter, parameter)
 
@@ -98,27 +101,32 @@ class Arrivals:
                 ]
                 self._handles.append(ModuleHook(unit, functools.partial(hook, places), before=True))
 
-    def _hook_tensor(self, parameter: Tensor, tensor: Any) -> None:
+    def _hook_tensor(self, parameter: Tensor, tensor: Tensor) -> None:
+        """The collector cannot see through a tensor's hooks, so they refer to nothing strongly."""
         slot, _ = self._slots[id(parameter)]
+        arrives = functools.partial(weakly(self._arrives), slot) if self._measures else None
+        self._hooked[slot] = parameter, tensor, arrives
+        accumulated = functools.partial(weakly(self._accumulated), slot)
+        self._handles += hook_parameter(tensor, arrives, accumulated)
 
-        def measure(gradient: Tensor | None) -> None:
-            if gradient is not None and is_readable(gradient):
-                self._meter.add([(slot, gradient)])
+    def _arrives(self, slot: int, gradient: Tensor | None) -> None:
+        parameter, tensor, _ = self._hooked[slot]
+        if self._follows_grad and parameter.grad is None:
+            self._meter.clear(slot)
+        # Megatron's fused layers add to main_grad themselves, and give autograd junk.
+        if not getattr(tensor, "grad_added_to_main_grad", False):
+            self._measure(slot, gradient)
 
-        def arrives(gradient: Tensor | None) -> None:
-            if self._follows_grad and parameter.grad is None:
-                self._meter.clear(slot)
-            # Megatron's fused layers add to main_grad themselves, and give autograd junk.
-            if not getattr(tensor, "grad_added_to_main_grad", False):
-                measure(gradient)
+    def _accumulated(self, slot: int, tensor: Tensor) -> None:
+        self._order.setdefault(slot)
+        self._on_arrival()
+        arrives = self._hooked[slot][2]
+        if arrives and next(reversed(_torch.backward_hooks(tensor).values())) is not arrives:
+            self._measure(slot, tensor.grad)  # a later hook may have changed it
 
-        def accumulated(_: Tensor) -> None:
-            self._order.setdefault(slot)
-            self._on_arrival()
-            if (
-                self._measures
-                and next(reversed(_torch.backward_hooks(tensor).values())) is not arrives
-            ):
-                measure(tensor.grad)  # a later hook may have changed it
+    def _arrived(self, _: Tensor) -> None:
+        self._on_arrival()
 
-        self._handles += hook_parameter(tensor, arrives if self._measures else None, accumulated)
+    def _measure(self, slot: int, gradient: Tensor | None) -> None:
+        if gradient is not None and is_readable(gradient):
+            self._meter.add([(slot, gradient)])

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._monitor.monitor import Monitor
 
 _HEADLINES = {"grad": "grad_norm", "delta_ratio": "delta_ratio", "noise_scale": "noise_scale"}
@@ -22,7 +23,7 @@ class MonitorOwner:
     def _start(self, model: Any, optimizer: Any, steps_taken: int | None) -> None:
         self._stop()
         self.monitor = Monitor(model, optimizer, **self._options)
-        self.monitor._steps.of_framework = steps_taken
+        self.monitor._recorder.steps.of_framework = steps_taken
 
     def _log(self, **scalars: Any) -> None:
         if self.monitor is not None and self.monitor._undo:  # it is open
@@ -38,9 +39,10 @@ class MonitorOwner:
         """For the framework's logger: those that there are. It never waits for a GPU."""
         if (monitor := self.monitor) is None:
             return {}
-        blocks = (block for block in monitor._publisher.blocks if block.kind in _HEADLINES)
+        recorder = monitor._recorder
+        blocks = (block for block in recorder.publisher.blocks if block.kind in _HEADLINES)
         figures = {_HEADLINES[block.kind]: block.norm_of_whole() for block in blocks}
-        if (wrapper := monitor._gradients.wrapper) is not None:
+        if isinstance(wrapper := recorder.wrapper, DistributedDataParallel):
             timings = wrapper.timings()
             figures |= timings._asdict() if timings.slowest_rank is not None else {}
         return {f"brigade/{name}": float(v) for name, v in figures.items() if v is not None}

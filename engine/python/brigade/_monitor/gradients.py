@@ -6,9 +6,8 @@ gradients as they arrive, and the averaged ones are measured when they are final
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from brigade import _C, _torch
-from brigade._ddp.wrapper import wrapper_of
+from brigade._ddp.wrapper import on_takeover, wrapper_of
 from brigade._monitor import records
 from brigade._monitor.arrivals import Arrivals
+from brigade._monitor.clipping import BeforeClipping
+from brigade._monitor.hooked import Hooked
 from brigade._monitor.hooks import EndOfBackward, Newcomers
-from brigade._monitor.meter import Meter
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling
+from brigade._monitor.weak import weakly
 
 
 @dataclasses.dataclass
@@ -42,6 +43,7 @@ class Reading:
     own_norm: Callable[[int | None], float]
     seen: tuple[int, int] | None = None
     backwards: int = 1  # that have averaged
+    edited: bool = False  # whether the script had changed them since it averaged them
 
 
 class Gradients:
@@ -61,8 +63,8 @@ class Gradients:
         self._scaling = scaling
         self._eps = eps
         self._on_backward = on_backward
-        self._meter = Meter(0, eps)  # with a row for each parameter that is being measured
-        self._end = EndOfBackward(self._after_backward)
+        self._end = EndOfBackward(weakly(self._after_backward))
+        self._backwards = 0  # that hooks have seen
         self._hooked: list[Held] = []  # those that the fused pass does not see
         self._strays: set[str] = set()  # the paths of those that turned out to be such
         self._new: set[Held] = set()  # since the last step
@@ -70,27 +72,33 @@ class Gradients:
             len(peers.ranks) > 1, adapter._final_after_backward, eps, self._end.expect
         )
         self._triggers = Arrivals(False, False, eps, self._end.expect)  # they only end a step
-        self._newcomers = Newcomers(self._welcome)
+        self._newcomers = Newcomers(weakly(self._welcome))
         self._welcomed = False
 
-        # A script may clip between backward and the step, which hides spikes and spreads NaNs.
-        self._reads_early = adapter._final_after_backward
-        # The gradients that were read then.
-        self._early: dict[Held, tuple[int, int] | None] | None = None
-        self._early_meter = Meter(0, eps)
+        self._figures = Hooked(parameters, scaling, eps)
+        self._clipping = BeforeClipping(weakly(self._before_clipping))
+        # Whether the script may turn out to average them itself.
+        self._may_average = adapter._final_after_backward and not peers.alone
+        self._clipping.listen(self._may_average)
 
-        self.wrapper = wrapper
+        self.reducer: Any = None if wrapper is None else wrapper.reducer
+        self._ignored = () if wrapper is None else wrapper.parameters_to_ignore
+        self._on_comm_hook, self._on_takeover = weakly(self._hook), weakly(self._follow_wrapper)
+        self._earlier_rounds = 0  # of the wrappers that the model had before
         self._log = None if wrapper is None else _C.RoundLog([])
         self._hook()
         self._name_rows()
         if wrapper is not None:
             self._observe(wrapper)
+            on_takeover.append(self._on_takeover)
 
     def close(self) -> None:
         for hooks in (self._arrivals, self._triggers, self._newcomers):
             hooks.close()
+        self._clipping.listen(False)
         if self._log is not None:
             self._unobserve()
+            on_takeover.remove(self._on_takeover)
 
     def expect_backward(self) -> None:
         """Tells the fused pass what counts as zero at the present loss scale."""
@@ -101,7 +109,7 @@ class Gradients:
             factor, scale = None, self._scaling.of_backward()
         else:
             scale = self._adapter.loss_scale()
-        self.wrapper.reducer.native.observe(self._log, self._eps * scale, factor)
+        self.reducer.native.observe(self._log, self._eps * scale, factor)
 
     def read(self) -> Callable[[], Reading]:
         """Collective, unless the fused pass has taken everything. Starts the next step afresh.
@@ -110,16 +118,17 @@ class Gradients:
         """
         new = self._follow_model()
         if not self._scaling.confirm():
-            self._drop_early()
+            self._figures.drop()
             self.expect_backward()
         log = self._log.detach() if self._log is not None else None
         if log is None:
-            self.follow_wrapper()
             if len(self._hooked) < len(self._parameters.held):
-                self._drop_early()
-            measured = self._measure(self._parameters.held)
+                self._figures.after_backward.drop()
+            measured = self._measure(self._parameters.held, self._may_average)
             return lambda: measured
 
+        self._figures.before_clipping.drop()
+        self._clipping.listen(False)
         absent, scale, types = log.absent(), self._scaling.now(), self._types
         taken: list[Reading] = []
 
@@ -141,7 +150,7 @@ class Gradients:
             self._strays |= strays  # sparse, or averaged by a communication hook
             self._hook()
             self._name_rows()
-            self._drop_early()
+            self._figures.drop()
         if self._hooked or len(self._parameters.held) < len(types):  # or another rank has some
             reading = fused()
             rest = self._measure(self._hooked)
@@ -160,9 +169,14 @@ class Gradients:
         """Whether a backward has made gradients since the last `read`."""
         return self._arrivals.any() or (self._log is not None and not self._log.empty())
 
+    def backwards(self) -> tuple[int, int]:
+        """How many the fused pass has seen, which is the same on all ranks, and how many hooks."""
+        rounds = 0 if self.reducer is None else self.reducer.native.rounds
+        return self._earlier_rounds + rounds, self._backwards
+
     def forget(self) -> None:
         """The step was left out."""
-        self._drop_early()
+        self._figures.drop()
         self._arrivals.take([], 0)
         if self._log is not None:
             self._log.detach()
@@ -172,7 +186,7 @@ class Gradients:
         self._look()
         outdated = np.array([self._parameters.outdated])
         # brigade's wrapper has compared the ranks' models, but for the parameters that it ignores.
-        if self.wrapper is None or self.wrapper.parameters_to_ignore:
+        if self.reducer is None or self._ignored:
             self._peers.reduce([outdated], dist.ReduceOp.MAX)
         if outdated[0]:
             self._parameters.agree()
@@ -181,23 +195,25 @@ class Gradients:
         new, self._new = self._new, set()
         return [held for held in self._parameters.held if held in new] if new else []
 
-    def follow_wrapper(self) -> None:
+    def _follow_wrapper(self) -> None:
         """The script may have wrapped the model again."""
-        if self._log is None:
-            return
-        latest = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
-        if latest is not None and latest.process_group is self.wrapper.process_group:
+        latest: Any = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
+        is_new = latest is not None and latest.reducer is not self.reducer
+        if is_new and latest.process_group is self.reducer.group:
+            self._earlier_rounds += self.reducer.native.rounds - latest.reducer.native.rounds
             self._unobserve()
             self._observe(latest)
 
     def _observe(self, wrapper: Any) -> None:
-        self.wrapper, self._listeners = wrapper, wrapper.reducer.on_comm_hook
-        self._listeners.append(self._hook)  # the fused pass does not see what a hook averages
+        self.reducer, self._ignored = wrapper.reducer, wrapper.parameters_to_ignore
+        self._peers.follow(wrapper)
+        # The fused pass does not see what a communication hook averages.
+        self.reducer.on_comm_hook.append(self._on_comm_hook)
         self.expect_backward()
 
     def _unobserve(self) -> None:
-        self._listeners.remove(self._hook)
-        self.wrapper.reducer.native.unobserve(self._log)
+        self.reducer.on_comm_hook.remove(self._on_comm_hook)
+        self.reducer.native.unobserve(self._log)
 
     def _look(self) -> None:
         before = self._parameters.held
@@ -221,11 +237,12 @@ class Gradients:
         return self._on_backward is not None and not self._bypasses_buckets(held)
 
     def _bypasses_buckets(self, held: Held) -> bool:
-        wrapper = self.wrapper
-        if wrapper is None or _torch.comm_hooks(wrapper) or held.path in self._strays:
+        if self.reducer is None or held.path in self._strays:
+            return True
+        if (wrapper := self._peers.wrapper) is not None and _torch.comm_hooks(wrapper):
             return True
         owner = functools.reduce(getattr, held.path.split(".")[:-1], self._module)
-        return held.path in wrapper.parameters_to_ignore or getattr(owner, "sparse", None) is True
+        return held.path in self._ignored or getattr(owner, "sparse", None) is True
 
     def _name_rows(self) -> None:
         """Tells the fused pass the parameter table's rows."""
@@ -242,63 +259,29 @@ class Gradients:
         self._unhooked = {held.row: held for held in set(self._parameters.held) - set(self._hooked)}
 
     def _after_backward(self) -> None:
-        if self._reads_early and self._hooked:
+        self._backwards += 1
+        self._figures.drop()
+        if self._figures.final_after_backward and self._hooked:
             self._look()
-            self._drop_early()
             scale = self._scaling.of_backward()
-            self._add(self._early_meter, self._hooked, lambda _: scale)
-            self._early = _versions(self._hooked)
+            self._figures.after_backward.read(self._hooked, lambda _: scale)
         if self._on_backward is not None:
             self._on_backward()
 
-    def _drop_early(self) -> None:
-        if self._early is not None:
-            self._early = None
-            self._early_meter.take()
+    def _before_clipping(self) -> None:
+        moment = self._figures.before_clipping
+        if moment.versions is None and (self._log is None or self._log.empty()):
+            moment.read(self._parameters.held, self._scaling.of_step)
 
-    def _add(self, meter: Meter, parameters: list[Held], scale: Callable[[Tensor], float]) -> None:
-        """They fill the meter's rows in order, since the parameter table may lack them."""
-        meter.grow(len(parameters))
-        # All ranks ask for all gradients, because an adapter may have to communicate for one.
-        for factor, alike in itertools.groupby(
-            enumerate(parameters), lambda p: scale(p[1].parameter)
-        ):
-            gradients = ((at, held, self._adapter.gradient(held.parameter)) for at, held in alike)
-            meter.add(((at, g) for at, held, g in gradients if held.has_shard), factor)
-
-    def _take(self, meter: Meter, added: Iterable[Held]) -> tuple[Array, Array]:
-        """In the parameter table's rows, and without the parameters that have left it."""
-        current = set(self._parameters.held)
-        places = np.array([(at, h.row) for at, h in enumerate(added) if h in current], int)
-        at, rows = places.reshape(-1, 2).T
-        table = records.empty_table(len(self._parameters.names))
-        types = np.full(len(table), UNSEEN)
-        table[rows], types[rows] = (taken[at] for taken in meter.take())
-        return table, types
-
-    def _measure_now(self, parameters: list[Held]) -> tuple[Array, Array]:
-        self._add(self._meter, parameters, self._scaling.of_step)
-        return self._take(self._meter, parameters)
-
-    def _measure(self, parameters: list[Held]) -> Reading:
-        early, self._early = self._early, None
-        if early is None:
-            table, types = self._measure_now(parameters)
-        else:
-            table, types = self._take(self._early_meter, early)
-            if early != _versions(parameters) and not not_finite(table).any():
-                edited, edited_types = self._measure_now(parameters)
-                if not_finite(edited).any() or (edited_types != types).any():
-                    table, types, early = edited, edited_types, None
-
-        seen, bad, agree = self._merge(parameters, table, types, early is not None)
-        if not agree:  # so the script averages them itself, after backward
-            self._reads_early = False
-            table, types = self._measure_now(parameters)
-            seen, bad, _ = self._merge(parameters, table, types, False)
+    def _measure(self, parameters: list[Held], may_average: bool = False) -> Reading:
+        figures = self._figures.measure(parameters)
+        table, types, seen, bad, *_ = figures
+        own, arrived = self._arrivals.take(self._hooked, len(table))
+        self._clipping.listen(may_average and not figures.as_left)
+        averages = may_average and not (self._figures.final_after_backward or bad.any())
+        edited = averages and self._figures.are_edited(parameters, figures, own)
 
         order: list[int] = []
-        own, arrived = self._arrivals.take(self._hooked, len(table))
         if bad.any():  # without a backward, the likeliest order
             order = list(dict.fromkeys([*arrived, *(held.row for held in reversed(parameters))]))
         produced = not_finite(own) & bad
@@ -312,23 +295,8 @@ class Gradients:
             produced=next(((at, row) for at, row in enumerate(order) if produced[row]), None),
             own_norm=functools.partial(_norm_in, own),
             seen=next(((at, r) for at, r in enumerate(order) if seen[r] and r in replicated), None),
+            edited=edited,
         )
-
-    def _merge(
-        self, parameters: list[Held], table: Array, types: Array, early: bool
-    ) -> tuple[Array, Array, bool]:
-        """Returns the rows that are not finite here, those anywhere, and whether replicas agree."""
-        seen = not_finite(table)
-        bad = seen.copy()
-        if self._peers.alone:
-            return seen, bad, True
-        replicas = [held.row for held in parameters if held.everywhere]
-        digest = np.array([table[replicas, SQUARES].sum(), seen[replicas].sum()])
-        highest, lowest, stale = digest.copy(), -digest, np.array([not early])
-        others = [held.row for held in parameters if not held.counts]
-        table[others], types[others] = records.empty_table(1), UNSEEN
-        self._peers.merge(table, largest=(types, bad, highest, lowest, stale))
-        return seen, bad, bool(stale[0]) or np.allclose(highest, -lowest, rtol=1e-5, atol=0)
 
 
 def _take_fused(log: _C.RoundLog, scale: float, all_types: Array) -> Reading:
@@ -349,11 +317,3 @@ def _norm_in(table: Array, row: int | None) -> float:
 
 def _values_in(held: Held) -> int:
     return math.prod(held.shape) * (1 + held.dtype.is_complex)
-
-
-def _versions(parameters: list[Held]) -> dict[Held, tuple[int, int] | None]:
-    gradients = ((held, held.parameter.grad) for held in parameters)
-    return {
-        held: None if grad is None else (id(grad), _torch.version_of(grad))
-        for held, grad in gradients
-    }

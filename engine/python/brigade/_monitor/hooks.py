@@ -9,6 +9,7 @@ from torch.nn.modules import module as modules
 
 from brigade import _torch
 from brigade._monitor.module_hooks import Hook
+from brigade._monitor.weak import weakly
 
 
 def _ignoring() -> Callable[..., None]:
@@ -50,8 +51,8 @@ class Newcomers:
         self._function = function
         self._layers: dict[int, nn.Module] = {}
         self._handles = [
-            modules.register_module_parameter_registration_hook(Hook(self._assigned)),
-            modules.register_module_module_registration_hook(Hook(self._assigned)),
+            modules.register_module_parameter_registration_hook(Hook(weakly(self._assigned))),
+            modules.register_module_module_registration_hook(Hook(weakly(self._assigned))),
         ]
 
     def watch(self, model: nn.Module) -> None:

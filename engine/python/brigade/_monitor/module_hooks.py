@@ -15,10 +15,14 @@ from brigade._patches import Patch
 class Hook:
     """A function that torch.compile leaves out of its graphs, and torch.export leaves out."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], eager_only: bool = False) -> None:
+        """With `eager_only`, compiled code does not call it, and so keeps its graph whole."""
         self._function = torch.compiler.disable(function)
+        self._eager_only = eager_only
 
     def __call__(self, *args: Any) -> None:
+        if self._eager_only and torch.compiler.is_compiling():
+            return
         # Dynamo lists is_exporting() among its constants, and the flag is what it stands for.
         flag = getattr(torch.compiler, _torch.EXPORTING_FLAG, True)
         if not (flag and torch.compiler.is_exporting()):
@@ -36,10 +40,14 @@ class ModuleHook:
     """
 
     def __init__(
-        self, module: nn.Module, function: Callable[..., None], before: bool = False
+        self,
+        module: nn.Module,
+        function: Callable[..., None],
+        before: bool = False,
+        eager_only: bool = False,
     ) -> None:
         register = module.register_forward_pre_hook if before else module.register_forward_hook
-        self._handle = register(Hook(function))
+        self._handle = register(Hook(function, eager_only))
         self._hooks = (_torch.forward_pre_hooks if before else _torch.forward_hooks)(module)
         self._attributes = vars(module)
         self._attribute = f"_monitor_hook_{self._handle.id}"

@@ -62,8 +62,9 @@ class Omissions:
             names = self._parameters.names[first] + f" and {len(others)} more" * bool(others)
             *most, last = kinds
             self.say(
-                "step %d: %s %s for %s, so there is no record of %s.",
+                "step %d: %s %s for %s, so %s no record of %s.",
                 *(blocks[0].step, source, _PROBLEMS[code], names),
+                "those parameters have" if others else "that parameter has",
                 f"{', '.join(most)} or {last}" if most else last,
                 cause=(source, code),
             )

@@ -10,11 +10,13 @@ import numpy as np
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 
-from brigade._C import UsageError
+from brigade._C import MismatchError, UsageError
 from brigade._ddp.options import as_list
 from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.files import STEP_LIMIT
-from brigade._monitor.records import KINDS, MOMENT_KINDS
+from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import ACTIVATION_KINDS, KINDS, MOMENT_KINDS
 from brigade._monitor.state import metrics
 
 
@@ -95,6 +97,24 @@ class Options:
                 "delta leaves out whatever %s does to the weights around its optimizer's step.",
                 around,
             )
+
+    def require_equal(self, peers: Peers) -> None:
+        """Collective."""
+        (first, expected), *others = peers.gather(dataclasses.asdict(self)).items()
+        for rank, theirs in others:
+            for name in (name for name in expected if expected[name] != theirs[name]):
+                raise MismatchError(
+                    f"the monitor has {name}={expected[name]!r} on rank {first}, but "
+                    f"{name}={theirs[name]!r} on rank {rank}. Give all ranks the same."
+                )
+
+    def require_tensors(self, table: ParameterTable) -> None:
+        if not table.names:
+            raise UsageError("the model has no parameters, so there is nothing to monitor.")
+        for kind in self.watch:
+            if not (table.any_modules if kind in ACTIVATION_KINDS else table.wanted.any()):
+                what = "module outside TorchScript" if kind in ACTIVATION_KINDS else "parameter"
+                raise UsageError(f"{kind} is watched, but the targets match no {what}.")
 
     def records(self, step: int, first: int) -> bool:
         """Whether a step is recorded, in a run that began with the step `first`."""

@@ -1,5 +1,8 @@
 """The ranks that monitor one model together."""
 
+import secrets
+import weakref
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,27 +10,58 @@ import torch
 import torch.distributed as dist
 
 from brigade import _torch
+from brigade._monitor.board import Board
 from brigade._monitor.records import MAX, MIN, SUM, Array
 
 T = TypeVar("T")
 
 
 class Peers:
-    """Every method is collective."""
+    """Every method is collective.
+
+    Ranks are `apart` where one may take a step that another does not. Each then measures the whole
+    model by itself, and only `confer`, `any_rank` and `ask` reach the others, through the board.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None, wrapper: Any) -> None:
         self._group = group
-        self._wrapper = wrapper
+        self.follow(wrapper)
         started = dist.is_initialized()
         self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if started else [0]
         self.rank = dist.get_rank() if started else 0
         self.leads = self.rank == self.ranks[0]
         self.parted = False  # the monitor is ending, which the others may not know
+        self.independent = False  # the script has not promised that its ranks step alike
+        self._joined = False
+        self.name = ""  # of the board, once there is one
+        self._occasion: Hashable = None
+        self._questions = 0  # on that occasion
+        self.speaks = self.leads  # whether this rank is the one to log that occasion's alert
+
+    def open_board(self) -> None:
+        if len(self.ranks) > 1 and self.wrapper is not None:
+            self.name = self.gather(secrets.token_hex(8)).popitem()[1]
+            store = _torch.store_of(self._group or dist.group.WORLD)
+            self.board = Board(store, self.name, self.rank)
+
+    def follow(self, wrapper: Any) -> None:
+        self._wrapper = None if wrapper is None else weakref.ref(wrapper)
+
+    @property
+    def wrapper(self) -> Any:
+        """None also once the script has dropped it."""
+        return self._wrapper and self._wrapper()
+
+    @property
+    def joined(self) -> bool:
+        """Whether the model has been in a Join."""
+        if not self._joined and (wrapper := self.wrapper) is not None:
+            self._joined = bool(_torch.has_joined(wrapper))
+        return self._joined
 
     @property
     def apart(self) -> bool:
-        """Once a model has been in a Join, its ranks' steps differ, and they cannot confer."""
-        return self.parted or (self._wrapper is not None and bool(_torch.has_joined(self._wrapper)))
+        return self.parted or self.independent or self.joined
 
     @property
     def alone(self) -> bool:
@@ -45,6 +79,39 @@ class Peers:
         everyone: list[Any] = [None] * len(self.ranks)
         dist.all_gather_object(everyone, mine, self._group)
         return dict(zip(self.ranks, everyone, strict=True))
+
+    def confer(self, mine: T) -> dict[int, T]:
+        """Among all ranks that still train. It is for a decision that they must make alike."""
+        return self.board.require(mine, self.ranks) if self._uses_board else self.gather(mine)
+
+    def any_rank(self, mine: bool) -> bool:
+        """The same, and quicker."""
+        if self._uses_board:
+            return any(self.confer(mine).values())
+        self.reduce([found := np.array([mine])], dist.ReduceOp.MAX)
+        return bool(found[0])
+
+    def begin(self, occasion: Hashable) -> None:
+        """Comes before `ask`, with a name that all ranks have for the gradients in question."""
+        if occasion != self._occasion:
+            self._occasion, self._questions = occasion, 0
+        self.speaks = self.leads or self.apart
+
+    def ask(self, mine: T) -> dict[int, T]:
+        """Among those that ask too. It is for the words of an alert."""
+        if not self._uses_board:
+            return self.gather(mine)
+        self._questions += 1
+        # Where only the first rank tells of alerts, the others need only know that it does.
+        listens = self.leads or not self.independent or self.joined
+        topic = "alert", self._occasion, self._questions
+        answers = self.board.ask(topic, mine, self.ranks if listens else self.ranks[:1])
+        self.speaks = self.rank == next(rank for rank in self.ranks if rank in answers)
+        return answers
+
+    @property
+    def _uses_board(self) -> bool:
+        return bool(self.name) and self.apart and not self.parted
 
     def merge(
         self, table: Array, *, largest: tuple[Array, ...] = (), sums: tuple[Array, ...] = ()

@@ -10,25 +10,24 @@ from torch import Tensor
 from brigade._C import UsageError
 from brigade._monitor import later
 from brigade._monitor.adapters.base import local
+from brigade._monitor.progress import Progress
 from brigade._monitor.records import Scalar
 
 
 class Scalars:
     """A step lasts from its first training forward until the next step's."""
 
-    def __init__(self, progress: Callable[[], object], emit: Callable[[list[Scalar]], None]):
-        """What `progress` returns changes with each training forward."""
+    def __init__(self, progress: Progress, emit: Callable[[list[Scalar]], None]):
         self._progress = progress
         self._emit = emit
         self._step: int | None = None  # the last whose update has ended, or was left out
-        self._progress_then = progress()
         # These two wait for their step's number.
         self._waiting: list[tuple[bool, str, SupportsFloat]] = []  # and whether it had begun
         self._updating: list[tuple[bool, str, SupportsFloat]] | None = None
 
     def add(self, values: dict[str, Any]) -> None:
         checked = {name: _number(name, value) for name, value in values.items()}
-        begun = self._progress() != self._progress_then
+        begun = self._progress.has_begun()
         if self._updating is not None and not begun:
             self._updating += [(True, *pair) for pair in checked.items()]
         elif self._step is not None and not begun:
@@ -43,7 +42,8 @@ class Scalars:
     def note_update(self) -> None:
         """One of several optimizers has stepped. The step may end only after the next forward."""
         self._updating = [*(self._updating or ()), *self._waiting]
-        self._waiting, self._progress_then = [], self._progress()
+        self._waiting = []
+        self._progress.mark()
 
     def end_step(self, step: int) -> list[Scalar]:
         """Returns those that have waited for it."""

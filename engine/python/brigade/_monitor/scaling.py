@@ -21,7 +21,7 @@ from brigade._monitor import later
 from brigade._monitor.adapters.base import Adapter
 from brigade._patches import Patch
 
-_listeners: list["Scaling"] = []
+_listeners: "weakref.WeakSet[Scaling]" = weakref.WeakSet()
 _patches: dict[tuple[type, str], Patch] = {}
 
 
@@ -70,26 +70,28 @@ class Scaling:
         self._scale: float | later.Later | None = None
         self._heard: dict[GradScaler, float | later.Later] = {}  # all that have
         self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
-        _listeners.append(self)
+        _listeners.add(self)
         self._releases = [] if scaler else [patch.hold(self) for patch in _patches_of(GradScaler)]
         if scaler is not None:
             _listen_to(scaler)
 
     def close(self) -> None:
-        _listeners.remove(self)
+        _listeners.discard(self)
         for release in self._releases:
             release()
         if self._given is not None and all(other._given is not self._given for other in _listeners):
             for method in _LISTENERS:
                 vars(self._given).pop(method, None)
 
-    def await_optimizer(self) -> Callable[[Any], None]:
-        """For optimizers that show themselves by stepping. Call the result in each one's first."""
+    def await_optimizer(self) -> None:
+        """For a monitor whose optimizers show themselves only by stepping."""
         self._keys, self._awaits_optimizer = [], True
-        return self._add_optimizer
 
-    def _add_optimizer(self, optimizer: Any) -> None:
-        calls = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+    def add_optimizer(self, optimizer: Any) -> None:
+        """Call it in that one's first step."""
+        # Reading a frame's locals keeps them alive, so all other frames are left alone.
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        calls = (frame.f_locals for frame in frames if frame.f_code.co_name == "step")
         given = [c.get("optimizer") for c in calls if isinstance(c.get("self"), GradScaler)]
         self._keys_of[id(optimizer)] = own = [id(layer) for layer in (optimizer, *given)]
         self._keys, self._awaits_optimizer = self._keys + own, False

@@ -124,10 +124,10 @@ class State:
             for kind, table, codes in zip(kinds, tables, types, strict=True)
         ]
 
-    def _count_groups(self) -> int:
-        """A new group may move the state between ranks."""
+    def _count_groups(self) -> object:
+        """A new group or a new optimizer may move the state between ranks."""
         moments = self._fused or any(metric.of in MOMENT_KINDS for metric in self._plain.values())
-        return self._adapter._count_groups() if moments else 0
+        return moments and (self._adapter._count_groups(), self._adapter._generation)
 
     def _source(self, held: Held, of: str) -> Tensor | None:
         if of == "param":

@@ -2,7 +2,6 @@
 
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,18 +19,16 @@ _MOST_ROWS_A_SECOND = 8
 class Times:
     """Making one is collective, and nothing else is: each rank's wrapper has all ranks' times."""
 
-    def __init__(self, wrapper: Callable[[], Any], peers: Peers, output: Output | None) -> None:
-        """`wrapper` gives brigade's, which the script may replace."""
-        self._get_wrapper = wrapper
+    def __init__(self, reducer: Any, peers: Peers, output: Output | None) -> None:
         self._output = output
         self._hosts = peers.gather(socket.gethostname())
-        self._follow(wrapper())
+        self._follow(reducer)
 
-    def alerts(self, step: int) -> list[Alert]:
+    def alerts(self, step: int, reducer: Any) -> list[Alert]:
         """Of the stragglers that have been found since the last call."""
-        if (wrapper := self._get_wrapper()) is not self._wrapper:
-            self._follow(wrapper)
-        found = self._wrapper.reducer.native.stragglers(self._stragglers)
+        if reducer is not self._reducer:
+            self._follow(reducer)
+        found = self._reducer.native.stragglers(self._stragglers)
         self._stragglers += len(found)
         return [Alert(step, "straggler", "", tuple(r), f"step {step}: {text}") for r, text in found]
 
@@ -39,7 +36,7 @@ class Times:
         """Each rank's means since the last rows, if it is time for more."""
         if self._output is None or (not at_once and time.monotonic() < self._due):
             return
-        steps, totals = self._wrapper.reducer.native.total_times()
+        steps, totals = self._reducer.native.total_times()
         if steps == self._steps:
             return
         means = (np.array(totals) - (self._totals or 0)) / (steps - self._steps) * 1000
@@ -50,11 +47,11 @@ class Times:
         )
         self._output.add_timings("".join(lines))
 
-    def _follow(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
-        self._ranks = dist.get_process_group_ranks(wrapper.process_group)
-        self._stragglers = len(wrapper.reducer.native.stragglers(0))
-        self._mark(*wrapper.reducer.native.total_times())
+    def _follow(self, reducer: Any) -> None:
+        self._reducer = reducer
+        self._ranks = dist.get_process_group_ranks(reducer.group)
+        self._stragglers = len(reducer.native.stragglers(0))
+        self._mark(*reducer.native.total_times())
 
     def _mark(self, steps: int, totals: list[list[float]]) -> None:
         self._steps, self._totals = steps, totals

@@ -75,6 +75,7 @@ class Adapter:
     # Whether gradient() is final as backward ends, and has the same signs after the update.
     _final_after_backward = False
     _keeps_gradients = False
+    _generation = 0  # how often the script has changed its optimizers
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer

@@ -1,0 +1,118 @@
+"""Keeps the files going in a `Join`, after the data of the rank that writes them has run out.
+
+The first rank that still trains sends its records. The writer takes them as it shadows each step.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from brigade import _torch
+from brigade._monitor.output import Output
+from brigade._monitor.peers import Peers
+from brigade._monitor.records import Alert, Block, Scalar
+from brigade._monitor.steps import Steps
+from brigade._monitor.times import Times
+from brigade._patches import Patch
+
+_listeners: "weakref.WeakSet[Joins]" = weakref.WeakSet()
+
+
+class Relay:
+    """Stands in for the output on the ranks that do not write."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
+        if (covered := self._covered()) is not None:
+            numbers = [Scalar(s, name, float(value)) for s, name, value in scalars if s > covered]
+            self._peers.board.send(([b for b in blocks if b.step > covered], numbers, []))
+
+    def add_alert(self, alert: Alert) -> None:
+        if (covered := self._covered()) is not None and alert.step > covered:
+            self._peers.board.send(([], [], [alert]))
+
+    def _covered(self) -> int | None:
+        """The last step that the ranks before this one took. None while any of those trains."""
+        peers, covered = self._peers, 0
+        if peers.parted or not peers.joined:
+            return None
+        for rank in peers.ranks[: peers.ranks.index(peers.rank)]:
+            if (last := peers.board.last_step_of(rank)) is None:
+                return None
+            covered = max(covered, last)
+        return covered
+
+
+class Joins(JoinHook):
+    """It becomes the last of a Join's hooks when this rank's data runs out."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        steps: Steps,
+        times: Times | None,
+        output: Output | None,
+        end_step: Callable[[], None],
+    ) -> None:
+        """`end_step` finishes this rank's last step."""
+        self._peers = peers
+        self._steps = steps
+        self._times = times
+        self._output = output
+        self._end_step = end_step
+        self._join: Join | None = None  # in which this rank's data has run out
+        _listeners.add(self)
+        self._release = _patch.hold(self)
+
+    def close(self) -> None:
+        _listeners.discard(self)
+        self._release()
+
+    def run_out(self, join: Join) -> None:
+        is_ours = any(each is self._peers.wrapper for each in _torch.joinables(join))
+        if is_ours and join is not self._join and not _torch.ends_with_first_rank(join):
+            self._join = join
+            self._end_step()
+            self._peers.board.run_out(self._steps.taken or 0)
+            _torch.join_hooks(join).append(self)
+
+    def main_hook(self) -> None:
+        if self._output is None:
+            return
+        for blocks, scalars, alerts in self._peers.board.received():
+            self._steps.next()  # which begins the run, if this rank has had no data at all
+            self._output.add_records(blocks, scalars)
+            for alert in alerts:
+                self._output.add_alert(alert)
+            if blocks and self._times is not None:
+                self._times.write(blocks[0].step)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """All ranks have the last joiner's weights by now, and go on from its count."""
+        assert self._join is not None
+        hooks = _torch.join_hooks(self._join)
+        hooks[hooks.index(self)], self._join = JoinHook(), None
+        self.main_hook()
+        self._peers.board.end_join()
+        counts = self._peers.board.require(self._steps.taken or 0, self._peers.ranks)
+        if taken := max(counts.values()):
+            self._steps.next()
+            self._steps.reach(taken)
+
+
+def _telling(count_active_ranks: Any) -> Any:
+    @functools.wraps(count_active_ranks)
+    def call(join: Join) -> Any:
+        for listener in sorted(_listeners, key=lambda each: each._peers.name):  # as on the peers
+            listener.run_out(join)
+        return count_active_ranks(join)
+
+    return call
+
+
+_patch = Patch(*_torch.COUNT_ACTIVE_RANKS, _telling)

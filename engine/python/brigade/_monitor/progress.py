@@ -1,0 +1,89 @@
+"""Tells whether the step after the last update has begun, which it does with a training forward."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from brigade import _torch
+from brigade._monitor.gradients import Gradients
+from brigade._monitor.module_hooks import ModuleHook
+from brigade._monitor.parameter_table import can_be_hooked
+
+
+class Progress:
+    """brigade's wrapper counts its forwards. Any other model gets hooks.
+
+    Those see nothing of compiled code, or of a script that uses the weights without calling a
+    module. After such a step, all that autograd records counts as a forward.
+    """
+
+    def __init__(self, model: Any, wrapper: Any, module: nn.Module, gradients: Gradients) -> None:
+        """`model` is as the script gave it, and `module` is the script's own inside that."""
+        self._gradients = gradients
+        self._wrapper = None if wrapper is None else weakref.ref(wrapper)
+        self._called: set[str] = set()  # "whole" and "part", since the mark
+        self._hooks: dict[str, list[ModuleHook]] = {"whole": [], "part": []}
+        self._hooks_suffice = False
+        if gradients.reducer is None:
+            outer = (model, module if wrapper is None else wrapper)
+            self._hook("whole", {id(m): m for m in outer if isinstance(m, nn.Module)}.values())
+            self._hook("part", parts_of(module) if wrapper is None else ())
+        self._counts, self._node = self._count(), _torch.next_node_number()
+
+    def close(self) -> None:
+        for kind in self._hooks:
+            self._unhook(kind)
+
+    def mark(self) -> None:
+        """An update has ended."""
+        if self._called or self._count() != self._counts:
+            self._hooks_suffice = bool(self._called)
+        if "whole" in self._called:
+            self._unhook("part")
+        self._called.clear()
+        self._counts, self._node = self._count(), _torch.next_node_number()
+
+    def has_begun(self) -> bool:
+        if self._called or self._count() != self._counts:
+            return True
+        observed = self._hooks_suffice or self._gradients.reducer is not None
+        return not observed and _torch.next_node_number() != self._node
+
+    def has_averaged(self) -> bool:
+        """Whether a backward that has just ended has. Without a wrapper, each counts."""
+        if self._gradients.reducer is not None:
+            return self._gradients.backwards()[0] != self._counts[0]
+        if (wrapper := self._wrapper and self._wrapper()) is None:
+            return True
+        went_around = self._hooks_suffice and not self._called
+        return bool(wrapper.require_forward_param_sync) and not went_around  # False under no_sync
+
+    def _count(self) -> tuple[int, ...]:
+        reducer = self._gradients.reducer
+        return *self._gradients.backwards(), 0 if reducer is None else reducer.training_forwards
+
+    def _hook(self, kind: str, modules: Any) -> None:
+        called = self._called
+
+        def note(module: nn.Module, _: Any) -> None:
+            if torch.is_grad_enabled() and module.training:
+                called.add(kind)
+
+        hookable = filter(can_be_hooked, modules)
+        self._hooks[kind] = [ModuleHook(m, note, before=True, eager_only=True) for m in hookable]
+
+    def _unhook(self, kind: str) -> None:
+        while self._hooks[kind]:
+            self._hooks[kind].pop().remove()
+
+
+def parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Its children that have parameters, and in place of a mere container that one's."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from parts_of(child)
+        elif next(child.parameters(), None) is not None:
+            yield child

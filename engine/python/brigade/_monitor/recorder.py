@@ -1,0 +1,384 @@
+"""Follows a model's steps for a `Monitor`: reads each one, checks it, and publishes its records."""
+
+import contextlib
+import dataclasses
+import functools
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from brigade._C import Error
+from brigade._monitor import later
+from brigade._monitor.activations import Activations
+from brigade._monitor.adapters import unwrapped
+from brigade._monitor.adapters.any_optimizer import AnyOptimizer
+from brigade._monitor.adapters.several import ListAdapter
+from brigade._monitor.adapters.succession import Succession
+from brigade._monitor.alarm import Alarm
+from brigade._monitor.delta import Delta
+from brigade._monitor.forward import Forward
+from brigade._monitor.gradients import Gradients, Reading
+from brigade._monitor.guard import Fault, Guard
+from brigade._monitor.joins import Joins, Relay
+from brigade._monitor.noise import NoiseScale
+from brigade._monitor.omissions import Omissions
+from brigade._monitor.options import Options
+from brigade._monitor.output import Output
+from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.progress import Progress, parts_of
+from brigade._monitor.publisher import Publisher
+from brigade._monitor.records import WHOLE_MODEL, Alert, Block, NonFiniteError, Record
+from brigade._monitor.scalars import Scalars
+from brigade._monitor.scaling import Scale, Scaling
+from brigade._monitor.state import State
+from brigade._monitor.steps import Steps
+from brigade._monitor.times import Times
+from brigade._monitor.weak import Anchor, weakly
+
+_EDITED = (
+    "step %d: the script averages the gradients itself, and has changed them since. So grad comes "
+    "after that change in each step that has a record of grad_edited."
+)
+
+
+@dataclasses.dataclass
+class _Queued:
+    """A step that the host has left to the GPU. It is checked as the next one begins."""
+
+    step: int
+    read: Callable[[], Reading]
+    scale: Scale
+    forward: Forward
+    occasion: object
+    unpublished: bool  # it is one to record, and has not been
+    updated: bool | later.Later = False
+
+
+class Recorder:
+    """The model and the optimizer keep it alive, and it closes when they are freed."""
+
+    def __init__(
+        self,
+        options: Options,
+        parameters: ParameterTable,
+        fused: Any,
+        output: Output | None,
+        on_alert: Callable[[Alert], object] | None,
+        on_records: Callable[[list[Record]], object] | None,
+    ) -> None:
+        """Collective. `fused` is the model's wrapper, if that is brigade's."""
+        self.undo: list[Callable[[], object]] = []  # empty unless it is open
+        self._pid = os.getpid()
+        self._options = options
+        self._parameters = parameters
+        self._adapter: Any = parameters.adapter
+        self._peers = peers = parameters.peers
+        self._output = output
+        self.steps = Steps(options, parameters, self._output)
+        self._due: list[Block] | None = None  # the records so far of the step that is under way
+        self._queued: _Queued | None = None
+        # The ranks confer about a NaN, so all must look for one at the same point.
+        asks = on_alert is not None or options.on_nonfinite != "warn"
+        behind = fused is not None and any(map(later.runs_behind, parameters.module.parameters()))
+        self._runs_ahead = all(peers.gather(behind and not asks).values())
+        self._omissions = omissions = Omissions(parameters, peers.leads)
+        writes = peers.gather(self._output is not None)[peers.ranks[0]]
+        sink: Any = Relay(peers) if writes and not peers.leads else self._output
+        self.publisher = Publisher(sink, omissions, on_records, peers.rank)
+        self._alarm = Alarm(options, parameters, peers.of_wrapper(fused), sink, on_alert)
+        self._times = fused and Times(fused.reducer, peers, self._output)
+        # The script has asked for no monitor, so its ranks may step as they like.
+        peers.independent = isinstance(self._adapter, AnyOptimizer)
+
+    def watch(self, model: Any, fused: Any, optimizer: Any, scaler: Any) -> None:
+        """Puts the hooks on. The parts refer to the recorder weakly, and so form no cycle."""
+        omissions, peers = self._omissions, self._peers
+        options, parameters, adapter = self._options, self._parameters, self._adapter
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        self._scaling = scaling = Scaling(
+            adapter,
+            [unwrapped(each) for each in given],
+            scaler,
+            weakly(self._expect_backward),
+            weakly(self._left_out),
+        )
+        on_backward = weakly(self._step_without_optimizer) if optimizer is None else None
+        self._gradients = gradients = Gradients(
+            fused, parameters, scaling, options.eps, on_backward
+        )
+        self._state = State(options.watch, parameters, options.eps)
+        self._delta = Delta(parameters, options.eps) if options.watches("delta") else None
+        self._noise = None
+        if options.watches("noise_scale"):
+            self._noise = NoiseScale(self._peers, omissions, fused)
+        may_record = weakly(self._may_record)
+        self._activations = Activations(
+            options.watch, parameters, omissions, options.eps, may_record, scaling.of_backward
+        )
+        self._progress = progress = Progress(model, peers.wrapper, parameters.module, gradients)
+        self._scalars = Scalars(progress, functools.partial(self.publisher.publish, []))
+        self.undo += [scaling.close, gradients.close, self._activations.close, progress.close]
+        if self._runs_ahead or peers.independent:
+            self._at_exit(self._finish if peers.independent else self._check_queued)
+        if peers.name:
+            joins = Joins(peers, self.steps, self._times, self._output, weakly(self._run_out))
+            self.undo.append(joins.close)
+        if isinstance(adapter, ListAdapter | AnyOptimizer | Succession):
+            adapter.has_new_gradients = weakly(gradients.are_new)
+            adapter.on_update = weakly(self._scalars.note_update)
+            adapter.on_found = weakly(scaling.add_optimizer)
+        if isinstance(adapter, AnyOptimizer):
+            scaling.await_optimizer()
+        else:  # `brigade run` keeps its own monitors
+            module = parameters.module
+            is_container = optimizer is None and isinstance(module, nn.ModuleList | nn.ModuleDict)
+            keepers = parts_of(module) if is_container else [module]
+            self.undo += [Anchor(keeper, self).remove for keeper in keepers]
+        if optimizer is not None:
+            self.undo.append(adapter.attach(self._before_update, self._after_update))
+        self._guard = None
+        if options.on_nonfinite != "warn":
+            calls = weakly(self._in_foreign_step), weakly(self._stop_update)
+            self._guard = Guard(parameters, gradients.backwards, *calls)
+            self.undo.append(self._guard.close)
+
+    @property
+    def wrapper(self) -> Any:
+        return self._peers.wrapper
+
+    def log(self, scalars: dict[str, Any]) -> None:
+        self._scalars.add(scalars)
+
+    def latest(self) -> list[Record]:
+        self._publish_queued()
+        return self.publisher.latest()
+
+    def flush(self) -> None:
+        self._publish_queued()
+        if self._output is not None:
+            self._output.flush()
+
+    def close(self, raised: bool = True) -> None:
+        """If an exception is being handled, `raised` says that it is the cause."""
+        if not self.undo:
+            return self.flush()
+        try:
+            self._finish(raised)
+        finally:
+            if self._output is not None:
+                self._output.close()
+
+    def __del__(self) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Closes it, since the script has dropped the model. A forked child leaves it be."""
+        if self.undo and not sys.is_finalizing() and os.getpid() == self._pid:
+            with contextlib.suppress(Error):  # which is why the model was dropped
+                self.close(raised=False)
+
+    def _finish(self, raised: bool = True) -> None:
+        while self.undo:
+            self.undo.pop()()
+        self._peers.parted = True
+        self._adapter._end_step()
+        self._check_queued()
+        if self._scalars:
+            self.publisher.publish([], self._scalars.end_step(self.steps.next()))
+        if self._times and self.steps.settled:
+            self._times.write(self.steps.next() - 1, at_once=True)
+        self.steps.close(raised)
+
+    def _at_exit(self, action: Callable[[], None]) -> None:
+        """Has it run as the process ends, unless the monitor has been closed."""
+        run = functools.partial(weakly(self._exit), weakly(action))
+        # Unlike atexit, this also runs in a child that was forked.
+        self.undo.append(multiprocessing.util.Finalize(None, run, (), None, 0).cancel)
+
+    def _exit(self, action: Callable[[], None]) -> None:
+        self._peers.parted = True
+        with contextlib.suppress(Error):  # which is why the script is ending
+            action()
+
+    def _run_out(self) -> None:
+        """This rank's data has, in a Join."""
+        self._adapter._end_step()
+        self._check_queued()
+
+    def _expect_backward(self) -> None:
+        self._gradients.expect_backward()
+
+    def _may_record(self) -> bool:
+        self._count_queued()
+        return self.steps.may_record()
+
+    def _step_without_optimizer(self) -> None:
+        if self._progress.has_averaged():
+            self._before_update()
+            self._after_update(True)
+
+    def _before_update(self, updates: bool = True) -> bool:
+        """Returns whether to skip the update."""
+        self._check_queued()
+        steps = self.steps
+        step, records = steps.next(), self._may_record()
+        steps.before_update()
+        with torch.no_grad():
+            read, forward = self._gradients.read(), self._activations.take_forward()
+            self._due = []
+            if not records and step == steps.first:
+                self._activations.forget()
+            reducer, rounds = self._gradients.reducer, self._gradients.backwards()[0]
+            occasion = rounds if self._peers.independent else step
+            for alert in self._times.alerts(step, reducer) if self._times else ():
+                self._alarm.tell(alert)
+            needs_peers = records and set(self._options.watch) != {"grad"}
+            if self._runs_ahead and not needs_peers:
+                self._queued = _Queued(step, read, self._scaling.now(), forward, occasion, records)
+                return False
+            if records:
+                self._due = self._gradient_blocks(step, read()) + self._activations.blocks(step)
+                self._state.before_update(self._scaling.of_step)
+                if self._delta is not None:
+                    self._delta.before_update()
+        return self._check(step, read(), self._scaling.now(), forward, occasion, updates)
+
+    def _after_update(self, updated: bool | later.Later) -> None:
+        if (blocks := self._due) is None:
+            return
+        if self._queued is not None:
+            self._queued.updated = updated
+            self.steps.after_update(self._queued.step, updated)
+            return self._end_step(self._queued.step, [])
+        if not updated:
+            return self._end_without_update(self.steps.next())
+        step = self.steps.next()
+        if not self._may_record():
+            blocks = []
+        elif not self._peers.parted or len(self._peers.ranks) == 1:  # each has only its share
+            with torch.no_grad():
+                blocks = blocks + self._state.after_update(step)
+                blocks += self._delta.after_update(step) if self._delta else []
+        for block in blocks:
+            block.step = step
+        self.steps.reach(step)
+        self._end_step(step, blocks)
+
+    def _end_without_update(self, step: int) -> None:
+        self._alarm.leave_out(step)
+        self._end_step(step, [])
+
+    def _end_step(self, step: int, blocks: list[Block]) -> None:
+        self._due = None
+        self._state.forget()
+        if self._delta is not None:
+            self._delta.forget()
+        self._scaling.reset()
+        if self.steps.settled:
+            if self._times:
+                self._times.write(step)
+            self.publisher.publish(blocks, self._scalars.end_step(step))
+
+    def _left_out(self) -> None:
+        """GradScaler has left out a step, or that of one of several optimizers."""
+        if (self._peers.independent and os.getpid() != self._pid) or self._adapter._end_step():
+            return
+        if not self._scaling.now().handles_overflow():
+            self._before_update(updates=False)
+        elif self._guard is not None and (fault := self._guard.look(True)) is not None:
+            self._stop_update(fault)  # on a rank that has not overflowed
+        self._gradients.forget()
+        self._activations.forget()
+        self._activations.take_forward()
+        self._end_without_update((self.steps.taken or 0) + 1)
+
+    # These three wait for the GPU's last step. By the next one it has a backward to go on with.
+
+    def _count_queued(self) -> None:
+        if (queued := self._queued) and self.steps.taken != queued.step and queued.updated:
+            self.steps.reach(queued.step)
+
+    def _publish_queued(self) -> None:
+        self._count_queued()
+        if (queued := self._queued) and queued.unpublished:
+            reading = queued.read()
+            if queued.updated or (reading.bad.any() and not queued.scale.handles_overflow()):
+                queued.unpublished = False
+                self.publisher.publish(self._gradient_blocks(queued.step, reading), [])
+
+    def _check_queued(self) -> None:
+        """Collective."""
+        self._publish_queued()
+        if queued := self._queued:
+            self._queued = self._due = None
+            self._check(queued.step, queued.read(), queued.scale, queued.forward, queued.occasion)
+            if not queued.updated:
+                self._alarm.leave_out(queued.step)
+
+    def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
+        block, blocks = self._parameters.block, []
+        if "grad" in self._options.watch:
+            blocks.append(block(step, "grad", None, reading.table, reading.types))
+            if reading.edited:
+                blocks.append(Block.of_number(step, "grad_edited", None, WHOLE_MODEL, 1))
+                self._omissions.say(_EDITED, step)
+        if "local_grad" in self._options.watch:
+            everyone = self._peers.gather((reading.local, reading.local_types))
+            blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
+        return blocks + (self._noise.blocks(step, reading) if self._noise else [])
+
+    def _check(
+        self,
+        step: int,
+        reading: Reading,
+        scale: Scale,
+        forward: Forward,
+        occasion: object,
+        updates: bool = True,
+    ) -> bool:
+        """Returns whether to skip the update. One follows unless `updates` is False."""
+        self._peers.begin(occasion)
+        bad, guard = bool(reading.bad.any()), self._guard
+        scaled = (bad or guard is not None) and scale.handles_overflow()
+        fault = None
+        if guard is not None:
+            if guard.is_skipping():
+                return True
+            fault = guard.look(scaled, None if updates or not bad else reading)
+        if fault is None and not bad:
+            self._alarm.check_finite(step, reading, forward)
+            return False
+        if fault is None and scaled:
+            # Of several optimizers, a scaler stops only those that have overflowed.
+            return self._options.on_nonfinite == "skip"
+        if self._due:  # there may be no update
+            blocks, self._due = self._due, []
+            self.publisher.publish(blocks, [])
+        if (words := self._alarm.check_nonfinite(step, reading, forward, fault)) is not None:
+            self._end_without_update(step)
+            self._raise(words, True)
+        if guard is not None and fault is not None:
+            guard.note_skip()
+        return fault is not None
+
+    def _in_foreign_step(self) -> bool:
+        return self._due is not None and not self._adapter._can_skip()
+
+    def _stop_update(self, fault: Fault) -> None:
+        """For an update that does not begin a step. If this returns, the update is skipped."""
+        step = self.steps.next() if fault.shared else (self.steps.taken or 0) + 1
+        self._peers.begin(step)
+        self._peers.speaks |= not fault.shared
+        if (words := self._alarm.check_update(step, fault)) is not None:
+            self._raise(words, fault.shared)
+
+    def _raise(self, words: str, shared: bool) -> None:
+        self.flush()
+        if shared:
+            self._peers.confer(None)  # a launcher kills all ranks as soon as one has ended
+        raise NonFiniteError(words)
