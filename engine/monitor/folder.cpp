@@ -27,8 +27,7 @@ using namespace std::chrono_literals;
 using Json = nlohmann::ordered_json;
 
 constexpr auto time_to_unlock = 3s;  // a job that has just been killed may take a moment to end
-constexpr const char* lock_file =
-    ".lock";  // it names the writer's process until that has ended well
+constexpr const char* lock_file = ".lock";  // it names the writer until that has ended well
 
 // It guards all folders of the process, since one may take over from another.
 auto* mutex = new std::recursive_mutex;
@@ -63,16 +62,6 @@ fs::path unused_path(const fs::path& stem, const char* extension = "") {
   }
 }
 
-// Nothing if the file is not a monitor's.
-std::optional<Json> run_in(const fs::path& path) {
-  const Json run = Json::parse(start_of(path), nullptr, false);
-  const auto has = [&](const char* key) -> std::size_t {
-    return run.contains(key) && run[key].is_number_unsigned() && run[key] < step_limit;
-  };
-  const bool own = has("version") && has("step") && run.size() == 2 + has("optimizer_steps");
-  return own ? std::optional(run) : std::nullopt;
-}
-
 // Empty if the lock's file names no process.
 std::string holder_of(const fs::path& folder) {
   const std::string text = start_of(folder / lock_file);
@@ -82,7 +71,6 @@ std::string holder_of(const fs::path& folder) {
 // Whether it belongs to a run, though it is no table.
 bool goes_with_tables(const fs::path& path) {
   const std::string name = path.filename();
-  if (name == "run.json" || name == "run.brigade.json") return run_in(path).has_value();
   if (name == "report.html") return start_of(path).find("brigade report") != name.npos;
   if (name.starts_with("events.out.tfevents.")) return name.find(".brigade.") != name.npos;
   return name.starts_with("superseded-") && fs::is_directory(path) &&
@@ -100,14 +88,22 @@ void for_each_row(const fs::path& folder, const char* stem, const Visit& visit) 
 }  // namespace
 
 StoredRun read_run(const fs::path& folder) {
-  auto run = run_in(folder / "run.brigade.json");
-  if (!run) run = run_in(folder / "run.json");
-  if (!run) return {};
-  if (const std::uint64_t version = run->at("version"); version > format_version) {
-    throw UsageError(cat(folder.string(), " is in format ", version, ", and this brigade knows ",
-                         "formats up to ", format_version, ". Upgrade brigade."));
+  // Without a table of records, a run.json is the script's own, whatever it says.
+  if (!is_there(folder / "stats.csv") && !is_there(folder / "stats.brigade.csv")) return {};
+  for (const char* name : {"run.brigade.json", "run.json"}) {
+    const std::string text = start_of(folder / name);
+    const Json run = Json::parse(text, nullptr, false);
+    const auto has = [&](const char* key) -> std::size_t {
+      return run.contains(key) && run[key].is_number_unsigned() && run[key] < step_limit;
+    };
+    if (!has("version") || !has("step") || run.size() != 2 + has("optimizer_steps")) continue;
+    if (run["version"] > format_version) {
+      throw UsageError(cat(folder.string(), " is in format ", run["version"], ", and this brigade ",
+                           "knows formats up to ", format_version, ". Upgrade brigade."));
+    }
+    return {run["version"], run["step"], run.value("optimizer_steps", std::uint64_t{0}), text};
   }
-  return {run->at("version"), run->at("step"), run->value("optimizer_steps", std::uint64_t{0})};
+  return {};
 }
 
 // A file that is open for appending. It trusts neither its path nor its descriptor, since a script
@@ -311,8 +307,7 @@ void Folder::lock(Clock::duration patience) {
   const auto deadline = Clock::now() + patience;
   while (flock(file->number(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) {
-      warnings_.push_back(path_.string() +
-                          " has no file locks, so nothing keeps a second job out.");
+      warnings_.push_back(path_.string() + " has no file locks to keep a second job out.");
       break;
     }
     if (errno != EWOULDBLOCK) fail_on(path);
@@ -345,9 +340,8 @@ void Folder::make_way() {
     fs::path aside;
     for (const Table& table : all_tables()) prepare(table, steps_taken_, aside);
     if (!aside.empty()) {
-      warnings_.push_back(cat("this run goes on after step ", steps_taken_, ", so what ",
-                              path_.string(), " had of later steps is now in ", aside.string(),
-                              "."));
+      warnings_.push_back(cat("this run goes on after step ", steps_taken_,
+                              ", so the rows of later ", "steps are now in ", aside.string(), "."));
     }
   } catch (const std::exception&) {
     next_try_ = Clock::now() + 10 * (Clock::now() - start - 10ms);  // a try reads every row
@@ -370,7 +364,8 @@ void Folder::set_aside() {
   }
   if (!recorded) return;
   for (const fs::path& path : fs::directory_iterator(path_)) {
-    if (goes_with_tables(path)) run.push_back(path);
+    if (goes_with_tables(path) || (path.extension() == ".json" && path == path_of(nullptr)))
+      run.push_back(path);
   }
   const fs::path aside = unused_path(path_ / "previous");
   fs::create_directory(aside);
@@ -383,7 +378,7 @@ void Folder::set_aside() {
 // cut short, first move into `aside`, which is made if it is still empty.
 void Folder::prepare(const Table& table, std::uint64_t last_step, fs::path& aside) {
   files_.erase(table.stem);
-  const fs::path current = path_of(table);
+  const fs::path current = path_of(&table);
   for (const fs::path& part : parts_of(path_, table)) {
     TableReader reader(part, table);
     bool appendable = !reader.is_decoded();
@@ -440,7 +435,7 @@ void Folder::add_rows(const Table& table, std::string_view rows) {
   if (!is_open(table.stem)) {
     fs::path aside;
     prepare(table, step_limit, aside);
-    if (!files_.contains(table.stem)) files_[table.stem] = std::make_unique<File>(path_of(table));
+    if (!files_.contains(table.stem)) files_[table.stem] = std::make_unique<File>(path_of(&table));
   }
   files_[table.stem]->append(table.header + "\n", rows);
 }
@@ -448,24 +443,23 @@ void Folder::add_rows(const Table& table, std::string_view rows) {
 void Folder::write_run() {
   run_written_ = Clock::now();
   lock();
-  write_file(own_path("run", ".json", [](const fs::path& at) { return run_in(at).has_value(); }),
-             Json{{"version", format_version}, {"step", step_}}.dump() + "\n");
+  std::string text = Json{{"version", format_version}, {"step", step_}}.dump() + "\n";
+  write_file(path_of(nullptr), text);
+  stored_.text = std::move(text);
 }
 
-fs::path Folder::path_of(const Table& table) {
-  return own_path(table.stem, ".csv",
-                  [&](const fs::path& path) { return TableReader(path, table).is_table(); });
-}
-
-// STEM.EXTENSION, or STEM.brigade.EXTENSION once a file of someone else's has had that name.
-fs::path Folder::own_path(const std::string& stem, const std::string& extension,
-                          const std::function<bool(const fs::path&)>& is_own) {
-  fs::path usual = path_ / (stem + extension);
-  fs::path other = path_ / (stem + ".brigade" + extension);
+// Of a table, or with null of run.json. Once a file of someone else's has had the usual name, it is
+// STEM.brigade.csv or run.brigade.json.
+fs::path Folder::path_of(const Table* table) {
+  const auto is_own = [&](const fs::path& path) {
+    return table ? TableReader(path, *table).is_table() : start_of(path) == stored_.text;
+  };
+  fs::path usual = path_ / (table ? table->stem + ".csv" : "run.json");
+  fs::path other = fs::path(usual).replace_extension(".brigade" + usual.extension().string());
   if (is_own(other)) return other;
   if (!is_there(usual) || is_own(usual)) return usual;
   if (is_there(other)) fail_on(other, EEXIST);
-  if (said_.insert(stem).second) {
+  if (said_.insert(usual).second) {
     warnings_.push_back(cat(usual.string(), " is not a monitor's, so it stays as it is. This ",
                             "monitor uses the name ", other.filename().string(), "."));
   }

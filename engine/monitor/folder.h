@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -28,6 +29,7 @@ struct StoredRun {
   std::uint64_t version = 1;
   std::uint64_t step = 0;
   std::uint64_t optimizer_steps = 0;  // format 2 has it, for a list of optimizers
+  std::optional<std::string> text{};  // of the monitor's own run.json
   bool has_checksums = false;
 };
 // What run.json says. Throws a UsageError if the format is a newer one.
@@ -72,9 +74,7 @@ class Folder {
   void prepare(const Table& table, std::uint64_t last_step, std::filesystem::path& aside);
   void add_rows(const Table& table, std::string_view rows);
   void write_run();
-  std::filesystem::path path_of(const Table& table);
-  std::filesystem::path own_path(const std::string& stem, const std::string& extension,
-                                 const std::function<bool(const std::filesystem::path&)>& is_own);
+  std::filesystem::path path_of(const Table* table);
 
   enum class Phase : std::uint8_t { opened, making_way, begun, taken_over, closed };
 

@@ -289,7 +289,7 @@ def test_a_version_2_folder_opens_whole_and_is_resumed_by_optimizers_that_take_t
 
 
 THEIRS = {
-    "run.json": '{"version": 7, "step": 3, "seed": 1}',
+    "run.json": '{"version": 1, "step": 3}',
     "stats.csv": "step,loss\n1,0.5\n9,0.25",
     "stats-1.csv": "epoch,accuracy\n",
     "scalars.csv": "",  # as while a script's own writer has yet to flush
@@ -326,6 +326,13 @@ def test_the_scripts_own_files_stay_as_they_are_whatever_their_names(late, tmp_p
     assert read_run(tmp_path / "previous-1").span()[1] == 2
     assert _cli.main(["report", str(tmp_path)]) == 1 and "--output" in capsys.readouterr().err
     assert {name: (tmp_path / name).read_text() for name in THEIRS} == THEIRS
+
+
+def test_a_run_file_of_the_scripts_own_says_nothing_of_the_format(tmp_path):
+    for text in ('{"version": 7, "step": 3}', '{"version": 7, "step": 3, "seed": 1}'):
+        (tmp_path / "run.json").write_text(text)
+        train(tmp_path, 1)
+        assert (tmp_path / "run.json").read_text() == text and steps_in(tmp_path) == [1]
 
 
 def test_a_descriptor_that_the_script_has_closed_and_reused_is_not_written(tmp_path):
