@@ -89,7 +89,7 @@ void for_each_row(const fs::path& folder, const char* stem, const Visit& visit) 
 
 StoredRun read_run(const fs::path& folder) {
   // Without a table of records, a run.json is the script's own, whatever it says.
-  if (!is_there(folder / "stats.csv") && !is_there(folder / "stats.brigade.csv")) return {};
+  if (parts_of(folder, table_named("stats")).empty()) return {};
   for (const char* name : {"run.brigade.json", "run.json"}) {
     const std::string text = start_of(folder / name);
     const Json run = Json::parse(text, nullptr, false);

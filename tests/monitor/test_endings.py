@@ -11,6 +11,7 @@ from support import ranks
 from support.monitoring import Known
 
 import brigade
+from brigade._monitor import later
 from brigade._report.page import render
 from brigade._report.run import read_run
 
@@ -99,3 +100,19 @@ def test_a_rank_that_ends_by_itself_leaves_all_its_steps(how, tmp_path):
         assert ending == {"error": "rank 0 ended the run with ValueError: a bad batch"}
     else:
         assert ending == {}
+
+
+def test_a_step_that_is_left_to_the_gpu_is_written_though_no_other_follows(tmp_path):
+    kept = []
+
+    def work():
+        later.runs_behind = lambda _: True  # the CPU stands in for a GPU
+        kept.append(three_steps(tmp_path))
+        deadline = time.monotonic() + 30
+        while (tmp_path / "stats.csv").read_text().count("(all)") < 3:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ranks.outcomes(work, 1) == [ranks.Died(-9)]
+    assert read_run(tmp_path).figures["grad"]["(all)"].steps.tolist() == [1, 2, 3]

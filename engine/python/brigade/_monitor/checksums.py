@@ -21,7 +21,7 @@ class Checksums:
     """
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        self._samples: list[Tensor] = []
+        self._copies: list[tuple[Tensor, list[int]]] = []  # a device's samples, and their sizes
         self._copied: list[torch.cuda.Event] = []
         self.waits = False
         by_device: dict[torch.device, list[Tensor]] = {}
@@ -35,13 +35,18 @@ class Checksums:
                 values = values.to("cpu", non_blocking=True)
                 self._copied.append(event := torch.cuda.Event(blocking=True))
                 event.record(torch.cuda.current_stream(device))
-            self._samples += values.cpu().split([sample.numel() for sample in samples])
+            self._copies.append((values.cpu(), [sample.numel() for sample in samples]))
 
     def read(self) -> list[str]:
         for event in self._copied:
             event.synchronize()
-        samples = (sample.double().numpy() for sample in self._samples)
-        return sorted(hashlib.blake2b(sample, digest_size=6).hexdigest() for sample in samples)
+        checksums = []
+        for copy, sizes in self._copies:
+            rest = copy.double().numpy()
+            for size in sizes:
+                checksums.append(hashlib.blake2b(rest[:size], digest_size=6).hexdigest())
+                rest = rest[size:]
+        return sorted(checksums)
 
 
 def _sample(tensor: Any) -> Tensor | None:

@@ -43,13 +43,12 @@ class Output:
         self._warn()
 
     def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
-        self.add_rows("stats", "".join(map(_stats_rows, blocks)))
-        self.add_rows("histograms", "".join(map(_histogram_rows, blocks)))
-        if self._board:
-            self._board.write(blocks=blocks)
-        if scalars:
-            waits = not all(isinstance(scalar.value, float) for scalar in scalars)
-            self.in_order(lambda: self._add_scalars(scalars), waits)
+        waits = not all(isinstance(scalar.value, float) for scalar in scalars)
+        self.in_order(lambda: self._write(blocks, scalars), waits)
+
+    def add_later(self, read: Callable[[], Sequence[Block]]) -> None:
+        """`read` waits for a GPU. The rows are written even if the next step hangs."""
+        self.in_order(lambda: self._write(read(), ()), True)
 
     def add_timings(self, rows: str) -> None:
         self.add_rows("timings", rows)
@@ -83,6 +82,7 @@ class Output:
             return write()
         try:
             self._last_deferred = self._thread.submit(write)
+            self._last_deferred.add_done_callback(futures.Future.result)  # which logs its error
         except RuntimeError:  # Python is ending, and has waited for the thread
             write()
 
@@ -98,11 +98,13 @@ class Output:
         self.flush()
         self.folder.close()
 
-    def _add_scalars(self, scalars: Sequence[Scalar]) -> None:
+    def _write(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
+        self.add_rows("stats", "".join(map(_stats_rows, blocks)))
+        self.add_rows("histograms", "".join(map(_histogram_rows, blocks)))
         rows = (f"{step},{cell(name)},{float(value):.9g}\n" for step, name, value in scalars)
         self.add_rows("scalars", "".join(rows))
         if self._board:
-            self._board.write(scalars=scalars)
+            self._board.write(blocks, scalars)
 
     def _warn(self) -> None:
         for warning in self.folder.take_warnings():

@@ -24,11 +24,11 @@ class Publisher:
     def latest(self) -> list[Record]:
         return _records(self.blocks)
 
-    def publish(self, blocks: list[Block], scalars: list[Scalar]) -> None:
-        """The blocks are of one step."""
+    def publish(self, blocks: list[Block], scalars: list[Scalar], written: bool = False) -> None:
+        """The blocks are of one step. If they are `written`, the files get them in another way."""
         if not blocks and not scalars:
             return
-        if self._output is not None:
+        if self._output is not None and not written:
             self._output.add_records(blocks, scalars)
         if blocks:
             step, kinds = blocks[0].step, {block.kind for block in blocks}

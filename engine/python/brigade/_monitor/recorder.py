@@ -6,6 +6,7 @@ import functools
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,10 @@ class _Queued:
     occasion: object
     unpublished: bool  # it is one to record, and has not been
     updated: bool | later.Later = False
+    written: bool = False  # the output's thread writes its rows, and may be first to read it
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    blocks: list[Block] = dataclasses.field(default_factory=list)
+    error: Error | None = None  # of the only read that there can be
 
 
 class Recorder:
@@ -254,6 +259,9 @@ class Recorder:
         if self._queued is not None:
             self._queued.updated = updated
             self.steps.after_update(self._queued.step, updated)
+            if self._queued.unpublished and self._output is not None:
+                self._queued.written = True
+                self._output.add_later(functools.partial(self._blocks_of, self._queued))
             return self._end_step(self._queued.step, [])
         if not updated:
             return self._end_without_update(self.steps.next())
@@ -297,7 +305,7 @@ class Recorder:
         self._activations.take_forward()
         self._end_without_update((self.steps.taken or 0) + 1)
 
-    # These three wait for the GPU's last step. By the next one it has a backward to go on with.
+    # These wait for the GPU's last step. By the next one it has a backward to go on with.
 
     def _count_queued(self) -> None:
         if (queued := self._queued) and self.steps.taken != queued.step and queued.updated:
@@ -305,11 +313,24 @@ class Recorder:
 
     def _publish_queued(self) -> None:
         self._count_queued()
-        if (queued := self._queued) and queued.unpublished:
-            reading = queued.read()
-            if queued.updated or (reading.bad.any() and not queued.scale.handles_overflow()):
-                queued.unpublished = False
-                self.publisher.publish(self._gradient_blocks(queued.step, reading), [])
+        if (queued := self._queued) and queued.unpublished and (blocks := self._blocks_of(queued)):
+            queued.unpublished = False
+            self.publisher.publish(blocks, [], queued.written)
+
+    def _blocks_of(self, queued: _Queued) -> list[Block]:
+        """There are none if a loss scale has left the step out. Any thread may ask."""
+        with queued.lock:
+            if queued.error is not None:
+                raise queued.error
+            try:
+                reading = queued.read()
+            except Error as error:
+                queued.error = error
+                raise
+            counts = queued.updated or (reading.bad.any() and not queued.scale.handles_overflow())
+            if counts and not queued.blocks:
+                queued.blocks = self._gradient_blocks(queued.step, reading)
+            return queued.blocks
 
     def _check_queued(self) -> None:
         """Collective."""

@@ -100,6 +100,7 @@ class Steps:
             row = step, " ".join(weights.read())
             if updated and (with_state or row != self._last_row):
                 self._last_row = row
+                output.folder.reach(step)
                 output.add_rows("checksums", f"{step},{row[1]},{' '.join(state.read())}\n")
 
         output.in_order(write, weights.waits or state.waits or isinstance(updated, Later))

@@ -37,8 +37,14 @@ _MEANINGS = {
     "direction": "the share of elements where gradient and momentum agree in sign",
     "activation": "the module's output",
     "activation_grad": "the gradient of the module's output",
+    "grad_edited": "1 where grad was read after the script had edited it",
 }
-_FIGURES = {"direction": "mean", "delta_ratio": "ratio", "noise_scale": "value"}
+_FIGURES = {
+    "direction": "mean",
+    "delta_ratio": "ratio",
+    "noise_scale": "value",
+    "grad_edited": "value",
+}
 _GUIDES = {"delta_ratio": {"usual": USUAL_CHANGE, "high": HIGH_CHANGE}}
 
 
