@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ranks
-from support.oracle import Net, assert_equal_on_all_ranks, data
+from support.oracle import Net, assert_equal_on_all_ranks, assert_next_step_is_right, data
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -225,6 +225,30 @@ def test_a_forked_child_sees_the_gradients_and_cannot_change_its_parents():
             os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         assert unchanged()
+
+    run(check)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_forked_child_keeps_the_gradients_of_the_fork(set_to_none):
+    def check():
+        model = brigade.DistributedDataParallel(Net())
+        step(model)
+        step(model)
+        before = [p.grad.clone() for p in model.parameters()]
+        addresses = [p.grad.data_ptr() for p in model.parameters()]
+        wait, go = os.pipe()
+        if (child := os.fork()) == 0:
+            os.close(go)
+            os.read(wait, 1)
+            os._exit(not all(map(torch.equal, (p.grad for p in model.parameters()), before)))
+        for number in (1, 2):
+            model.zero_grad(set_to_none)
+            model(data(dist.get_rank(), number)).sum().backward()
+        assert_next_step_is_right(model)
+        assert [p.grad.data_ptr() for p in model.parameters()] == addresses
+        os.close(go)
+        assert os.waitpid(child, 0)[1] == 0
 
     run(check)
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <mutex>
@@ -129,17 +130,22 @@ struct UserView::Registry {
 
 UserView::Registry& UserView::registry() {
   static Registry* const instance = [] {  // never destroyed, as tensors may outlive static objects
+    const auto before = [] {
+      registry().mutex.lock();
+      for (UserView* view : registry().views) {
+        if (!view->is_in_use()) view->make_private();
+      }
+    };
+    const auto in_child = [] {
+      for (UserView* view : registry().views) {
+        // Better a crash than corruption.
+        if (!view->make_private()) munmap(view->data_, view->range_.size);
+      }
+      registry().views.clear();
+      registry().mutex.unlock();
+    };
     pthread_atfork(
-        [] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-        [] {
-          for (const UserView* view : registry().views) {
-            if (view->segment_->map(view->data_, MAP_PRIVATE, view->range_) == MAP_FAILED) {
-              munmap(view->data_, view->range_.size);  // better a crash than corruption
-            }
-          }
-          registry().views.clear();
-          registry().mutex.unlock();
-        });
+        before, [] { registry().mutex.unlock(); }, in_child);
     return new Registry;
   }();
   return *instance;
@@ -155,6 +161,48 @@ UserView::~UserView() {
   const std::lock_guard lock(registry().mutex);
   registry().views.erase(this);
   munmap(data_, range_.size);
+}
+
+bool UserView::is_in_use() const noexcept {
+  try {
+    const EventPtr operation = operation_.lock();
+    return operation && !operation->done();
+  } catch (const std::exception&) {
+    return false;  // it has failed
+  }
+}
+
+// Another thread may be writing gradients, and neither step can lose such a write. A private
+// mapping still shows later changes of the segment, but only in pages that it has not written.
+bool UserView::make_private() noexcept {
+  if (private_) return true;
+  if (segment_->map(data_, MAP_PRIVATE, range_) == MAP_FAILED) return false;
+  const std::size_t page = round_up_to_pages(1);
+  for (std::size_t offset = 0; may_change_ && offset < range_.size; offset += page) {
+    // A compiler may turn the addition of zero into a mere load, but not so an exchange.
+    std::atomic_ref first(*reinterpret_cast<unsigned char*>(data_ + offset));
+    for (unsigned char value = first.load(); !first.compare_exchange_weak(value, value);) {
+    }
+  }
+  return private_ = true;
+}
+
+void UserView::share_for(const EventPtr& operation) {
+  const std::lock_guard lock(registry().mutex);
+  if (private_) {
+    std::byte* shared = map_shared(*segment_, range_);
+    std::memcpy(shared, data_, range_.size);
+    munmap(shared, range_.size);
+    if (segment_->map(data_, MAP_SHARED, range_) == MAP_FAILED) fail("map", range_.size, errno);
+    private_ = false;
+  }
+  operation_ = operation;
+  may_change_ = true;
+}
+
+void UserView::close() {
+  const std::lock_guard lock(registry().mutex);
+  may_change_ = false;
 }
 
 void UserView::detach(std::span<const ByteRange> kept) {

@@ -50,8 +50,9 @@ Segment create_segment(std::size_t bytes);
 // A view for the engine's own use.
 std::shared_ptr<std::byte> map_segment(const Segment& segment, std::size_t bytes);
 
-// A view of whole pages that the user's tensors will point into. In a forked child it becomes
-// copy-on-write, so the child can read gradients and cannot spoil its parent's.
+// A view of whole pages that the user's tensors will point into. As the process forks, the view
+// becomes private memory at the same addresses, so parent and child each keep the values of that
+// moment. All children of one moment share one copy. The next reduction shares the pages again.
 class UserView {
  public:
   UserView(std::shared_ptr<Segment> segment, ByteRange range);
@@ -60,6 +61,10 @@ class UserView {
   ~UserView();
 
   std::byte* data() const { return data_; }
+  // Before an operation in which peers read and write the pages.
+  void share_for(const EventPtr& operation);
+  // Says that there will be no more such operations.
+  void close();
   // Cuts the tie to the segment. The same addresses then hold a private copy of the `kept` ranges,
   // and only those take up memory.
   void detach(std::span<const ByteRange> kept);
@@ -67,10 +72,16 @@ class UserView {
  private:
   struct Registry;
   static Registry& registry();
+  bool is_in_use() const noexcept;
+  bool make_private() noexcept;
 
   std::shared_ptr<Segment> segment_;  // null once detached
   ByteRange range_;
   std::byte* data_;
+  // Under the registry's lock.
+  std::weak_ptr<Event> operation_;
+  bool may_change_ = false;  // the segment has results, and later operations will overwrite them
+  bool private_ = false;
 };
 
 }  // namespace brigade::shm

@@ -32,6 +32,10 @@ class SharedBucket final : public BucketMemory {
     adopt(std::make_shared<UserView>(segments_->own, extent_.pages));
   }
 
+  SharedBucket(const SharedBucket&) = delete;
+  SharedBucket& operator=(const SharedBucket&) = delete;
+  ~SharedBucket() override { own_->close(); }
+
   const std::shared_ptr<std::byte>& block() const override { return block_; }
 
   void retire(std::span<const ByteRange> kept) override {
@@ -40,6 +44,7 @@ class SharedBucket final : public BucketMemory {
     adopt(fresh);
   }
 
+  void share_for(const EventPtr& operation) const { own_->share_for(operation); }
   std::span<const BucketView> views() const { return views_; }
 
  private:
@@ -109,11 +114,13 @@ class ShmTransport final : public Transport {
 
   EventPtr reduce(Reduction reduction) override {
     for (const EventPtr& event : reduction.pre) event->synchronize();
-    const auto views = static_cast<const SharedBucket&>(*reduction.memory).views();
+    const auto& bucket = static_cast<const SharedBucket&>(*reduction.memory);
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
     const Driver driver = small && quiet() ? Driver::caller : node_->driver();
-    return run(fused_pass(pipeline_, std::move(reduction), views), driver);
+    const auto task = fused_pass(pipeline_, std::move(reduction), bucket.views());
+    bucket.share_for(task);
+    return run(task, driver);
   }
 
   void progress() override {
