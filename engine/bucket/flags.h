@@ -24,11 +24,11 @@ enum class GradFlag : std::uint8_t {
 enum class RoundFlag : std::uint8_t {
   model_changed = 1,    // the plan no longer fits the parameters
   new_parameters = 2,   // some have yet to take rank 0's values
-  buffers = 4,          // the script has buffers synchronised
-  buffers_changed = 8,  // the source's have other names, types or shapes than before
-  buffers_differ = 16,  // a forward could not take the source's
-  in_forward = 32,      // the round is there only to adopt a changed model
-  in_backward = 64,     // it is a training step. With `in_forward` too, the ranks are out of step.
+  late_parameters = 4,  // some have become trainable, and the ranks must compare them
+  buffers_differ = 8,   // a forward could not take the source's
+  no_gradient = 16,     // a backward has reached no trainable parameter
+  no_step = 32,      // for that reason, or because the round is there only to adopt a changed model
+  in_backward = 64,  // it is a training step. With `no_step` too, the ranks are out of step.
   other_collectives = 128,  // backward communicates by other means too
 };
 

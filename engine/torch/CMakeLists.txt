@@ -80,11 +80,11 @@ brigade_part(ddp
   ddp/arming.cpp
   ddp/autograd.cpp
   ddp/bindings.cpp
+  ddp/buffer_source.cpp
   ddp/buffers.cpp
   ddp/caller.cpp
   ddp/comm_hook.cpp
   ddp/drift.cpp
-  ddp/edits.cpp
   ddp/gpu_calls.cpp
   ddp/grad.cpp
   ddp/graph.cpp
@@ -93,6 +93,7 @@ brigade_part(ddp
   ddp/mailbox.cpp
   ddp/model.cpp
   ddp/parameter.cpp
+  ddp/progress.cpp
   ddp/reducer.cpp
   ddp/round.cpp
   ddp/snapshot.cpp

@@ -2,8 +2,11 @@
 
 import copy
 import os
+import pickle
 import signal
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,17 +182,138 @@ def test_a_copy_of_the_wrapper_keeps_the_buffers_that_are_loaded_into_it():
     compare(scenario)
 
 
-def test_an_edit_that_a_validation_missed_arrives_with_the_next_training_forward():
-    def check():
-        model = train(DDP(Counter()), 2)
-        if dist.get_rank() == 0:
-            model.module.scale.fill_(5)
-        evaluated(model)
-        assert model.module.scale[0] == (1 if dist.get_rank() else 5)
-        step(model.train())
-        assert model.module.scale[0] == 5
+@pytest.mark.any_device
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_validation_takes_what_rank_0_has_at_that_moment(mode):
+    def scenario(wrap):
+        model, seen = train(wrap(Counter()), 2), []
+        for number, each in enumerate(
+            [model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        ):
+            if dist.get_rank() == 0:
+                time.sleep(0.1)  # so that its peers ask how far it is
+            each.module.scale.fill_(number + dist.get_rank() + 2)
+            for batch in range(2):
+                with mode():
+                    seen.append(each.eval()(data(dist.get_rank(), batch)).detach())
+            step(each.train())
+            seen.append(buffers_of(each))
+        return seen
 
-    ranks.run(check, 2, backend="gloo", timeout=10)
+    compare(scenario, 3)
+
+
+@pytest.mark.any_device
+def test_large_buffers_are_rank_0s_whether_or_not_they_differ():
+    def scenario(wrap):
+        net, seen = Counter(), []
+        net.register_buffer("table", torch.ones(20_001))
+        net.register_forward_hook(lambda *_: seen.append(net.table.clone()))
+        model = wrap(net)
+        for number, editor in enumerate([None, 0, 1, None]):
+            for place in (5, -1):
+                if dist.get_rank() == editor:
+                    net.table[place] = -number - 1
+                loss = model(data(number)).sum()
+                net.table[7] += number  # while a peer may yet ask for the earlier values
+            loss.backward()
+        return seen
+
+    compare(scenario, 3)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "brigade"])
+@pytest.mark.parametrize("lone", [0, 1])
+@pytest.mark.any_device
+def test_a_lone_validation_has_rank_0s_buffers_and_misses_no_later_edit(lone, backend, capfd):
+    def check():
+        rank, model = dist.get_rank(), train(DDP(Counter()), 2)
+        model.module.scale = torch.full_like(model.module.scale, rank + 3)
+        if rank == lone:
+            for _ in range(2):
+                evaluated(model)
+            assert model.module.scale[0] == 3
+        dist.all_reduce(torch.ones(1))
+        if rank == 0:
+            model.module.scale.fill_(5)
+        loss = model.train()(data(0)).sum()
+        assert model.module.scale[0] == 5
+        loss.backward()
+
+    ranks.run(check, 2, backend=backend)
+    assert "as they are" not in capfd.readouterr().err
+
+
+def test_rank_0_is_asked_for_its_buffers_if_it_waits_where_brigade_cannot_see(capfd):
+    def check():
+        store = dist.group.WORLD.get_group_store()
+        model = DDP(Counter())
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+        model.module.scale.fill_(dist.get_rank() + 3)
+        if dist.get_rank() == 0:
+            return store.wait(["validated"])
+        for _ in range(3):
+            model.eval()(data(0))
+        store.set("validated", "")
+        assert model.module.scale[0] == 3
+
+    ranks.run(check, 2, backend="gloo")
+    assert capfd.readouterr().err.count("takes its buffers as they are") == 1
+
+
+@pytest.mark.any_device
+def test_a_validation_after_rank_0_has_ended_takes_its_last_buffers():
+    def check():
+        model = train(DDP(Counter()), 1)
+        model.module.scale.fill_(dist.get_rank() + 3)
+        if dist.get_rank() == 1:
+            evaluated(model)
+            assert model.module.scale[0] == 3
+
+    ranks.run(check, 2, backend="gloo")
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("lone", [0, 1])
+def test_one_rank_may_run_a_copy_with_gradients_enabled(lone):
+    def check():
+        for model in (DDP(Net()), DDP(Counter())):
+            twin = copy.deepcopy(model)
+            if dist.get_rank() == lone:
+                twin.eval()(data(0))
+                twin.train()(data(0))
+            step(model)
+            step(twin.train())
+            for parameter in twin.parameters():
+                assert_equal_on_all_ranks(parameter.grad)
+
+    ranks.run(check, 2, backend="gloo")
+
+
+@pytest.mark.parametrize("alone", ["made", "run"])
+def test_copies_are_not_mistaken_for_each_other(alone):
+    def check():
+        rank, model = dist.get_rank(), DDP(Counter())
+        other = copy.deepcopy(model) if rank == 0 or alone == "run" else None
+        twin = copy.deepcopy(model)
+        twin.module.scale.fill_(rank + 3)
+        if rank == 0 and alone == "run":
+            evaluated(other)
+        evaluated(twin)
+        assert twin.module.scale[0] == 3
+
+    ranks.run(check, 2, backend="gloo")
+
+
+def test_a_copy_that_is_dropped_before_its_first_backward_averages_that():
+    def check():
+        twin = copy.deepcopy(DDP(Net()))
+        weight, loss = twin.module.a.weight, twin(data(dist.get_rank())).sum()
+        del twin
+        loss.backward()
+        assert_equal_on_all_ranks(weight.grad)
+
+    ranks.run(check, 2, backend="gloo")
 
 
 def validate_amid_accumulation(model, validates=True):
@@ -202,7 +326,7 @@ def validate_amid_accumulation(model, validates=True):
     return model.train()
 
 
-def test_what_a_validation_missed_after_no_sync_arrives_with_the_next_training_forward():
+def test_a_validation_after_no_sync_takes_them_as_on_stock():
     def scenario(wrap):
         model = validate_amid_accumulation(wrap(normed()))
         step(model, 2)
@@ -227,7 +351,7 @@ def test_a_lone_validation_after_no_sync_leaves_the_ranks_in_step(lone):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("edit", ["averaged", "loaded", "scaled"])
-def test_a_forward_that_missed_nothing_keeps_what_it_wrote(edit):
+def test_a_forward_keeps_what_the_one_before_wrote_if_stock_sends_nothing(edit):
     def scenario(wrap):
         model, seen = wrap(Counter()), []
         for number in range(2):
@@ -236,7 +360,7 @@ def test_a_forward_that_missed_nothing_keeps_what_it_wrote(edit):
                 dist.all_reduce(model.module.total)
             elif edit == "loaded":
                 model.module.total.fill_(number)
-            else:  # and `total` is rank 0's by the private copy
+            else:
                 model.module.scale.mul_(2)
             with torch.no_grad():
                 model(data(dist.get_rank(), 7))
@@ -334,19 +458,29 @@ def test_more_ranks_than_rank_0_serves_itself():
             model.module.scale.fill_(number + dist.get_rank())
             step(model)
             assert (model.module.scale == number).all()
+        model.module.scale.fill_(dist.get_rank() + 7)
+        if dist.get_rank() == 10:
+            evaluated(model)
+            assert (model.module.scale == 7).all()
+        dist.barrier()
 
     ranks.run(check, 11, backend="gloo")
 
 
-def test_a_forward_names_a_rank_0_that_never_comes():
+def test_a_forward_names_a_rank_0_that_is_frozen():
     def check():
-        group = dist.new_group(timeout=timedelta(seconds=2))
-        dist.barrier()
-        model = DDP(Counter(), process_group=group)
-        if dist.get_rank() == 1:
+        model, pids = DDP(Counter()), [None, None]
+        dist.all_gather_object(pids, os.getpid())
+        if dist.get_rank() == 0:
+            return os.kill(pids[0], signal.SIGSTOP)
+        while Path(f"/proc/{pids[0]}/stat").read_text().rpartition(") ")[2][0] != "T":
+            time.sleep(0.01)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        try:
             with pytest.raises(brigade.TimeoutError, match=r"takes the buffers.*rank 0"):
                 model(data(0))
-        dist.barrier()
+        finally:
+            os.kill(pids[0], signal.SIGCONT)
 
     ranks.run(check, 2, backend="gloo")
 

@@ -1,4 +1,4 @@
-"""check_replicas_every."""
+"""Replicas that drift apart: the sample of every step, and check_replicas_every."""
 
 import pytest
 import torch
@@ -20,6 +20,29 @@ def take_step(model):
     model(torch.full((3,), float(dist.get_rank()))).sum().backward()
     for parameter in model.parameters():
         parameter.data -= 0.01 * parameter.grad
+
+
+def in_a_hook(weight):
+    weight.data.sub_(weight.grad)
+    weight.grad = None
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("drifts", [False, True])
+def test_the_log_names_a_parameter_that_an_optimizer_steps_inside_backward(drifts, capfd):
+    def work():
+        layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(20)))
+        model = brigade.DistributedDataParallel(layers)
+        for step in range(44):
+            if step == 17 and drifts:
+                layers[19].bias.register_post_accumulate_grad_hook(in_a_hook)
+            model.zero_grad()
+            (model(torch.ones(3)).sum() * dist.get_rank()).backward()
+            layers[0].bias.grad.cpu()  # which lets a GPU's sample arrive
+
+    ranks.run(work, 2)
+    said = capfd.readouterr().err
+    assert said.count("drifted apart") == said.count("19.bias differs") == 2 * drifts
 
 
 def flip_last_bit(weight):

@@ -61,6 +61,83 @@ def test_one_that_is_replaced_or_born_in_forward_has_them_when_backward_ends():
     ranks.run(check, 2, backend="gloo")
 
 
+def test_a_frozen_replacement_has_them_when_backward_ends():
+    def check():
+        model = DDP(Net())
+        model.module.a.weight = nn.Parameter(drawn(dist.get_rank(), 6, 6), requires_grad=False)
+        model(data(0)).sum().backward()
+        assert torch.equal(model.module.a.weight, drawn(0, 6, 6))
+
+    ranks.run(check, 2, backend="gloo")
+
+
+def add_an_expert(net, rank):
+    path = add(net, rank)
+    nn.init.zeros_(net.e.bias)  # equal on all ranks, but judged with the weight
+    return path
+
+
+def add_one_of_its_own_name(net, rank):
+    net.add_module("xy"[rank], nn.Linear(6, 2 + rank, dtype=torch.float64))
+    return "abcd" + "xy"[rank]
+
+
+def add_on_one_rank(net, rank):
+    return add(net, 0) if rank == 1 else "abcd"
+
+
+def unfreeze_its_own(net, rank):
+    net.requires_grad_(True).d.bias.data += rank
+    return "abcd"
+
+
+def add_and_unfreeze_alike(net, _):
+    net.requires_grad_(True)
+    return add(net, 0)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    "change",
+    [
+        add_an_expert,
+        add_one_of_its_own_name,
+        add_on_one_rank,
+        unfreeze_its_own,
+        add_and_unfreeze_alike,
+    ],
+)
+def test_under_patch_late_parameters_are_averaged_only_if_all_are_equal(change, capfd):
+    alike = change is add_and_unfreeze_alike
+
+    def trained(wrap, rank):
+        net = Net()
+        net.d.requires_grad_(False)
+        model = wrap(net)
+        model(data(rank)).sum().backward()
+        path = change(net, rank)
+        for step in range(2):
+            model.zero_grad()
+            model(data(rank, step), path).square().sum().backward()
+        return dict(net.named_parameters())
+
+    def check():
+        brigade.patch(check_replicas_every=1)
+        rank, alone = dist.get_rank(), [trained(Alone, each) for each in range(2)]
+        for name, found in trained(nn.parallel.DistributedDataParallel, rank).items():
+            assert torch.equal(found, alone[rank][name])
+            if found.requires_grad:
+                sources = alone if alike or name[0] in "abc" else [alone[rank]]
+                mean = sum(each[name].grad for each in sources) / len(sources)
+                torch.testing.assert_close(found.grad, mean)
+
+    ranks.run(check, 2, backend="gloo")
+    (warning,) = (
+        line for line in capfd.readouterr().err.splitlines() if "became trainable" in line
+    )
+    assert ".bias, " in warning and ("are averaged" if alike else "are not averaged") in warning
+
+
 def test_one_that_is_resized_through_data_trains_in_eval_mode():
     def check():
         model = DDP(Net()).eval()

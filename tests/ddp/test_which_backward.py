@@ -13,6 +13,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
 
+import brigade
 from brigade import DistributedDataParallel as DDP
 
 
@@ -115,17 +116,29 @@ def test_ranks_may_run_different_numbers_of_backwards_that_reach_no_parameter(at
     run(lambda: check_rule_one(script), 3)
 
 
-def test_a_backward_that_misses_all_that_trains_in_a_partly_frozen_model_warns(capfd):
+@pytest.mark.any_device
+def test_a_rank_that_misses_all_that_trains_in_a_partly_frozen_model_makes_all_raise():
     def check():
         model = DDP(Net())
         model.module.a.requires_grad_(False)
-        if dist.get_rank() == 1:
-            model(data(0).requires_grad_(), "a").sum().backward()
+        loss = model(data(0).requires_grad_(), "a" if dist.get_rank() == 1 else "ab").sum()
+        with pytest.raises(brigade.MismatchError, match="reached no trainable parameter"):
+            loss.backward()
         model.module.a.requires_grad_(True)
         assert_next_step_is_right(model)
 
     run(check)
-    assert capfd.readouterr().err.count("reached no trainable parameter") == 1
+
+
+def test_if_all_ranks_miss_it_nothing_is_averaged():
+    def check():
+        model = DDP(Net(), average=False)
+        model.module.a.requires_grad_(False)
+        model.module.b.bias.grad = own = data(dist.get_rank(), shape=(6,))
+        model(data(0).requires_grad_(), "a").sum().backward()
+        assert torch.equal(own, data(dist.get_rank(), shape=(6,)))
+
+    run(check)
 
 
 @dataclasses.dataclass(slots=True)

@@ -9,6 +9,7 @@
 
 #include "bucket/saved_plan.h"
 #include "core/system.h"
+#include "core/thread.h"
 #include "torch/ddp/caller.h"
 #include "torch/ddp/gpu_calls.h"
 #include "torch/ddp/leased.h"
@@ -43,21 +44,26 @@ using Named = std::vector<NamedTensor>;
 // A parameter, whether it normalises, and whether its gradient is sparse.
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
 
-std::unique_ptr<Model> make_model(const Described& described, const Options& options,
-                                  bool changed) {
+std::unique_ptr<Model> make_model(const Described& described, const Options& options, bool changed,
+                                  LateRule rule) {
   std::vector<ParameterInfo> parameters;
   for (const auto& [name, tensor, normalization, sparse] : described) {
     parameters.push_back({{name, tensor}, normalization, sparse});
   }
-  return std::make_unique<Model>(parameters, options, changed);
+  return std::make_unique<Model>(parameters, options, changed, rule);
 }
 
-// Its destructor joins threads. A forked child has none of them, and leaves it be.
+// Its destructor joins threads. A forked child has none of them, and leaves it be. One of those
+// threads runs Python, and so may be the one that drops the reducer.
 std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options,
-                                              bool changed, const Owner& owner) {
-  return {new AutogradReducer(make_model(parameters, options, changed), owner),
+                                              bool changed, bool compares_late,
+                                              const Owner& owner) {
+  const LateRule rule = compares_late ? LateRule::compared : LateRule::synchronized;
+  return {new AutogradReducer(make_model(parameters, options, changed, rule), owner),
           [process = getpid()](AutogradReducer* reducer) {
             if (getpid() != process) return;
+            if (Mailbox::is_listening_thread())
+              return start_thread("closing a wrapper", [reducer] { delete reducer; }).detach();
             const WithoutGil unlocked;
             delete reducer;
           }};
@@ -100,9 +106,9 @@ void bind_values(py::module_& module) {
       .def_readonly("parameters", &ModuleState::parameters)
       .def_readonly("buffers", &ModuleState::buffers);
   py::class_<Owner>(module, "Owner")
-      .def(py::init<decltype(Owner::follow_model), decltype(Owner::buffers),
-                    decltype(Owner::static_graph), decltype(Owner::groups),
-                    decltype(Owner::abort_collectives)>());
+      .def(py::init<decltype(Owner::follow_model), decltype(Owner::connect),
+                    decltype(Owner::buffers), decltype(Owner::static_graph),
+                    decltype(Owner::groups), decltype(Owner::abort_collectives)>());
 }
 
 }  // namespace
@@ -111,7 +117,6 @@ void bind_reducer(py::module_& module) {
   bind_values(module);
   module.def("write_file", &write_file);
   module.def("fingerprint", [](py::handle model) { return py::bytes(fingerprint(model)); });
-  module.def("overwrite", &overwrite);
   module.def("prepare_for_gpus", [](bool native_allocator) {
     prepare_gpu_leases(native_allocator);
     observe_gpu_calls(&AutogradReducer::before_collective);
@@ -133,12 +138,15 @@ void bind_reducer(py::module_& module) {
   reducer.def(py::init(&make_reducer))
       .def("connect", &Self::connect, no_gil)
       .def("connect_buffers", &Self::connect_buffers, no_gil)
+      .def("share_buffers", &Self::share_buffers, no_gil)
+      .def("leave", &Self::leave, no_gil)
       .def("tracks", &Self::tracks, no_gil)
       .def("has_grown", &Self::has_grown, no_gil)
       .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
       .def("drop_keep_alive", &Self::drop_keep_alive, no_gil)
       .def_property_readonly("follows_no_sync", &Self::follows_no_sync)
+      .def_property_readonly("has_run_alone", &Self::has_run_alone)
       .def_property_readonly("rounds", &Self::rounds);
 
   reducer.def("set_comm_hook", [](Self& self, py::object function) {
@@ -149,7 +157,7 @@ void bind_reducer(py::module_& module) {
 
   const auto def = [&](const char* name, auto call) { reducer.def(name, call, no_gil); };
   def("track", [](Self& self, const Described& parameters, const Options& options) {
-    self.track(make_model(parameters, options, true));
+    self.track(make_model(parameters, options, true, self.late_rule()));
   });
   def("adopt_model", [](Self& self) { self.run_empty_round(Cause::changed_model); });
   def("shadow_round", [](Self& self) { self.run_empty_round(Cause::join); });
@@ -158,19 +166,16 @@ void bind_reducer(py::module_& module) {
                         const std::optional<Named>& candidates) {
     self.add_forward({outputs, first_node, synchronizes, trains, candidates});
   });
-  def("take_fresh_buffers", [](Self& self, const ModuleState& state, bool wanted) {
-    self.with_buffers(state, [&](Buffers& all, const Named& own) { all.take_fresh(own, wanted); });
+  def("take_buffers", [](Self& self, const ModuleState& state, bool wanted, bool trains) {
+    self.with_buffers(state, [&](Replica& replica, const Named& own) {
+      replica.buffers->take(own, wanted, trains);
+    });
   });
-  def("take_copied_buffers",
-      [](Self& self, const ModuleState& state) { self.with_buffers(state, &Buffers::take_copy); });
   def("take_buffers_together", [](Self& self, const ModuleState& state, bool wanted) {
     self.with_buffers(
-        state, [&](Buffers& all, const Named& own) { all.take_together(own, wanted); }, true);
-  });
-  def("owed_buffers", [](Self& self, const ModuleState& state) {
-    Named owed;
-    self.with_buffers(state, [&](Buffers& all, const Named& own) { owed = all.owed(own); });
-    return owed;
+        state,
+        [&](Replica& replica, const Named& own) { replica.take_buffers_together(own, wanted); },
+        true);
   });
 
   const auto def_locked = [&](const char* name, auto call) { reducer.def(name, locked(+call)); };

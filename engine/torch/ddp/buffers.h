@@ -1,22 +1,21 @@
 // Gives each rank the buffers that stock DDP would: rank 0's, as a forward starts.
 //
 // Stock broadcasts them there, so every rank must run every forward. Here rank 0 sends them through
-// a mailbox, and does not wait for its peers. Each of them reads one message in each training
-// forward. When rank 0's round opens, it also unblocks any peer that has run more forwards than it
-// has, and waits for a message that would never come.
+// a mailbox, and does not wait. Another rank waits for the message of rank 0's forward with the
+// same number, or of a later one. Rank 0 may never run such a forward, so a rank that has waited
+// for a moment asks how far rank 0 is (progress.h). It then asks for the buffers as they are, if
 //
-// Any other forward may be a validation that one rank runs alone, so it must not wait. It takes
-// rank 0's buffers from a private copy, which the close of each round renews. That copy also keeps
-// most messages short: they only say that nothing has changed.
+//   - rank 0 has entered an operation that this rank has not called, and so is waiting for it, or
+//   - the watchdog is about to warn of the wait.
 //
-// If rank 0 is gone or does not come, a training forward throws the mailbox's error.
+// As rank 0 drops its wrapper or ends, it sends a last message, which serves all later forwards.
 #pragma once
 
 #include <memory>
 
 #include "bucket/flags.h"
+#include "torch/ddp/buffer_source.h"
 #include "torch/ddp/mailbox.h"
-#include "torch/ddp/snapshot.h"
 
 namespace brigade::ddp {
 
@@ -25,73 +24,59 @@ namespace brigade::ddp {
 class Buffers {
  public:
   using List = std::vector<NamedTensor>;
+  // Gives the names of this rank's process groups.
+  using Groups = std::function<std::vector<std::string>()>;
 
-  // Collective. The copies are kept on `device`.
-  Buffers(std::shared_ptr<Channel> channel, const TorchStore& store, DeviceId device,
-          const List& buffers);
+  // Collective.
+  Buffers(const TorchStore& store, const Membership& members, BufferSource::Walk walk,
+          Groups groups);
+  // For a copy of the wrapper. It makes no call to a peer.
+  Buffers(const Buffers& original, BufferSource::Walk walk);
 
-  // For a training forward. If stock would not broadcast there, the buffers are not `wanted`. They
-  // are still taken if take_copy() has left this rank with other values than rank 0.
-  void take_fresh(const List& buffers, bool wanted);
-  // For a forward that must not wait. It leaves alone what this rank has changed since the copy
-  // came.
-  void take_copy(const List& buffers);
-  // The values that take_copy() would write, under their buffers' names.
-  List owed(const List& buffers);
+  // For every forward that `trains`, and any other in which stock would broadcast the buffers, so
+  // that they are `wanted`. A training forward throws a PeerError if rank 0 has died.
+  void take(const List& buffers, bool wanted, bool trains);
+  // Whether this rank has validated alone. Stock's rule then no longer agrees with rank 0's on when
+  // to broadcast, so take() must see every forward. Any thread may ask.
+  bool has_run_alone() const { return ran_alone_; }
   // Collective, for Join, where the source is the highest rank that wants them. False if none does.
-  bool take_together(const List& buffers, bool wanted);
+  // They travel on `device`.
+  bool take_together(Channel& channel, DeviceId device, const List& buffers, bool wanted);
+  // As the wrapper goes. Any thread may call it.
+  void leave(const List& buffers);
 
-  // A round's steps, in order. `source` is the rank whose buffers the copies are to hold.
+  // A round's steps, in order.
   void on_round_open();
-  // One of these two. A forward inside a peer's backward may be waiting for the second.
-  void set_flags(Flags& flags, const List& buffers, int source);
-  void on_round_abandoned();
-  // Once the ranks have exchanged their flags.
-  void on_round_end() { advance(); }
-  // Collective, if the round went well. Throws a MismatchError if some rank's buffers were not like
-  // the source's in a forward.
-  void renew_copy(const Flags& flags, const List& buffers, int source);
+  void set_flags(Flags& flags) const;
+  void on_round_end();
+  // Collective. Throws a MismatchError if some rank's buffers were not like the source's in a
+  // training forward.
+  void check(Channel& channel, const Flags& flags);
 
  private:
-  // Enough to tell that a buffer was replaced or written to, even with the values that it had.
-  struct Mark {
-    Identity tensor;
-    std::int64_t version;
-    bool operator==(const Mark&) const = default;
-  };
+  struct Family;
 
-  // How a rank's buffers differ from the copy.
-  struct Differences {
-    std::vector<std::pair<const NamedTensor*, const Manifest::Entry*>> owed;
-    bool any_changed = false;  // by this rank, since the copy came
-  };
+  void count(bool trains);
+  std::optional<Message> await(bool trains);
+  bool is_behind() const;
+  void apply(const Message& message, const List& buffers, bool trains);
+  void restore(const Snapshot& values, const List& buffers, int source, bool trains);
 
-  int rank() const { return channel_->members().rank; }
-  static Mark mark_of(const at::Tensor& buffer);
-  Snapshot snapshot(const List& buffers);
-  void remember(const List& buffers, Snapshot values);
-  Differences compare(const List& buffers);
-  void send(const List& buffers);
-  void take_all(const List& buffers, int source);
-  void share(const List& buffers, int source, bool with_manifest);
-  void advance();
+  const std::shared_ptr<Family> family_;
+  std::shared_ptr<BufferSource> source_;  // on rank 0
+  ForwardId forward_;                     // the latest
+  std::string mismatch_;                  // why a forward could not take them all
 
-  std::shared_ptr<Channel> channel_;
-  Device& device_;
-  Mailbox mailbox_;
-  std::int64_t period_ = 0;  // of the mailbox; a round's opening and its end each start one
+  // On rank 0: it has validated since its last training forward, and its peers may not have.
+  bool has_validated_ = false;
 
-  std::shared_ptr<const Manifest> manifest_;  // of this rank's buffers, when they were last read
-  std::shared_ptr<const Manifest> shared_;    // the last that all ranks were given
-  Snapshot copy_;
-  bool peers_have_copy_ = false;  // on rank 0: any that reads the next message has the same `copy_`
-  // This rank's own buffers when the copy came, or was last taken.
-  Snapshot own_;
-  std::vector<Mark> marks_;
-  // A digest of the buffers after each take_copy() that left them unlike the copy, or 0. Rank 0
-  // sends its own as a message's kind: a peer that has the same has missed nothing.
-  std::int64_t departures_ = 0;
-  std::string mismatch_;  // why a forward could not take them all
+  // On the other ranks.
+  std::string report_;     // of rank 0's progress, when it was last asked
+  bool answered_ = false;  // the last values came as an answer, and not from a forward
+  std::atomic<bool> ran_alone_{false};
+  // Set while rank 0 is overdue: whether the forward that waited that long was a training forward.
+  std::optional<bool> overdue_;
+  bool warned_of_loss_ = false;
 };
 
 }  // namespace brigade::ddp

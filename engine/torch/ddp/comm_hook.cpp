@@ -1,6 +1,7 @@
 #include "torch/ddp/comm_hook.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <brigade/error.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -17,6 +18,24 @@ std::shared_ptr<pybind11::object> share(pybind11::object object) {
             const pybind11::gil_scoped_acquire gil;
             delete owned;
           }};
+}
+
+// These two need the GIL.
+pybind11::object call_hook(const pybind11::object& hook, c10d::GradBucket bucket) {
+  pybind11::object future = hook(std::move(bucket));
+  if (pybind11::hasattr(future, "wait")) return future;
+  throw UsageError(cat("a communication hook must return a torch.futures.Future, not ",
+                       std::string(pybind11::str(pybind11::type::of(future))), "."));
+}
+
+at::Tensor result_of(const pybind11::object& future) {
+  const pybind11::object value = future.attr("wait")();
+  try {
+    return value.cast<at::Tensor>();
+  } catch (const pybind11::cast_error&) {
+    throw UsageError(cat("the future of a communication hook must give a tensor, not ",
+                         std::string(pybind11::str(pybind11::type::of(value))), "."));
+  }
 }
 
 }  // namespace
@@ -57,13 +76,7 @@ class CommHook::Pending final : public Event {
  private:
   at::Tensor await() const {
     const pybind11::gil_scoped_acquire gil;
-    const pybind11::object value = future_->attr("wait")();
-    try {
-      return value.cast<at::Tensor>();
-    } catch (const pybind11::cast_error&) {
-      throw UsageError(cat("the future of a communication hook must give a tensor, not ",
-                           std::string(pybind11::str(pybind11::type::of(value))), "."));
-    }
+    return result_of(*future_);
   }
 
   Reduction job_;
@@ -75,22 +88,37 @@ class CommHook::Pending final : public Event {
 
 CommHook::CommHook(pybind11::object hook) : hook_(share(std::move(hook))) {}
 
-std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model, const BucketReducer& reducer,
-                                                         Channel& channel) {
+std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model,
+                                                         const BucketReducer& reducer) {
   std::vector<at::Tensor> tensors(reducer.tensors().size());
   for (const Parameter& parameter : model.parameters()) {
     if (parameter.has_slot) tensors[parameter.index] = parameter.tensor;
   }
-  return [this, &channel, tensors, buckets = reducer.planner().layout()->buckets()](Reduction job) {
-    const Bucket& bucket = buckets[job.bucket];
+  return [this, tensors, buckets = reducer.planner().layout()->buckets()](const Reduction& job) {
+    const BucketPlan& plan = buckets[job.bucket].plan();
     std::vector<at::Tensor> parameters;
-    for (const Slot& slot : bucket.plan().slots) parameters.push_back(tensors[slot.tensor]);
-    // A bucket of a model that has changed is about to be planned anew, and no hook would know it.
-    if (!std::ranges::all_of(parameters, &at::Tensor::defined)) {
-      return channel.transport(bucket.plan().device).reduce(std::move(job));
+    for (const Slot& slot : plan.slots) {
+      // Until the close makes a new plan, a parameter that has left the model has a stand-in.
+      const auto stand_in = [&] {
+        return at::zeros({}, at::dtype(scalar_type(plan.type)).device(torch_device(plan.device)))
+            .expand({static_cast<std::int64_t>(slot.count)});
+      };
+      parameters.push_back(tensors[slot.tensor].defined() ? tensors[slot.tensor] : stand_in());
     }
-    return reduce(job, bucket.device(), std::move(parameters), buckets.size());
+    return reduce(job, buckets[job.bucket].device(), std::move(parameters), buckets.size());
   };
+}
+
+at::Tensor CommHook::reduce_sparse(const at::Tensor& parameter, const at::Tensor& gradient,
+                                   std::size_t index, bool is_last) {
+  const pybind11::gil_scoped_acquire gil;
+  const at::Tensor result =
+      result_of(call_hook(*hook_, c10d::GradBucket(index, index + (is_last ? 1 : 2), gradient, {},
+                                                   {}, {}, {parameter}, std::nullopt)));
+  if (result.sizes() == parameter.sizes())
+    return result.to(parameter.device(), gradient.scalar_type());
+  throw UsageError(cat("the communication hook gave a tensor of shape ", result.sizes(),
+                       " for a sparse gradient of shape ", parameter.sizes(), "."));
 }
 
 EventPtr CommHook::reduce(const Reduction& job, Device& device, std::vector<at::Tensor> parameters,
@@ -126,12 +154,9 @@ EventPtr CommHook::reduce(const Reduction& job, Device& device, std::vector<at::
   }
 
   const pybind11::gil_scoped_acquire gil;
-  pybind11::object future = (*hook_)(c10d::GradBucket(job.bucket, buckets, flat, offsets, lengths,
-                                                      shapes, std::move(parameters), std::nullopt));
-  if (!pybind11::hasattr(future, "wait")) {
-    throw UsageError(cat("a communication hook must return a torch.futures.Future, not ",
-                         std::string(pybind11::str(pybind11::type::of(future))), "."));
-  }
+  pybind11::object future =
+      call_hook(*hook_, c10d::GradBucket(job.bucket, buckets, flat, offsets, lengths, shapes,
+                                         std::move(parameters), std::nullopt));
   auto pending = std::make_shared<Pending>(job, device, share(std::move(future)));
   last_ = pending;
   return pending;

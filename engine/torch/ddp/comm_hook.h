@@ -18,8 +18,11 @@ class CommHook {
   explicit CommHook(pybind11::object hook);
 
   // For RoundConfig::reduce.
-  std::function<EventPtr(Reduction)> reducer_for(Model& model, const BucketReducer& reducer,
-                                                 Channel& channel);
+  std::function<EventPtr(Reduction)> reducer_for(Model& model, const BucketReducer& reducer);
+  // Has the hook reduce a sparse gradient, in a bucket of its own as on stock DDP, and waits for
+  // it.
+  at::Tensor reduce_sparse(const at::Tensor& parameter, const at::Tensor& gradient,
+                           std::size_t index, bool is_last);
 
  private:
   class Pending;

@@ -1,40 +1,26 @@
 #include "torch/ddp/drift.h"
 
-#include <ATen/ops/empty.h>
 #include <brigade/error.h>
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <map>
 
 namespace brigade::ddp {
 namespace {
 
-// Each step can be undone, so a change within any one word always changes the sum.
-std::uint64_t checksum_of(const at::Tensor& parameter) {
-  const at::Tensor dense = parameter.detach().to_dense();
-  const at::Tensor values =
-      is_flat(dense) ? dense.cpu() : at::empty(dense.sizes(), dense.scalar_type()).copy_(dense);
-  const auto* bytes = static_cast<const std::byte*>(values.const_data_ptr());
-  const auto mix = [](std::uint64_t sum, std::uint64_t word) {
-    return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
-  };
-  using Words = std::array<std::uint64_t, 4>;  // four chains, which the processor runs side by side
-  Words sums{};
-  const auto add = [&](std::size_t offset, std::size_t size) {
-    Words words{};
-    std::memcpy(words.data(), bytes + offset, size);
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = mix(sums[i], words[i]);
-  };
-  const std::size_t size = values.nbytes();
-  std::size_t done = 0;
-  for (; done + sizeof(Words) <= size; done += sizeof(Words)) add(done, sizeof(Words));
-  if (done < size) add(done, size - done);
-  std::uint64_t total = size;
-  for (const std::uint64_t sum : sums) total = mix(total, sum);
-  return total;
+constexpr std::size_t sampled_elements = 32;  // of a parameter, in a row
+constexpr std::size_t sample_room = sampled_elements * sizeof(double);
+// A sample on a GPU takes a launch, and some rounds to arrive.
+constexpr std::uint64_t rounds_per_gpu_sample = 8;
+
+bool can_sample(const Parameter& parameter) {
+  const at::Tensor& tensor = parameter.tensor;
+  return parameter.is_averaged() && tensor.requires_grad() && is_plain(tensor) &&
+         tensor.is_non_overlapping_and_dense() && tensor.numel() > 0 &&
+         number_type(tensor.scalar_type()) && tensor.device() == parameter.device &&
+         tensor.storage().nbytes() >= tensor.nbytes();
 }
 
 // The largest party is taken to be right, and among equals the one with the lowest rank.
@@ -54,8 +40,99 @@ std::string describe_odd_ranks(Channel& channel, std::uint64_t mine) {
 
 }  // namespace
 
+DriftSample::DriftSample(const BucketReducer& reducer) {
+  for (const Bucket& bucket : reducer.planner().layout()->buckets()) {
+    const DeviceId id = bucket.plan().device;
+    if (id.kind == DeviceId::Kind::host || from_gpus_.contains(id)) continue;
+    from_gpus_[id] =
+        bucket.device().allocate_statistics(most_parameters * sample_room / sizeof(Statistics) + 1);
+  }
+}
+
+// One launch gathers values of one type on one GPU. So where a model has several of either, a
+// sample leaves out those parameters that are not like its first on a GPU.
+void DriftSample::take(Model& model, Channel& channel, std::uint64_t turn) {
+  const std::span<Parameter* const> all = model.by_name();
+  const std::size_t count = std::min(all.size(), most_parameters);
+  const std::uint64_t random = digest(cat(turn));
+  names_.assign(count, {});
+  values_.assign(count, {});
+  on_host_.resize(count * sample_room);
+  taken_.reset();
+  Device* gpu = nullptr;
+  PackJob job;
+  for (std::size_t i = 0; i < count; ++i) {
+    const Parameter& parameter = *all[(turn * most_parameters + (random + i) % count) % all.size()];
+    if (!can_sample(parameter)) continue;
+    const DType type = *number_type(parameter.tensor.scalar_type());
+    const std::size_t width = size_of(type);
+    const std::size_t elements = parameter.tensor.nbytes() / width;
+    const std::size_t first = random % ((elements - 1) / sampled_elements + 1) * sampled_elements;
+    const std::size_t some = std::min(sampled_elements, elements - first);
+    const auto* source =
+        static_cast<const char*>(parameter.tensor.const_data_ptr()) + first * width;
+    names_[i] = parameter.name;
+    if (parameter.device.is_cpu()) {
+      std::memcpy(&on_host_[i * sample_room], source, some * width);
+      values_[i] = {&on_host_[i * sample_room], some * width};
+      continue;
+    }
+    if (!from_gpus_.contains(parameter.entry.device)) continue;
+    if (gpu == nullptr) {
+      gpu = &channel.transport(parameter.entry.device).device();
+      job = {{}, type, from_gpus_[gpu->id()].get(), type};
+    }
+    if (parameter.entry.device != gpu->id() || type != job.source_type) continue;
+    job.spans.push_back({source, job.count, some});
+    values_[i] = {static_cast<const char*>(job.buffer) + job.count * width, some * width};
+    job.count += sampled_elements;
+  }
+  if (gpu == nullptr) return;
+  gpu->pack(current_stream(gpu->id()), std::move(job));
+  taken_ = gpu->record(current_stream(gpu->id()));
+}
+
+void DriftSample::write(Model& model, Channel& channel, std::uint64_t round,
+                        std::span<std::uint8_t> bytes) {
+  if (warned_) return;
+  const auto has_arrived = [&] { return !taken_ || taken_->done(); };
+  // The second round is the first that can show what a step has done.
+  const std::uint64_t turn =
+      channel.has_gpus() ? (round + rounds_per_gpu_sample - 2) / rounds_per_gpu_sample : round;
+  // Ranks whose samples are of different rounds must not compare them.
+  const bool starts_turn = !channel.has_gpus() || round % rounds_per_gpu_sample == 2;
+  if (starts_turn && has_arrived()) {
+    take(model, channel, turn);
+    turn_ = turn;
+  }
+  if (turn_ != turn || !has_arrived()) return;
+  Words words{};
+  for (std::size_t i = 0; i < values_.size(); ++i) {
+    if (values_[i].empty()) continue;
+    const std::uint64_t hash = digest(values_[i]);
+    const auto sum = static_cast<std::uint16_t>(hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48);
+    words[i] = {sum, static_cast<std::uint16_t>(~sum)};
+  }
+  std::memcpy(bytes.data(), words.data(), sizeof words);
+  has_written_ = true;
+}
+
+void DriftSample::read(std::span<const std::uint8_t> bytes, bool comparable, const Log& log) {
+  if (!comparable) turn_.reset();
+  if (!std::exchange(has_written_, false) || !comparable) return;
+  Words words{};
+  std::memcpy(words.data(), bytes.data(), sizeof words);
+  for (std::size_t i = 0; i < values_.size() && !warned_; ++i) {
+    if (values_[i].empty() || (words[i][0] & words[i][1]) == 0) continue;
+    warned_ = true;
+    log.warning("the replicas have drifted apart: ", names_[i], " differs between ranks. Unless ",
+                "that is meant, look for what some ranks do alone, or for an optimizer that steps ",
+                "inside backward, where gradients are not yet averaged. check_replicas_every=N ",
+                "makes this an error that names the rank.");
+  }
+}
+
 void check_replicas(Channel& channel, std::vector<NamedTensor> parameters, std::uint64_t step) {
-  std::ranges::sort(parameters, {}, &NamedTensor::name);
   parameters = unwrapped(std::move(parameters));
   std::vector<std::uint64_t> words;  // a bit that differs between ranks ends up set in both
   for (const NamedTensor& parameter : parameters) {

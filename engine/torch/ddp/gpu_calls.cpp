@@ -1,9 +1,12 @@
 #include "torch/ddp/gpu_calls.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <pthread.h>
 #include <torch/library.h>
 
+#include <deque>
 #include <map>
 #include <mutex>
 
@@ -24,7 +27,10 @@ struct GroupOrder : LaunchOrder {
 struct Observer {
   std::mutex mutex;
   std::map<const c10d::ProcessGroup*, std::weak_ptr<GroupOrder>> orders;
-  CollectiveCounts counts;
+  CollectiveCounts counts;  // on GPUs
+  CollectiveCounts all_counts;
+  std::weak_ptr<void> marking;
+  std::map<c10::DeviceIndex, std::deque<c10::Event>> marks;
   void (*announce)() = nullptr;
 };
 Observer& observer = *new Observer;  // collectives may come while the process ends
@@ -73,12 +79,40 @@ Stream stream_after(c10d::Work* work, GroupOrder& order, c10::Device gpu) {
   return follower.native_handle();
 }
 
+// Under the observer's lock. Only the first of those that remain can have been passed.
+void drop_passed_marks(std::deque<c10::Event>& marks) {
+  while (marks.size() > 1 && marks[1].query()) marks.pop_front();
+}
+
+void mark(c10::Device gpu) {
+  constexpr std::size_t most_unexamined = 64;
+  const std::lock_guard lock(observer.mutex);
+  if (observer.marking.expired()) return;
+  auto& marks = observer.marks[gpu.index()];
+  if (marks.size() >= most_unexamined) drop_passed_marks(marks);
+  marks.emplace_back(at::kCUDA).record(internals::cuda_stream_of(gpu));
+}
+
 void on_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
   const Values arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const auto gpu = first_device(arguments);
-  const auto group = gpu && gpu->is_cuda() ? find_object<c10d::ProcessGroup>(arguments) : nullptr;
-  if (!group || !runs_on_gpus(*group)) return internals::call_below_select(op, keys, stack);
+  const auto group = find_object<c10d::ProcessGroup>(arguments);
+  if (!group) return internals::call_below_select(op, keys, stack);
+  const auto count = [&](int calls) {
+    const std::lock_guard lock(observer.mutex);
+    observer.all_counts[group->getGroupName()] += calls;
+  };
+  const auto call = [&] {
+    count(1);
+    try {
+      internals::call_below_select(op, keys, stack);
+    } catch (const std::exception&) {
+      count(-1);  // the peers may not have made it
+      throw;
+    }
+  };
+  if (!gpu || !gpu->is_cuda() || !runs_on_gpus(*group)) return call();
 
   std::unique_lock lock(observer.mutex);
   const auto known = observer.orders.find(group.get());
@@ -91,9 +125,10 @@ void on_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const auto device = order ? order->device(id) : nullptr;
   // A CUDA graph cannot wait for what is outside it.
   const bool ordered = device && !device->is_capturing(current_stream(id));
-  if (ordered) order->begin(id, current_stream(id));
-  internals::call_below_select(op, keys, stack);
-  if (!ordered) return;
+  if (!ordered) return call();
+  mark(*gpu);
+  order->begin(id, current_stream(id));
+  call();
   const auto work = find_object<c10d::Work>(torch::jit::last(*stack, op.schema().returns().size()));
   Stream after = stream_after(work.get(), *order, *gpu);
   order->end(id, after, device->record(after));
@@ -122,6 +157,9 @@ bool takes_a_group(const c10::FunctionSchema& schema) {
 void observe_gpu_calls(void (*before_collective_in_backward)()) {
   static std::once_flag once;
   std::call_once(once, [&] {
+    // A forked child may make collectives in groups of its own.
+    const auto unlock = [] { observer.mutex.unlock(); };
+    pthread_atfork([] { observer.mutex.lock(); }, unlock, unlock);
     observer.announce = before_collective_in_backward;
     auto* library = new torch::Library(torch::Library::IMPL, "c10d",
                                        c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
@@ -148,6 +186,25 @@ std::shared_ptr<LaunchOrder> launch_order_of(const c10d::ProcessGroup& group) {
 CollectiveCounts gpu_collectives() {
   const std::lock_guard lock(observer.mutex);
   return observer.counts;
+}
+
+CollectiveCounts all_collectives() {
+  const std::lock_guard lock(observer.mutex);
+  return observer.all_counts;
+}
+
+std::shared_ptr<void> mark_collectives() {
+  const std::lock_guard lock(observer.mutex);
+  auto marking = observer.marking.lock();
+  if (!marking) observer.marking = marking = std::make_shared<char>();
+  return marking;
+}
+
+void follow_last_mark(c10::Stream stream) {
+  const std::lock_guard lock(observer.mutex);
+  auto& marks = observer.marks[stream.device_index()];
+  drop_passed_marks(marks);
+  if (!marks.empty() && marks.front().query()) marks.front().block(stream);
 }
 
 }  // namespace brigade::ddp

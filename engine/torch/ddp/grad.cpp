@@ -54,7 +54,6 @@ Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
   const bool direct = !exposed && !shared && fits_slot(gradient);
   const at::Tensor source = direct ? gradient : slot_shaped_copy(gradient);
   handed_ = gradient;
-  handed_version_ = internals::version_of(gradient);
   source_ = source.storage();
   if (visible) baseline_ = source;
   return describe(source);
@@ -65,19 +64,6 @@ std::optional<Gradient> Grad::late_part() {
   late_ = slot_shaped_copy(parameter.grad());
   if (baseline_.defined()) late_.sub_(baseline_.detach());
   return describe(late_);
-}
-
-// After a late part with no baseline, it is before_accumulation() that has removed it.
-bool Grad::was_dropped() const {
-  return (accumulated_ || handed_over()) && !parameter.grad().defined() &&
-         (!grew_ || baseline_.defined());
-}
-
-// Views of one tensor share a version, so there it may count another parameter's accumulation.
-bool Grad::was_edited() const {
-  if (!handed_over() || grew_) return false;
-  return !parameter.grad().is_same(handed_) ||
-         (handed_.storage().use_count() <= 2 && internals::version_of(handed_) != handed_version_);
 }
 
 void Grad::try_swap(SlotRef slot, std::uint64_t round) {

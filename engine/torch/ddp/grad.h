@@ -35,10 +35,6 @@ class Grad {
   // What `.grad` has gained since.
   std::optional<Gradient> late_part();
 
-  // Whether the script has removed the gradient, or changed it once it was handed over.
-  bool was_dropped() const;
-  bool was_edited() const;
-
   // Swaps if that is safe. The engine must have released the gradient. `round` is the round's
   // number.
   void try_swap(SlotRef slot, std::uint64_t round);
@@ -59,7 +55,6 @@ class Grad {
   bool shown_ = false;        // a hook was given the tensor that became `.grad`
 
   at::Tensor handed_;  // `.grad` as it was handed over. It will hold the result.
-  std::int64_t handed_version_ = 0;
   c10::Storage
       source_;  // what the engine reads: its memory or a copy. Null once it has the result.
   at::Tensor baseline_;  // the same as a tensor, if `.grad` is visible

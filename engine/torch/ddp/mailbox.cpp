@@ -1,6 +1,7 @@
 #include "torch/ddp/mailbox.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/record_function.h>
 #include <brigade/error.h>
 #include <pthread.h>
 
@@ -12,106 +13,184 @@ namespace brigade::ddp {
 namespace {
 
 constexpr int fan_out = 8;
-constexpr std::int64_t announcement = -1;  // as a message's kind
+constexpr int message_tag = 0;
+constexpr int question_tag = 1;
+
+thread_local bool listens = false;
 
 int parent_of(int rank) { return (rank - 1) / fan_out; }
 
-std::size_t weight_of(const Message& message) {
-  return sizeof message + (message.body.defined() ? message.body.nbytes() : 0);
+// Whether the way from rank 0 to `rank` passes through `branch`.
+bool leads_to(int branch, int rank) {
+  while (rank > branch) rank = parent_of(rank);
+  return rank == branch;
 }
 
-// The period, the kind and the size of the body.
-at::Tensor blank_header() { return at::empty({3}, at::kLong); }
+// The tensor keeps `owner`, and so its memory, for as long as Gloo holds the tensor.
+std::vector<at::Tensor> as_tensors(const void* data, std::size_t size,
+                                   const std::shared_ptr<const void>& owner) {
+  return {at::from_blob(
+      const_cast<void*>(data), {static_cast<std::int64_t>(size)}, [owner](void*) {}, at::kByte)};
+}
+
+std::vector<at::Tensor> as_tensors(const std::shared_ptr<Message::Header>& header) {
+  return as_tensors(header.get(), sizeof *header, header);
+}
+
+std::vector<at::Tensor> as_tensors(const std::shared_ptr<const std::string>& body) {
+  return as_tensors(body->data(), body->size(), body);
+}
 
 }  // namespace
 
-Mailbox::Mailbox(const TorchStore& store, const Membership& members)
-    : members_(members), gloo_(store, members) {
+Mailbox::Mailbox(const TorchStore& store, const Membership& members, Answer answer)
+    : members_(members), gloo_(store, members), answer_(std::move(answer)) {
   for (int rank = 1; rank < members_.size(); ++rank) {
     if (parent_of(rank) == members_.rank) children_.push_back(rank);
   }
-  if (members_.rank != 0) op_log_.emplace(members_, "buffers", 0, members_.rank);
-  thread_ = start_thread("the buffers", [this] { relay(); });
+  relay_ = start_thread("the buffers", [this] { relay(); });
+  try {
+    if (members_.rank == 0) listener_ = start_thread("the buffers", [this] { listen(); });
+  } catch (const Error&) {
+    close();
+    throw;
+  }
 }
 
-Mailbox::~Mailbox() {
+Mailbox::~Mailbox() { close(); }
+
+void Mailbox::close() {
   {
     const Lock lock(mutex_);
     closing_ = true;
-    if (awaited_) awaited_->abort();
+    for (const Work& work : {relayed_, heard_}) {
+      if (work) work->abort();
+    }
   }
   changed_.notify_all();
-  thread_.join();
+  if (listener_.joinable()) listener_.join();
+  relay_.join();
 }
 
-void Mailbox::send(Message message) {
-  push(std::move(message));
-  wait_for([&] { return queue_.empty(); },
+bool Mailbox::is_listening_thread() { return listens; }
+
+void Mailbox::start_period() {
+  const Lock lock(mutex_);
+  ++period_;
+  for (auto next = inbox_.begin(); next != inbox_.end();) {
+    next = next->first.period < period_ ? erase(next) : std::next(next);
+  }
+}
+
+void Mailbox::send(const Message::Header& header, std::string body,
+                   std::optional<WaitLimit> limit) {
+  post(header, std::move(body));
+  wait_for([&] { return unsent_.empty(); },
            cat(members_.describe(0), " has run far more forwards than its peers in group \"",
-               members_.name, "\", and they did not take its buffers"));
+               members_.name, "\", and they did not take its buffers"),
+           members_.wait_policy.within(limit));
 }
 
-void Mailbox::announce(std::int64_t period) { push({period, announcement}); }
+std::optional<Message> Mailbox::find(const ForwardId& forward, Clock::duration limit) {
+  std::optional<Message> found;
+  const auto has_come = [&] {
+    auto next = inbox_.lower_bound({{forward.wrapper.made}});
+    while (!found && next != inbox_.end() && next->first.wrapper.made == forward.wrapper.made) {
+      if (!next->first.wrapper.matches(forward.wrapper)) {
+        ++next;
+      } else if (next->first.number() < forward.number()) {
+        next = erase(next);
+      } else {
+        found = next->second.message;
+      }
+    }
+    return found || loss_;
+  };
+  Lock lock(mutex_);
+  changed_.wait_for(lock, limit, has_come);
+  return found;
+}
 
-std::optional<Message> Mailbox::receive(std::int64_t period) {
-  discard_before(period);
-  op_log_->record({"receive of rank 0's buffers"}, [&] {
-    wait_for([&] { return !queue_.empty(); },
-             cat(members_.describe(members_.rank), " is in a training forward, which takes the ",
-                 "buffers of group \"", members_.name, "\", but ", members_.describe(0),
-                 " did not arrive"));
-  });
+void Mailbox::drop(const ForwardId& forward) {
   const Lock lock(mutex_);
-  return queue_.front().period == period ? std::optional(pop()) : std::nullopt;
+  if (const auto unread = inbox_.find(forward); unread != inbox_.end()) erase(unread);
 }
 
-void Mailbox::discard_before(std::int64_t period) {
+std::optional<Message> Mailbox::ask(Message::Header question) {
+  const Lock asking(asking_);
+  fault_.check();  // or the answer to an abandoned question might be taken for this one's
+  question.asker = members_.rank;
+  Work sending;
+  try {
+    const at::DisableRecordFunctionGuard unprofiled;
+    auto tensors = as_tensors(std::make_shared<Message::Header>(question));
+    sending = gloo_->send(tensors, 0, question_tag);
+  } catch (const std::runtime_error&) {
+    // Rank 0 has closed its end, which the relaying thread is about to find too.
+  }
+  wait_for([&] { return reply_.has_value(); },
+           cat(members_.describe(members_.rank), " is in a forward, which takes the buffers of ",
+               "group \"", members_.name, "\", but ", members_.describe(0), " did not answer"),
+           members_.wait_policy);
   const Lock lock(mutex_);
-  period_ = period;
-  drop_stale();
+  return std::exchange(reply_, std::nullopt);
 }
 
-void Mailbox::push(Message message) {
+std::optional<std::string> Mailbox::loss() {
+  const Lock lock(mutex_);
+  return loss_;
+}
+
+void Mailbox::post(Message::Header header, std::string body) {
+  header.size = std::ssize(body);
   {
     const Lock lock(mutex_);
-    queued_bytes_ += weight_of(message);
-    queue_.push_back(std::move(message));
-    drop_stale();
+    unsent_.push_back({header, std::make_shared<const std::string>(std::move(body))});
   }
   changed_.notify_all();
 }
 
-Message Mailbox::pop() {
-  Message message = std::move(queue_.front());
-  queue_.pop_front();
-  const bool was_full = queued_bytes_ >= most_unread_bytes;
-  queued_bytes_ -= weight_of(message);
-  if (was_full) changed_.notify_all();
-  return message;
+// A long validation on rank 0 alone may send the same values many times. Those are stored once.
+void Mailbox::keep(Message message) {
+  const ForwardId forward = message.header.forward;
+  const Lock lock(mutex_);
+  if (message.header.asker != 0) {
+    reply_ = std::move(message);
+  } else if (forward.period >= period_ && !inbox_.contains(forward)) {
+    std::size_t bytes = message.body->size();
+    if (const auto next = inbox_.lower_bound(forward); next != inbox_.begin()) {
+      const auto& earlier = std::prev(next)->second.message.body;
+      if (*earlier == *message.body) {
+        message.body = earlier;
+        bytes = 0;
+      }
+    }
+    unread_bytes_ += bytes;
+    inbox_.emplace(forward, Unread{std::move(message), bytes});
+  }
+  changed_.notify_all();
 }
 
-// Rank 0's period stays at zero, so it drops nothing.
-void Mailbox::drop_stale() {
-  const auto is_stale = [&](const Message& message) {
-    return message.period < period_ + (message.kind == announcement ? 1 : 0);
-  };
-  while (!queue_.empty() && is_stale(queue_.front())) pop();
+Mailbox::Inbox::iterator Mailbox::erase(Inbox::iterator unread) {
+  if (unread_bytes_ >= most_unread_bytes) changed_.notify_all();
+  unread_bytes_ -= unread->second.bytes;
+  return inbox_.erase(unread);
 }
 
-void Mailbox::wait_for(const std::function<bool()>& condition, const std::string& timeout_message) {
+// It also returns once rank 0 is gone.
+void Mailbox::wait_for(const std::function<bool()>& condition, const std::string& timeout_message,
+                       const WaitPolicy& wait_policy) {
+  const auto is_over = [&] { return condition() || loss_; };
   const auto poll = [&] {
-    Lock lock(mutex_);
-    if (condition()) return Poll::done;
-    if (!loss_) return Poll::idle;
-    lock.unlock();
-    throw PeerError(cat(timeout_message, ": ", *loss_, members_.wait_policy.explanation()));
+    const Lock lock(mutex_);
+    return is_over() ? Poll::done : Poll::idle;
   };
   const auto sleep = [&](Clock::duration /*idle*/, Clock::duration limit) {
     Lock lock(mutex_);
-    changed_.wait_for(lock, limit, [&] { return condition() || loss_; });
+    changed_.wait_for(lock, limit, is_over);
   };
   fault_.check();
-  wait({poll, [&] { return timeout_message; }, sleep}, members_.wait_policy, fault_);
+  wait({poll, [&] { return timeout_message; }, sleep}, wait_policy, fault_);
 }
 
 void Mailbox::relay() {
@@ -119,13 +198,13 @@ void Mailbox::relay() {
   try {
     for (Message message; fetch(message); message = {}) {
       pass_on(message);
-      if (members_.rank != 0) {
-        push(message);
-        continue;
+      if (members_.rank == 0) {
+        const Lock lock(mutex_);
+        unsent_.pop_front();
+        changed_.notify_all();
+      } else if (message.header.asker == 0 || message.header.asker == members_.rank) {
+        keep(std::move(message));
       }
-      const Lock lock(mutex_);
-      pop();
-      changed_.notify_all();
     }
   } catch (const std::exception& error) {
     const Lock lock(mutex_);
@@ -134,60 +213,82 @@ void Mailbox::relay() {
   }
 }
 
+// A receive fails if a rank goes just as it asks, which each can do only once.
+void Mailbox::listen() {
+  pthread_setname_np(pthread_self(), "brigade-answers");
+  listens = true;
+  for (int failures = 0; failures < members_.size();) {
+    const auto question = std::make_shared<Message::Header>();
+    try {
+      auto tensors = as_tensors(question);
+      if (!finish(gloo_->recvAnysource(tensors, question_tag), heard_)) return;
+    } catch (const std::runtime_error&) {
+      ++failures;
+      continue;
+    }
+    std::string body;
+    try {
+      body = answer_(*question);
+    } catch (const std::exception& error) {
+      members_.log.warning("cannot give ", members_.describe(static_cast<int>(question->asker)),
+                           " this rank's buffers: ", error.what());
+    }
+    question->forward.period = period_;
+    post(*question, std::move(body));
+  }
+}
+
 // False if the mailbox is closing.
 bool Mailbox::fetch(Message& message) {
   {
     Lock lock(mutex_);
     changed_.wait(lock, [&] {
-      return closing_ || (members_.rank == 0 ? !queue_.empty() : queued_bytes_ < most_unread_bytes);
+      return closing_ ||
+             (members_.rank == 0 ? !unsent_.empty() : unread_bytes_ < most_unread_bytes);
     });
     if (closing_) return false;
     if (members_.rank == 0) {
-      message = queue_.front();
+      message = unsent_.front();
       return true;
     }
   }
   const int parent = parent_of(members_.rank);
-  const auto receive_into = [&](const at::Tensor& tensor) {
+  const auto receive_into = [&](std::vector<at::Tensor> tensors) {
     try {
-      std::vector tensors{tensor};
-      return finish(gloo_->recv(tensors, parent, 0));
+      return finish(gloo_->recv(tensors, parent, message_tag), relayed_);
     } catch (const std::runtime_error&) {
       throw PeerError(cat(members_.describe(parent), " has died, exited or dropped its wrapper."));
     }
   };
-  const at::Tensor header = blank_header();
-  if (!receive_into(header)) return false;
-  const auto* fields = header.const_data_ptr<std::int64_t>();
-  message = {fields[0], fields[1]};
-  return fields[2] == 0 || receive_into(message.body = at::empty({fields[2]}, at::kByte));
+  const auto header = std::make_shared<Message::Header>();
+  if (!receive_into(as_tensors(header))) return false;
+  message = {*header, std::make_shared<std::string>(header->size, '\0')};
+  return header->size == 0 || receive_into(as_tensors(message.body));
 }
 
 void Mailbox::pass_on(const Message& message) {
-  if (children_.empty()) return;
-  const at::Tensor header = blank_header();
-  const std::array fields{message.period, message.kind,
-                          message.body.defined() ? message.body.numel() : 0};
-  std::ranges::copy(fields, header.mutable_data_ptr<std::int64_t>());
+  const auto header = std::make_shared<Message::Header>(message.header);
   std::erase_if(children_, [&](int child) {
+    if (header->asker != 0 && !leads_to(child, static_cast<int>(header->asker))) return false;
+    const auto sends = [&](std::vector<at::Tensor> tensors) {
+      return finish(gloo_->send(tensors, child, message_tag), relayed_);
+    };
     try {
-      for (const at::Tensor& part : {header, message.body}) {
-        std::vector tensors{part};
-        if (part.defined() && !finish(gloo_->send(tensors, child, 0))) return true;
-      }
-      return false;
+      return !sends(as_tensors(header)) || (header->size > 0 && !sends(as_tensors(message.body)));
     } catch (const std::runtime_error&) {
       return true;  // if that rank is needed, the next round will say so
     }
   });
+  const Lock lock(mutex_);
+  relayed_.reset();  // which holds the body
 }
 
 // False if the mailbox is closing.
-bool Mailbox::finish(const c10::intrusive_ptr<c10d::Work>& work) {
+bool Mailbox::finish(const Work& work, Work& awaited) {
   {
     const Lock lock(mutex_);
     if (closing_) return false;
-    awaited_ = work;
+    awaited = work;
   }
   // The thread may be idle for as long as the script likes. Whoever needs it has a deadline.
   return work->wait(gloo_timeout);

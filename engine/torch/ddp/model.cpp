@@ -1,25 +1,54 @@
 #include "torch/ddp/model.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "bucket/precision.h"
 #include "bucket/refit.h"
 
 namespace brigade::ddp {
+namespace {
 
-Model::Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed)
-    : options_(std::move(options)), parameters_(parameters.begin(), parameters.end()) {
+std::string describe_names(const std::set<std::string>& names) {
+  constexpr std::size_t most_shown = 20;
+  std::string text;
+  std::size_t shown = 0;
+  for (const std::string& name : names) {
+    if (shown == most_shown) return cat(text, " and ", names.size() - shown, " more parameters");
+    text += cat(shown++ == 0 ? "" : ", ", name);
+  }
+  return text;
+}
+
+}  // namespace
+
+Model::Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed,
+             LateRule rule)
+    : options_(std::move(options)),
+      late_rule_(rule),
+      parameters_(parameters.begin(), parameters.end()) {
   std::vector<TensorEntry> entries;
   for (Parameter& parameter : parameters_) {
     by_identity_.emplace(identity_of(parameter.tensor), &parameter);
     by_name_.emplace(parameter.name, &parameter);
     entries.push_back(parameter.entry);
+    if (rule == LateRule::compared && !parameter.tensor.requires_grad())
+      parameter.standing = Parameter::Standing::frozen;
   }
+  list();
   if (changed) refit(options_, entries);
   BucketReducer::check(entries, options_);
   assign_wire_types(entries, options_);
   for (std::size_t i = 0; i < entries.size(); ++i) parameters_[i].entry.wire = entries[i].wire;
+}
+
+void Model::list() {
+  listed_.clear();
+  for (Parameter& parameter : parameters_) {
+    if (parameter.is_listed()) listed_.push_back(&parameter);
+  }
+  std::ranges::sort(listed_, {}, &Parameter::name);
 }
 
 std::vector<NamedTensor> Model::named() const {
@@ -49,51 +78,92 @@ bool Model::is(const std::vector<NamedTensor>& tensors) const {
 }
 
 bool Model::is_outgrown_by(const std::vector<NamedTensor>& tensors) {
+  if (late_rule_ == LateRule::compared) return false;
   return std::ranges::any_of(tensors, [&](const NamedTensor& now) {
     return now.tensor.requires_grad() && counterpart(now.name, now.tensor) == nullptr;
   });
 }
 
 void Model::follow(Model& earlier) {
-  using enum Parameter::Novelty;
+  using enum Parameter::Standing;
+  judged_ = earlier.judged_;
   for (Parameter& parameter : parameters_) {
     const Parameter* before = earlier.counterpart(parameter.name, parameter.tensor);
     const bool same = before != nullptr && before->tensor.is_same(parameter.tensor);
-    parameter.novelty =
-        before == nullptr ? added : std::max(before->novelty, same ? none : replaced);
+    if (late_rule_ == LateRule::synchronized) {
+      parameter.is_new = !same || before->is_new;
+    } else if (before != nullptr && (same || before->standing != averaged)) {
+      parameter.standing = before->standing;
+    } else {
+      parameter.standing = late;
+    }
   }
+  list();
 }
 
 void Model::sync_new(Channel& channel, int source) {
-  std::vector<Parameter*> sorted;
-  for (Parameter& parameter : parameters_) sorted.push_back(&parameter);
-  std::ranges::sort(sorted, {}, &Parameter::name);
   std::vector<std::uint8_t> is_new;
-  for (Parameter* parameter : sorted) is_new.push_back(parameter->is_new() ? 1 : 0);
+  for (Parameter* parameter : listed_) is_new.push_back(parameter->is_new ? 1 : 0);
   channel.allreduce_or<std::uint8_t>(is_new);
   std::vector<NamedTensor> tensors;
-  for (std::size_t i = 0; i < sorted.size(); ++i) {
+  for (std::size_t i = 0; i < listed_.size(); ++i) {
     if (is_new[i] == 0) continue;
-    sorted[i]->novelty = Parameter::Novelty::none;
-    tensors.push_back({sorted[i]->name, sorted[i]->tensor});
+    listed_[i]->is_new = false;
+    tensors.push_back({listed_[i]->name, listed_[i]->tensor});
   }
   sync_tensors(channel, std::move(tensors), source);
+}
+
+void Model::judge_late(Channel& channel) {
+  std::vector<std::string> facts;  // a name and a description in turn
+  for (const auto& [name, parameter] : std::map(by_name_.begin(), by_name_.end())) {
+    if (!parameter->awaits_verdict()) continue;
+    std::string description = parameter->entry.arrangement;
+    for (const NamedTensor& part : unwrapped({{parameter->name, parameter->tensor}}))
+      description += cat(" ", checksum_of(part.tensor));
+    facts.insert(facts.end(), {parameter->name, description});
+  }
+  const auto all = channel.all_gather(join_fields(facts));
+  const bool equal = std::ranges::count(all, all.front()) == std::ssize(all);
+  std::set<std::string> names;
+  for (const std::string& text : all) {
+    const auto theirs = split_fields(text);
+    for (std::size_t i = 0; i < theirs.size(); i += 2) names.insert(theirs[i]);
+  }
+
+  using enum Parameter::Standing;
+  for (Parameter& parameter : parameters_) {
+    if (names.contains(parameter.name)) parameter.standing = equal ? averaged : own;
+  }
+  list();
+  // A script may replace a parameter in every step.
+  if (equal && std::ranges::includes(judged_, names)) return;
+  judged_.insert(names.begin(), names.end());
+  if (channel.members().rank != 0 || channel.members().size() == 1) return;
+  channel.members().log.warning(
+      describe_names(names), " became trainable after the model was wrapped. ",
+      equal ? "They are equal on all ranks, so their gradients are averaged, which torch's wrapper "
+              "would not do. To keep them each rank's own, name them in the module's "
+              "_ddp_params_and_buffers_to_ignore before wrapping."
+            : "They differ between ranks, so they stay each rank's own and are not averaged, as "
+              "under torch's wrapper. To have them averaged, wrap the model again.");
 }
 
 void Model::match(const BucketReducer& reducer) {
   const auto planned = reducer.tensors();
   std::unordered_map<std::string_view, std::size_t> indices;
   for (std::size_t i = 0; i < planned.size(); ++i) indices.emplace(planned[i].name, i);
-  matched_ = parameters_.size() == planned.size();
+  matched_ = listed_.size() == planned.size();
   for (Parameter& parameter : parameters_) {
     const TensorEntry& now = parameter.entry;
     const auto found = indices.find(now.name);
     const TensorEntry* then = found == indices.end() ? nullptr : &planned[found->second];
-    const bool same = then != nullptr && then->arrangement == now.arrangement &&
-                      then->wire == now.wire && then->device == now.device;
+    const bool same = parameter.is_listed() && then != nullptr &&
+                      then->arrangement == now.arrangement && then->wire == now.wire &&
+                      then->device == now.device;
     parameter.index = same ? found->second : Parameter::unknown;
     parameter.has_slot = same && then->planned;
-    matched_ &= same;
+    matched_ &= same || !parameter.is_listed();
   }
 }
 
@@ -101,10 +171,19 @@ std::unique_ptr<BucketReducer> Model::plan(const std::shared_ptr<Channel>& chann
                                            const std::function<bool(const Parameter&)>& needs) {
   std::vector<TensorEntry> entries;
   for (const Parameter& parameter : parameters_) {
+    if (!parameter.is_listed()) continue;
     entries.emplace_back(parameter.entry).planned =
-        parameter.has_slot || parameter.wants_slot() || (needs && needs(parameter));
+        parameter.is_averaged() &&
+        (parameter.has_slot || parameter.wants_slot() || (needs && needs(parameter)));
   }
-  auto reducer = std::make_unique<BucketReducer>(channel, std::move(entries), options_);
+  if (entries.empty()) {
+    throw UsageError(
+        "every parameter has been replaced since the model was wrapped, and not by the same values "
+        "on all ranks, so nothing is left to average. Wrap the model again.");
+  }
+  Options options = options_;
+  if (entries.size() < parameters_.size()) refit(options, entries);
+  auto reducer = std::make_unique<BucketReducer>(channel, std::move(entries), options);
   match(*reducer);
   return reducer;
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -13,14 +14,23 @@
 
 namespace brigade::ddp {
 
+// What happens to a parameter that becomes trainable after wrapping.
+enum class LateRule : std::uint8_t {
+  synchronized,  // it takes rank 0's values, and is averaged
+  compared,      // for a script that was written for stock DDP: see Model::judge_late()
+};
+
 class Model {
  public:
   // Makes no call to a peer. Bad options are a UsageError. If the model may have `changed` since
   // they were given, they are fitted to it first.
-  Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed);
+  Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed, LateRule rule);
 
   std::span<Parameter> parameters() { return parameters_; }
+  // Those that the plan knows, in the order of their names. The list is the same on all ranks.
+  std::span<Parameter* const> by_name() const { return listed_; }
   std::vector<NamedTensor> named() const;
+  LateRule late_rule() const { return late_rule_; }
   const Options& options() const { return options_; }
   // Null for a tensor that is not among them.
   Parameter* find(Identity tensor);
@@ -36,6 +46,12 @@ class Model {
   // Collective. What is new on any rank takes the values of `source`.
   void sync_new(Channel& channel, int source);
 
+  // Collective. Stock DDP leaves a parameter that became trainable after wrapping to its rank. That
+  // may be a mistake, or a private expert. So those that await a verdict are averaged from now on
+  // if all ranks have the same ones with the same values. Otherwise they all stay each rank's own.
+  // The plan no longer fits afterwards.
+  void judge_late(Channel& channel);
+
   // Finds the parameters in a plan that may have been made for another state of the model.
   void match(const BucketReducer& reducer);
   bool matched() const { return matched_; }
@@ -46,11 +62,15 @@ class Model {
 
  private:
   const Parameter* counterpart(const std::string& name, const at::Tensor& tensor);
+  void list();
 
   Options options_;
+  const LateRule late_rule_;
   std::vector<Parameter> parameters_;
   std::unordered_map<Identity, Parameter*> by_identity_;
   std::unordered_map<std::string_view, Parameter*> by_name_;
+  std::vector<Parameter*> listed_;
+  std::set<std::string> judged_;  // names that a warning has had
   bool matched_ = false;
 };
 

@@ -32,10 +32,12 @@ class Parameter {
   // Throws a UsageError if its gradient cannot be averaged.
   void require_averageable() const;
 
-  // Whether it must take rank 0's values. A frozen one that is merely replaced is state that a
-  // forward keeps, and on stock DDP stays its rank's.
-  bool is_new() const {
-    return novelty == Novelty::added || (novelty == Novelty::replaced && tensor.requires_grad());
+  bool is_averaged() const { return standing == Standing::averaged; }
+  // Whether the plan knows it. One that the plan does not know may be on this rank alone.
+  bool is_listed() const { return standing == Standing::averaged || standing == Standing::frozen; }
+  // Whether the ranks have yet to decide if it is averaged: see Model::judge_late().
+  bool awaits_verdict() const {
+    return (standing == Standing::frozen || standing == Standing::late) && tensor.requires_grad();
   }
 
   // A lease for a gradient that is to live in the slot, or null if it must be copied instead.
@@ -52,11 +54,17 @@ class Parameter {
   TensorEntry entry;            // the same, in the engine's terms
   std::size_t index = unknown;  // in the engine; unknown if it is new or has changed since the plan
   bool has_slot = false;
-  // Whether it came after wrapping, and still has this rank's own values.
-  enum class Novelty : std::uint8_t { none, replaced, added } novelty = Novelty::none;
-  // In how many parts its last gradient came. A layer that runs twice under reentrant checkpointing
-  // is handed over after the second, so that no part is late.
-  int expected_parts = 1;
+  bool is_new = false;  // it came after wrapping, and must yet take rank 0's values
+  // Only LateRule::compared uses the last three.
+  enum class Standing : std::uint8_t {
+    averaged,
+    frozen,  // it was not trainable at wrapping
+    late,    // it came after wrapping
+    own,     // it stays this rank's own
+  } standing = Standing::averaged;
+  // In how many parts its last gradient came, or 0 before the first. A layer that runs twice under
+  // reentrant checkpointing is handed over after the second, so that no part is late.
+  int expected_parts = 0;
 
  private:
   bool sparse_;

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/caller.h"
 #include "torch/ddp/gpu_calls.h"
 #include "torch/ddp/heap.h"
 #include "torch/gil.h"
@@ -51,18 +52,29 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
     bytes += bucket.shape().bytes();
   if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
   if (channel.members().size() == 1) return;
-  replica_.edits = EditCheck(channel.members().log);
+  replica_.drift = DriftSample(*replica_.bucket_reducer);
   replica_.overlap = Overlap(gpu_collectives, channel.members().log);
 }
 
-void AutogradReducer::connect_buffers(const TorchStore& store, const ModuleState& state) {
+void AutogradReducer::connect_buffers(const TorchStore& store) {
   const std::lock_guard lock(mutex_);
-  if (replica_.channel->members().size() == 1) return;
-  const auto buckets = replica_.bucket_reducer->planner().layout()->buckets();
-  const DeviceId device = buckets.empty() ? DeviceId{} : buckets.front().plan().device;
-  const NoModesGuard no_modes;
+  const Membership& members = replica_.channel->members();
+  if (members.size() == 1) return;
+  observe_gpu_calls(&before_collective);
   replica_.buffers =
-      std::make_unique<Buffers>(replica_.channel, store, device, unwrapped(state.buffers));
+      std::make_unique<Buffers>(store, members, replica_.owner.buffers, replica_.owner.groups);
+}
+
+bool AutogradReducer::share_buffers(AutogradReducer& original) {
+  if (getpid() != original.replica_.process) return false;
+  const std::scoped_lock lock(mutex_, original.mutex_);
+  if (const auto& theirs = original.replica_.buffers)
+    replica_.buffers = std::make_unique<Buffers>(*theirs, replica_.owner.buffers);
+  return replica_.buffers != nullptr;
+}
+
+void AutogradReducer::leave(const ModuleState& state) {
+  if (replica_.buffers && getpid() == replica_.process) replica_.buffers->leave(state.buffers);
 }
 
 // Around a forward.
@@ -99,11 +111,15 @@ void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& c
   if (std::ranges::any_of(state.buffers, is_transformed)) return;
   const NoModesGuard no_modes;
   const trace::Range range("brigade::buffers", torch_profiler);
-  call(*replica_.buffers, unwrapped(state.buffers));
+  call(replica_, unwrapped(state.buffers));
 }
 
 void AutogradReducer::add_forward(const ForwardRecord& record) {
   const std::lock_guard lock(mutex_);
+  // On a GPU, autograd's threads make this thread's collectives.
+  if (const auto& channel = replica_.channel) {
+    callers::enrol(channel->members().global_ranks[channel->members().rank]);
+  }
   close_stale_round();
   const auto candidates = record.candidates.value_or(std::vector<NamedTensor>{});
   if (record.trains && replica_.model->is_outgrown_by(candidates)) grew_after_ = rounds();
@@ -166,7 +182,9 @@ Forward AutogradReducer::describe(const ForwardRecord& record) {
       candidates->push_back(identity_of(candidate.tensor));
     }
   } else {
-    for (const Parameter& parameter : replica_.model->parameters()) look_at(parameter.tensor);
+    for (const Parameter& parameter : replica_.model->parameters()) {
+      if (parameter.standing != Parameter::Standing::own) look_at(parameter.tensor);
+    }
   }
   return {!any_trains ? frozen : any_frozen ? partial : whole, candidates};
 }
@@ -203,7 +221,8 @@ void AutogradReducer::before_accumulation(Identity parameter) {
   if (!round_) {
     if (!arming_.may_average() || declined_graph_ == graph_id) return;
     follow_model();
-    if (replica_.model->find(parameter) == nullptr) return;
+    const Parameter* reached = replica_.model->find(parameter);
+    if (reached == nullptr || reached->standing == Parameter::Standing::own) return;
     const Graph graph;
     if (!arming_.admits(graph)) {
       declined_graph_ = graph_id;
@@ -288,6 +307,10 @@ void AutogradReducer::before_collective() {
 
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
+  if (!replica_.channel) {
+    require_rank(replica_);
+    replica_.owner.connect(shared_from_this());
+  }
   pending_close_ = close_after_backward(shared_from_this());
   round_.emplace(replica_, AutogradRound::Cause::backward, engagement_, turn_in(graph));
   minds_collectives_ = round_->minds_collectives();

@@ -43,11 +43,20 @@ class AutogradReducer final : public Listener,
   // Collective. Opens the channel, overwrites `state` with rank 0's, and makes the plan.
   void connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state);
   // Collective. From now on the buffers are synchronised.
-  void connect_buffers(const TorchStore& store, const ModuleState& state);
+  void connect_buffers(const TorchStore& store);
+  // The same for a copy, with no call to a peer. False if the original has no buffers to
+  // share.
+  bool share_buffers(AutogradReducer& original);
+  // These two do not take the lock: see Buffers.
+  bool has_run_alone() const { return replica_.buffers && replica_.buffers->has_run_alone(); }
+  void leave(const ModuleState& state);
 
   // Whether the parameters are the tracked ones. In a round they count as such: a forward there
   // recomputes a checkpoint, with the model that the round opened on.
   bool tracks(const ModuleState& state);
+  LateRule late_rule() {
+    return with_replica([](Replica& self) { return self.model->late_rule(); });
+  }
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(std::unique_ptr<Model> model);
   // Before a training forward: whether the script has added or resized one of these nn.Parameters,
@@ -60,7 +69,7 @@ class AutogradReducer final : public Listener,
   // As a forward starts: has `call` work on the module's buffers, unless none are synchronised.
   // A `collective` call is skipped while a round is open: the peers are in their backward too, and
   // would not take part.
-  using BufferCall = std::function<void(Buffers&, const Buffers::List&)>;
+  using BufferCall = std::function<void(Replica&, const Buffers::List&)>;
   void with_buffers(const ModuleState& state, const BufferCall& call, bool collective = false);
   // As a forward ends.
   void add_forward(const ForwardRecord& record);

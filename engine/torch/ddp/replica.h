@@ -18,16 +18,20 @@
 #include "torch/ddp/autograd.h"
 #include "torch/ddp/buffers.h"
 #include "torch/ddp/comm_hook.h"
-#include "torch/ddp/edits.h"
+#include "torch/ddp/drift.h"
 #include "torch/ddp/model.h"
 #include "torch/ddp/walk.h"
 
 namespace brigade::ddp {
 
+class AutogradReducer;
+
 // What is asked of the wrapper in Python. Each call takes the GIL.
 struct Owner {
   // Calls AutogradReducer::track(), if the module's parameters are no longer the tracked ones.
   std::function<void()> follow_model;
+  // Calls AutogradReducer::connect(), for a copy of a wrapper whose first round is about to start.
+  std::function<void(std::shared_ptr<AutogradReducer>)> connect;
   // The module as it is now, if its buffers are to be synchronised.
   std::function<std::optional<ModuleState>()> buffers;
   // Whether the script vouches for it, as the wrapper's option of that name does.
@@ -51,13 +55,14 @@ struct Replica {
   // They outlive a change of model, which one of them may set off.
   std::unordered_map<Identity, AccumulatorHooks> hooks{};
 
-  // Null until the ranks have met. `buffers` stays so if there are none to synchronise.
+  // Null until the ranks have met. `buffers` stays so if there are none to synchronise, and a
+  // copy has it from the start.
   std::shared_ptr<Channel> channel{};
   std::unique_ptr<BucketReducer> bucket_reducer{};
   std::unique_ptr<monitor::Timings> timings{};
   std::unique_ptr<Buffers> buffers{};
   Overlap overlap{};
-  EditCheck edits{};
+  DriftSample drift{};
   std::shared_ptr<void> heap_tuning{};            // see heap.h
   std::unique_ptr<optimizer::Updater> updater{};  // null until brigade.optim has taken a step
 
@@ -75,7 +80,13 @@ struct Replica {
   // whether a backward has added to a gradient since without averaging.
   std::uint64_t latest_round = 0;
   bool accumulated_since_round = false;
-  bool warned_of_no_gradient = false;
+
+  // Collective: Buffers::take_together(), on the device of the first bucket.
+  bool take_buffers_together(const Buffers::List& own, bool wanted) const {
+    const auto buckets = bucket_reducer->planner().layout()->buckets();
+    const DeviceId device = buckets.empty() ? DeviceId{} : buckets.front().plan().device;
+    return buffers->take_together(*channel, device, own, wanted);
+  }
 };
 
 }  // namespace brigade::ddp

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "torch/ddp/drift.h"
 #include "torch/ddp/heap.h"
 #include "torch/profiler.h"
 
@@ -15,7 +14,22 @@ using Launch = Overlap::Decision::Launch;
 // In these the heap grows to its working size, and bucket sizes may be timed.
 constexpr std::uint64_t warm_up_rounds = 8;
 
+// The bytes that ride with the flags: the drift's sample, and then the timings.
+std::span<std::uint8_t> drift_bytes(Flags& flags) {
+  return flags.extra().first(sizeof(DriftSample::Words));
+}
+std::span<std::uint8_t> timing_bytes(Flags& flags) {
+  return flags.extra().subspan(sizeof(DriftSample::Words));
+}
+
 }  // namespace
+
+void require_rank(const Replica& replica) {
+  if (getpid() == replica.process) return;
+  throw UsageError(
+      "a forked child cannot average gradients, as it is not one of the ranks. Call the "
+      "wrapper's .module there.");
+}
 
 AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement,
                              std::function<bool()> waits_for_turn)
@@ -31,14 +45,13 @@ AutogradRound::AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void
 void AutogradRound::read(const Graph& graph) {
   graphs_.insert(Graph::running_id());
   compiled_ |= graph.is_compiled();
-  if (!graph.runs_user_code() || std::exchange(runs_user_code_, true)) return;
-  const NoModesGuard no_modes;
-  weights_before_ = replica_.edits.remember(replica_.model->parameters());
+  runs_user_code_ |= graph.runs_user_code();
 }
 
 // A backward that reaches no parameter can be a training step in which this rank skipped every
 // layer, or a pass through a frozen model for the sake of its inputs. Only the first can be meant
-// if nothing is frozen. Otherwise the round waits for a gradient, as stock DDP's does.
+// if nothing is frozen. Otherwise the round waits for a gradient, and flush() decides if none
+// comes.
 void AutogradRound::on_output(Forward::Kind kind) {
   partly_frozen_ |= kind == Forward::Kind::partial;
   may_reach_parameters_ |= kind != Forward::Kind::frozen;
@@ -46,20 +59,16 @@ void AutogradRound::on_output(Forward::Kind kind) {
 }
 
 void AutogradRound::open() {
-  if (getpid() != replica_.process) {
-    throw UsageError(
-        "a forked child cannot average gradients, as it is not one of the ranks. Call the "
-        "wrapper's .module there.");
-  }
+  require_rank(replica_);
   Buffers* buffers = replica_.buffers.get();
   // Under Join, a peer may yet have forwards to run.
   if (const auto module = buffers && replica_.join ? replica_.owner.buffers() : std::nullopt) {
     const NoModesGuard no_modes;
-    while (buffers->take_together(unwrapped(module->buffers), false)) {
+    while (replica_.take_buffers_together(unwrapped(module->buffers), false)) {
     }
   }
   if (buffers != nullptr) buffers->on_round_open();
-  if (cause_ != Cause::changed_model) ++replica_.rounds_opened;
+  if (is_step()) ++replica_.rounds_opened;
   time(&monitor::Laps::open);
   start_bucket_round(false);
   state_ = State::open;
@@ -70,12 +79,13 @@ void AutogradRound::start_bucket_round(bool follow_up) {
                      .follow_up = follow_up,
                      .step = replica_.rounds_opened,
                      .profiler = torch_profiler};
-  if (!follow_up)
-    config.extra_flag_bytes = monitor::Timings::bytes_per_rank * replica_.channel->members().size();
+  if (!follow_up) {
+    config.extra_flag_bytes = sizeof(DriftSample::Words) +
+                              monitor::Timings::bytes_per_rank * replica_.channel->members().size();
+  }
   if (replica_.join && replica_.model->options().average) config.divisor = replica_.join->divisor;
   if (replica_.comm_hook) {
-    config.reduce = replica_.comm_hook->reducer_for(*replica_.model, *replica_.bucket_reducer,
-                                                    *replica_.channel);
+    config.reduce = replica_.comm_hook->reducer_for(*replica_.model, *replica_.bucket_reducer);
   } else if (!replica_.logs.empty()) {
     config.eps = replica_.eps;
     if (const at::Tensor& factor = replica_.eps_factor; factor.defined()) {
@@ -138,7 +148,7 @@ void AutogradRound::after_accumulation(const Parameter& parameter, const Arrival
   // backward, whose gradients all pass through Python code that torch generated.
   grad.after_accumulation(arrival.gradient,
                           arrival.reached_user_code || (arrival.reached_python && !compiled_));
-  if (grad.parts() >= parameter.expected_parts && parameter.has_slot && !grad.handed_over() &&
+  if (is_complete(grad) && parameter.has_slot && !grad.handed_over() &&
       parameter.has_dense_grad() && !is_shared(parameter)) {
     hand_over(grad);
   }
@@ -150,6 +160,14 @@ void AutogradRound::after_accumulation(const Parameter& parameter, const Arrival
     done->try_swap(replica_.bucket_reducer->slot(done->parameter.index), replica_.rounds_opened);
     return true;
   });
+}
+
+// Whether no further part is expected. A communication hook must see a gradient whole, so under one
+// a gradient waits for the close unless it is known to come in one part.
+bool AutogradRound::is_complete(const Grad& grad) const {
+  const int expected = grad.parameter.expected_parts;
+  if (replica_.comm_hook && runs_user_code_) return expected == 1;
+  return grad.parts() >= expected;
 }
 
 void AutogradRound::hand_over(Grad& grad) {
@@ -167,12 +185,16 @@ void AutogradRound::flush(bool abandon) {
   abandoned_ = abandon;
   // A backward that failed might have gone on to a parameter, as the peers' will.
   if (state_ == State::entered && abandon && may_reach_parameters_) open();
+  // The peers' flags tell whether this was a training step. Under Join they have said that it is.
+  if (state_ == State::entered && !abandon && partly_frozen_) {
+    if (!replica_.join) cause_ = Cause::no_gradient;
+    open();
+  }
   if (state_ != State::open) return;
   state_ = State::flushed;
   const trace::Range range("brigade::flush", torch_profiler);
   const NoModesGuard no_modes;
-  if (abandon && replica_.buffers) replica_.buffers->on_round_abandoned();
-  replica_.timings->write(bucket_round_->flags().extra());
+  replica_.timings->write(timing_bytes(bucket_round_->flags()));
   try {
     time(&monitor::Laps::flush);
     if (!abandon) set_round_flags();
@@ -189,14 +211,16 @@ void AutogradRound::set_round_flags() {
   if (!model.matched()) flags.set(RoundFlag::model_changed);
   if (std::ranges::any_of(model.parameters(), &Parameter::is_new))
     flags.set(RoundFlag::new_parameters);
-  if (cause_ == Cause::changed_model) return flags.set(RoundFlag::in_forward);
+  if (cause_ == Cause::no_gradient) flags.set(RoundFlag::no_gradient);
+  if (!is_step()) return flags.set(RoundFlag::no_step);
   flags.set(RoundFlag::in_backward);
+  if (std::ranges::any_of(model.parameters(), &Parameter::awaits_verdict))
+    flags.set(RoundFlag::late_parameters);
   if (replica_.overlap.saw_collectives(overlap_)) flags.set(RoundFlag::other_collectives);
-  replica_.edits.check(grads_, weights_before_);
-  if (const auto module = replica_.buffers ? replica_.owner.buffers() : std::nullopt) {
-    buffers_ = unwrapped(module->buffers);
-    replica_.buffers->set_flags(flags, buffers_, source());
-  }
+  if (replica_.buffers) replica_.buffers->set_flags(flags);
+  // A rank that has joined no longer trains, so its weights are meant to fall behind.
+  if (cause_ == Cause::backward && replica_.channel->members().size() > 1)
+    replica_.drift.write(model, *replica_.channel, replica_.rounds_opened, drift_bytes(flags));
 }
 
 // Gives the engine all that it does not have yet. If that fails, the round is abandoned.
@@ -204,10 +228,19 @@ void AutogradRound::submit(const Grads& grads) {
   for (Grad* grad : grads) {
     Parameter& parameter = grad->parameter;
     if (grad->parts() > 0 && !abandoned_) parameter.expected_parts = grad->parts();
-    if (cause_ != Cause::backward || parameter.index == Parameter::unknown) continue;
+    if (cause_ != Cause::backward || parameter.index == Parameter::unknown ||
+        !parameter.is_averaged())
+      continue;
     try {
       if (grad->handed_over()) {
-        if (auto late = grad->late_part()) bucket_round_->accumulate(parameter.index, *late);
+        const auto late = grad->late_part();
+        if (late && replica_.comm_hook) {
+          throw UsageError(
+              cat("a part of the gradient of ", parameter.name, " came after the ",
+                  "communication hook had reduced its bucket. Use reentrant checkpoints ",
+                  "alike in every step, or pass use_reentrant=False."));
+        }
+        if (late) bucket_round_->accumulate(parameter.index, *late);
       } else if (parameter.grad().defined() && parameter.grad().is_sparse()) {
         parameter.require_averageable();
         bucket_round_->flags().set(parameter.index, GradFlag::sparse);
@@ -227,21 +260,14 @@ void AutogradRound::submit(const Grads& grads) {
 // The second half: take the results, and do together what the flags ask for.
 
 void AutogradRound::finish() {
-  if (state_ != State::flushed) {
-    if (!partly_frozen_ || abandoned_ || std::exchange(replica_.warned_of_no_gradient, true))
-      return;
-    return replica_.channel->members().log.warning(
-        "a backward went through a partly frozen model and reached no trainable parameter, so this "
-        "rank did not average. If it was a training step, the ranks are now out of step: add "
-        "0 * parameter.sum() to the loss.");
-  }
+  if (state_ != State::flushed) return;
   const trace::Range range("brigade::close", torch_profiler);
   const NoModesGuard no_modes;
   Flags flags = deliver(all_grads());
   if (replica_.buffers) replica_.buffers->on_round_end();
   std::vector<int> failed = flags.failed_ranks();
   if (failed.empty()) {
-    replica_.timings->read(flags.extra());
+    replica_.timings->read(timing_bytes(flags));
     cause_ == Cause::backward ? time(&monitor::Laps::close) : replica_.timings->laps.skip();
   } else {
     replica_.timings->laps.abandon();
@@ -250,32 +276,45 @@ void AutogradRound::finish() {
       end_skipped_collectives(failed);
     }
   }
-  if (failed.empty() && flags.has(RoundFlag::in_backward)) {
-    replica_.overlap.learn(flags.has(RoundFlag::other_collectives));
-    replica_.edits.check_values(grads_, weights_before_);
-  }
-  if (failed.empty() &&
-      (flags.has(RoundFlag::model_changed) || flags.any_tensor_has(GradFlag::unplanned))) {
-    failed = replan(flags);
-  }
+  const bool is_joint_step = failed.empty() && !flags.has(RoundFlag::no_step);
+  const bool has_late = is_joint_step && flags.has(RoundFlag::late_parameters);
+  const bool has_changed = has_late || flags.has(RoundFlag::model_changed);
+  replica_.drift.read(drift_bytes(flags),
+                      is_joint_step && !has_changed && !flags.has(RoundFlag::new_parameters),
+                      replica_.channel->members().log);
+  if (is_joint_step) replica_.overlap.learn(flags.has(RoundFlag::other_collectives));
+  if (failed.empty() && (has_changed || flags.any_tensor_has(GradFlag::unplanned)))
+    failed = replan(flags, has_late);
   if (local_error_) std::rethrow_exception(local_error_);
   if (abandoned_) return;  // backward's own error is on its way to the script
   if (!failed.empty()) throw replica_.bucket_reducer->aborted_by(failed);
-  if (flags.has(RoundFlag::in_forward) && flags.has(RoundFlag::in_backward)) {
-    throw MismatchError(
-        "some ranks began a training forward with new parameters while others ended a backward. "
-        "Change the model at the same point on every rank, and in the same train or eval mode.");
-  }
+  require_same_cause(flags);
 
   if (flags.has(RoundFlag::new_parameters)) replica_.model->sync_new(*replica_.channel, source());
-  if (flags.has(RoundFlag::in_forward)) return;
-  if (flags.has(RoundFlag::buffers)) replica_.buffers->renew_copy(flags, buffers_, source());
+  if (!is_step()) return;
+  if (replica_.buffers) replica_.buffers->check(*replica_.channel, flags);
   const std::uint64_t rounds = ++replica_.rounds_completed;
   static std::atomic<std::uint64_t> rounds_of_all{0};
   replica_.latest_round = ++rounds_of_all;
   replica_.accumulated_since_round = false;
   if (rounds > warm_up_rounds) trim_grown_heap();
   if (replica_.check_every > 0 && rounds % replica_.check_every == 0) check_for_drift();
+}
+
+// A rank whose backward reached no trainable parameter may have skipped the layers in a training
+// step, or may have run one more backward than its peers, for an input's sake. Nothing tells which.
+void AutogradRound::require_same_cause(const Flags& flags) const {
+  if (!flags.has(RoundFlag::no_step) || !flags.has(RoundFlag::in_backward)) return;
+  if (flags.has(RoundFlag::no_gradient)) {
+    throw MismatchError(cat(
+        "on ", cause_ == Cause::no_gradient ? "this" : "another",
+        " rank a backward through the partly frozen model reached no trainable parameter, while "
+        "others have gradients to average. If it was a training step, add 0 * parameter.sum() to "
+        "the loss. If it was for an input's gradient, use backward(inputs=...) or autograd.grad."));
+  }
+  throw MismatchError(
+      "some ranks began a training forward with new parameters while others ended a backward. "
+      "Change the model at the same point on every rank, and in the same train or eval mode.");
 }
 
 // Some GPU waits in a collective that a failed rank never made. If the script went on, that rank's
@@ -296,13 +335,6 @@ Flags AutogradRound::deliver(const Grads& grads) {
   RoundResult result = bucket_round_->finish(current_stream);
   bucket_round_.reset();
   const Flags& flags = result.flags;
-  const bool has_gradients = cause_ == Cause::backward;
-
-  const auto deliver_dense = [&](Grad& grad) {
-    const bool exists = has_gradients && flags.has(grad.parameter.index, GradFlag::used);
-    if (exists) grad.deliver(result.layout->slot(grad.parameter.index), replica_.rounds_opened);
-    return exists;
-  };
   Grads sparse;
   for (Grad* grad : grads) {
     const std::size_t index = grad->parameter.index;
@@ -310,40 +342,62 @@ Flags AutogradRound::deliver(const Grads& grads) {
     if (flags.has(index, GradFlag::sparse)) {
       sparse.push_back(grad);
     } else {
-      deliver_dense(*grad);
+      deliver_dense(*grad, result);
     }
   }
-
   // These communicate, so all ranks take them in one order.
   std::ranges::sort(sparse, {}, [](const Grad* grad) { return grad->parameter.name; });
-  for (Grad* grad : sparse) {
-    const Parameter& parameter = grad->parameter;
-    const bool has = has_gradients && !grad->handed_over() && !parameter.has_dense_grad();
-    const at::Tensor mean = sparse_mean(*replica_.channel, parameter.tensor,
-                                        has ? parameter.grad() : at::Tensor(), result.divisor);
-    if (deliver_dense(*grad)) {
-      parameter.grad().variable_data().add_(mean);  // some rank's gradient is dense, so the mean is
-    } else if (has_gradients) {
-      parameter.tensor.mutable_grad() = mean;
-    }
-  }
+  deliver_sparse(sparse, result);
 
-  if (flags.failed_ranks().empty() && cause_ != Cause::changed_model) {
+  if (flags.failed_ranks().empty() && is_step()) {
     for (const auto& log : replica_.logs) log->add(result.statistics);
   }
   return std::move(result.flags);
 }
 
+// False if no rank has a dense gradient, or this rank takes none.
+bool AutogradRound::deliver_dense(Grad& grad, const RoundResult& result) {
+  const std::size_t index = grad.parameter.index;
+  if (cause_ != Cause::backward || !result.flags.has(index, GradFlag::used)) return false;
+  grad.deliver(result.layout->slot(index), replica_.rounds_opened);
+  return true;
+}
+
+void AutogradRound::deliver_sparse(const Grads& grads, const RoundResult& result) {
+  Channel& channel = *replica_.channel;
+  const std::size_t dense_buckets = result.layout->buckets().size();
+  for (std::size_t i = 0; i < grads.size(); ++i) {
+    const Parameter& parameter = grads[i]->parameter;
+    const bool has =
+        cause_ == Cause::backward && !grads[i]->handed_over() && !parameter.has_dense_grad();
+    const at::Tensor own = has ? parameter.grad() : at::Tensor();
+    // Hooks count steps by the last bucket, so only one may be that.
+    const at::Tensor mean =
+        replica_.comm_hook ? replica_.comm_hook->reduce_sparse(
+                                 parameter.tensor, sparse_or_empty(channel, parameter.tensor, own),
+                                 dense_buckets + i, dense_buckets == 0 && i + 1 == grads.size())
+                           : sparse_mean(channel, parameter.tensor, own, result.divisor);
+    if (deliver_dense(*grads[i], result)) {
+      parameter.grad().variable_data().add_(mean);  // some rank's gradient is dense, so the mean is
+    } else if (cause_ == Cause::backward) {
+      parameter.tensor.mutable_grad() = mean;
+    }
+  }
+}
+
 // Parameters that were unfrozen, added or converted had no slot. They get a new BucketReducer,
 // and a follow-up round on that. Returns the ranks that abandoned it.
-std::vector<int> AutogradRound::replan(const Flags& flags) {
+std::vector<int> AutogradRound::replan(const Flags& flags, bool has_late) {
   const auto needs_slot = [&](const Parameter& parameter) {
     return parameter.index != Parameter::unknown && flags.has(parameter.index, GradFlag::unplanned);
   };
   Grads left = all_grads();
   std::erase_if(left, [&](const Grad* grad) {
-    return grad->parameter.index != Parameter::unknown && !needs_slot(grad->parameter);
+    const Parameter& parameter = grad->parameter;
+    return parameter.index != Parameter::unknown && parameter.is_averaged() &&
+           !needs_slot(parameter);
   });
+  if (has_late) replica_.model->judge_late(*replica_.channel);
   replica_.bucket_reducer = replica_.model->plan(replica_.channel, needs_slot);
   if (!flags.has(RoundFlag::in_backward)) return {};
   start_bucket_round(true);
@@ -355,8 +409,10 @@ std::vector<int> AutogradRound::replan(const Flags& flags) {
 void AutogradRound::check_for_drift() {
   std::array<std::uint8_t, 1> joined{static_cast<std::uint8_t>(cause_ == Cause::join)};
   if (replica_.join) replica_.channel->allreduce_or<std::uint8_t>(joined);
-  if (joined[0] == 0)
-    check_replicas(*replica_.channel, replica_.model->named(), replica_.rounds_completed);
+  if (joined[0] != 0) return;
+  std::vector<NamedTensor> shared;
+  for (const Parameter* one : replica_.model->by_name()) shared.push_back({one->name, one->tensor});
+  check_replicas(*replica_.channel, std::move(shared), replica_.rounds_completed);
 }
 
 Grad& AutogradRound::grad_of(const Parameter& parameter) {

@@ -25,12 +25,16 @@
 
 namespace brigade::ddp {
 
+// Throws a UsageError in a forked child.
+void require_rank(const Replica& replica);
+
 class AutogradRound {
  public:
   enum class State : std::uint8_t { entered, open, flushed };
-  // The last two have no gradients.
+  // Only the first has gradients.
   enum class Cause : std::uint8_t {
     backward,
+    no_gradient,    // a backward through a partly frozen model has reached nothing that trains
     join,           // this rank has run out of inputs, and shadows its peers' round
     changed_model,  // a forward has found new parameters, which need a plan and rank 0's values
   };
@@ -42,7 +46,7 @@ class AutogradRound {
 
   State state() const { return state_; }
   // Whether the ranks have gone through a training step in it, well or not.
-  bool was_step() const { return state_ == State::flushed && cause_ != Cause::changed_model; }
+  bool was_step() const { return state_ == State::flushed && is_step(); }
 
   bool has_launched_all() const { return bucket_round_ && bucket_round_->has_launched_all(); }
 
@@ -67,6 +71,8 @@ class AutogradRound {
  private:
   using Grads = std::vector<Grad*>;
 
+  bool is_step() const { return cause_ == Cause::backward || cause_ == Cause::join; }
+  bool is_complete(const Grad& grad) const;
   Grad& grad_of(const Parameter& parameter);
   Grads all_grads();
   bool is_shared(const Parameter& parameter) const;
@@ -78,13 +84,16 @@ class AutogradRound {
   void set_round_flags();
   void submit(const Grads& grads);
   Flags deliver(const Grads& grads);
-  std::vector<int> replan(const Flags& flags);
+  void deliver_sparse(const Grads& grads, const RoundResult& result);
+  bool deliver_dense(Grad& grad, const RoundResult& result);
+  void require_same_cause(const Flags& flags) const;
+  std::vector<int> replan(const Flags& flags, bool has_late);
   void check_for_drift();
   void end_skipped_collectives(std::span<const int> failed);
   int source() const { return replica_.join ? replica_.join->source : 0; }
 
   Replica& replica_;
-  const Cause cause_;
+  Cause cause_;
   const std::shared_ptr<void> engagement_;
   const std::function<bool()> waits_for_turn_;
   Overlap::Decision overlap_;
@@ -96,8 +105,6 @@ class AutogradRound {
   bool compiled_ = false;
   bool partly_frozen_ = false;
   bool may_reach_parameters_ = false;
-  EditCheck::Weights weights_before_;
-  Buffers::List buffers_;  // the module's, as the backward ended
 
   bool abandoned_ = false;          // backward raised
   std::exception_ptr local_error_;  // such as a gradient that cannot be averaged

@@ -1,10 +1,14 @@
 #include "torch/ddp/snapshot.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <random>
 #include <utility>
 
 namespace brigade::ddp {
@@ -21,6 +25,25 @@ at::Tensor typed(const at::Tensor& bytes, const Manifest::Entry& entry) {
 
 std::byte* start_of(const at::Tensor& bytes, const Manifest::Entry& entry) {
   return static_cast<std::byte*>(bytes.data_ptr()) + entry.range.offset;
+}
+
+bool is_flat_on_host(const at::Tensor& tensor) { return tensor.is_cpu() && is_flat(tensor); }
+
+// For a GPU's bytes: far fewer, which change if any of those does. Each row of words becomes their
+// sum under random weights, modulo 2^64. Two rows that differ have one sum in 2^32 cases at worst.
+at::Tensor folded(const at::Tensor& bytes) {
+  constexpr std::int64_t row = 1024;
+  constexpr std::int64_t rows_at_a_time = 4096;
+  at::Tensor weights = at::empty({row}, at::kLong);
+  std::generate_n(weights.mutable_data_ptr<std::int64_t>(), row, std::mt19937_64());
+  weights = weights.to(bytes.device());
+  const at::Tensor words = bytes.view(at::kInt);
+  const std::int64_t whole = words.numel() / row * row;
+  std::vector sums{words.slice(0, whole).to(at::kLong)};
+  for (const at::Tensor& rows :
+       words.slice(0, 0, whole).view({whole / row, row}).split(rows_at_a_time))
+    sums.push_back(rows.mul(weights).sum(1));
+  return at::cat(sums);
 }
 
 }  // namespace
@@ -73,18 +96,21 @@ const Manifest::Entry* Manifest::find(const NamedTensor& buffer) const {
   return same && found->fits(buffer.tensor) ? &*found : nullptr;
 }
 
-Snapshot Snapshot::of(const std::vector<NamedTensor>& buffers,
-                      std::shared_ptr<const Manifest> manifest, Device& device) {
-  const c10::Device place = torch_device(device.id());
+c10::Device place_for(const std::vector<NamedTensor>& buffers) {
+  const auto found = std::ranges::find_if(buffers, &at::Tensor::is_cuda, &NamedTensor::tensor);
+  return found == buffers.end() ? at::kCPU : found->tensor.device();
+}
+
+Snapshot Snapshot::of(const std::vector<NamedTensor>& buffers, c10::Device place) {
+  auto manifest = std::make_shared<const Manifest>(buffers);
   const auto bytes =
       at::zeros({static_cast<std::int64_t>(manifest->bytes())}, at::dtype(at::kByte).device(place));
-  Stream stream = current_stream(device.id());
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const Manifest::Entry& entry = manifest->entries()[i];
     const at::Tensor& buffer = buffers[i].tensor;
     if (entry.range.size == 0) continue;
-    if (is_flat(buffer) && buffer.device() == place) {
-      device.copy(stream, start_of(bytes, entry), buffer.const_data_ptr(), entry.range.size);
+    if (place.is_cpu() && is_flat_on_host(buffer)) {
+      std::memcpy(start_of(bytes, entry), buffer.const_data_ptr(), entry.range.size);
     } else {
       typed(bytes, entry).copy_(buffer);
     }
@@ -92,44 +118,32 @@ Snapshot Snapshot::of(const std::vector<NamedTensor>& buffers,
   return {std::move(manifest), bytes};
 }
 
-at::Tensor Snapshot::values(const Manifest::Entry& entry) const { return typed(bytes, entry); }
-
-void Snapshot::restore(const Manifest::Entry& entry, const at::Tensor& buffer,
-                       Device& device) const {
+void Snapshot::restore(const Manifest::Entry& entry, const at::Tensor& buffer) const {
   if (entry.range.size == 0) return;
-  if (!is_flat(buffer) || buffer.device() != bytes.device()) {
-    return overwrite(buffer, values(entry));
+  if (!bytes.is_cpu() || !is_flat_on_host(buffer)) return overwrite(buffer, typed(bytes, entry));
+  std::memcpy(buffer.data_ptr(), start_of(bytes, entry), entry.range.size);
+}
+
+std::string Snapshot::encode() const {
+  std::string values;
+  if (bytes.numel() > 0) {
+    const at::Tensor on_host = bytes.cpu();
+    values.assign(static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes());
   }
-  device.copy(current_stream(device.id()), buffer.data_ptr(), start_of(bytes, entry),
-              entry.range.size);
+  return join_fields(std::array{manifest->encode(), std::move(values)});
 }
 
-// The bytes, the manifest, and then the manifest's length.
-at::Tensor Snapshot::encode() const {
-  std::string text = manifest->encode();
-  const std::size_t length = text.size();
-  text.append(reinterpret_cast<const char*>(&length), sizeof length);
-  at::Tensor body = at::empty({bytes.numel() + std::ssize(text)}, at::kByte);
-  body.narrow(0, 0, bytes.numel()).copy_(bytes);
-  text.copy(static_cast<char*>(body.data_ptr()) + bytes.numel(), text.size());
-  return body;
+std::string Snapshot::digest() const {
+  if (bytes.numel() == 0) return manifest->encode();
+  return cat(manifest->encode(), checksum_of(bytes.is_cpu() ? bytes : folded(bytes)));
 }
 
-Snapshot Snapshot::decode(const at::Tensor& body, Device& device) {
-  std::size_t length = 0;
-  const char* end = static_cast<const char*>(body.const_data_ptr()) + body.numel() - sizeof length;
-  std::memcpy(&length, end, sizeof length);
-  auto manifest = std::make_shared<const Manifest>(std::string_view(end - length, length));
-  const auto size = static_cast<std::int64_t>(manifest->bytes());
-  return {std::move(manifest), body.narrow(0, 0, size).to(torch_device(device.id()))};
-}
-
-bool Snapshot::operator==(const Snapshot& other) const {
-  if (manifest != other.manifest && manifest->encode() != other.manifest->encode()) return false;
-  // torch compares on the host one element at a time.
-  if (!bytes.is_cpu()) return bytes.equal(other.bytes);
-  return bytes.numel() == 0 ||
-         std::memcmp(bytes.const_data_ptr(), other.bytes.const_data_ptr(), bytes.nbytes()) == 0;
+// CUDA has read memory that is not pinned by the time that it returns from queueing the copy.
+Snapshot Snapshot::decode(const std::string& text, c10::Device place) {
+  auto fields = split_fields(text);
+  const at::Tensor values = at::from_blob(fields.at(1).data(), {std::ssize(fields[1])}, at::kByte);
+  return {std::make_shared<const Manifest>(fields[0]),
+          values.to(place, at::kByte, /*non_blocking=*/true, /*copy=*/true)};
 }
 
 }  // namespace brigade::ddp

@@ -44,19 +44,18 @@ class Manifest {
   std::size_t bytes_ = 0;
 };
 
-struct Snapshot {
-  // `manifest` describes the buffers, and `device` is where the snapshot is to be.
-  static Snapshot of(const std::vector<NamedTensor>& buffers,
-                     std::shared_ptr<const Manifest> manifest, Device& device);
-  // As one tensor of bytes on the host, and back.
-  at::Tensor encode() const;
-  static Snapshot decode(const at::Tensor& body, Device& device);
+// Where a snapshot of these is best kept: on the first GPU that has one of them.
+c10::Device place_for(const std::vector<NamedTensor>& buffers);
 
-  // An entry's part of `bytes`, as a tensor like its buffer.
-  at::Tensor values(const Manifest::Entry& entry) const;
+struct Snapshot {
+  static Snapshot of(const std::vector<NamedTensor>& buffers, c10::Device place);
+  // These two wait for the current stream.
+  std::string encode() const;
+  std::string digest() const;
+  static Snapshot decode(const std::string& text, c10::Device place);
+
   // Overwrites a buffer that the entry fits, and leaves its version alone.
-  void restore(const Manifest::Entry& entry, const at::Tensor& buffer, Device& device) const;
-  bool operator==(const Snapshot& other) const;
+  void restore(const Manifest::Entry& entry, const at::Tensor& buffer) const;
 
   std::shared_ptr<const Manifest> manifest;
   at::Tensor bytes;  // never changed

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -26,14 +27,13 @@ void broadcast_batch(Channel& channel, const std::vector<NamedTensor>& batch, in
   const at::Tensor& first = batch.front().tensor;
   // Whether it is flat may differ between ranks. Either way the same bytes travel.
   if (batch.size() == 1 && is_flat(first)) return broadcast_in_place(channel, first, root);
-  Device& device = channel.transport(device_id(first.device())).device();
-  const Snapshot copy = Snapshot::of(batch, std::make_shared<Manifest>(batch), device);
+  const Snapshot copy = Snapshot::of(batch, first.device());
   const auto& entries = copy.manifest->entries();
   const auto bytes =
       static_cast<std::int64_t>(entries.back().range.offset + entries.back().range.size);
   broadcast_in_place(channel, copy.bytes.narrow(0, 0, bytes), root);
   for (std::size_t i = 0; i < batch.size() && channel.members().rank != root; ++i) {
-    copy.restore(entries[i], batch[i].tensor, device);
+    copy.restore(entries[i], batch[i].tensor);
   }
 }
 
@@ -54,6 +54,22 @@ at::Tensor all_gather_rows(Channel& channel, const at::Tensor& mine, c10::IntArr
   std::vector<at::Tensor> rows = blocks.unbind();
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = rows[i].narrow(0, 0, sizes[i]);
   return at::cat(rows);
+}
+
+// `dims` has a bit for each number of sparse dimensions that some rank's gradient has.
+int agreed_sparse_dim(std::uint64_t dims, const at::Tensor& parameter) {
+  if (std::has_single_bit(dims)) return std::countr_zero(dims);
+  throw MismatchError(cat("the ranks' sparse gradients of shape ", parameter.sizes(),
+                          " differ in their number of sparse dimensions."));
+}
+
+at::Tensor empty_sparse(const at::Tensor& parameter, int sparse_dim) {
+  auto shape = parameter.sizes().slice(sparse_dim).vec();
+  shape.insert(shape.begin(), 0);
+  const auto options = parameter.options().dtype(gradient_type(parameter));
+  return internals::make_sparse(at::empty({sparse_dim, 0}, options.dtype(at::kLong)),
+                                at::empty(shape, options), parameter.sizes(),
+                                options.layout(at::kSparse));
 }
 
 void add_parts(std::vector<NamedTensor>& parts, const std::string& name, pybind11::handle tensor) {
@@ -129,6 +145,31 @@ void overwrite(const at::Tensor& target, at::Tensor values) {
   part.copy_(values);
 }
 
+// Each step can be undone, so a change within any one word always changes the sum.
+std::uint64_t checksum_of(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.detach().to_dense();
+  const at::Tensor values =
+      is_flat(dense) ? dense.cpu() : at::empty(dense.sizes(), dense.scalar_type()).copy_(dense);
+  const auto* bytes = static_cast<const std::byte*>(values.const_data_ptr());
+  const auto mix = [](std::uint64_t sum, std::uint64_t word) {
+    return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
+  };
+  using Words = std::array<std::uint64_t, 4>;  // four chains, which the processor runs side by side
+  Words sums{};
+  const auto add = [&](std::size_t offset, std::size_t size) {
+    Words words{};
+    std::memcpy(words.data(), bytes + offset, size);
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = mix(sums[i], words[i]);
+  };
+  const std::size_t size = values.nbytes();
+  std::size_t done = 0;
+  for (; done + sizeof(Words) <= size; done += sizeof(Words)) add(done, sizeof(Words));
+  if (done < size) add(done, size - done);
+  std::uint64_t total = size;
+  for (const std::uint64_t sum : sums) total = mix(total, sum);
+  return total;
+}
+
 DeviceId device_id(c10::Device device) {
   return device.is_cpu() ? DeviceId{} : DeviceId::cuda(device.index());
 }
@@ -181,10 +222,18 @@ void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) 
   }
 }
 
+at::Tensor sparse_or_empty(Channel& channel, const at::Tensor& parameter,
+                           const at::Tensor& gradient) {
+  std::array<std::uint64_t, 1> dims{gradient.defined() ? 1ULL << gradient.sparse_dim() : 0};
+  channel.allreduce_or<std::uint64_t>(dims);
+  const int sparse_dim = agreed_sparse_dim(dims[0], parameter);
+  return gradient.defined() ? gradient.detach() : empty_sparse(parameter, sparse_dim);
+}
+
 at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::Tensor& gradient,
                        int divisor) {
   const Membership& members = channel.members();
-  const at::Tensor mine = gradient.defined() ? gradient.detach().coalesce() : gradient;
+  at::Tensor mine = gradient.defined() ? gradient.detach().coalesce() : gradient;
   // Each rank's number of entries; then the number of sparse dimensions, as a bit.
   std::vector<std::int64_t> sizes(members.size() + 1);
   if (mine.defined()) {
@@ -192,25 +241,14 @@ at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::
     sizes.back() = std::int64_t{1} << mine.sparse_dim();
   }
   channel.allreduce_or<std::int64_t>(sizes);
-  const auto dims = static_cast<std::uint64_t>(sizes.back());
-  if (!std::has_single_bit(dims)) {
-    throw MismatchError(cat("the ranks' sparse gradients of shape ", parameter.sizes(),
-                            " differ in their number of sparse dimensions."));
-  }
-  const int sparse_dim = std::countr_zero(dims);
+  const int sparse_dim = agreed_sparse_dim(sizes.back(), parameter);
+  if (!mine.defined()) mine = empty_sparse(parameter, sparse_dim).coalesce();
 
   const at::ScalarType type = gradient_type(parameter);
   sizes.pop_back();
-  auto shape = parameter.sizes().slice(sparse_dim).vec();
-  shape.insert(shape.begin(), 0);
   const auto options = parameter.options();
-  const at::Tensor indices = all_gather_rows(
-      channel,
-      mine.defined() ? mine.indices().t() : at::empty({0, sparse_dim}, options.dtype(at::kLong)),
-      sizes);
-  const at::Tensor values = all_gather_rows(
-      channel, mine.defined() ? mine.values().to(type) : at::empty(shape, options.dtype(type)),
-      sizes);
+  const at::Tensor indices = all_gather_rows(channel, mine.indices().t(), sizes);
+  const at::Tensor values = all_gather_rows(channel, mine.values().to(type), sizes);
 
   // As for dense gradients, 16-bit values are added in fp32 and rounded once.
   const auto wide = c10::promoteTypes(type, at::kFloat);

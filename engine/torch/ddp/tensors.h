@@ -43,6 +43,8 @@ void require_dense(const NamedTensor& named);
 std::vector<NamedTensor> unwrapped(std::vector<NamedTensor> tensors);
 // Leaves the target's version alone.
 void overwrite(const at::Tensor& target, at::Tensor values);
+// Of all its values. Those on a GPU are copied to the host.
+std::uint64_t checksum_of(const at::Tensor& tensor);
 
 DeviceId device_id(c10::Device device);
 c10::Device torch_device(DeviceId device);
@@ -54,6 +56,9 @@ void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root);
 // is in the order of its names.
 void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root);
 
+// Collective. This rank's sparse gradient for `parameter`, or else an empty one like its peers'.
+at::Tensor sparse_or_empty(Channel& channel, const at::Tensor& parameter,
+                           const at::Tensor& gradient);
 // Collective. The sum of the ranks' sparse gradients for `parameter`, over `divisor`. This rank's
 // may be undefined, but some rank has one.
 at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::Tensor& gradient,

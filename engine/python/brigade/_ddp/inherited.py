@@ -76,7 +76,9 @@ class Inherited(TorchDDP):
     def _register_builtin_comm_hook(self, comm_hook_type: dist.BuiltinCommHookType) -> None:
         plain = comm_hook_type == dist.BuiltinCommHookType.ALLREDUCE
         hook = default_hooks.allreduce_hook if plain else default_hooks.fp16_compress_hook
-        self.register_comm_hook(self.process_group, hook)
+        # None stands for the default group, which unlike that group can be copied.
+        group = None if self.process_group is dist.group.WORLD else self.process_group
+        self.register_comm_hook(group, hook)
 
     def _set_static_graph(self) -> None:
         self.static_graph = True
@@ -85,14 +87,17 @@ class Inherited(TorchDDP):
     def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
         if isinstance(new_process_group, dist.ProcessGroup):
             self.process_group = new_process_group
-            averages = self.reducer.averages
+            earlier = self.reducer
             self._ddp_init_helper()
-            self.reducer.averages = averages
+            self.reducer.averages = earlier.averages
+            self.reducer.share_buffers(earlier)
 
     def _remove_autograd_hooks(self) -> None:
         """As in torch, each rank keeps its own gradients from now on."""
-        self.reducer.native.drop_keep_alive()
+        earlier = self.reducer
+        earlier.native.drop_keep_alive()
         self._ddp_init_helper()
+        self.reducer.share_buffers(earlier)
         self.reducer.averages = False
 
     def _check_reducer_finalized(self) -> None:

@@ -45,10 +45,10 @@ class ShadowRounds(JoinHook):
         (ranks,) = self._ranks_where(is_last_joiner)
         reducer.native.close_stale_round()
         reducer.native.clear_join()
-        reducer.buffers_due = True  # on every rank alike
         reducer.connect()
         reducer.native.broadcast(reducer.state(self._wrapper.broadcast_buffers), ranks[-1])
-        reducer.native.take_buffers_together(reducer.walk(), True)  # renews the private copies
+        # The ranks have run different forwards, and number them afresh from here.
+        reducer.native.take_buffers_together(reducer.walk(), True)
 
     def _announce(self, synchronizes: bool, wants_buffers: bool) -> bool:
         """Tells the joined ranks what this forward does. True if any rank's leads to a round."""

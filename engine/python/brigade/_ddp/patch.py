@@ -55,6 +55,7 @@ def _constructing_ours(construct: Any) -> Any:
                 stacklevel=2,
             )
             return construct(self, *args, **kwargs)
+        vars(self)["_is_patched"] = True
         DistributedDataParallel.__init__(_made_ours(self), **arguments)
 
     return call

@@ -1,7 +1,11 @@
 """Keeps the C++ reducer up to date with a module and its forwards."""
 
+import atexit
+import contextlib
+import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +21,8 @@ from brigade._group import group_for
 from brigade._patches import Patch
 
 _connected: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()
+_with_buffers: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()
+_connections = itertools.count(1)
 
 
 class ModuleTracker:
@@ -25,31 +31,33 @@ class ModuleTracker:
     The thread that runs a forward calls it. The C++ reducer, `native`, calls back from autograd's.
     """
 
-    def __init__(self, wrapper: TorchDDP, options: Options, changed: bool) -> None:
+    def __init__(
+        self, wrapper: TorchDDP, options: Options, changed: bool, compares_late: bool
+    ) -> None:
         """Checks the options, and makes no call to a peer.
 
         The model may have `changed` since the options were given, unless it is being wrapped.
+        For `compares_late`, see LateRule in engine/torch/ddp/model.h.
         """
+        # The number of the connection that carries its buffers, or 0. A pickle only borrows one.
+        self._buffer_connection = 0
+        self._buffers_connected = False
         self._wrapper = weakref.ref(wrapper)
         self.module: nn.Module = wrapper.module
         self.group: dist.ProcessGroup = wrapper.process_group
         self.options = options
         self.averages = True
         self._ignored = set(wrapper.parameters_to_ignore)
-        self._buffers_connected = False
-        # Of a copy that has not met its peers: a buffer's values when it was made, and rank 0's.
-        self._inherited: dict[str, tuple[Tensor, Tensor]] = {}
         self._first_node: int | None = None  # of the forward that is running
-        # Whether the next training forward has a message: stock DDP would send the buffers at some
-        # forward since the last one.
-        self.buffers_due = True
         self.training_forwards = 0
         self.on_comm_hook: list[Callable[[], None]] = []
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
         buffers, static_graph = _weakly(self._buffers), _weakly(self._static_graph)
-        owner = _C.Owner(follow_model, buffers, static_graph, _group_names, _nccl.abort)
-        self.native = _C.Reducer(*self._describe(self.walk().parameters, changed), changed, owner)
+        connect = functools.partial(_connect_copy, weakref.ref(self), self.group)
+        owner = _C.Owner(follow_model, connect, buffers, static_graph, _group_names, _nccl.abort)
+        described = self._describe(self.walk().parameters, changed)
+        self.native = _C.Reducer(*described, changed, compares_late, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
 
@@ -81,47 +89,58 @@ class ModuleTracker:
             group = group_for(self.group)
             group.follow(_group_calls.controls_of(self.group))
             _group_calls.pass_on_while(self)
+            _group_calls.time_waits_while(self)
             self.native.connect(group, state or [])
             _connected.add(self)
         if not self._buffers_connected and self.syncs_buffers:
-            self.native.connect_buffers(_torch.store_of(self.group), self.walk())
-            self._buffers_connected, self._inherited = True, {}
+            self.native.connect_buffers(_torch.store_of(self.group))
+            self._buffers_connected = True
+            self._note_buffers(next(_connections))
+
+    def share_buffers(self, original: "ModuleTracker") -> None:
+        """For a copy: it takes rank 0's buffers over the original's connection."""
+        if original.group is self.group and self.native.share_buffers(original.native):
+            self._buffers_connected = original._buffers_connected
+            self._note_buffers(original._buffer_connection)
+
+    def borrow_buffers(self) -> None:
+        """For a pickle: it validates over the newest connection in its group.
+
+        Ranks may differ on which wrappers are still alive, so it opens its own before it trains.
+        """
+        lenders = [tracker for tracker in _with_buffers if tracker.group is self.group]
+        if lenders and self.syncs_buffers:
+            self.share_buffers(max(lenders, key=lambda tracker: tracker._buffer_connection))
+            self._buffers_connected = False
 
     def before_forward(self, wants_buffers: bool) -> None:
         """Outside Join. `wants_buffers` says whether stock DDP would broadcast them now."""
-        if not wants_buffers and not torch.is_grad_enabled():
+        if not (wants_buffers or torch.is_grad_enabled() or self.native.has_run_alone):
             return
         state = self.walk()
         if not self.native.tracks(state):
             self.native.renew_accumulators()
-            if self.averages and self._trains() and self.native.has_grown(true_parameters(state)):
-                self.connect()
+            may_meet = self.averages and self._trains() and self in _connected
+            if may_meet and self.native.has_grown(true_parameters(state)):
                 self._follow_model()
                 self.native.adopt_model()
         self.take_buffers(state, wants_buffers)
 
     def take_buffers(self, state: _C.ModuleState, wanted: bool) -> None:
-        # A rank that has validated alone no longer wants them, and its peers do. So a validation
-        # leaves the message due, which also makes up for what it has missed.
-        self.buffers_due |= wanted
-        if not self._trains():
-            if wanted and self._inherited:
-                for _, buffer, values in self._still_inherited(state):
-                    _C.overwrite(buffer, values)
-            elif wanted:
-                self.native.take_copied_buffers(state)
-        elif wanted or (self.buffers_due and self.syncs_buffers):
-            self.connect()
-            self.native.take_fresh_buffers(state, wanted)
+        if not (wanted or self.syncs_buffers):
+            return
+        if not self._buffers_connected and wanted and self._trains():
+            self.connect()  # a wrapper that was loaded from a pickle
+        self.native.take_buffers(state, wanted, self._trains())
 
-    def inherit_buffers(self, original: "ModuleTracker") -> None:
-        """For a copy: it validates with the values of rank 0 that the original would take."""
-        state = original.walk()
-        owed = dict(original.native.owed_buffers(state))
-        owed.update((name, values) for name, _, values in original._still_inherited(state))
-        self._inherited = {
-            name: (buffer.clone(), owed[name]) for name, buffer in state.buffers if name in owed
-        }
+    def leave(self) -> None:
+        """Leaves this rank's buffers to the peers that still run forwards."""
+        if self._buffer_connection:
+            # If that fails, a peer that needs them says so.
+            with contextlib.suppress(RuntimeError):
+                self.native.leave(self.walk())
+
+    __del__ = leave
 
     def begin_forward(self) -> None:
         self._first_node = _torch.next_node_number()
@@ -132,7 +151,6 @@ class ModuleTracker:
         if first_node is None:  # a subclass has run the module without _pre_forward
             first_node = _torch.next_node_number()
         if self._trains():
-            self.buffers_due = synchronizes
             self.training_forwards += 1
         matters = synchronizes or self.native.follows_no_sync
         outputs = find_outputs(output, self.module, first_node) if matters else []
@@ -152,13 +170,11 @@ class ModuleTracker:
         for listener in self.on_comm_hook:
             listener()
 
-    def _still_inherited(self, state: _C.ModuleState) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The buffers that have not changed since the copy was made, with rank 0's values."""
-        for name, buffer in state.buffers:
-            if name in self._inherited:
-                own, values = self._inherited[name]
-                if buffer.equal(own.to(buffer.device)):
-                    yield name, buffer, values
+    def _note_buffers(self, connection: int) -> None:
+        self._buffer_connection = connection
+        _with_buffers.add(self)
+        atexit.unregister(_leave_all)
+        atexit.register(_leave_all)  # last, so that it runs before the groups end
 
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and self.module.training
@@ -166,8 +182,6 @@ class ModuleTracker:
     def _add_forward(self, outputs: list[Tensor], first_node: int | None, syncs: bool) -> None:
         if not self.averages:
             return
-        if syncs and self not in _connected:
-            self.connect()
         candidates = None if self.native.tracks(state := self.walk()) else true_parameters(state)
         self.native.add_forward(outputs, first_node, syncs, self._trains(), candidates)
 
@@ -202,6 +216,21 @@ class ModuleTracker:
 def connected() -> list[tuple[_C.Reducer, bool]]:
     """The reducers that have met their peers, and whether each is under Join."""
     return [(tracker.native, tracker.joining) for tracker in _connected]
+
+
+def _connect_copy(
+    tracker: "weakref.ref[ModuleTracker]", group: dist.ProcessGroup, native: _C.Reducer
+) -> None:
+    """In a copy's first backward, by when the script may have dropped the copy."""
+    if (alive := tracker()) is not None:
+        alive.connect()
+    else:
+        native.connect(group_for(group), [])
+
+
+def _leave_all() -> None:
+    for tracker in list(_with_buffers):
+        tracker.leave()
 
 
 def _group_names() -> list[str]:

@@ -24,7 +24,7 @@ from brigade._ddp.plan import Plan, plan_text
 from brigade._ddp.tracker import ModuleTracker
 
 # Of what a pickled wrapper holds beyond torch's own state.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 # By the id of the wrapped module. Frameworks show their callbacks only that.
 _wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
@@ -98,7 +98,11 @@ class DistributedDataParallel(Inherited):
             plan=plan_text(plan),
         )
         # torch's constructor reads its own arguments, and then calls _ddp_init_helper.
-        self._brigade = {"version": _FORMAT_VERSION, "options": vars(options)}
+        self._brigade = {
+            "version": _FORMAT_VERSION,
+            "options": vars(options),
+            "patched": vars(self).pop("_is_patched", False),  # the script asked for torch's class
+        }
         super().__init__(**arguments, init_sync=False)
         if not isinstance(options.bucket_cap_mb, str | None):
             # torch.compile splits its graphs by this, and refuses less than 1 MiB.
@@ -110,7 +114,7 @@ class DistributedDataParallel(Inherited):
     def plan(self) -> Plan:
         """The present buckets. With `bucket_cap_mb="auto"` they are final after four steps."""
         if (text := self.reducer.native.plan()) is None:
-            raise UsageError("a copy of a wrapper has no plan until its first forward.")
+            raise UsageError("a copy of a wrapper has no plan until its first backward.")
         return Plan(text)
 
     def timings(self) -> Timings:
@@ -121,12 +125,12 @@ class DistributedDataParallel(Inherited):
         return Timings(step, backward, communication, waiting, recent[1])
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
-        """Makes the reducer, also for a copy. A copy meets its peers in its first forward."""
+        """Makes the reducer, also for a copy. A copy meets its peers in its first backward."""
         if self._use_python_reducer:
             self._register_accum_grad_hook()  # which refuses, before anything is connected
         options = Options(**self._brigade["options"])  # type: ignore[arg-type]
         is_remade = "_comm_hooks" in vars(self)  # torch's constructor sets that after this call
-        self.reducer = ModuleTracker(self, options, changed=is_remade)
+        self.reducer = ModuleTracker(self, options, is_remade, bool(self._brigade["patched"]))
         self._take_over()
         self.logger = None
         self._join_hook: ShadowRounds | None = None
@@ -155,13 +159,16 @@ class DistributedDataParallel(Inherited):
                 f"{_FORMAT_VERSION}. Upgrade brigade."
             )
         _require_init()
-        super().__setstate__({**state, "static_graph": False})  # or torch would tell its logger
+        ours = {"patched": False, **state["_brigade"], "version": _FORMAT_VERSION}
+        # With a static graph, torch would tell its logger.
+        super().__setstate__({**state, "_brigade": ours, "static_graph": False})
         self.static_graph = state["static_graph"]
+        self.reducer.borrow_buffers()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin.reducer.inherit_buffers(self.reducer)
+        twin.reducer.share_buffers(self.reducer)
         return twin
 
     @_torch.not_compiled
