@@ -251,3 +251,16 @@ def test_a_parameter_keeps_its_running_mean_when_others_come_before_it():
             optimizer.step()
     assert [(alert.step, alert.name) for alert in alerts] == [(8, "z")]
     assert "more parameter" not in alerts[0].message
+
+
+def test_a_nan_in_the_first_backward_of_an_inserted_layer_is_blamed_on_that():
+    def work():
+        model, alerts = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
+        with brigade.Monitor(model, on_alert=alerts.append):
+            model.insert(1, nn.Linear(2, 2, bias=False))
+            hidden = model[:2](torch.ones(2))
+            hidden.register_hook(lambda gradient: gradient * math.nan)
+            model[2](hidden).sum().backward()
+        return alerts[0].name
+
+    assert ranks.run(work, 2) == ["1.weight"] * 2

@@ -131,3 +131,11 @@ def test_a_compiled_model_still_has_activations():
         torch.compile(model, backend="eager")(X).sum().backward()
     expected = {str(end): network()[: end + 1](X) for end in range(3)}
     expect_records(monitor.latest(), {"activation": expected}, rank=0, whole=False)
+
+
+def test_a_model_that_was_compiled_before_the_monitor_came_has_activations():
+    compiled = torch.compile(network(), backend="eager")
+    compiled(X).sum().backward()
+    with brigade.Monitor(compiled, watch="activation") as monitor:
+        compiled(X).sum().backward()
+    assert [record.name for record in monitor.latest()] == ["0", "1", "2"]

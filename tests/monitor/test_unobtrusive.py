@@ -15,6 +15,7 @@ from support import ranks
 from support.monitoring import Known, read_csv
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import brigade
 
@@ -39,10 +40,11 @@ def test_a_monitor_that_was_dropped_lasts_as_long_as_its_model(tmp_path):
             model,
             optimizer if with_optimizer else None,
             out=folder,
-            watch=["grad", "activation"],
+            watch=["grad", "activation_grad"],
             on_nonfinite="raise" if with_optimizer else "warn",
             on_records=lambda _: model,
         )
+        net.a.register_forward_hook(lambda module, _, output: setattr(module, "kept", output * 1))
         gc.collect()
         train(model, optimizer, 2)
         return [weakref.ref(each) for each in (model, net, net.a.weight, optimizer)]
@@ -176,6 +178,50 @@ def test_the_files_go_on_when_the_first_ranks_data_ends(wrapper, tmp_path):
     logged = [(int(row["step"]), row["value"]) for row in read_csv(tmp_path / "scalars.csv")]
     assert logged == list(enumerate("1122000011", 1))
     assert [(r["step"], r["ranks"]) for r in read_csv(tmp_path / "alerts.csv")] == [("4", "[2]")]
+
+
+def test_in_a_join_the_ranks_that_train_are_recorded_and_blamed():
+    def work():
+        model, alerts = brigade.DistributedDataParallel(Known()), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        options = {"watch": ["local_grad", "activation"], "on_alert": alerts.append}
+        with brigade.Monitor(model, optimizer, **options) as monitor, model.join():
+            for step in range(8 if dist.get_rank() else 1):
+                model.zero_grad()
+                (model(1) * (500 if (step, dist.get_rank()) == (7, 2) else 1)).backward()
+                optimizer.step()
+        return {(r.kind, r.rank) for r in monitor.latest()}, [alert.ranks for alert in alerts]
+
+    recorded = {(kind, rank) for kind in ("local_grad", "activation") for rank in (1, 2)}
+    assert ranks.run(work, 3)[1:] == [(recorded, [(2,)])] * 2
+
+
+def test_a_monitor_that_closes_inside_a_join_holds_up_no_peer():
+    def work():
+        model = wrap(Known())
+        optimizer = torch.optim.SGD(model.parameters())
+        with model.join(), brigade.Monitor(model, optimizer, on_nonfinite="raise") as monitor:
+            train(model, optimizer, 1 + 2 * dist.get_rank())
+        return monitor.latest()[0].step
+
+    assert ranks.run(work, 2) == [1, 3]
+
+
+def test_a_monitor_may_be_freed_while_torch_goes_through_its_global_hooks():
+    def work():
+        gc.freeze()
+        gc.disable()
+        registrations = nn.modules.module.register_module_parameter_registration_hook
+        for register in registrations, register_optimizer_step_pre_hook:
+            with register(lambda *_: (gc.collect(), None)[1]):
+                brigade.Monitor(net := nn.Linear(2, 2), torch.optim.SGD(net.parameters()))
+                optimizer, reference = torch.optim.SGD([torch.ones(1)]), weakref.ref(net)
+                del net
+                nn.Linear(2, 2)
+                optimizer.step()
+                assert reference() is None
+
+    ranks.run(work, 1, backend=None)
 
 
 def test_a_backward_that_goes_around_the_wrapper_is_no_step():

@@ -20,6 +20,7 @@ def test_arithmetic_on_the_loss_is_no_forward():
             (nn.parallel.DistributedDataParallel, lambda model, x: model(x)),
             (compiled, lambda model, x: model(x)),
             (lambda net: net, lambda model, x: model(x)),
+            (lambda net: net, lambda model, x: compiled(model)(x)),
             (lambda net: net, lambda model, x: model[1](model[0](x))),
         ]:
             model, records = wrap(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))), []

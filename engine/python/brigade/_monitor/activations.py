@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from brigade._monitor.omissions import Omissions
 from brigade._monitor.parameter_table import ParameterTable, can_be_hooked
 from brigade._monitor.records import ACTIVATION_KINDS, Block
 from brigade._monitor.tensors import is_readable
+from brigade._monitor.weak import weakly
 
 _SCRIPTED = "TorchScript modules, such as %s, take no hooks, so they have no activations."
 _UNREADABLE = (
@@ -62,6 +64,7 @@ class Activations:
             self._entry = ModuleHook(parameters.module, self._enters, before=True)
         if self._meters:
             self._look()
+            torch.compiler.reset()  # code that is compiled already would ignore the hooks
 
     def close(self) -> None:
         if self._entry is not None:
@@ -82,7 +85,7 @@ class Activations:
             return []
         self._look()
         shapes = [watched.shape for watched in self._watched.values()]
-        everyone = self._parameters.peers.gather((list(self._watched), shapes, self._take()))
+        everyone = self._parameters.peers.confer((list(self._watched), shapes, self._take()))
         return [
             Block(step, kind, rank, names, shapes, table, types, np.ones(len(names), bool), False)
             for kind in self._meters
@@ -147,12 +150,13 @@ class Activations:
         if meter := self._meters.get("activation"):
             meter.add([(watched.row, output)])
         if output.requires_grad and "activation_grad" in self._meters:
-            hook = functools.partial(self._flowed, watched)
+            # The module may keep its output, and the collector cannot see through a graph.
+            hook = functools.partial(weakly(self._flowed), weakref.ref(watched))
             if output.grad_fn is not None:  # a leaf would keep the hook for good
                 _lasting(output, inputs).register_hook(hook)
 
-    def _flowed(self, watched: _Watched, gradient: Tensor | None) -> None:
-        if gradient is None or watched.hook is None:
+    def _flowed(self, reference: Callable[[], _Watched | None], gradient: Tensor | None) -> None:
+        if gradient is None or (watched := reference()) is None or watched.hook is None:
             return
         if is_readable(gradient):
             self._meters["activation_grad"].add([(watched.row, gradient)], self._loss_scale())

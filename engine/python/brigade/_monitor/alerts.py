@@ -43,7 +43,7 @@ def nonfinite(
     what = _describe(*reading.table[row, [NANS, INFS]])
     if firsts:
         message = f"{_list(list(firsts))} produced {what}, first in the gradient of {name}."
-    elif len(told) < len(peers.ranks):
+    elif not peers.are_all(told):
         message = f"the averaged gradient of {name} has {what} that came from another rank."
     else:
         message = (
@@ -140,7 +140,7 @@ class Spikes:
             return (peers.rank,), ""
         is_subgroup = peers is not self._parameters.peers
         answers = {} if is_subgroup and self._parameters.peers.apart else peers.ask(own_norm)
-        if len(answers) < len(peers.ranks):
+        if not peers.are_all(answers):
             return (), ""
         norms = {rank: norm for rank, norm in answers.items() if math.isfinite(norm)}
         if not (total := sum(norms.values())):

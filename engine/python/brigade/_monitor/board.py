@@ -4,6 +4,7 @@ Each rank has one key, which holds its latest messages and says whether its data
 `Join`. Peers read that key, so a rank that does not take part holds nobody up for good.
 """
 
+import contextlib
 import dataclasses
 import pickle
 import time
@@ -23,6 +24,8 @@ _LONGEST_SLEEP = 0.01
 class _Post:
     joins: int = 0  # that have ended
     last_step: int | None = None  # if the rank's data has run out in the present Join
+    closed: bool = False
+    start: int | None = None  # of the first rank's count of steps
     messages: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -32,6 +35,7 @@ class Board:
         self._store = store
         self._prefix = f"brigade/monitor/{name}/"
         self._rank = rank
+        self._timeout: float = store.timeout.total_seconds()  # type: ignore[attr-defined]
         self._post = _Post()
         self._required = 0  # exchanges since the last Join ended
         self._silent: set[int] = set()  # ranks that missed the last exchange, and are not awaited
@@ -40,7 +44,7 @@ class Board:
     def require(self, mine: Any, ranks: Iterable[int]) -> dict[int, Any]:
         """Exchanges with each of the ranks whose data has not run out."""
         self._required += 1
-        seconds = self._store.timeout.total_seconds()
+        seconds = self._timeout
         topic = self._post.joins, self._required
         answers, missing = self._exchange(topic, mine, ranks, seconds, set())
         if missing:
@@ -57,6 +61,33 @@ class Board:
         except dist.DistError:  # the rank that served the store has ended
             return {self._rank: mine}
         return answers
+
+    def start_of(self, first: int, mine: int, promised: bool) -> int:
+        """The first rank's `mine`. Unless it has `promised` to come, it is awaited only briefly."""
+        if first == self._rank:
+            self._post.start = mine
+            self._publish()
+            return mine
+        deadline = time.monotonic() + (self._timeout if promised else _PATIENCE)
+        while (post := self._read(first)).start is None and not post.closed:
+            if (is_late := time.monotonic() > deadline) and promised:
+                raise _C.TimeoutError(
+                    f"the monitor of rank {self._rank} has waited {self._timeout:g} s for rank "
+                    f"{first} to take its first step, or to run out of data."
+                )
+            if is_late:
+                break
+            time.sleep(_LONGEST_SLEEP)
+        return mine if post.start is None else post.start
+
+    def close(self) -> None:
+        """From now on the peers take this rank for one whose data has run out."""
+        self._post.closed = True
+        with contextlib.suppress(dist.DistError):  # the rank that served the store has ended
+            self._publish()
+
+    def is_closed(self, rank: int) -> bool:
+        return self._read(rank).closed
 
     def run_out(self, last_step: int) -> None:
         self._post.last_step = last_step
@@ -101,6 +132,8 @@ class Board:
             time.sleep(min(waited / 4, _LONGEST_SLEEP))
 
     def _last_step_in(self, post: _Post) -> int | None:
+        if post.closed:
+            return 0
         return post.last_step if post.joins == self._post.joins else None
 
     def _publish(self) -> None:

@@ -1,8 +1,10 @@
 """What the frameworks' callbacks share."""
 
+import contextlib
 import inspect
 from typing import Any
 
+from brigade._C import UsageError
 from brigade._ddp.wrapper import DistributedDataParallel
 from brigade._monitor.monitor import Monitor
 
@@ -33,7 +35,8 @@ class MonitorOwner:
         """That of the first group."""
         groups = getattr(optimizer, "param_groups", None)
         if groups and groups[0].get("lr") is not None:
-            self._log(lr=groups[0]["lr"])
+            with contextlib.suppress(UsageError):  # some optimizers take a function for it
+                self._log(lr=groups[0]["lr"])
 
     def _headlines(self) -> dict[str, float]:
         """For the framework's logger: those that there are. It never waits for a GPU."""

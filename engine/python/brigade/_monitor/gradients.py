@@ -285,6 +285,13 @@ class Gradients:
         if bad.any():  # without a backward, the likeliest order
             order = list(dict.fromkeys([*arrived, *(held.row for held in reversed(parameters))]))
         produced = not_finite(own) & bad
+        # One that came unannounced had no hooks yet. Backward reaches later layers first.
+        new = (held for held in parameters if held.row not in arrived and held.everywhere)
+        if produced.any() and (unhooked := [held.row for held in new if seen[held.row]]):
+            last = max(unhooked)
+            if last > (first := next(row for row in order if produced[row])):
+                order.insert(order.index(first), last)
+                produced[last] = True
         replicated = {held.row for held in parameters if held.everywhere} if order else ()
         return Reading(
             table,

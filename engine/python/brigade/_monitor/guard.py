@@ -162,7 +162,7 @@ class Guard:
         return dataclasses.replace(next(iter(faults.values())), ranks=tuple(faults))
 
     @torch.no_grad()
-    def _find(self, optimizers: Sequence[Any], gradients: dict[Tensor, Any]) -> Fault | None:
+    def _find(self, optimizers: Sequence[Any], gradients: dict[Any, Any]) -> Fault | None:
         """In these gradients, and in the optimizers' other gradients and their settings."""
         gradients = {p: p.grad for each in optimizers for p in members(each)} | gradients
         values = (None if each is None else values_of(each) for each in gradients.values())

@@ -93,7 +93,7 @@ class Hooked:
             is_late = False
             if versions != _versions(parameters) and not not_finite(table).any():
                 edited, edited_types = self._measure_now(parameters)
-                if is_late := not_finite(edited).any() or (edited_types != types).any():
+                if is_late := bool(not_finite(edited).any() or (edited_types != types).any()):
                     table, types = edited, edited_types
             figures, any_late = self._merge(parameters, table, types, is_late)
             if figures.agree or any_late:

@@ -9,7 +9,7 @@ from torch.nn.modules import module as modules
 
 from brigade import _torch
 from brigade._monitor.module_hooks import Hook
-from brigade._monitor.weak import weakly
+from brigade._monitor.weak import SharedHooks, weakly
 
 
 def _ignoring() -> Callable[..., None]:
@@ -50,17 +50,14 @@ class Newcomers:
     def __init__(self, function: Callable[[Tensor], None]) -> None:
         self._function = function
         self._layers: dict[int, nn.Module] = {}
-        self._handles = [
-            modules.register_module_parameter_registration_hook(Hook(weakly(self._assigned))),
-            modules.register_module_module_registration_hook(Hook(weakly(self._assigned))),
-        ]
+        self._listener = weakly(self._assigned)
+        _registrations.add(self._listener)
 
     def watch(self, model: nn.Module) -> None:
         self._layers = {id(layer): layer for layer in model.modules()}
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        _registrations.remove(self._listener)
 
     def _assigned(self, owner: nn.Module, _: str, member: nn.Module | Tensor | None) -> None:
         if member is None or id(owner) not in self._layers:
@@ -69,6 +66,19 @@ class Newcomers:
             self._layers |= {id(layer): layer for layer in member.modules()}
         for parameter in member.parameters() if isinstance(member, nn.Module) else [member]:
             self._function(parameter)
+
+
+def _tell_of_registration(*arguments: Any) -> None:
+    for listener in list(_registrations.listeners):
+        listener(*arguments)
+
+
+_registrations: SharedHooks = SharedHooks(
+    lambda: [
+        modules.register_module_parameter_registration_hook(Hook(_tell_of_registration)),
+        modules.register_module_module_registration_hook(Hook(_tell_of_registration)),
+    ]
+)
 
 
 class EndOfBackward:

@@ -45,7 +45,7 @@ class Relay:
             if (last := peers.board.last_step_of(rank)) is None:
                 return None
             covered = max(covered, last)
-        return covered
+        return None if peers.board.is_closed(peers.ranks[0]) else covered
 
 
 class Joins(JoinHook):
@@ -72,12 +72,16 @@ class Joins(JoinHook):
     def close(self) -> None:
         _listeners.discard(self)
         self._release()
+        if self._peers.joined:  # the script may close it inside the Join
+            self._peers.board.close()
 
     def run_out(self, join: Join) -> None:
         is_ours = any(each is self._peers.wrapper for each in _torch.joinables(join))
         if is_ours and join is not self._join and not _torch.ends_with_first_rank(join):
             self._join = join
             self._end_step()
+            if self._peers.leads:
+                self._steps.next()  # the others wait for that, if this rank has had no data at all
             self._peers.board.run_out(self._steps.taken or 0)
             _torch.join_hooks(join).append(self)
 
@@ -85,7 +89,6 @@ class Joins(JoinHook):
         if self._output is None:
             return
         for blocks, scalars, alerts in self._peers.board.received():
-            self._steps.next()  # which begins the run, if this rank has had no data at all
             self._output.add_records(blocks, scalars)
             for alert in alerts:
                 self._output.add_alert(alert)

@@ -15,14 +15,11 @@ from brigade._patches import Patch
 class Hook:
     """A function that torch.compile leaves out of its graphs, and torch.export leaves out."""
 
-    def __init__(self, function: Callable[..., None], eager_only: bool = False) -> None:
-        """With `eager_only`, compiled code does not call it, and so keeps its graph whole."""
-        self._function = torch.compiler.disable(function)
-        self._eager_only = eager_only
+    def __init__(self, function: Callable[..., None], traced: bool = False) -> None:
+        """torch.compile takes a `traced` one along instead, and so keeps its graph whole."""
+        self._function = function if traced else torch.compiler.disable(function)
 
     def __call__(self, *args: Any) -> None:
-        if self._eager_only and torch.compiler.is_compiling():
-            return
         # Dynamo lists is_exporting() among its constants, and the flag is what it stands for.
         flag = getattr(torch.compiler, _torch.EXPORTING_FLAG, True)
         if not (flag and torch.compiler.is_exporting()):
@@ -44,10 +41,10 @@ class ModuleHook:
         module: nn.Module,
         function: Callable[..., None],
         before: bool = False,
-        eager_only: bool = False,
+        traced: bool = False,
     ) -> None:
         register = module.register_forward_pre_hook if before else module.register_forward_hook
-        self._handle = register(Hook(function, eager_only))
+        self._handle = register(Hook(function, traced))
         self._hooks = (_torch.forward_pre_hooks if before else _torch.forward_hooks)(module)
         self._attributes = vars(module)
         self._attribute = f"_monitor_hook_{self._handle.id}"

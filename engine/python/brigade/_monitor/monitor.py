@@ -92,7 +92,6 @@ class Monitor:
             module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
         options.require_tensors(parameters)
-        peers.open_board()
         output = open_output(out, tensorboard, peers)
         if peers.leads and optimizer is not None:
             log.info("%s is read by %s", type(optimizer).__name__, adapters_name)

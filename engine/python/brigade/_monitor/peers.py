@@ -2,7 +2,7 @@
 
 import secrets
 import weakref
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,17 +32,19 @@ class Peers:
         self.leads = self.rank == self.ranks[0]
         self.parted = False  # the monitor is ending, which the others may not know
         self.independent = False  # the script has not promised that its ranks step alike
-        self._joined = False
+        self._joined = self._started = False
         self.name = ""  # of the board, once there is one
         self._occasion: Hashable = None
         self._questions = 0  # on that occasion
         self.speaks = self.leads  # whether this rank is the one to log that occasion's alert
 
-    def open_board(self) -> None:
+    def start(self, independent: bool) -> None:
+        """All ranks make the monitor together. Only from now on may they be apart."""
         if len(self.ranks) > 1 and self.wrapper is not None:
             self.name = self.gather(secrets.token_hex(8)).popitem()[1]
-            store = _torch.store_of(self._group or dist.group.WORLD)
-            self.board = Board(store, self.name, self.rank)
+            group: Any = self._group or dist.group.WORLD
+            self.board = Board(_torch.store_of(group), self.name, self.rank)
+        self.independent, self._started = independent, True
 
     def follow(self, wrapper: Any) -> None:
         self._wrapper = None if wrapper is None else weakref.ref(wrapper)
@@ -55,7 +57,7 @@ class Peers:
     @property
     def joined(self) -> bool:
         """Whether the model has been in a Join."""
-        if not self._joined and (wrapper := self.wrapper) is not None:
+        if self._started and not self._joined and (wrapper := self.wrapper) is not None:
             self._joined = bool(_torch.has_joined(wrapper))
         return self._joined
 
@@ -91,6 +93,12 @@ class Peers:
         self.reduce([found := np.array([mine])], dist.ReduceOp.MAX)
         return bool(found[0])
 
+    def start_of_first(self, mine: int) -> int:
+        """Where the first rank's count starts. An `independent` rank asks only in a Join."""
+        if self._uses_board and self.joined:
+            return self.board.start_of(self.ranks[0], mine, not self.independent)
+        return next(iter(self.gather(mine).values()))
+
     def begin(self, occasion: Hashable) -> None:
         """Comes before `ask`, with a name that all ranks have for the gradients in question."""
         if occasion != self._occasion:
@@ -108,6 +116,12 @@ class Peers:
         answers = self.board.ask(topic, mine, self.ranks if listens else self.ranks[:1])
         self.speaks = self.rank == next(rank for rank in self.ranks if rank in answers)
         return answers
+
+    def are_all(self, ranks: Collection[int]) -> bool:
+        """Whether all others have run out of data, in a Join. No peer takes part."""
+        others = (rank for rank in self.ranks if rank not in ranks)
+        asks = self._uses_board and self.joined
+        return all(asks and self.board.last_step_of(rank) is not None for rank in others)
 
     @property
     def _uses_board(self) -> bool:

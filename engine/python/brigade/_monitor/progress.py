@@ -1,5 +1,6 @@
 """Tells whether the step after the last update has begun, which it does with a training forward."""
 
+import dataclasses
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +14,26 @@ from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.parameter_table import can_be_hooked
 
 
+@dataclasses.dataclass
+class _Forwards:
+    """The training forwards since the last update."""
+
+    any: bool = False
+    of_whole: bool = False  # outside compiled code
+
+
 class Progress:
     """brigade's wrapper counts its forwards. Any other model gets hooks.
 
-    Those see nothing of compiled code, or of a script that uses the weights without calling a
-    module. After such a step, all that autograd records counts as a forward.
+    Those see nothing of TorchScript, or of a script that uses the weights without calling a module.
+    After such a step, all that autograd records counts as a forward.
     """
 
     def __init__(self, model: Any, wrapper: Any, module: nn.Module, gradients: Gradients) -> None:
         """`model` is as the script gave it, and `module` is the script's own inside that."""
         self._gradients = gradients
-        self._wrapper = None if wrapper is None else weakref.ref(wrapper)
-        self._called: set[str] = set()  # "whole" and "part", since the mark
+        self._wrapper: Any = None if wrapper is None else weakref.ref(wrapper)
+        self._forwards = _Forwards()
         self._hooks: dict[str, list[ModuleHook]] = {"whole": [], "part": []}
         self._hooks_suffice = False
         if gradients.reducer is None:
@@ -39,15 +48,16 @@ class Progress:
 
     def mark(self) -> None:
         """An update has ended."""
-        if self._called or self._count() != self._counts:
-            self._hooks_suffice = bool(self._called)
-        if "whole" in self._called:
+        forwards = self._forwards
+        if forwards.any or self._count() != self._counts:
+            self._hooks_suffice = forwards.any
+        if forwards.of_whole:
             self._unhook("part")
-        self._called.clear()
+        forwards.any = forwards.of_whole = False
         self._counts, self._node = self._count(), _torch.next_node_number()
 
     def has_begun(self) -> bool:
-        if self._called or self._count() != self._counts:
+        if self._forwards.any or self._count() != self._counts:
             return True
         observed = self._hooks_suffice or self._gradients.reducer is not None
         return not observed and _torch.next_node_number() != self._node
@@ -58,7 +68,7 @@ class Progress:
             return self._gradients.backwards()[0] != self._counts[0]
         if (wrapper := self._wrapper and self._wrapper()) is None:
             return True
-        went_around = self._hooks_suffice and not self._called
+        went_around = self._hooks_suffice and not self._forwards.any
         return bool(wrapper.require_forward_param_sync) and not went_around  # False under no_sync
 
     def _count(self) -> tuple[int, ...]:
@@ -66,14 +76,18 @@ class Progress:
         return *self._gradients.backwards(), 0 if reducer is None else reducer.training_forwards
 
     def _hook(self, kind: str, modules: Any) -> None:
-        called = self._called
+        forwards, is_whole = self._forwards, kind == "whole"
 
         def note(module: nn.Module, _: Any) -> None:
-            if torch.is_grad_enabled() and module.training:
-                called.add(kind)
+            if not (torch.is_grad_enabled() and module.training):
+                return
+            if not torch.compiler.is_compiling():
+                forwards.any, forwards.of_whole = True, forwards.of_whole or is_whole
+            elif is_whole:  # a part may be in a checkpoint, where compiled code may change nothing
+                forwards.any = True
 
         hookable = filter(can_be_hooked, modules)
-        self._hooks[kind] = [ModuleHook(m, note, before=True, eager_only=True) for m in hookable]
+        self._hooks[kind] = [ModuleHook(m, note, before=True, traced=True) for m in hookable]
 
     def _unhook(self, kind: str) -> None:
         while self._hooks[kind]:

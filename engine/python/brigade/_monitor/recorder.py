@@ -97,8 +97,8 @@ class Recorder:
         self.publisher = Publisher(sink, omissions, on_records, peers.rank)
         self._alarm = Alarm(options, parameters, peers.of_wrapper(fused), sink, on_alert)
         self._times = fused and Times(fused.reducer, peers, self._output)
-        # The script has asked for no monitor, so its ranks may step as they like.
-        peers.independent = isinstance(self._adapter, AnyOptimizer)
+        # Under `brigade run` the script has asked for no monitor, so its ranks step as they like.
+        peers.start(independent=isinstance(self._adapter, AnyOptimizer))
 
     def watch(self, model: Any, fused: Any, optimizer: Any, scaler: Any) -> None:
         """Puts the hooks on. The parts refer to the recorder weakly, and so form no cycle."""
@@ -135,7 +135,9 @@ class Recorder:
             self.undo.append(joins.close)
         if isinstance(adapter, ListAdapter | AnyOptimizer | Succession):
             adapter.has_new_gradients = weakly(gradients.are_new)
+        if isinstance(adapter, ListAdapter | Succession):
             adapter.on_update = weakly(self._scalars.note_update)
+        if isinstance(adapter, AnyOptimizer | Succession):
             adapter.on_found = weakly(scaling.add_optimizer)
         if isinstance(adapter, AnyOptimizer):
             scaling.await_optimizer()
@@ -349,7 +351,7 @@ class Recorder:
                 blocks.append(Block.of_number(step, "grad_edited", None, WHOLE_MODEL, 1))
                 self._omissions.say(_EDITED, step)
         if "local_grad" in self._options.watch:
-            everyone = self._peers.gather((reading.local, reading.local_types))
+            everyone = self._peers.confer((reading.local, reading.local_types))
             blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
         return blocks + (self._noise.blocks(step, reading) if self._noise else [])
 

@@ -1,5 +1,6 @@
 """For a monitor that is told of no optimizer, and goes by those that step."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from brigade._C import UsageError
 from brigade._monitor.adapters import adapter_for, register_adapter
 from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.adapters.pytorch import TorchAdapter
@@ -62,7 +64,9 @@ class AnyOptimizer(TorchAdapter):
     def _enter(self, optimizer: Any) -> object:
         if not self.has_new_gradients():
             return False
-        self.optimizer, self._latest = optimizer, adapter_for(optimizer)
+        self.optimizer, self._latest = optimizer, Adapter(optimizer)
+        with contextlib.suppress(UsageError):  # its state cannot be read, but the gradients can
+            self._latest = adapter_for(optimizer)
         self._on_step(optimizer)
         return self._before()
 

@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 
 from brigade import _torch
 from brigade._monitor import later
+from brigade._monitor.weak import SharedHooks
 
 Undo = Callable[[], None]
 
@@ -151,8 +152,7 @@ class EveryStep:
     def __init__(self, notice: Callable[..., StepHooks | None]) -> None:
         self._notice = notice
         self._hooks: dict[int, StepHooks] = {}  # by the id of the optimizer
-        _hook_all_optimizers()
-        _listeners.append(self)
+        _all_steps.add(self)
 
     def any_skips(self) -> bool:
         """Whether its hooks are skipping a step that this thread is in."""
@@ -160,7 +160,7 @@ class EveryStep:
         return bool(skipping) and not skipping.isdisjoint(map(id, _torch.stepping_optimizers()))
 
     def close(self) -> None:
-        _listeners.remove(self)
+        _all_steps.remove(self)
         for hooks in self._hooks.values():
             hooks.remove()
 
@@ -177,26 +177,24 @@ class EveryStep:
             self._hooks.pop(id(optimizer)).remove()
 
 
-_listeners: list[EveryStep] = []
+@_torch.not_compiled
+def _enter_any(optimizer: Any, *arguments: Any) -> None:
+    for listener in list(_all_steps.listeners):
+        listener._enter(optimizer, *arguments)
 
 
-@functools.cache
-def _hook_all_optimizers() -> None:
-    """They stay, since a monitor may be freed while torch is going through its global hooks."""
+@_torch.not_compiled
+def _leave_any(optimizer: Any, *_: Any) -> None:
+    for listener in list(_all_steps.listeners):
+        listener._leave(optimizer)
 
-    @_torch.not_compiled
-    def enter(optimizer: Any, *arguments: Any) -> None:
-        for listener in list(_listeners):
-            listener._enter(optimizer, *arguments)
 
-    @_torch.not_compiled
-    def leave(optimizer: Any) -> None:
-        for listener in list(_listeners):
-            listener._leave(optimizer)
-
-    # With no listener, a compiled step has nothing to break its graph for.
-    register_optimizer_step_pre_hook(lambda *arguments: enter(*arguments) if _listeners else None)
-    register_optimizer_step_post_hook(lambda one, *_: leave(one) if _listeners else None)
+_all_steps: SharedHooks = SharedHooks(
+    lambda: [
+        register_optimizer_step_pre_hook(_enter_any),
+        register_optimizer_step_post_hook(_leave_any),
+    ]
+)
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
