@@ -66,6 +66,16 @@ def test_the_store_and_gloo(variables, start):
     assert on_a_host(lambda: on_two_ranks(variables, start)) == "127.0.0.1"
 
 
+def test_the_only_task_of_a_launcher():
+    def job():
+        os.environ.update({name: str(value).format(rank=0) for name, value in SRUN.items()})
+        os.environ["SLURM_STEP_NUM_TASKS"] = "1"
+        as_a_script_that_names_the_host()
+        return subprocess.getoutput(LISTENERS)
+
+    assert on_a_host(job) == "127.0.0.1"
+
+
 def test_localhost_is_open_to_a_job_that_has_other_hosts():
     variables = BY_HAND | {"LOCAL_WORLD_SIZE": 1}
     assert "*" in on_a_host(lambda: on_two_ranks(variables, brigade.init))

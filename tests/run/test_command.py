@@ -127,13 +127,20 @@ def test_the_only_task_of_a_launcher_may_spawn_ranks_on_its_port(write):
     assert (job.returncode, job.stdout) == (0, "0 0 1\n"), job.stderr
 
 
-def test_torchs_compiler_reads_variables_that_the_script_sets_after_its_imports(write, monkeypatch):
+def test_what_brigade_imports_does_not_come_before_the_scripts_own(write, monkeypatch):
+    """torch's compiler reads its variables as it is imported. brigade imports statistics."""
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # set by pytest's own imports
+    os.mkdir("project")
+    write("import __main__; OWN = __main__.READY", "project/statistics.py")
     script = write(
         "import os, torch\n"
         "assert 'TORCHINDUCTOR_CACHE_DIR' not in os.environ\n"
+        "READY = True\n"
+        "import statistics\n"
+        "assert statistics.OWN\n"
         "os.environ['TORCHDYNAMO_VERBOSE'] = '1'\n"
-        "assert torch._dynamo.config.verbose\n"
+        "assert torch._dynamo.config.verbose\n",
+        "project/script.py",
     )
     job = ranks.launch("python", 1, *RUN, "--optim", script)
     assert job.returncode == 0, job.stderr

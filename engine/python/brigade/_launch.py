@@ -1,6 +1,7 @@
 """`brigade.init`: from what the launcher says to torch's default group."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -91,7 +92,7 @@ def prepare_script(timeout: timedelta) -> None:
     join(timeout)
     if os.environ["WORLD_SIZE"] == "1":  # its port is free for ranks that the script spawns
         _process.store = _process.directory = None
-    elif os.environ["MASTER_ADDR"] == LOOPBACK:
+    if os.environ["MASTER_ADDR"] == LOOPBACK:
         Patch(*_torch.OPEN_STORE, _on_loopback).hold(dist)
 
 
@@ -99,8 +100,13 @@ def _on_loopback(open_store: Any) -> Any:
     """The script may look for the job's store under the host's name, where it does not listen."""
     ours = int(os.environ["MASTER_PORT"])
 
-    def call(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        return open_store(LOOPBACK if port == ours else host, port, *args, **kwargs)
+    def call(host: str, port: int, rank: int, size: int, timeout: timedelta, *more: Any) -> Any:
+        with contextlib.suppress(_C.UsageError):  # an earlier group's store still has the port
+            if port == ours and (size == 1 or _process.store is not None):
+                # torch shares this store, and would otherwise serve one on every interface.
+                store = serve(LOOPBACK, port, timeout)
+                host = store.host
+        return open_store(host, port, rank, size, timeout, *more)
 
     return call
 

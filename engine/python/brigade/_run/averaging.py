@@ -86,7 +86,8 @@ class Averaging:
 
 def _differ_between_ranks(weights: list[torch.Tensor]) -> bool:
     """True on one rank at most, which waits for no other. Compressed gradients leave them equal."""
-    store = dist.PrefixStore("brigade run", _torch.store_of(dist.group.WORLD))
+    world: Any = dist.group.WORLD
+    store = dist.PrefixStore("brigade run", _torch.store_of(world))
     with contextlib.suppress(RuntimeError):  # the store's host may have ended
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return False

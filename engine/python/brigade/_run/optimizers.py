@@ -102,7 +102,8 @@ def _adam(*columns: list[Tensor], **options: Any) -> None:
     # The optimizer counts on the host, and the kernel reads the counts on its own device.
     counts, device = [step.item() for step in steps], tensors[0][0].device
     there = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
-    kernel = _torch.fused_adamw if options.get("decoupled_weight_decay") else _torch.fused_adam
+    decoupled = options.get("decoupled_weight_decay")
+    kernel: Any = _torch.fused_adamw if decoupled else _torch.fused_adam
     names = "lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize"
     kernel(*tensors, [there[n] for n in counts], **_plain(options, names))
 
@@ -110,7 +111,7 @@ def _adam(*columns: list[Tensor], **options: Any) -> None:
 def _sgd(*columns: list[Tensor], **options: Any) -> None:
     names = "lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize"
     buffers = columns[2] if options["momentum"] else []
-    _torch.fused_sgd(*columns[:2], buffers, is_first_step=False, **_plain(options, names))
+    _torch.fused_sgd(columns[0], columns[1], buffers, is_first_step=False, **_plain(options, names))
 
 
 def _plain(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

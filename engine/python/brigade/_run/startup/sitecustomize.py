@@ -39,10 +39,24 @@ class _AfterImport:
             with contextlib.suppress(ValueError):
                 sys.meta_path.remove(self)
             load(module)
-            importlib.import_module("brigade._run.replace").replace(self._settings)
+            _import("brigade._run.replace").replace(self._settings)
 
         spec.loader.exec_module = load_and_replace
         return spec
+
+
+def _import(name: str) -> Any:
+    """A file of the script's, such as statistics.py, may be named as a module that brigade uses."""
+    before, library = set(sys.modules), os.path.dirname(os.__file__)
+    sys.path.insert(0, library)
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(library)
+        for new in sys.stdlib_module_names & sys.modules.keys() - before:
+            found = importlib.machinery.PathFinder.find_spec(new)
+            if found and found.origin != getattr(sys.modules[new], "__file__", found.origin):
+                del sys.modules[new]
 
 
 def _with_ours(environment: Any, settings: str) -> Any:
