@@ -1,8 +1,11 @@
 // An optimizer's update of one element, for the host and for CUDA kernels alike.
 //
-// Arithmetic is in fp64 for fp64 weights, else in fp32, and no two operations are fused. So an
-// element's result depends on neither the machine nor where a run of elements begins.
+// Arithmetic is in fp64 for fp64 weights, else in fp32. Only the lerp is a fused operation, on
+// every machine. So an element's result depends on neither the machine nor where a run of elements
+// begins.
 #pragma once
+
+#include <cmath>
 
 #include "kernels/moments.h"
 
@@ -12,6 +15,7 @@ enum class Formula : std::uint8_t {
   none,  // the weights stay as they are, and are only copied
   adam,
   sgd,
+  muon,  // the caller has worked out the direction, and put it in `second`
 };
 
 template <class R>
@@ -50,6 +54,9 @@ struct Update {
   void* largest = nullptr;  // AMSGrad's maximum of that
   void* master = nullptr;   // 16-bit weights in fp32
   void* copy = nullptr;     // gets the new weights too
+  // Whether `copy` gets the direction in place of the new weights. The type is then fp32 or fp64.
+  // Plain SGD with that as its gradient, and the same decay and rate, gives the same weights.
+  bool copies_direction = false;
   UpdateTerms<double> terms{};
 
   // It has no copy.
@@ -88,15 +95,21 @@ struct Element {
   R master;
 };
 
-// Leaves the new weight in `weight`, not yet rounded. kernels/cpu/update.cpp has this in vectors.
+// Leaves the new weight in `weight`, not yet rounded, and returns the direction.
+// kernels/cpu/update.cpp has this in vectors.
 template <class R>
-BRIGADE_HOST_DEVICE void apply(const Update& job, const UpdateTerms<R>& terms, Element<R>& x) {
+BRIGADE_HOST_DEVICE R apply(const Update& job, const UpdateTerms<R>& terms, Element<R>& x) {
   // A master that no longer rounds to its weight is new, or the script has written the weight.
   if (job.master != nullptr && rounded_to(job.type, x.master) == x.weight) x.weight = x.master;
   R gradient = x.gradient * terms.factor;
   if (terms.l2 != 0) gradient += x.weight * terms.l2;
   R step = gradient;
-  if (job.first != nullptr) {
+  if (job.formula != Formula::sgd) {  // torch's lerp, which starts from the nearer end
+    const bool near = terms.first_gain < R(0.5);
+    x.first = std::fma(near ? terms.first_gain : terms.first_gain - 1, gradient - x.first,
+                       near ? x.first : gradient);
+    step = x.second;
+  } else if (job.first != nullptr) {
     x.first = x.first * terms.first_keep + gradient * terms.first_gain;
     step = terms.nesterov ? gradient + x.first * terms.first_keep : x.first;
   }
@@ -106,6 +119,7 @@ BRIGADE_HOST_DEVICE void apply(const Update& job, const UpdateTerms<R>& terms, E
     step = terms.adam.update(x.first, job.largest != nullptr ? x.largest : x.second);
   }
   x.weight = x.weight * terms.decay - step * terms.rate;
+  return step;
 }
 
 }  // namespace brigade

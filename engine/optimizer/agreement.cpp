@@ -5,6 +5,7 @@
 #include <bit>
 #include <iomanip>
 #include <map>
+#include <set>
 
 #include "bucket/tensor_index.h"
 
@@ -24,10 +25,12 @@ struct Checksums {
 // What each rank tells all others.
 struct Report {
   std::uint64_t digest = 0;
+  std::uint64_t placed = 0;  // a digest of which shares take part
+  std::uint64_t held = 0;    // and one of all the optimizer's shares
   double squares = 0;
   double others = 0;
   std::int32_t threads = 0;
-  std::int32_t in_doubt = 0;
+  std::int32_t has_forked = 0;
 };
 
 Sample sample_of(const void* data, DType type, std::size_t count, bool whole, std::uint64_t turn) {
@@ -36,8 +39,8 @@ Sample sample_of(const void* data, DType type, std::size_t count, bool whole, st
   return {data, type, (count - first + stride - 1) / stride, first, stride};
 }
 
-// Everything is compared in full when a tensor is first shared, and gradients also when in doubt.
-std::vector<Checksums> take_checksums(const Part& part, bool in_doubt, const StepOptions& options) {
+// All of a tensor is compared when it is first shared, and whenever the caller doubts it.
+std::vector<Checksums> take_checksums(const Part& part, bool in_full, const StepOptions& options) {
   const std::uint64_t turn = part.updater->next_turn();
   std::vector<Checksums> sums(part.tensors.size());
   std::map<DeviceId, std::pair<std::vector<Sample>, std::vector<std::uint64_t*>>> wanted;
@@ -47,9 +50,12 @@ std::vector<Checksums> take_checksums(const Part& part, bool in_doubt, const Ste
     if (fresh)
       sums[i].state = tensor.state ? static_cast<WholeState&>(*tensor.state).checksum() : 1;
     auto& [samples, results] = wanted[tensor.device];
+    const bool whole_gradient = in_full || fresh || part.in_doubt || tensor.doubts_gradient;
+    const bool whole_weights =
+        in_full || fresh || tensor.doubts_weights || !tensor.sends_direction();
     samples.push_back(
-        sample_of(tensor.gradient, tensor.gradient_type, tensor.count, fresh || in_doubt, turn));
-    samples.push_back(sample_of(tensor.weights, tensor.type, tensor.count, fresh, turn));
+        sample_of(tensor.gradient, tensor.gradient_type, tensor.count, whole_gradient, turn));
+    samples.push_back(sample_of(tensor.weights, tensor.type, tensor.count, whole_weights, turn));
     results.insert(results.end(), {&sums[i].gradient, &sums[i].weights});
   }
   for (const auto& [device, lists] : wanted) {
@@ -163,36 +169,83 @@ std::vector<Report> exchange(Channel& channel, const Report& mine) {
   return all;
 }
 
+bool are_alike(std::span<const Report> reports, std::uint64_t Report::*field) {
+  return std::ranges::count(reports, reports.front().*field, field) == std::ssize(reports);
+}
+
+std::vector<Share*> shares_of(const Part& part, bool with_idle) {
+  std::vector<std::shared_ptr<State>> states;
+  if (with_idle) states.assign(part.idle.begin(), part.idle.end());
+  for (const Tensor& tensor : part.tensors) states.push_back(tensor.state);
+  return part.updater->shares_among(states);
+}
+
+std::uint64_t digest_of(std::span<Share* const> shares) {
+  std::uint64_t sum = 0;
+  for (const Share* share : shares) sum = mix(sum, share->serial);
+  return sum;
+}
+
+// An arena lasts as long as any state in it, so those that were replaced or deleted leave gaps.
+bool waste_memory(std::span<Share* const> shares) {
+  std::set<const Arena*> arenas;
+  std::size_t used = 0;
+  std::size_t placed = 0;
+  for (const Share* share : shares) {
+    used += share->form.all_bytes();
+    if (arenas.insert(&share->arena()).second) placed += share->arena().placed_bytes;
+  }
+  return placed > used + used / 4;
+}
+
 }  // namespace
 
-Agreement agree(const Part& part, double others, const StepOptions& options) {
+Agreement agree(Part& part, double others, const StepOptions& options) {
   monitor::Survey survey(1, 0);
   if (options.max_grad_norm) measure_gradients(part, survey, options);
+  auto held = shares_of(part, true);
   if (part.updater->ranks() == 1) {
-    return {squares_of(survey.take_values()[0]), others, options.threads};
+    if (!waste_memory(held)) held.clear();
+    return {squares_of(survey.take_values()[0]), others, options.threads, held};
   }
 
   auto sums = take_checksums(part, false, options);
-  Report mine{0, squares_of(survey.take_values()[0]), others, options.threads, part.in_doubt};
-  const auto compare = [&] {
+  Report mine{digest_of(part, sums, options),      0,      digest_of(held),
+              squares_of(survey.take_values()[0]), others, options.threads};
+  for (const Tensor& tensor : part.tensors) {
+    const bool placed = part.updater->has_placed(tensor);
+    mine.placed = mix(mine.placed, placed ? tensor.share().serial : 0);
+    if (placed && tensor.share().arena().is_inherited()) mine.has_forked = 1;
+  }
+  const auto reports = exchange(*part.updater->channel(), mine);
+
+  // Some rank has doubts that the others lack, or has loaded a state alone. The values decide.
+  const bool placed_alike = are_alike(reports, &Report::placed);
+  if (!placed_alike || !are_alike(reports, &Report::digest)) {
+    for (Tensor& tensor : part.tensors) {
+      if (placed_alike || !part.updater->has_placed(tensor)) continue;
+      tensor.state = WholeState::copy_of(*tensor.state);
+    }
+    sums = take_checksums(part, true, options);
     mine.digest = digest_of(part, sums, options);
-    auto all = exchange(*part.updater->channel(), mine);
-    if (std::ranges::count(all, mine.digest, &Report::digest) != std::ssize(all)) {
+    if (!are_alike(exchange(*part.updater->channel(), mine), &Report::digest)) {
       explain(part, sums, options);
     }
-    return all;
-  };
+  }
+
   Agreement agreed;
-  bool in_doubt = false;
-  for (const Report& report : compare()) {
+  bool has_forked = false;
+  for (const Report& report : reports) {
     agreed.squares += report.squares;
     agreed.others += report.others;
     agreed.threads = std::max(agreed.threads, report.threads);
-    in_doubt |= report.in_doubt != 0;
+    has_forked |= report.has_forked != 0;
   }
-  if (in_doubt) {
-    sums = take_checksums(part, true, options);
-    compare();
+  if (!placed_alike) return agreed;  // all that takes part gets a new place
+  if (are_alike(reports, &Report::held)) {
+    if (has_forked || waste_memory(held)) agreed.moving = held;
+  } else if (has_forked) {
+    agreed.moving = shares_of(part, false);
   }
   return agreed;
 }

@@ -10,13 +10,14 @@
 namespace brigade::optimizer {
 
 struct Agreement {
-  double squares = 0;  // the sum of the gradients' squares, if there is a max_grad_norm
-  double others = 0;   // the sum of the ranks' `others`
-  int threads = 1;     // the most that any rank has
+  double squares = 0;            // the sum of the gradients' squares, if there is a max_grad_norm
+  double others = 0;             // the sum of the ranks' `others`
+  int threads = 1;               // the most that any rank has
+  std::vector<Share*> moving{};  // the states that must leave their arenas before the update
 };
 
 // Collective. Unless the ranks agree, all throw a MismatchError that names the first difference,
 // and the channel stays sound.
-Agreement agree(const Part& part, double others, const StepOptions& options);
+Agreement agree(Part& part, double others, const StepOptions& options);
 
 }  // namespace brigade::optimizer

@@ -141,9 +141,13 @@ std::optional<double> Optimizer::step(Stream stream) {
   optimizer::Part part{&parts_->updater};
   std::vector<std::size_t> indices;
   std::deque<optimizer::Settings> settings;
+  std::vector<std::shared_ptr<optimizer::State>> idle;
   for (const std::size_t index : parts_->order) {
     const void* gradient = parts_->reducer.result(index);
-    if (gradient == nullptr) continue;
+    if (gradient == nullptr) {
+      idle.push_back(parts_->tensors[index].state);
+      continue;
+    }
     const Hyperparameters& values = parts_->hyperparameters[index];
     if (settings.empty() || settings.back().values != values) {
       check(values);
@@ -157,14 +161,23 @@ std::optional<double> Optimizer::step(Stream stream) {
     tensor.settings = &settings.back();
     indices.push_back(index);
   }
-  const auto norm =
-      optimizer::step({&part, 1}, {.max_grad_norm = parts_->options.max_grad_norm,
-                                   .threads = parts_->updater.channel()->group().compute_threads,
-                                   .stream = [stream](DeviceId) { return stream; }});
-  for (std::size_t i = 0; i < indices.size(); ++i) {
-    parts_->tensors[indices[i]].state = part.tensors[i].state;
+  part.idle = idle;
+  const auto keep_states = [&] {
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (part.tensors[i].stepped) parts_->tensors[indices[i]].state = part.tensors[i].state;
+    }
+  };
+  try {
+    const auto norm =
+        optimizer::step({&part, 1}, {.max_grad_norm = parts_->options.max_grad_norm,
+                                     .threads = parts_->updater.channel()->group().compute_threads,
+                                     .stream = [stream](DeviceId) { return stream; }});
+    keep_states();
+    return norm;
+  } catch (const std::exception&) {
+    keep_states();
+    throw;
   }
-  return norm;
 }
 
 OptimizerState Optimizer::state(std::size_t index) const {
@@ -179,7 +192,7 @@ void Optimizer::load_state(std::size_t index, OptimizerState state) {
   optimizer::Tensor tensor = parts_->tensor(index);
   const optimizer::Settings settings{parts_->hyperparameters[index], {}};
   tensor.settings = &settings;
-  const optimizer::Form form = tensor.form();
+  optimizer::Form form = tensor.form();
   const auto kept = std::make_shared<OptimizerState>(std::move(state));
   optimizer::WholeState::Arrays arrays{};
   std::size_t next = 0;
@@ -189,7 +202,8 @@ void Optimizer::load_state(std::size_t index, OptimizerState state) {
                            " bytes, where ", form.count, " x ", name_of(form.type),
                            " are needed."));
     }
-    arrays.at(next++) = array->empty() ? nullptr : array->data();
+    form.has[next] = !array->empty();
+    arrays.at(next++) = array->data();
   }
   const bool moments = !kept->first.empty();
   if (tensor.is_adam() ? moments != (kept->steps > 0) || moments == kept->second.empty()
@@ -198,8 +212,7 @@ void Optimizer::load_state(std::size_t index, OptimizerState state) {
                          tensor.is_adam() ? "Adam, which has steps and two moments." : "SGD."));
   }
   const double steps = tensor.is_adam() ? static_cast<double>(kept->steps) : moments ? 1 : 0;
-  parts_->tensors[index].state =
-      std::make_shared<optimizer::WholeState>(form.count, form.type, steps, arrays, kept);
+  parts_->tensors[index].state = std::make_shared<optimizer::WholeState>(form, steps, arrays, kept);
 }
 
 }  // namespace brigade

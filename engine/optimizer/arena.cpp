@@ -3,10 +3,12 @@
 #include <cstring>
 #include <utility>
 
+#include "device/host.h"
+
 namespace brigade::optimizer {
 
-Arena::Arena(Membership members, Views views)
-    : members_(std::move(members)), views_(std::move(views)) {
+Arena::Arena(Membership members, Views views, std::size_t block_bytes)
+    : members_(std::move(members)), bytes_(block_bytes), views_(std::move(views)) {
   members_.watch = nullptr;  // a state may outlive its group
 }
 
@@ -16,6 +18,15 @@ void Arena::write(ByteRange range, const void* values) {
 
 void Arena::fetch(int rank, ByteRange range, void* values) {
   std::memcpy(values, block(rank) + range.offset, range.size);
+}
+
+void Arena::detach(const Views& shared) {
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    auto copy = HostDevice({}).allocate(sizeof(Header) + bytes_);
+    std::memcpy(copy.get() + sizeof(Header), shared[rank].get() + sizeof(Header), bytes_);
+    views_[rank] = std::move(copy);
+    header(rank).begun = updates_ + 1;
+  }
 }
 
 // The counts are read last, so that they also show an update that began during the copy.

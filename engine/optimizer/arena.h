@@ -4,7 +4,7 @@
 // between two of its steps a rank can read its peers' blocks with no help from their programs. The
 // blocks are shared memory, which lasts until the last rank that maps it is gone.
 //
-// One thread at a time may call it. If a step has failed half way, every read throws an Error.
+// One thread at a time may call it. If a step was left half done, every read throws an Error.
 #pragma once
 
 #include <array>
@@ -12,6 +12,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/forks.h"
 #include "transport/shm/control_block.h"
 #include "transport/transport.h"
 
@@ -34,12 +35,16 @@ class Arena {
   using Views = std::vector<std::shared_ptr<std::byte>>;
 
   // Each member has a view: a Header, and then its block.
-  Arena(Membership members, Views views);
+  Arena(Membership members, Views views, std::size_t block_bytes);
   virtual ~Arena() = default;
 
   int rank() const { return members_.rank; }
   // This rank's block, on its device.
   virtual std::byte* own() const { return block(rank()); }
+  // A peer's block is there only if the arena is on the host.
+  std::byte* start(int rank) const { return rank == this->rank() ? own() : block(rank); }
+  // Whether a forked child may still look at it, and would see the next update.
+  virtual bool is_inherited() const { return members_.size() > 1 && forks_ != forks(); }
   // These two wait. `values` is on the host.
   virtual void write(ByteRange range, const void* values);
   void read(int rank, ByteRange range, void* values);
@@ -50,16 +55,25 @@ class Arena {
   // For a process that ends without destroying this: lets the peers read its block afterwards.
   virtual void leave_copy() {}
 
+  // For a rank that finishes an update alone, on the host: replaces the views with private copies
+  // of the `shared` ones.
+  const Views& views() const { return views_; }
+  void detach(const Views& shared);
+
+  std::size_t placed_bytes = 0;  // of the whole states that were placed in it
+
  protected:
   Header& header(int rank) const { return *reinterpret_cast<Header*>(views_[rank].get()); }
   std::byte* block(int rank) const { return views_[rank].get() + sizeof(Header); }
   virtual void fetch(int rank, ByteRange range, void* values);
 
   Membership members_;
+  const std::size_t bytes_;                // of a block
   std::atomic<std::uint64_t> updates_{0};  // that have ended
 
  private:
   Views views_;
+  const std::uint64_t forks_ = forks();
 };
 
 }  // namespace brigade::optimizer

@@ -13,9 +13,8 @@ namespace brigade::optimizer {
 
 GpuArena::GpuArena(Membership members, Views views, std::shared_ptr<cuda::Gpu> gpu,
                    std::size_t bytes)
-    : Arena(std::move(members), std::move(views)),
+    : Arena(std::move(members), std::move(views), bytes),
       gpu_(std::move(gpu)),
-      bytes_(bytes),
       memory_(gpu_->allocate(bytes)),
       copier_(*gpu_, std::min<std::size_t>(bytes, 4 << 20)) {
   if (members_.size() == 1) return;

@@ -23,6 +23,7 @@ class GpuArena final : public Arena {
   ~GpuArena() override;
 
   std::byte* own() const override { return memory_.get(); }
+  bool is_inherited() const override { return false; }  // a forked child cannot use CUDA
   void write(ByteRange range, const void* values) override;
   void end_update(Stream stream) override;
   void leave_copy() override;
@@ -35,7 +36,6 @@ class GpuArena final : public Arena {
   void serve(const std::stop_token& stop);
 
   const std::shared_ptr<cuda::Gpu> gpu_;
-  const std::size_t bytes_;
   const std::shared_ptr<std::byte> memory_;
   cuda::HostCopier copier_;
   std::recursive_mutex mutex_;  // for the copier, and the event

@@ -52,18 +52,20 @@ class GpuWorker final : public Worker {
         neighbours != nullptr ? neighbours->members() : alone_, std::move(views), gpu_, bytes));
   }
 
-  void update(std::span<const Job> jobs, Neighbours* neighbours,
-              const StepOptions& options) override {
+  // The state of a rank that is killed goes with its GPU's memory, so nobody can finish its part.
+  std::exception_ptr update(std::span<const Job> jobs, Neighbours* neighbours,
+                            const StepOptions& options) override {
     Stream stream = begin(options);
     std::vector<Measured> measured;
     if (neighbours == nullptr) {
-      queue(jobs, stream, options, measured);
+      queue(Schedule(jobs, 1, SIZE_MAX, SIZE_MAX).send(0, 0, nullptr), stream, options, measured);
     } else {
       exchange(jobs, *neighbours, stream, options, measured);
     }
     last_ = gpu_->record(stream);
     if (!measured.empty()) last_->synchronize();
     for (const Measured& one : measured) merge(one);
+    return nullptr;
   }
 
  private:

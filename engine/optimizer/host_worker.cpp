@@ -1,5 +1,12 @@
-// The optimizer's work on CPUs. New weights reach the peers through the stages of the shared-memory
+// The optimizer's work on CPUs. Results reach the peers through the stages of the shared-memory
 // pipeline, while they are still in a cache.
+//
+// If a peer fails during an update, this rank finishes it alone. It has the whole gradient, and can
+// read every rank's state. The peers' journals say which elements they have updated, and those
+// results are still in their stages. It works on a private copy of the state, since other survivors
+// do the same, and a peer that has timed out may yet wake up.
+#include <cstring>
+#include <map>
 #include <utility>
 
 #include "device/host.h"
@@ -8,47 +15,138 @@
 namespace brigade::optimizer {
 namespace {
 
-// Of weights, for one thread at a time.
-constexpr std::size_t piece_bytes = 256 << 10;
+// Of a stage, for one thread at a time. Each window has a journal.
+constexpr std::size_t window_bytes = 256 << 10;
 
-// The figures are merged in order, so they do not depend on the threads.
-void run_jobs(std::span<const Job> jobs, ThreadPool& pool, const StepOptions& options) {
+// Calls `work` with the index of each job. Those in one window go in order, on one thread.
+template <class Work>
+void by_window(std::span<const Job> jobs, ThreadPool& pool, const Work& work) {
   if (jobs.empty()) return;
+  std::vector<std::size_t> starts;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (jobs[i].offset % window_bytes == 0) starts.push_back(i);
+  }
+  starts.push_back(jobs.size());
+  pool.for_each(0, starts.size() - 1, [&](std::size_t window) {
+    for (std::size_t i = starts[window]; i < starts[window + 1]; ++i) work(i);
+  });
+}
+
+// The figures are merged in order, so they do not depend on the threads. `journals` may be null.
+// They number a piece's elements from `start` plus its offset.
+void run_jobs(std::span<const Job> jobs, ThreadPool& pool, const StepOptions& options,
+              cpu::Journal* journals = nullptr, std::uint64_t start = 0) {
   std::vector<MomentStatistics> figures(options.figures_eps ? jobs.size() : 0);
-  pool.for_each(0, jobs.size(), [&](std::size_t i) {
-    cpu::update(jobs[i].update, jobs[i].figures != nullptr ? &figures[i] : nullptr,
-                options.figures_eps.value_or(0));
+  by_window(jobs, pool, [&](std::size_t i) {
+    const Job& job = jobs[i];
+    cpu::Journal* journal = journals != nullptr ? journals + job.offset / window_bytes : nullptr;
+    if (journal != nullptr) journal->begin(start + job.offset);
+    cpu::update(job.update, job.figures != nullptr ? &figures[i] : nullptr,
+                options.figures_eps.value_or(0), journal);
   });
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     if (jobs[i].figures != nullptr) jobs[i].figures->merge(figures[i]);
   }
 }
 
+// What each neighbour shows of an update under way: its journals, and then Muon's directions.
+struct Scratch {
+  cpu::Journal* journals(int rank) const {
+    return reinterpret_cast<cpu::Journal*>(views[rank].get());
+  }
+
+  Arena::Views views;
+  std::size_t windows = 0;
+  std::size_t bytes = 0;
+};
+
 class UpdateTask final : public shm::Task {
  public:
-  UpdateTask(std::size_t count, const Schedule& schedule, ThreadPool& pool,
+  UpdateTask(std::size_t count, const Schedule& schedule, const Scratch& scratch, ThreadPool& pool,
              const StepOptions& options)
       : Task({OpKind::optimizer_update, count}, schedule.steps(), Kind::staged),
         schedule_(schedule),
+        scratch_(scratch),
         pool_(pool),
         options_(options) {}
 
+  // Once the task has failed.
+  void finish_alone(std::span<const Job> jobs) {
+    std::map<Arena*, Arena::Views> arenas;
+    for (const Job& job : jobs) {
+      Arena& arena = job.tensor->share().arena();
+      arenas.try_emplace(&arena, arena.views());
+    }
+    // A peer that is still at work soon stops, as it gets no further ahead than the stages' ring.
+    std::vector<Update> left;
+    for (Marks marks, now = take_marks(); marks != now; now = take_marks()) {
+      marks = now;
+      for (const auto& [arena, shared] : arenas) arena->detach(shared);
+      left = what_is_left(marks);
+    }
+    for (const Update& update : left) cpu::update(update);
+  }
+
  private:
+  using Marks = std::vector<std::uint64_t>;  // by rank, and then by window
+
+  std::uint64_t start_of(std::size_t step) const { return step * scratch_.windows * window_bytes; }
+
   void publish(std::size_t step) override {
-    run_jobs(schedule_.send(rank(), step, stage(rank(), step)), pool_, options_);
+    run_jobs(schedule_.send(rank(), step, stage(rank(), step)), pool_, options_,
+             scratch_.journals(rank()), start_of(step));
+    published_ = step + 1;
   }
 
   void combine(std::size_t step) override {
-    std::vector<Job> copies;
+    std::vector<Job> jobs;
     for (int peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank()) schedule_.receive(peer, step, stage(peer, step), copies);
+      if (peer != rank()) schedule_.receive(peer, step, stage(peer, step), jobs);
     }
-    run_jobs(copies, pool_, options_);
+    run_jobs(jobs, pool_, options_);
+    combined_ = step + 1;
+  }
+
+  Marks take_marks() const {
+    Marks marks;
+    for (int peer = 0; peer < ranks(); ++peer) {
+      for (const cpu::Journal& journal : std::span(scratch_.journals(peer), scratch_.windows)) {
+        marks.push_back(journal.mark());
+      }
+    }
+    return marks;
+  }
+
+  // It also undoes the blocks that the peers were writing.
+  std::vector<Update> what_is_left(const Marks& marks) const {
+    std::vector<Update> left;
+    for (std::size_t step = published_; step < steps(); ++step) {
+      for (const Job& job : schedule_.send(rank(), step, nullptr)) left.push_back(job.update);
+    }
+    for (int peer = 0; peer < ranks(); ++peer) {
+      for (std::size_t step = combined_; step < steps() && peer != rank(); ++step) {
+        const auto sent = schedule_.send(peer, step, nullptr);
+        std::vector<Job> received;
+        schedule_.receive(peer, step, stage(peer, step), received);
+        for (std::size_t i = 0; i < sent.size(); ++i) {
+          const Update& update = sent[i].update;
+          const std::size_t window = sent[i].offset / window_bytes;
+          const std::size_t done = scratch_.journals(peer)[window].undo(
+              marks[peer * scratch_.windows + window], update, start_of(step) + sent[i].offset);
+          left.emplace_back(received[i].update).count = done;
+          left.push_back(update.part(done, update.count - done));
+        }
+      }
+    }
+    return left;
   }
 
   const Schedule& schedule_;
+  const Scratch& scratch_;
   ThreadPool& pool_;
   const StepOptions& options_;
+  std::size_t published_ = 0;
+  std::size_t combined_ = 0;
 };
 
 class HostWorker final : public Worker {
@@ -60,36 +158,85 @@ class HostWorker final : public Worker {
   }
 
   std::vector<std::uint64_t> checksums(std::span<const Sample> samples,
-                                       const StepOptions& /*options*/) override {
-    std::vector<std::uint64_t> sums;
-    for (const Sample& sample : samples) sums.push_back(checksum(sample, 0, sample.count));
+                                       const StepOptions& options) override {
+    std::vector<std::uint64_t> sums(samples.size());
+    std::size_t count = 0;
+    for (const Sample& sample : samples) count += sample.count;
+    ThreadPool pool(threads_for(count, options), "the optimizer's comparison");
+    pool.for_each(0, samples.size(), [&](std::size_t i) {
+      const Sample& sample = samples[i];
+      sums[i] = sample.stride > 1
+                    ? checksum(sample, 0, sample.count)
+                    : checksum_of_bytes(sample.data, sample.count * size_of(sample.type));
+    });
     return sums;
   }
 
   std::shared_ptr<Arena> allocate(std::size_t bytes, Neighbours* neighbours) override {
-    bytes += sizeof(Arena::Header);
-    if (neighbours == nullptr)
-      return std::make_shared<Arena>(alone_, Arena::Views{device_.allocate(bytes)});
-    return std::make_shared<Arena>(neighbours->members(), neighbours->share_memory(bytes));
+    const std::size_t view_bytes = sizeof(Arena::Header) + bytes;
+    if (neighbours == nullptr) {
+      return std::make_shared<Arena>(alone_, Arena::Views{device_.allocate(view_bytes)}, bytes);
+    }
+    return std::make_shared<Arena>(neighbours->members(), neighbours->share_memory(view_bytes),
+                                   bytes);
   }
 
-  void update(std::span<const Job> jobs, Neighbours* neighbours,
-              const StepOptions& options) override {
+  void prepare(std::span<Tensor* const> tensors, Neighbours* neighbours) override {
+    if (neighbours == nullptr) return;
+    const Membership& members = neighbours->members();
+    scratch_.windows = (neighbours->pipeline().stage_bytes() - 1) / window_bytes + 1;
+    std::vector<std::size_t> ends(members.size(), scratch_.windows * sizeof(cpu::Journal));
+    std::vector<std::tuple<Tensor*, int, ByteRange>> directions;
+    for (Tensor* tensor : tensors) {
+      for (int rank = 0; tensor->custom && rank < members.size(); ++rank) {
+        const std::size_t bytes = tensor->state->form.bytes(tensor->share().slices[rank]);
+        if (bytes > 0) directions.emplace_back(tensor, rank, ByteRange{ends[rank], bytes});
+        ends[rank] += (bytes + 63) / 64 * 64;
+      }
+    }
+    if (const std::size_t bytes = std::ranges::max(ends); bytes > scratch_.bytes) {
+      scratch_.views = neighbours->share_memory(bytes);
+      scratch_.bytes = bytes;
+    }
+    for (const auto& [tensor, rank, range] : directions) {
+      std::byte* place = scratch_.views[rank].get() + range.offset;
+      if (rank == members.rank) std::memcpy(place, tensor->direction.get(), range.size);
+      tensor->direction = {scratch_.views[rank], place};
+    }
+    for (auto& journal : std::span(scratch_.journals(members.rank), scratch_.windows)) {
+      journal.clear();
+    }
+  }
+
+  std::exception_ptr update(std::span<const Job> jobs, Neighbours* neighbours,
+                            const StepOptions& options) override {
     std::size_t count = 0;
     for (const Job& job : jobs) count += job.tensor->count;
-    ThreadPool pool(std::clamp<std::size_t>(count / piece_bytes, 1, options.threads),
-                    "the optimizer's update");
+    ThreadPool pool(threads_for(count, options), "the optimizer's update");
     if (neighbours == nullptr) {
-      return run_jobs(Schedule(jobs, 1, SIZE_MAX, piece_bytes).send(0, 0, nullptr), pool, options);
+      run_jobs(Schedule(jobs, 1, SIZE_MAX, window_bytes).send(0, 0, nullptr), pool, options);
+      return nullptr;
     }
     const Schedule schedule(jobs, neighbours->members().size(),
-                            neighbours->pipeline().stage_bytes(), piece_bytes);
-    neighbours->run(std::make_shared<UpdateTask>(count, schedule, pool, options));
+                            neighbours->pipeline().stage_bytes(), window_bytes);
+    const auto task = std::make_shared<UpdateTask>(count, schedule, scratch_, pool, options);
+    try {
+      neighbours->run(task);
+    } catch (const std::exception&) {
+      task->finish_alone(jobs);
+      return std::current_exception();
+    }
+    return nullptr;
   }
 
  private:
+  static std::size_t threads_for(std::size_t count, const StepOptions& options) {
+    return std::clamp<std::size_t>(count / window_bytes, 1, options.threads);
+  }
+
   Membership alone_;
   HostDevice device_;
+  Scratch scratch_;
 };
 
 }  // namespace

@@ -23,9 +23,11 @@ void Neighbours::run(const std::shared_ptr<shm::Task>& task) const {
   task->synchronize();
 }
 
+void Neighbours::meet() const { run(shm::barrier({OpKind::optimizer_update, 0})); }
+
 Arena::Views Neighbours::share_memory(std::size_t bytes) const {
   const shm::Segment segment = shm::create_segment(bytes);
-  run(shm::barrier());  // which the exchange needs, and where a peer's failure shows
+  meet();  // which the exchange needs, and where a peer's failure shows
   auto views = node_->fd_exchange->exchange(segment, bytes);
   views[members().rank] = shm::map_segment(segment, bytes);
   return views;

@@ -25,6 +25,7 @@ class Neighbours {
 
   shm::Pipeline& pipeline() const { return *node_->pipeline; }
   void run(const std::shared_ptr<shm::Task>& task) const;
+  void meet() const;
   // Zeroed memory from each of them.
   Arena::Views share_memory(std::size_t bytes) const;
   // A GPU's transport between them alone.

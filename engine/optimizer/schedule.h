@@ -1,8 +1,8 @@
-// The order in which neighbours update their slices and hand each other the new weights.
+// The order in which neighbours update their slices and hand each other the results.
 //
-// It goes in steps. In each, every rank updates some pieces of its slices and writes the new
-// weights to its stage too, a buffer that its peers read. Each rank works out the same schedule by
-// itself.
+// It goes in steps. In each, every rank updates some pieces of its slices, and writes their
+// directions or new weights to its stage, a buffer that its peers read. Each rank works out the
+// same schedule by itself.
 #pragma once
 
 #include <span>
@@ -12,26 +12,31 @@
 
 namespace brigade::optimizer {
 
-// One tensor's work in a step.
+// One tensor's work in a step, or a piece of that.
 struct Job {
   const Tensor* tensor = nullptr;
-  Update update{};                      // of this rank's slice
+  Update update{};
   MomentStatistics* figures = nullptr;  // null: none are taken
+  std::size_t offset = 0;               // of a piece, in the stage
+
+  // The update of some elements in the slice of `rank`, with the state's arrays.
+  Update part(int rank, Slice slice) const;
 };
 
 class Schedule {
  public:
-  // A stage holds `stage_bytes`, and a piece `piece_bytes` at most. The jobs must outlive this.
-  Schedule(std::span<const Job> jobs, int ranks, std::size_t stage_bytes, std::size_t piece_bytes);
+  // A stage holds `stage_bytes`. It is cut into windows of `window_bytes`, and no piece lies in
+  // two. The jobs are those of whole tensors, and must outlive this.
+  Schedule(std::span<const Job> jobs, int ranks, std::size_t stage_bytes, std::size_t window_bytes);
 
   std::size_t steps() const { return bytes_.size(); }
   // How much of its stage the fullest rank uses.
   std::size_t bytes(std::size_t step) const { return bytes_[step]; }
 
-  // This rank's pieces, each with a copy to `stage`, unless that is null.
+  // A rank's pieces, each with a copy to `stage`, unless that is null.
   std::vector<Job> send(int rank, std::size_t step, std::byte* stage) const;
-  // Appends the copies from a peer's stage to this rank's weights.
-  void receive(int peer, std::size_t step, std::byte* stage, std::vector<Job>& copies) const;
+  // Appends the work that brings a peer's pieces from its stage into this rank's weights.
+  void receive(int peer, std::size_t step, std::byte* stage, std::vector<Job>& jobs) const;
 
  private:
   struct Piece {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "optimizer/agreement.h"
 
 namespace brigade::optimizer {
@@ -9,6 +10,29 @@ namespace {
 
 // The update waits for memory, whose bandwidth so many cores of a rank use up.
 constexpr int most_threads = 16;
+
+void update(std::span<Part> parts, std::span<const Agreement> agreed, double factor,
+            const StepOptions& options) {
+  const Uninterrupted uninterrupted;
+  Fault first;
+  try {
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (parts[i].tensors.empty()) continue;
+      Updater& updater = *parts[i].updater;
+      updater.connect(agreed[i].threads);
+      updater.move(agreed[i].moving, options);
+      updater.prepare(parts[i].tensors, factor, options);
+    }
+    for (Part& part : parts) {
+      if (auto error = part.updater->update(part.tensors, factor, options)) first.set(error);
+    }
+  } catch (const std::exception&) {
+    first.set(std::current_exception());
+  }
+  if (!first.is_set()) return;
+  for (Part& part : parts) part.updater->abort(first.error());
+  first.check();
+}
 
 }  // namespace
 
@@ -25,7 +49,7 @@ std::optional<double> step(std::span<Part> parts, const StepOptions& given) {
 
   std::vector<Agreement> agreed;
   double squares = 0;  // this rank's share of the earlier parts' sum
-  for (const Part& part : parts) {
+  for (Part& part : parts) {
     agreed.push_back(agree(part, squares, options));
     squares += agreed.back().squares / part.updater->ranks();
   }
@@ -37,9 +61,7 @@ std::optional<double> step(std::span<Part> parts, const StepOptions& given) {
     const double clip = *options.max_grad_norm / (*norm + 1e-6);
     if (!(clip >= 1) && std::isfinite(*options.max_grad_norm)) factor *= clip;
   }
-  for (std::size_t i = 0; i < parts.size() && !options.skip; ++i) {
-    parts[i].updater->update(parts[i].tensors, factor, agreed[i].threads, options);
-  }
+  if (!options.skip) update(parts, agreed, factor, options);
   return norm;
 }
 

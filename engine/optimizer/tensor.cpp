@@ -20,31 +20,23 @@ Form Tensor::form() const {
 
 Update Tensor::update(double factor) const {
   const Hyperparameters& values = settings->values;
-  const Slice own = share().own();
-  Update job = Update{is_adam() ? Formula::adam : Formula::sgd,
-                      type,
-                      gradient_type,
-                      state->form.type,
-                      count,
-                      weights,
-                      gradient}
-                   .part(own.begin, own.size());
-  // The state may hold more, from steps with other hyperparameters.
-  const auto array = [&, used = form().has](Array one) {
-    return used[one] ? share().own(one) : nullptr;
-  };
-  job.first = array(first);
-  job.second = array(second);
-  job.largest = array(largest);
-  job.master = array(master);
+  const Formula formula = custom ? Formula::muon : is_adam() ? Formula::adam : Formula::sgd;
+  Update job{formula, type, gradient_type, state->form.type, count, weights, gradient};
+  job.second = direction.get();
+  job.copies_direction = sends_direction();
 
   UpdateTerms<double>& terms = job.terms;
   terms.factor = values.maximize ? -factor : factor;
   terms.rate = values.learning_rate;
-  if (values.algorithm == Algorithm::adamw) {
+  if (custom || values.algorithm == Algorithm::adamw) {
     terms.decay = 1 - values.learning_rate * values.weight_decay;
   } else {
     terms.l2 = values.weight_decay;
+  }
+  if (custom) {
+    terms.first_gain = 1 - values.momentum;
+    terms.rate = -1;  // the direction has the learning rate in it
+    return job;
   }
   if (!is_adam()) {
     terms.first_keep = values.momentum;
@@ -52,7 +44,6 @@ Update Tensor::update(double factor) const {
     terms.nesterov = values.nesterov;
     return job;
   }
-  terms.first_keep = values.beta1;
   terms.first_gain = 1 - values.beta1;
   terms.second_keep = values.beta2;
   terms.second_gain = 1 - values.beta2;
@@ -63,7 +54,8 @@ Update Tensor::update(double factor) const {
   return job;
 }
 
-void Tensor::count_step() const {
+void Tensor::count_step() {
+  stepped = true;
   if (form().has[first]) state->steps = is_adam() ? state->steps + 1 : 1;
 }
 

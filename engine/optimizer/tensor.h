@@ -32,10 +32,15 @@ struct Tensor {
   std::shared_ptr<State> state{};  // null before its first step, which puts a Share here
   std::uint64_t layout = 0;        // stands for its shape and strides, for the ranks to compare
 
-  // An update that takes the place of the kernel's, and needs the whole tensor on one rank. It has
-  // the array `first`, and takes about `cost` in any unit.
-  std::function<void(const Update&)> custom{};
+  // The caller has reason to think that these were written, so the ranks compare all of them.
+  bool doubts_weights = false;
+  bool doubts_gradient = false;
+
+  // For Muon: works out the update's direction, in the state's type, and changes nothing. It needs
+  // the whole tensor on one rank, and takes about `cost` in any unit.
+  std::function<std::shared_ptr<void>(const Update&)> custom{};
   double cost = 0;
+  std::shared_ptr<void> direction{};  // what that returned, or a copy that the neighbours see
   // It has memory in common with another. So every rank updates all of it, by itself and in the
   // caller's order, between `before` and `after`. Either may be empty.
   bool overlaps = false;
@@ -45,16 +50,20 @@ struct Tensor {
   // With StepOptions::figures_eps: this rank's part of the statistics of Adam's new moments. The
   // parts of the updater's ranks add up to the whole.
   MomentStatistics figures{};
+  bool stepped = false;  // its step is complete, even if an error has followed
 
   bool is_adam() const;
+  // A rank that gets the direction applies it to its own weights, and so keeps its own edits. For
+  // 16-bit weights that would take twice the bytes, so they are sent anew, and compared in full.
+  bool sends_direction() const { return size_of(type) > 2; }
   // What its state must hold.
   Form form() const;
 
   // The rest are for a tensor whose state is a Share.
   Share& share() const { return static_cast<Share&>(*state); }
-  // For this rank's slice, with a gradient that counts `factor` times.
+  // For all of it, with a gradient that counts `factor` times. It lacks the state's arrays.
   Update update(double factor) const;
-  void count_step() const;
+  void count_step();
 };
 
 // The ranks check that their first three are equal.

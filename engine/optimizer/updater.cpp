@@ -30,12 +30,12 @@ std::vector<Slice> cut(const Tensor& tensor, std::vector<double>& loads) {
   return slices;
 }
 
-// The tensors by device, with the devices in the order in which they appear. Unlike their indices,
-// that is the same on all ranks.
+// The tensors that have yet to step, by device, with the devices in the order in which they appear.
+// Unlike their indices, that is the same on all ranks.
 std::vector<std::vector<Tensor*>> by_device(std::span<Tensor> tensors, bool overlapping) {
   std::vector<std::vector<Tensor*>> lists;
   for (Tensor& tensor : tensors) {
-    if (tensor.overlaps != overlapping) continue;
+    if (tensor.stepped || tensor.overlaps != overlapping) continue;
     const auto list =
         std::ranges::find(lists, tensor.device, [](const auto& one) { return one[0]->device; });
     (list == lists.end() ? lists.emplace_back() : *list).push_back(&tensor);
@@ -75,28 +75,74 @@ bool Updater::has_placed(const Tensor& tensor) const {
          (tensor.form().has & ~share->form.has).none();
 }
 
-Neighbours* Updater::neighbours_for(const Tensor& tensor) const {
-  return neighbours_ && !tensor.overlaps ? neighbours_->get() : nullptr;
+std::vector<Share*> Updater::shares_among(std::span<const std::shared_ptr<State>> states) const {
+  std::vector<Share*> shares;
+  for (const auto& state : states) {
+    auto* share = dynamic_cast<Share*>(state.get());
+    if (share != nullptr && share->purpose.updater == id_) shares.push_back(share);
+  }
+  std::ranges::sort(shares, {}, &Share::serial);
+  return shares;
 }
 
-void Updater::update(std::span<Tensor> tensors, double factor, int threads,
-                     const StepOptions& options) {
-  if (tensors.empty()) return;
-  try {
-    if (!neighbours_) neighbours_ = ranks() > 1 ? Neighbours::connect(*channel_, threads) : nullptr;
-    auto apart = by_device(tensors, false);
-    if (ranks() == 1 && options.may_be_cut_later) {
-      for (Tensors& list : apart) {
-        std::erase_if(list,
-                      [&](Tensor* tensor) { return start_on_host(*tensor, factor, options); });
-      }
-      std::erase_if(apart, [](const Tensors& list) { return list.empty(); });
+Neighbours* Updater::neighbours_for(bool whole) const {
+  return neighbours_ && !whole ? neighbours_->get() : nullptr;
+}
+
+void Updater::connect(int threads) {
+  if (!neighbours_) neighbours_ = ranks() > 1 ? Neighbours::connect(*channel_, threads) : nullptr;
+}
+
+void Updater::abort(const std::exception_ptr& error) {
+  if (neighbours_ && *neighbours_) (*neighbours_)->abort(error);
+  if (ranks() > 1) channel_->abort(error);
+}
+
+void Updater::move(std::span<Share* const> shares, const StepOptions& options) {
+  std::vector<Share*> left(shares.begin(), shares.end());
+  while (!left.empty()) {
+    const Share::Purpose purpose = left.front()->purpose;
+    const auto differs = [&](const Share* share) { return share->purpose != purpose; };
+    const auto moved = std::ranges::stable_partition(left, differs);
+    std::vector<std::size_t> ends(moved.front()->slices.size());
+    std::vector<Share> copies;
+    for (const Share* share : moved) {
+      copies.emplace_back(share->form, purpose, share->serial, share->slices, ends);
     }
-    const auto overlapping = by_device(tensors, true);
-    for (const Tensors& list : apart) place(list);
-    for (const Tensors& list : overlapping) place(list);
-    for (const Tensors& list : apart) run(list, factor, options);
-    for (const Tensors& list : overlapping) {
+    Neighbours* neighbours = neighbours_for(purpose.whole);
+    const auto arena = worker(purpose.device).allocate(std::ranges::max(ends), neighbours);
+    arena->begin_update();
+    for (std::size_t i = 0; i < copies.size(); ++i) copies[i].fill(arena, moved[i]);
+    arena->end_update(options.stream(purpose.device));
+    if (neighbours != nullptr) neighbours->meet();  // until then a peer's block may be empty
+    for (std::size_t i = 0; i < copies.size(); ++i) moved[i]->move_to(copies[i]);
+    left.erase(moved.begin(), moved.end());
+  }
+}
+
+void Updater::prepare(std::span<Tensor> tensors, double factor, const StepOptions& options) {
+  if (ranks() == 1 && options.may_be_cut_later) {
+    for (Tensor& tensor : tensors) start_on_host(tensor, factor, options);
+  }
+  for (const bool overlapping : {false, true}) {
+    for (const Tensors& list : by_device(tensors, overlapping)) {
+      place(list);
+      for (Tensor* tensor : list) find_direction(*tensor, factor);
+      worker(list.front()->device).prepare(list, neighbours_for(overlapping));
+    }
+  }
+  // A rank that has failed so far finds the state as it was, since no neighbour gets past this.
+  if (Neighbours* neighbours = neighbours_for(false)) neighbours->meet();
+}
+
+std::exception_ptr Updater::update(std::span<Tensor> tensors, double factor,
+                                   const StepOptions& options) {
+  Fault first;
+  try {
+    for (const Tensors& list : by_device(tensors, false)) {
+      if (auto error = run(list, factor, options)) first.set(std::move(error));
+    }
+    for (const Tensors& list : by_device(tensors, true)) {
       for (Tensor* tensor : list) {
         if (tensor->before) tensor->before();
         run({tensor}, factor, options);
@@ -104,21 +150,21 @@ void Updater::update(std::span<Tensor> tensors, double factor, int threads,
       }
     }
   } catch (const std::exception&) {
-    if (neighbours_ && *neighbours_) (*neighbours_)->abort(std::current_exception());
-    if (ranks() > 1) channel_->abort(std::current_exception());
-    throw;
+    first.set(std::current_exception());
   }
+  return first.error();
 }
 
-// Takes the step of a GPU's tensor that has no state yet, and says whether it was such a one.
-bool Updater::start_on_host(Tensor& tensor, double factor, const StepOptions& options) {
-  if (tensor.state || tensor.device.kind == DeviceId::Kind::host || tensor.form().has.none()) {
-    return false;
+// Takes the step of a GPU's tensor that has no state yet, if it is such a one.
+void Updater::start_on_host(Tensor& tensor, double factor, const StepOptions& options) {
+  if (tensor.state || tensor.overlaps || tensor.device.kind == DeviceId::Kind::host ||
+      tensor.form().has.none()) {
+    return;
   }
   place({&tensor});
+  find_direction(tensor, factor);
   run({&tensor}, factor, options);
   tensor.state = WholeState::copy_of(*tensor.state);
-  return true;
 }
 
 // The tensors are on one device, and either all overlap or none does.
@@ -129,7 +175,7 @@ void Updater::place(const Tensors& tensors) {
   // With the costly ones first, the loads end up close.
   std::ranges::stable_sort(fresh, std::greater(), &Tensor::cost);
   const Tensor& any = *fresh.front();
-  Neighbours* neighbours = neighbours_for(any);
+  Neighbours* neighbours = neighbours_for(any.overlaps);
   std::vector<double> loads(neighbours != nullptr ? neighbours->members().size() : 1);
   std::vector<std::size_t> ends(loads.size());
   std::vector<std::shared_ptr<Share>> shares;
@@ -137,7 +183,7 @@ void Updater::place(const Tensors& tensors) {
     Form form = tensor->form();
     if (tensor->state) form.has |= tensor->state->form.has;
     shares.push_back(std::make_shared<Share>(form, Share::Purpose{id_, any.device, any.overlaps},
-                                             cut(*tensor, loads), ends));
+                                             ++shares_, cut(*tensor, loads), ends));
   }
   const auto arena = worker(any.device).allocate(std::ranges::max(ends), neighbours);
   for (std::size_t i = 0; i < fresh.size(); ++i) {
@@ -146,28 +192,34 @@ void Updater::place(const Tensors& tensors) {
   }
 }
 
-void Updater::run(const Tensors& tensors, double factor, const StepOptions& options) {
+void Updater::find_direction(Tensor& tensor, double factor) const {
+  const Share& share = tensor.share();
+  if (!tensor.custom || share.own().size() == 0) return;
+  const Job job{&tensor, tensor.update(factor)};
+  tensor.direction = tensor.custom(job.part(share.arena().rank(), share.own()));
+}
+
+std::exception_ptr Updater::run(const Tensors& tensors, double factor, const StepOptions& options) {
   const DeviceId device = tensors.front()->device;
-  Neighbours* neighbours = neighbours_for(*tensors.front());
+  Neighbours* neighbours = neighbours_for(tensors.front()->overlaps);
   // Each host has the same state, so only the first takes figures.
   const bool measures =
       options.figures_eps && (neighbours != nullptr ? neighbours->lead() : rank() == 0);
   std::set<Arena*> arenas;
-  for (const Tensor* tensor : tensors) arenas.insert(&tensor->share().arena());
-  for (Arena* arena : arenas) arena->begin_update();
-
   std::vector<Job> jobs;
   for (Tensor* tensor : tensors) {
-    Job& job = jobs.emplace_back(Job{tensor, tensor->update(factor)});
-    if (measures && tensor->is_adam()) job.figures = &tensor->figures;
-    if (!tensor->custom) continue;
-    if (job.update.count > 0) tensor->custom(job.update);
-    job.update.formula = Formula::none;
+    arenas.insert(&tensor->share().arena());
+    jobs.push_back({tensor, tensor->update(factor),
+                    measures && tensor->is_adam() ? &tensor->figures : nullptr});
   }
-  worker(device).update(jobs, neighbours, options);
-
+  for (Arena* arena : arenas) arena->begin_update();
+  auto error = worker(device).update(jobs, neighbours, options);
   for (Arena* arena : arenas) arena->end_update(options.stream(device));
-  for (const Tensor* tensor : tensors) tensor->count_step();
+  for (Tensor* tensor : tensors) {
+    tensor->count_step();
+    tensor->direction = nullptr;
+  }
+  return error;
 }
 
 }  // namespace brigade::optimizer

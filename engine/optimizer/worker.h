@@ -22,11 +22,14 @@ class Worker {
   virtual std::vector<std::uint64_t> checksums(std::span<const Sample> samples,
                                                const StepOptions& options) = 0;
 
-  // These two are collective among the `neighbours`. Without any, this rank has whole tensors.
+  // These three are collective among the `neighbours`. Without any, this rank has whole tensors.
   virtual std::shared_ptr<Arena> allocate(std::size_t bytes, Neighbours* neighbours) = 0;
-  // It waits for a GPU only if it takes figures.
-  virtual void update(std::span<const Job> jobs, Neighbours* neighbours,
-                      const StepOptions& options) = 0;
+  // Comes before the meeting that precedes update().
+  virtual void prepare(std::span<Tensor* const> /*tensors*/, Neighbours* /*neighbours*/) {}
+  // It waits for a GPU only if it takes figures. If a peer fails and this rank can complete the
+  // update alone, it does so and returns the error. Otherwise it throws.
+  virtual std::exception_ptr update(std::span<const Job> jobs, Neighbours* neighbours,
+                                    const StepOptions& options) = 0;
 };
 
 // `alone` is a group of just this rank.

@@ -106,14 +106,18 @@ class UpdateThread {
     const Update& job = mine_.item;
     for (auto at = begin + std::uint64_t{thread_} * kWidth; at < end;
          at += std::uint64_t{kThreads} * kWidth) {
-      auto weights = load_as<R, kWidth>(job.weights, job.type, at);
-      if (job.formula != Formula::none) update(weights, at);
-      store_as(weights, job.copy, job.type, at);
+      const auto weights = load_as<R, kWidth>(job.weights, job.type, at);
+      if (job.formula != Formula::none) {
+        update(weights, at);
+      } else {
+        store_as(weights, job.copy, job.type, at);
+      }
     }
   }
 
   template <unsigned kWidth>
-  BRIGADE_HOST_DEVICE void update(Vector<R, kWidth>& weights, std::uint64_t at) {
+  BRIGADE_HOST_DEVICE void update(Vector<R, kWidth> weights, std::uint64_t at) {
+    Vector<R, kWidth> copied;
     const Update& job = mine_.item;
     const auto gradient = load_as<R, kWidth>(job.gradient, job.gradient_type, at);
     const auto master = load_as<R, kWidth>(job.master, DType::fp32, at);
@@ -124,12 +128,14 @@ class UpdateThread {
     for (unsigned i = 0; i < kWidth; ++i) {
       Element<R> x{weights.lanes[i], gradient.lanes[i], first.lanes[i],
                    second.lanes[i],  largest.lanes[i],  master.lanes[i]};
-      apply(job, terms_, x);
+      const R direction = apply(job, terms_, x);
+      copied.lanes[i] = job.copies_direction ? direction : x.weight;
       weights.lanes[i] = x.weight;
       first.lanes[i] = rounded_to(job.state_type, x.first);
       second.lanes[i] = rounded_to(job.state_type, x.second);
       largest.lanes[i] = x.largest;
     }
+    store_as(copied, job.copy, job.type, at);
     store_as(weights, job.weights, job.type, at);
     store_as(weights, job.master, DType::fp32, at);
     store_as(first, job.first, job.state_type, at);

@@ -73,7 +73,7 @@ std::vector<Values> updated(Update job, std::size_t piece, MomentStatistics* fig
   job.weights = arrays[0].data();
   job.gradient = arrays[1].data();
   job.first = arrays[2].data();
-  job.second = adam ? arrays[3].data() : nullptr;
+  job.second = job.formula != Formula::sgd ? arrays[3].data() : nullptr;
   job.largest = adam && job.type != fp32 ? arrays[4].data() : nullptr;
   job.master = has_master ? arrays[5].data() : nullptr;
   for (std::size_t at = 0; at < job.count; at += piece) {
@@ -90,7 +90,7 @@ TEST_CASE("an update and its figures are the same in vectors as one element at a
   const auto types = GENERATE(std::array{fp32, fp32, fp32}, std::array{fp64, fp64, fp64},
                               std::array{bf16, bf16, bf16}, std::array{fp16, fp16, fp16},
                               std::array{bf16, fp32, fp32}, std::array{fp16, fp16, fp32});
-  const Formula formula = GENERATE(Formula::adam, Formula::sgd);
+  const Formula formula = GENERATE(Formula::adam, Formula::sgd, Formula::muon);
   CAPTURE(name_of(types[0]), name_of(types[2]), formula);
   const Update job{
       .formula = formula,

@@ -113,6 +113,49 @@ def test_gradients_that_the_script_has_averaged_itself_are_taken():
     ranks.run(check, 2)
 
 
+def set_a_weight(p):
+    nn.init.constant_(p[33:34, 33], 7)
+
+
+def set_a_weights_data(p):
+    p.data[33, 33] = 7
+
+
+def set_a_gradients_data(p):
+    p.grad.data[33, 33] = 7
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("edit", "dtype", "words"),
+    [
+        (set_a_weight, torch.float32, "the value of"),
+        (set_a_weights_data, torch.bfloat16, "the value of"),
+        (set_a_gradients_data, torch.float32, "the gradient of"),
+        (set_a_weights_data, torch.float32, None),
+    ],
+)
+def test_one_ranks_edit_of_one_element_is_refused_or_kept(edit, dtype, words):
+    def check():
+        model = DDP(net := Wide(dtype=dtype))
+        optimizer = brigade.optim.AdamW(net.parameters())
+        for step in range(2):
+            optimizer.zero_grad()
+            model(batch(step, dtype=dtype)).sum().backward()
+            if step == 0:
+                optimizer.step()
+        if dist.get_rank() == 1:  # the element is in rank 0's slice
+            edit(net.a.weight)
+        if words:
+            with pytest.raises(brigade.MismatchError, match=rf"{words} a\.weight"):
+                optimizer.step()
+        else:
+            optimizer.step()
+            assert (6.9 < net.a.weight[33, 33] < 7.1) == (dist.get_rank() == 1)
+
+    ranks.run(check, 2)
+
+
 def test_the_sample_moves_on_so_that_an_edit_to_a_few_weights_is_found_in_time():
     def check():
         pair = Pair("SGD", lr=0.0)
@@ -176,11 +219,8 @@ def test_a_rank_in_trouble_is_named(trouble, error, words, tmp_path):
             pair.ours.step()
         if trouble == "hangs":
             (tmp_path / "over").write_text("")
-        if trouble.endswith("update"):
-            with pytest.raises(brigade.Error, match="resume from the last checkpoint"):
-                pair.ours.state_dict()
-        else:  # so a script can still save
-            pair.assert_same_state()
+        pair.assert_same_state()  # so a script can still save
+        torch.testing.assert_close(pair.net.state_dict(), pair.twin.state_dict())
 
     os.mkfifo(tmp_path / "over")
     outcomes = ranks.outcomes(check, 2, timeout=3 if trouble == "hangs" else 600)

@@ -3,12 +3,14 @@
 import collections
 import copy
 import ctypes
+import gc
 import io
 import os
 import pickle
 import re
 import select
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -150,6 +152,43 @@ def through_a_state_dict(optimizer, _):
     optimizer.state_dict()["state"][0]["exp_avg"].mul_(3)
 
 
+def through_a_state_dicts_data(optimizer, _):
+    optimizer.state_dict()["state"][0]["exp_avg"].data[3, 3] = 1
+
+
+def replace_in_a_state_dict(optimizer, p):
+    state = optimizer.state_dict()["state"]
+    state[0].update(exp_avg=torch.ones_like(p), step=torch.tensor(2.0))
+    state[1].clear()
+    assert optimizer.state[p]["exp_avg"].eq(1).all()
+
+
+def edit_both_a_state_dict_and_an_alias(optimizer, p):
+    alias, entry = optimizer.state[p]["exp_avg"], optimizer.state_dict()["state"][0]
+    alias.mul_(2)
+    entry["exp_avg_sq"].data.mul_(3)
+
+
+def edit_the_state_dict_of_a_dropped_entry(optimizer, p):
+    entry = optimizer.state_dict()["state"][0]
+    optimizer.state[p] = copy.deepcopy(optimizer.state[p])
+    entry["exp_avg"].fill_(7)
+
+
+def move_as_lightning_did(optimizer, p):
+    state = optimizer.state
+    moved = {key: {k: v.clone() for k, v in entry.items()} for key, entry in state.items()}
+    optimizer.state = type(state)(state.default_factory, moved)
+
+
+def pop_and_put_back(optimizer, p):
+    optimizer.state.update([optimizer.state.popitem(), (p, optimizer.state.pop(p))])
+
+
+def rebuild(optimizer, _):
+    optimizer.state = collections.defaultdict(dict, {**optimizer.state})
+
+
 def delete(optimizer, p):
     del optimizer.state[p]
 
@@ -170,6 +209,7 @@ def annotate(optimizer, p):
     optimizer.state[p]["mine"] = torch.ones(2)
 
 
+@pytest.mark.any_device
 def test_edits_to_the_state_count_as_in_torch():
     def check():
         pair = Pair("AdamW")
@@ -178,6 +218,13 @@ def test_edits_to_the_state_count_as_in_torch():
             zero_in_place,
             assign,
             through_a_state_dict,
+            through_a_state_dicts_data,
+            replace_in_a_state_dict,
+            edit_both_a_state_dict_and_an_alias,
+            edit_the_state_dict_of_a_dropped_entry,
+            move_as_lightning_did,
+            pop_and_put_back,
+            rebuild,
             annotate,
             delete,
             empty,
@@ -201,7 +248,7 @@ def test_an_entry_or_a_tensor_that_the_script_holds_stays_up_to_date():
         early = [o.state[n.c.weight] for n, o in zip(pair.nets, pair.optimizers, strict=True)]
         pair.step()
         held = [
-            [o.state[n.a.weight], o.state[n.b.weight]["exp_avg"], entry]
+            [o.state[n.a.weight], o.state[n.b.weight]["exp_avg"].data[:50], entry]
             for n, o, entry in zip(pair.nets, pair.optimizers, early, strict=True)
         ]
         for _ in range(2):
@@ -209,6 +256,92 @@ def test_an_entry_or_a_tensor_that_the_script_holds_stays_up_to_date():
             torch.testing.assert_close(*held)
             for _, moment, _ in held:
                 moment.mul_(2)
+
+    ranks.run(check, 2)
+
+
+@pytest.mark.any_device
+def test_a_state_that_is_set_aside_waits_and_one_that_is_put_in_its_place_is_the_state():
+    def check():
+        pair = Pair("AdamW")
+        pair.step()
+        old, new = [o.state for o in pair.optimizers], [collections.defaultdict(dict) for _ in "12"]
+        for states in new, old, new:
+            pair.ours.state, pair.theirs.state = states
+            snapshot = pair.ours.state_dict()["state"]
+            then = copy.deepcopy(snapshot)
+            pair.train(2)
+            assert pair.ours.state is states[0]
+            torch.testing.assert_close(snapshot, then, rtol=0, atol=0)
+            for ours, theirs in old, new:
+                torch.testing.assert_close(ours[pair.net.a.weight], theirs[pair.twin.a.weight])
+
+    ranks.run(check, 2)
+
+
+def test_the_state_is_a_defaultdict_of_plain_dicts_that_pickles_as_one():
+    pair = Pair("AdamW", wrap=lambda net: net)
+    pair.step()
+    assert isinstance(pair.ours.state, collections.defaultdict)
+    for clone in copy.copy, copy.deepcopy, dict, lambda state: pickle.loads(pickle.dumps(state)):
+        pair.step()
+        entries = list(clone(pair.ours.state).values())
+        assert {type(entry) for entry in entries} == {dict}
+        torch.testing.assert_close(loaded(saved(entries)), list(pair.theirs.state.values()))
+        del entries
+
+
+def test_a_checkpoint_carries_the_options_and_one_without_them_still_shows_master_weights():
+    def make(**options):
+        return brigade.optim.AdamW(net.parameters(), **options)
+
+    net = Wide(dtype=torch.bfloat16)
+    net(batch(0, dtype=torch.bfloat16)).sum().backward()
+    assert make().state_dict() == torch.optim.AdamW(net.parameters()).state_dict()
+    (first := make(master_weights=True, max_grad_norm=0.5)).step()
+    new = loaded(saved(first.state_dict()))
+    old = {key: new[key] for key in ("state", "param_groups")}
+    for checkpoint, given, limit in (new, None, 0.5), (new, 2, 0.5), (old, 2, 2):
+        (second := make(max_grad_norm=given)).load_state_dict(checkpoint)
+        assert (second.master_weights, second.max_grad_norm) == (True, limit)
+        torch.testing.assert_close(second.state_dict()["state"], new["state"], rtol=0, atol=0)
+    with pytest.raises(brigade.UsageError, match="later release"):
+        second.load_state_dict(new | {"brigade": {"version": 3}})
+
+
+def test_an_optimizer_that_its_parameters_hook_names_is_freed():
+    def trial():
+        (p := torch.ones(2, requires_grad=True)).grad = torch.ones(2)
+        (optimizer := brigade.optim.AdamW([p])).step()
+        p.register_hook(lambda grad: grad * optimizer.defaults["lr"])
+        return weakref.ref(optimizer)
+
+    alive = trial()
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.any_device
+def test_the_last_states_of_an_arena_do_not_keep_all_its_memory():
+    def taken():
+        if torch.get_default_device().type == "cuda":
+            return torch.cuda.memory_allocated()
+        spans = re.findall(r"^(\w+)-(\w+) .*memfd:", Path("/proc/self/maps").read_text(), re.M)
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    def check():
+        pair, sizes = Pair("AdamW"), []
+        pair.train(2)
+        for layer in "abcd":  # each time, one small state stays behind
+            for net, optimizer in zip(pair.nets, pair.optimizers, strict=True):
+                getattr(net, layer).bias.requires_grad_(False)
+                for p in net.parameters():
+                    if p.requires_grad:
+                        del optimizer.state[p]
+            pair.train(2)
+            sizes.append(taken())
+        assert sizes[-1] - sizes[0] < pair.net.a.weight.nbytes
+        pair.assert_same_state()
 
     ranks.run(check, 2)
 
@@ -323,29 +456,6 @@ def test_distributed_checkpoint_saves_and_resumes_at_another_size(kind, tmp_path
         pair.assert_same_state()
 
     ranks.run(resume, 2, ranks.run(save, 3)[0])
-
-
-def test_a_forked_child_saves_the_state_or_learns_that_it_is_too_late():
-    def check():
-        pair = Pair("AdamW")
-        pair.step()
-        for late in False, True:
-            go, tell = os.pipe()
-            if (child := os.fork()) == 0:
-                os.read(go, 1)
-                try:
-                    pair.assert_same_state()
-                except brigade.Error as error:
-                    os._exit(2 if "has not completed" in str(error) else 1)
-                except BaseException:
-                    os._exit(1)
-                os._exit(0)
-            if late:
-                pair.step()
-            os.write(tell, b".")
-            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 * late
-
-    ranks.run(check, 2)
 
 
 @pytest.mark.parametrize(

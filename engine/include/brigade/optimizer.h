@@ -72,7 +72,9 @@ class BRIGADE_API Optimizer {
   // Collective, after the reducer's finish(). It updates each tensor that has a result, and returns
   // the norm of all those if there is a max_grad_norm. On a GPU the work is queued on `stream`.
   // If the ranks' hyperparameters, weights, results or loaded states differ, all throw a
-  // MismatchError and nothing changes. Of weights and results it compares only a sample.
+  // MismatchError and nothing changes. Of results it compares only a sample. An edit to
+  // weights that it does not find stays on its rank. If a peer is lost during the update, a step on
+  // the host is completed before it throws.
   std::optional<double> step(Stream stream = nullptr);
 
   // Any one rank may ask, also when its peers have ended. On GPUs, they must have destroyed their

@@ -13,45 +13,80 @@ namespace {
 namespace py = pybind11;
 using optimizer::State;
 
-// Each array is dense and on the host, and they are all alike.
-std::shared_ptr<State> whole_state(double steps,
-                                   const std::array<std::optional<at::Tensor>, 4>& arrays) {
+// One parameter's state, which a step or a load replaces.
+struct Holder {
+  std::shared_ptr<State> state;
+};
+
+bool are_equal(const State& a, const State& b) {
+  return a.steps == b.steps && a.form.has == b.form.has &&
+         std::ranges::all_of(optimizer::all_arrays,
+                             [&](auto array) { return a.read(array) == b.read(array); });
+}
+
+// Each array is dense and on the host, and they are all alike. A share that has those very values
+// stays in place.
+void load(Holder& self, double steps, const std::array<std::optional<at::Tensor>, 4>& arrays) {
   optimizer::WholeState::Arrays addresses{};
-  DType type{};
-  std::size_t count = 0;
+  optimizer::Form form;
   for (const optimizer::Array array : optimizer::all_arrays) {
     const auto& tensor = arrays.at(array);
     if (!tensor) continue;
     addresses[array] = tensor->const_data_ptr();
-    type = ddp::number_type(tensor->scalar_type()).value_or(type);
-    count = tensor->nbytes() / size_of(type);
+    form.type = ddp::number_type(tensor->scalar_type()).value_or(form.type);
+    form.count = tensor->nbytes() / size_of(form.type);
+    form.has[array] = true;
   }
-  return std::make_shared<optimizer::WholeState>(
-      count, type, steps, addresses, std::make_shared<std::decay_t<decltype(arrays)>>(arrays));
+  auto loaded = std::make_shared<optimizer::WholeState>(
+      form, steps, addresses, std::make_shared<std::decay_t<decltype(arrays)>>(arrays));
+  if (const auto share = std::dynamic_pointer_cast<optimizer::Share>(self.state)) {
+    const py::gil_scoped_release unlocked;
+    if (are_equal(*share, *loaded)) return;
+  }
+  self.state = form.has.any() ? std::move(loaded) : nullptr;
+}
+
+// `into` is dense and on the host. It takes as many of the first elements as it has room for.
+void read_array(const Holder& self, std::uint8_t array, const at::Tensor& into) {
+  const auto state = self.state;
+  TORCH_CHECK(state && into.nbytes() <= state->form.bytes(state->form.whole()));
+  const py::gil_scoped_release unlocked;
+  state->read(optimizer::Array{array}, {0, into.nbytes() / size_of(state->form.type)},
+              into.mutable_data_ptr());
+}
+
+void leave_copy(const Holder& self) {
+  const auto share = std::dynamic_pointer_cast<optimizer::Share>(self.state);
+  const py::gil_scoped_release unlocked;
+  if (share) share->arena().leave_copy();
+}
+
+// It makes no Python object for a gradient: see script_has_seen() in flat.cpp.
+std::vector<std::optional<bool>> sparse_gradients(const std::vector<at::Tensor>& parameters) {
+  std::vector<std::optional<bool>> found;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    found.push_back(gradient.defined() ? std::optional(gradient.is_sparse()) : std::nullopt);
+  }
+  return found;
 }
 
 void bind_state(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> no_gil;
-  const auto read = [](const State& self, std::uint8_t array, const at::Tensor& into) {
-    TORCH_CHECK(into.nbytes() == self.form.bytes(self.form.whole()));
-    self.read(optimizer::Array{array}, self.form.whole(), into.mutable_data_ptr());
+  const auto steps = [](const Holder& self) { return self.state ? self.state->steps : 0; };
+  const auto has = [](const Holder& self, std::size_t array) {
+    return self.state && self.state->form.has.test(array);
   };
-  const auto equals = [](const State& self, const State& other) {
-    return self.steps == other.steps && std::ranges::all_of(optimizer::all_arrays, [&](auto array) {
-             return self.read(array) == other.read(array);
-           });
-  };
-  const auto leave_copy = [](const State& self) {
-    if (const auto* share = dynamic_cast<const optimizer::Share*>(&self))
-      share->arena().leave_copy();
-  };
-  py::class_<State, std::shared_ptr<State>>(module, "OptimizerState")
-      .def(py::init(&whole_state))
-      .def_readonly("steps", &State::steps)
-      .def("has", [](const State& self, std::size_t array) { return self.form.has.test(array); })
-      .def("read", read, no_gil)
-      .def("equals", equals, no_gil)
-      .def("leave_copy", leave_copy, no_gil);
+  py::class_<Holder>(module, "OptimizerState")
+      .def(py::init())
+      .def_property_readonly("steps", steps)
+      .def("has", has)
+      .def("read", &read_array)
+      .def("load", &load)
+      .def("leave_copy", &leave_copy);
+  module.def("sparse_gradients", &sparse_gradients);
+  module.def("checksum_of_dense", [](const at::Tensor& tensor) {
+    return optimizer::checksum_of_bytes(tensor.const_data_ptr(), tensor.nbytes());
+  });
 }
 
 void bind_settings(py::module_& module) {
@@ -70,34 +105,44 @@ void bind_settings(py::module_& module) {
 }
 
 using Wrappers = std::vector<std::pair<std::shared_ptr<ddp::AutogradReducer>, bool>>;
-using Items = std::vector<std::tuple<at::Tensor, std::size_t, std::size_t, py::object>>;
+using Items = std::vector<std::tuple<at::Tensor, std::size_t, std::size_t, Holder*>>;
 
+// The holders get their new states, and `stepped` its parameters, before any Python code can run.
 py::tuple take_step(optim::Stepper& self, const Wrappers& reducers,
                     const std::vector<at::Tensor>& parameters, const Items& given,
+                    const std::vector<Holder*>& idle,
                     const std::vector<std::pair<Hyperparameters, std::string>>& groups,
                     bool master_weights, const optim::Custom& custom,
                     std::optional<double> max_grad_norm, double loss_scale, bool skip,
-                    std::optional<double> eps, bool has_peers, const py::list& states) {
+                    std::optional<double> eps, bool has_peers, py::list stepped) {
   std::vector<optim::Wrapper> wrappers;
   for (const auto& [reducer, joining] : reducers) wrappers.push_back({reducer, joining});
   std::vector<optim::Item> items;
   items.reserve(given.size());
-  for (const auto& [parameter, group, place, state] : given) {
-    items.push_back({parameter, group, place, state.cast<std::shared_ptr<State>>()});
+  for (const auto& [parameter, group, place, holder] : given) {
+    items.push_back({parameter, group, place, holder->state});
   }
   optim::Request request{{}, master_weights, custom, {max_grad_norm, loss_scale, skip, eps}};
   request.options.may_be_cut_later = has_peers;
   for (const auto& [values, text] : groups) request.groups.push_back({values, text});
+  for (const Holder* holder : idle) request.idle.push_back(holder->state);
   std::optional<double> norm;
-  {
+  std::exception_ptr error;
+  try {
     const py::gil_scoped_release unlocked;
     norm = self.step(wrappers, parameters, items, std::move(request));
+  } catch (const std::exception&) {
+    error = std::current_exception();
   }
   py::list figures;
-  for (const optim::Item& item : items) {
-    if (!skip) states.attr("append")(item.state);
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const optim::Item& item = items[i];
+    if (!item.stepped) continue;
+    std::get<Holder*>(given[i])->state = item.state;
+    stepped.append(item.parameter);
     if (item.figures) figures.append(py::make_tuple(*item.figures, item.ranks));
   }
+  if (error) std::rethrow_exception(error);
   return py::make_tuple(norm, figures);
 }
 

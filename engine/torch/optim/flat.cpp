@@ -27,6 +27,13 @@ std::uint64_t layout_of(const at::Tensor& tensor) {
   return sum;
 }
 
+// A script can write a gradient and leave its version alone, as through `.data` or NumPy. But it
+// must get hold of the tensor first, which from then on has a Python object.
+bool script_has_seen(const at::Tensor& gradient) {
+  return gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr ||
+         (gradient.has_storage() && gradient.storage().use_count() > 1);
+}
+
 // From its first byte to after its last.
 std::pair<std::uintptr_t, std::uintptr_t> extent_of(const at::Tensor& tensor) {
   std::int64_t elements = 1;
@@ -87,6 +94,7 @@ optimizer::Tensor Flat::describe() const {
                            .weights = weights.mutable_data_ptr(),
                            .gradient = gradient.const_data_ptr(),
                            .layout = layout_of(weights),
+                           .doubts_gradient = script_has_seen(parameter.grad()),
                            .overlaps = overlaps};
   if (overlaps && !weights.is_same(parameter)) {
     tensor.before = [this] { weights.copy_(parameter); };

@@ -67,11 +67,9 @@ void make_custom(optimizer::Tensor& tensor, const Flat& flat, std::size_t group,
   const auto shorter = static_cast<double>(std::ranges::min(flat.weights.sizes()));
   tensor.cost = shorter * (2 * static_cast<double>(tensor.count) + shorter * shorter);
   tensor.custom = [&flat, &custom, group](const Update& job) {
-    const auto master = job.master != nullptr
-                            ? std::optional(flat.array_at(job.master, DType::fp32))
-                            : std::nullopt;
-    custom(group, flat.weights, flat.gradient, job.terms.factor,
-           flat.array_at(job.first, job.state_type), master);
+    const auto direction = std::make_shared<at::Tensor>(
+        custom(group, flat.gradient, job.terms.factor, flat.array_at(job.first, job.state_type)));
+    return std::shared_ptr<void>(direction, direction->mutable_data_ptr());
   };
 }
 
@@ -87,7 +85,7 @@ std::optional<double> Stepper::step(const std::vector<Wrapper>& wrappers,
   const auto sources = find_sources(wrappers, parameters);
   const auto used = in_order(sources);
   std::vector<std::unique_lock<std::recursive_mutex>> locks;
-  std::vector<optimizer::Part> parts{{&own_}};
+  std::vector<optimizer::Part> parts{{&own_, {}, false, request.idle}};
   std::uint64_t latest_round = latest_round_;
   for (const Wrapper* wrapper : used) {
     if (wrapper->joining) {
@@ -100,7 +98,7 @@ std::optional<double> Stepper::step(const std::vector<Wrapper>& wrappers,
       if (!replica.updater) replica.updater = std::make_unique<optimizer::Updater>(replica.channel);
       const bool in_doubt = replica.accumulated_since_round ||
                             replica.latest_round <= latest_round_ || replica.comm_hook;
-      parts.push_back({replica.updater.get(), {}, in_doubt});
+      parts.push_back({replica.updater.get(), {}, in_doubt, request.idle});
       latest_round = std::max(latest_round, replica.latest_round);
     });
   }
@@ -128,25 +126,37 @@ std::optional<double> Stepper::step(const std::vector<Wrapper>& wrappers,
       tensor.settings = &request.groups.at(items[i].group);
       tensor.master_weights = request.master_weights;
       tensor.state = items[i].state;
+      tensor.doubts_weights = tensor.state && tensor.state->weights_version !=
+                                                  internals::version_of(flats[i].parameter);
       if (request.custom) make_custom(tensor, flats[i], items[i].group, request.custom);
     }
   }
 
   request.options.threads = at::get_num_threads();
   request.options.stream = ddp::current_stream;
-  const auto norm = optimizer::step(parts, request.options);
-  latest_round_ = latest_round;
-  for (std::size_t part = 0; part < parts.size() && !request.options.skip; ++part) {
+  std::optional<double> norm;
+  std::exception_ptr error;
+  try {
+    norm = optimizer::step(parts, request.options);
+    latest_round_ = latest_round;
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  for (std::size_t part = 0; part < parts.size(); ++part) {
     for (std::size_t at = 0; at < members[part].size(); ++at) {
       const optimizer::Tensor& tensor = parts[part].tensors[at];
       Item& item = items[members[part][at]];
+      if (!tensor.stepped) continue;
       flats[members[part][at]].finish();
+      item.stepped = true;
       item.state = tensor.state;
+      item.state->weights_version = internals::version_of(item.parameter);
       if (!request.options.figures_eps || !tensor.is_adam()) continue;
       item.figures = tensor.figures;
       if (part > 0) item.ranks = parts[part].updater->channel()->members().global_ranks;
     }
   }
+  if (error) std::rethrow_exception(error);
   return norm;
 }
 

@@ -19,7 +19,7 @@ struct Wrapper {
   bool joining = false;
 };
 
-// A parameter that has a gradient. The step fills in the last three fields.
+// A parameter that has a gradient. If it has `stepped`, the fields after `place` are new.
 struct Item {
   at::Tensor parameter;
   std::size_t group = 0;
@@ -27,18 +27,19 @@ struct Item {
   std::shared_ptr<optimizer::State> state{};
   std::optional<MomentStatistics> figures{};  // this rank's part of them
   std::vector<int> ranks{};                   // that share its update; empty for this one alone
+  bool stepped = false;                       // which may be so even if the step has thrown
 };
 
-// Updates a whole matrix in place. It gets the group, the weights, the gradient and its factor, the
-// momentum, and the master weights or nothing.
-using Custom = std::function<void(std::size_t, at::Tensor, at::Tensor, double, at::Tensor,
-                                  std::optional<at::Tensor>)>;
+// Returns what Muon adds to a matrix, laid out as its momentum, and changes nothing. It gets the
+// group, the gradient and its factor, and the momentum.
+using Custom = std::function<at::Tensor(std::size_t, at::Tensor, double, at::Tensor)>;
 
 struct Request {
   std::vector<optimizer::Settings> groups;
   bool master_weights = false;
-  Custom custom{};  // in place of the kernel, unless it is empty
+  Custom custom{};  // empty for other algorithms
   optimizer::StepOptions options{};
+  std::vector<std::shared_ptr<optimizer::State>> idle{};  // of the parameters with no gradient
 };
 
 class Stepper {

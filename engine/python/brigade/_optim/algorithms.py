@@ -7,13 +7,13 @@ from torch import Tensor
 
 from brigade import _C, _torch
 from brigade._optim.base import Sharded
-from brigade._optim.states import Keys
+from brigade._optim.entries import Keys
 
 
 class Adam(Sharded, torch.optim.Adam):
     """torch's Adam, with `max_grad_norm` and `master_weights`."""
 
-    _keys = Keys("step", ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
+    _keys = Keys("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         beta1, beta2 = map(float, group["betas"])
@@ -29,8 +29,8 @@ class Adam(Sharded, torch.optim.Adam):
         decoupled = values.pop("decoupled_weight_decay")
         return _C.Hyperparameters(_C.Algorithm.adamw if decoupled else _C.Algorithm.adam, **values)
 
-    def _check_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        if gradient.is_sparse:
+    def _check_gradient(self, parameter: Tensor, is_sparse: bool) -> None:
+        if is_sparse:
             raise _C.UsageError("Adam does not support sparse gradients. Use torch's SparseAdam.")
 
 
@@ -41,7 +41,7 @@ class AdamW(Adam, torch.optim.AdamW):
 class SGD(Sharded, torch.optim.SGD):
     """torch's SGD, with `max_grad_norm` and `master_weights`."""
 
-    _keys = Keys(None, ("momentum_buffer", None, None))
+    _keys = Keys(None, "momentum_buffer")
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         numbers = _numbers(group, "lr", "weight_decay", "momentum", "dampening")
@@ -54,7 +54,7 @@ class SGD(Sharded, torch.optim.SGD):
 class Muon(Sharded, torch.optim.Muon):
     """torch's Muon, with `max_grad_norm` and `master_weights`. Each rank takes whole matrices."""
 
-    _keys = Keys(None, ("momentum_buffer", None, None))
+    _keys = Keys(None, "momentum_buffer")
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -68,37 +68,28 @@ class Muon(Sharded, torch.optim.Muon):
     def _for_kernel(self, values: dict[str, Any]) -> _C.Hyperparameters:
         if len(values["ns_coefficients"]) != 3 or values["ns_steps"] >= 100:
             raise _C.UsageError("Muon takes three ns_coefficients, and fewer than 100 ns_steps.")
-        return _C.Hyperparameters(_C.Algorithm.sgd)
+        used = {name: values[name] for name in ("lr", "weight_decay", "momentum")}
+        return _C.Hyperparameters(_C.Algorithm.sgd, **used)
 
-    def _check_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        if gradient.is_sparse or parameter.is_complex() or parameter.dim() != 2:
+    def _check_gradient(self, parameter: Tensor, is_sparse: bool) -> None:
+        if is_sparse or parameter.is_complex() or parameter.dim() != 2:
             raise _C.UsageError(
                 "Muon takes only real matrices with dense gradients, and was given a "
                 f"{parameter.dtype} parameter of shape {list(parameter.shape)} with a "
-                f"{gradient.layout} one."
+                f"{'sparse' if is_sparse else 'dense'} one."
             )
 
-    def _custom(  # type: ignore[override]
-        self,
-        group: int,
-        weights: Tensor,
-        gradient: Tensor,
-        factor: float,
-        momentum: Tensor,
-        master: Tensor | None,
-    ) -> None:
-        if master is not None:  # as in kernels/update.h
-            master.copy_(master.where(master.to(weights.dtype) == weights, weights))
-        gradient = gradient.to(momentum.dtype)
+    def _custom(self, group: int, gradient: Tensor, factor: float, momentum: Tensor) -> Tensor:  # type: ignore[override]
+        """It changes nothing, since a signal handler may run at any of its lines."""
+        gradient, change = gradient.to(momentum.dtype), torch.zeros_like(momentum)
         _torch.muon(
-            [weights if master is None else master],
+            [change],
             [gradient if factor == 1 else gradient * factor],
-            [momentum],
+            [momentum.clone()],
             has_complex=False,
             **self._hyperparameters(self.param_groups[group]),
         )
-        if master is not None:
-            weights.copy_(master)
+        return change
 
 
 def _numbers(group: dict[str, Any], *names: str) -> dict[str, Any]:
