@@ -116,3 +116,14 @@ def test_a_step_that_is_left_to_the_gpu_is_written_though_no_other_follows(tmp_p
 
     assert ranks.outcomes(work, 1) == [ranks.Died(-9)]
     assert read_run(tmp_path).figures["grad"]["(all)"].steps.tolist() == [1, 2, 3]
+
+
+def test_a_run_inside_an_except_block_has_not_ended_with_that_exception(tmp_path):
+    def work():
+        try:
+            (tmp_path / "checkpoint").read_bytes()
+        except FileNotFoundError:
+            three_steps(tmp_path)[1].close()
+
+    ranks.run(work, 1)
+    assert ending_of(tmp_path) == {}

@@ -32,6 +32,7 @@ class Output:
         self.folder = _C.Folder(os.fsencode(path))
         self._board = board and board(self.folder)
         self._rank = rank
+        self._handled = id(sys.exc_info()[1])  # a whole run may stand in an except block
         self._thread = futures.ThreadPoolExecutor(1, _THREAD)  # it starts when needed
         self._last_deferred: futures.Future[None] | None = None
 
@@ -66,7 +67,8 @@ class Output:
             error = fatal_error()
         if isinstance(error, SystemExit):  # as torch.multiprocessing ends a rank that has raised
             error = error.__context__
-        if error is not None and not isinstance(error, NonFiniteError | StopIteration):
+        no_news = isinstance(error, NonFiniteError | StopIteration | GeneratorExit)
+        if error is not None and not no_news and id(error) != self._handled:
             words = f"rank {self._rank} ended the run with {type(error).__name__}: {error}"
             text = words.partition("\n")[0].removesuffix(": ").encode(errors="backslashreplace")
             self.folder.add_error(text, self._rank)
