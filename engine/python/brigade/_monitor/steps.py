@@ -125,7 +125,7 @@ class Steps:
                     "brigade.Monitor steps_taken=0.",
                     last,
                 )
-        return next(iter(peers.gather(start).values()))
+        return peers.start_of_first(start)
 
     def _find_checkpoint(self, output: Output, count: int) -> int:
         """The step whose weights or state this run starts from, or else `count`."""
