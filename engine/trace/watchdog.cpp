@@ -304,7 +304,10 @@ void Watchdog::post_state() {
 
 void Watchdog::report_fault(const std::exception_ptr& error) {
   faulted_ = true;
-  tell_listeners(trouble_of(error, state().sightings));
+  // A program that ends with an exception aborts its groups, which is no trouble of their own.
+  if (const RankState before = state(); before.last_words.empty()) {
+    tell_listeners(trouble_of(error, before.sightings));
+  }
   const std::lock_guard lock(posting_);
   const RankState now = state();
   recorder_.dump(now, "a fault");
