@@ -117,3 +117,23 @@ def test_all_ranks_resume_at_the_step_that_rank_0_finds_for_its_share_of_the_sta
 
     assert ranks.run(work, 2) == [(5, 6)] * 2
     assert steps_in(tmp_path) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.any_device
+def test_a_state_that_is_split_among_the_ranks_gives_the_step_too(tmp_path):
+    def phase(net, steps, state=None):
+        model = brigade.DistributedDataParallel(net)
+        optimizer = brigade.optim.AdamW(net.parameters())
+        if state is not None:
+            optimizer.load_state_dict(state)
+        with brigade.Monitor(model, optimizer, out=tmp_path) as monitor:
+            for _ in range(steps):
+                step(model, optimizer)
+        return monitor.latest()[0].step, optimizer.state_dict()
+
+    def work():
+        phase(net := network(), 3)
+        last, state = phase(net, 2)
+        return last, phase(network(1), 1, state)[0]
+
+    assert ranks.run(work, 2) == [(5, 6)] * 2

@@ -33,6 +33,7 @@ class Steps:
         self.taken: int | None = None
         self.first = 1
         self._updated: int | None = None  # a step that is recorded, and not yet counted
+        self._lacks_state = False  # whether the last update's row does
         self._last_row: tuple[int, str] | None = None  # its step and weights
         # Unlike atexit, this also runs in a child that was forked. It comes after the monitor's.
         close = weakref.WeakMethod(self.close)
@@ -58,13 +59,13 @@ class Steps:
 
     def before_update(self) -> None:
         """The script may have changed the weights since the last update, and then saved them."""
-        self._record(self.next() - 1, with_state=False)
+        self._record(self.next() - 1)
 
     def after_update(self, step: int, updated: bool | Later) -> None:
         """For a step that is reached later, once a GPU has told whether it `updated`."""
         self._updated = step
         if self._parameters.adapter.optimizer is not None:  # or else the update is yet to come
-            self._record(step, with_state=True, updated=updated)
+            self._record(step, at_update=True, updated=updated)
 
     def reach(self, step: int) -> None:
         if self._updated != step:
@@ -82,23 +83,27 @@ class Steps:
             self._output.add_error()
         try:
             if self.taken is not None:
-                self._record(self.taken, with_state=False)
+                self._record(self.taken)
         except RuntimeError as error:  # a GPU that has failed must not hide why the script ends
             log.debug("the last weights have no checksums: %s", error)
         self._output.flush()
         self._output.folder.finish()
 
-    def _record(self, step: int, with_state: bool, updated: bool | Later = True) -> None:
+    def _record(self, step: int, at_update: bool = False, updated: bool | Later = True) -> None:
         if (output := self._output) is None:
             return
         trained = [held for held in self._parameters.held if held.parameter.requires_grad]
         chosen = dict.fromkeys(trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:])
         weights = Checksums(_shard_of(held.parameter) for held in chosen)
-        state = Checksums(next(self._parameters.adapter._states(), ()) if with_state else ())
+        # A state that can be read only with a wait for its GPU is read before the next update.
+        states = self._parameters.adapter._states(may_wait=not at_update)
+        values = next(states, ()) if at_update or self._lacks_state else ()
+        state, is_new = Checksums(values), at_update or bool(values)
+        self._lacks_state = at_update and not values
 
         def write() -> None:
             row = step, " ".join(weights.read())
-            if updated and (with_state or row != self._last_row):
+            if updated and (is_new or row != self._last_row):
                 self._last_row = row
                 output.folder.reach(step)
                 output.add_rows("checksums", f"{step},{row[1]},{' '.join(state.read())}\n")
@@ -130,7 +135,8 @@ class Steps:
     def _find_checkpoint(self, output: Output, count: int) -> int:
         """The step whose weights or state this run starts from, or else `count`."""
         weights = Checksums(_shard_of(held.parameter) for held in self._parameters.held)
-        state = Checksums(itertools.chain.from_iterable(self._parameters.adapter._states()))
+        states = self._parameters.adapter._states(may_wait=True)
+        state = Checksums(itertools.chain.from_iterable(states))
         by_weights = output.folder.steps_with("weights", set(weights.read()))
         by_state = output.folder.steps_with("optimizer_state", set(state.read()))
         # A new run with the same seed has the first weights too, so those tell nothing.

@@ -43,8 +43,8 @@ class AnyOptimizer(TorchAdapter):
     def steps_taken(self) -> int:
         return self._latest.steps_taken()
 
-    def _states(self) -> Iterator[Iterable[Any]]:
-        return self._latest._states()
+    def _states(self, may_wait: bool) -> Iterator[Iterable[Any]]:
+        return self._latest._states(may_wait)
 
     def _is_unused(self) -> bool:
         return self._latest._is_unused()

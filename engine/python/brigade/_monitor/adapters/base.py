@@ -133,8 +133,11 @@ class Adapter:
         """Calls `after` if a step is still waiting for one of several optimizers, and says so."""
         return False
 
-    def _states(self) -> Iterator[Iterable[Any]]:
-        """The values that this rank keeps for each parameter, the last parameter's first."""
+    def _states(self, may_wait: bool) -> Iterator[Iterable[Any]]:
+        """The values that this rank keeps for each parameter, the last parameter's first.
+
+        Unless it `may_wait`, there are none if reading them would wait for a GPU.
+        """
         if isinstance(state := getattr(self._inner(), "state", None), dict):
             for entry in reversed(state.values()):
                 if entry and isinstance(entry, dict):

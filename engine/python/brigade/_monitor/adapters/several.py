@@ -41,9 +41,9 @@ class Delegating(Adapter):
     def steps_taken(self) -> int:
         return max(child.steps_taken() for child in self._children)
 
-    def _states(self) -> Iterator[Iterable[Any]]:
+    def _states(self, may_wait: bool) -> Iterator[Iterable[Any]]:
         for child in self._children:
-            yield from child._states()
+            yield from child._states(may_wait)
 
     def _is_unused(self) -> bool:
         return any(child._is_unused() for child in self._children)

@@ -1,5 +1,6 @@
 """brigade's own optimizers, which measure their moments as they write them."""
 
+import heapq
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from brigade._monitor.adapters.base import Moments, moments_in
 from brigade._monitor.adapters.pytorch import TorchAdapter
 from brigade._optim.base import Figures, Sharded
 from brigade._optim.states import MASTER
+
+_LARGE = 2048  # elements, from which on the first rank has the start of a state
 
 
 class ShardedAdapter(TorchAdapter):
@@ -27,11 +30,13 @@ class ShardedAdapter(TorchAdapter):
     def steps_taken(self) -> int:
         return int(self.optimizer._states().steps())
 
-    def _states(self) -> Iterator[list[Tensor]]:
-        states = self.optimizer._states()
-        for parameter in reversed(list(states)):
-            if isinstance(parameter, Tensor) and parameter.is_cpu:
-                yield list(states.peek(parameter).values())
+    def _states(self, may_wait: bool) -> Iterator[list[Tensor]]:
+        """The starts of two parameters' states. That of a small one may lie on a peer's GPU."""
+        state, groups = self.optimizer.state, self.optimizer.param_groups
+        stepped = (p for group in reversed(groups) for p in reversed(group["params"]) if p in state)
+        chosen = heapq.nlargest(2, stepped, key=lambda p: min(p.numel(), _LARGE))
+        if may_wait or all(parameter.is_cpu for parameter in chosen):
+            yield [start for p in chosen for start in self.optimizer._state_start(p, 64)]
 
     def _measure_in_update(self, eps: float) -> None:
         self.optimizer._engine.figures_eps = eps
