@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import pickle
+import time
 import weakref
 
 import pytest
@@ -56,8 +57,10 @@ def test_a_monitor_that_was_dropped_lasts_as_long_as_its_model(tmp_path):
             wrappers = brigade.DistributedDataParallel, nn.parallel.DistributedDataParallel
             wrapper = (*wrappers, lambda net: net)[number // 2]
             references = trial(wrapper, tmp_path / str(number), number % 2)
-            gc.collect()
-            gc.collect()  # for what the monitor has let go as it closed
+            deadline = time.monotonic() + 10  # the last step may still be on its way from a GPU
+            while any(each() is not None for each in references) and time.monotonic() < deadline:
+                gc.collect()
+                time.sleep(0.01)
             assert [reference() for reference in references] == [None] * 4, number
             assert torch.amp.GradScaler.scale is scale
 
@@ -194,6 +197,21 @@ def test_in_a_join_the_ranks_that_train_are_recorded_and_blamed():
 
     recorded = {(kind, rank) for kind in ("local_grad", "activation") for rank in (1, 2)}
     assert ranks.run(work, 3)[1:] == [(recorded, [(2,)])] * 2
+
+
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_resume_inside_a_join_has_the_first_ranks_count(batches, tmp_path):
+    """Plain SGD keeps none, so only the rank that reads the folder knows it."""
+
+    def work():
+        model = brigade.DistributedDataParallel(Known())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for first in (3, batches):
+            with brigade.Monitor(model, optimizer, out=tmp_path), model.join():
+                train(model, optimizer, 3 if dist.get_rank() else first)
+
+    ranks.run(work, 2)
+    assert steps_in(tmp_path) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_monitor_that_closes_inside_a_join_holds_up_no_peer():

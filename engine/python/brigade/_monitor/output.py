@@ -22,6 +22,9 @@ log = logging.getLogger("brigade.monitor")
 _FLUSH_SECONDS = 120
 _THREAD = "brigade-monitor"
 
+# The collector may close a monitor. Had it found the output too, the thread would be gone by then.
+_open: set["Output"] = set()
+
 
 class Output:
     """Rows are written at once, unless they have to wait for a GPU."""
@@ -35,6 +38,8 @@ class Output:
         self._handled = id(sys.exc_info()[1])  # a whole run may stand in an except block
         self._thread = futures.ThreadPoolExecutor(1, _THREAD)  # it starts when needed
         self._last_deferred: futures.Future[None] | None = None
+        self._defers = True
+        _open.add(self)
 
     def begin(self, taken: int) -> None:
         """Comes before any record: this run goes on after so many steps."""
@@ -80,13 +85,19 @@ class Output:
 
     def in_order(self, write: Callable[[], None], waits: bool) -> None:
         """A write that waits for a GPU runs on a thread, and so do those that come meanwhile."""
-        if not waits and (self._last_deferred is None or self._last_deferred.done()):
+        is_idle = self._last_deferred is None or self._last_deferred.done()
+        if not self._defers or (is_idle and not waits):
             return write()
         try:
             self._last_deferred = self._thread.submit(write)
             self._last_deferred.add_done_callback(futures.Future.result)  # which logs its error
         except RuntimeError:  # Python is ending, and has waited for the thread
             write()
+
+    def stop_deferring(self) -> None:
+        """For closing. The collector may do that while this thread holds all executors' lock."""
+        self.flush()
+        self._defers = False
 
     def flush(self) -> None:
         # The garbage collector may close a monitor on that very thread.
@@ -99,6 +110,7 @@ class Output:
     def close(self) -> None:
         self.flush()
         self.folder.close()
+        _open.discard(self)
 
     def _write(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
         self.add_rows("stats", "".join(map(_stats_rows, blocks)))

@@ -193,6 +193,8 @@ class Recorder:
         while self.undo:
             self.undo.pop()()
         self._peers.parted = True
+        if self._output is not None:
+            self._output.stop_deferring()
         self._adapter._end_step()
         self._check_queued()
         if self._scalars:
