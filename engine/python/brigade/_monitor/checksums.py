@@ -44,7 +44,7 @@ class Checksums:
         for copy, sizes in self._copies:
             rest = copy.double().numpy()
             for size in sizes:
-                checksums.append(hashlib.blake2b(rest[:size], digest_size=6).hexdigest())
+                checksums.append(hashlib.blake2b(rest[:size].data, digest_size=6).hexdigest())
                 rest = rest[size:]
         return sorted(checksums)
 
