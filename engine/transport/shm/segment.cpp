@@ -197,7 +197,6 @@ void UserView::share_for(const EventPtr& operation) {
     private_ = false;
   }
   operation_ = operation;
-  may_change_ = true;
 }
 
 void UserView::close() {

@@ -80,7 +80,7 @@ class UserView {
   std::byte* data_;
   // Under the registry's lock.
   std::weak_ptr<Event> operation_;
-  bool may_change_ = false;  // the segment has results, and later operations will overwrite them
+  bool may_change_ = true;  // the segment, through another view or a peer
   bool private_ = false;
 };
 
