@@ -165,6 +165,11 @@ void Round::advance() {
   }
 }
 
+void Round::reduce_in_place(std::size_t tensor) {
+  const SlotRef slot = reducer_.slot(tensor);
+  if (slot.bucket->id() >= ops_.size()) entries_[tensor].gradient.data = slot.address();
+}
+
 void Round::launch_early() {
   guarded([&] {
     while (!has_launched_all()) launch(buckets_[ops_.size()]);

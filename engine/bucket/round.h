@@ -68,6 +68,10 @@ class Round {
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Readers& readers);
 
+  // For a ready tensor that was given as a copy of its slot: unless its bucket has left, the slot
+  // is reduced in place after all.
+  void reduce_in_place(std::size_t tensor);
+
   // Launches the remaining buckets now, with zeros for what is missing. A gradient that becomes
   // ready afterwards is reduced at the close, as a late part is. See overlap.h.
   void launch_early();

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import resource
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from support import ranks
 from support.oracle import Net, assert_equal_on_all_ranks, assert_next_step_is_right, data
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 
 import brigade
@@ -229,10 +232,13 @@ def test_a_forked_child_sees_the_gradients_and_cannot_change_its_parents():
     run(check)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_forked_child_keeps_the_gradients_of_the_fork(set_to_none):
+def test_a_forked_child_keeps_the_gradients_of_the_fork(set_to_none, hooked):
     def check():
         model = brigade.DistributedDataParallel(Net())
+        if hooked:
+            model.register_comm_hook(None, allreduce_hook)
         step(model)
         step(model)
         before = [p.grad.clone() for p in model.parameters()]
@@ -247,8 +253,34 @@ def test_a_forked_child_keeps_the_gradients_of_the_fork(set_to_none):
             model(data(dist.get_rank(), number)).sum().backward()
         assert_next_step_is_right(model)
         assert [p.grad.data_ptr() for p in model.parameters()] == addresses
+        # A gradient that the script keeps moves its bucket to another view of the same pages.
+        kept = model.module.a.bias.grad
+        step(model, 3)
+        assert not torch.equal(kept, model.module.a.bias.grad)
         os.close(go)
         assert os.waitpid(child, 0)[1] == 0
+
+    run(check)
+
+
+def test_a_backward_that_has_used_up_the_memory_needs_no_fresh_bucket():
+    def run_out(_):
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * os.sysconf("SC_PAGESIZE") + 2**22, -1))
+        raise MemoryError
+
+    def check():
+        model = brigade.DistributedDataParallel(Net(512), bucket_cap_mb=100)
+        x = data(0, shape=(1, 512))
+        for _ in range(2):
+            model.zero_grad()
+            model(x).sum().backward()
+        with model.module.a.weight.register_hook(run_out), pytest.raises(MemoryError):
+            model(x).sum().backward()
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        model.zero_grad()
+        model(x * dist.get_rank()).sum().backward()
+        assert_equal_on_all_ranks(model.module.a.weight.grad)
 
     run(check)
 

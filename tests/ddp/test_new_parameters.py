@@ -138,6 +138,18 @@ def test_under_patch_late_parameters_are_averaged_only_if_all_are_equal(change, 
     assert ".bias, " in warning and ("are averaged" if alike else "are not averaged") in warning
 
 
+def test_brigades_optimizer_steps_a_ranks_own_parameter_by_itself():
+    def check():
+        brigade.patch()
+        model = nn.parallel.DistributedDataParallel(net := Net())
+        model(data(0), add(net, dist.get_rank())).sum().backward()
+        expected = net.e.bias - net.e.bias.grad
+        brigade.optim.SGD(net.parameters(), 1.0).step()
+        torch.testing.assert_close(net.e.bias, expected)
+
+    ranks.run(check, 2, backend="gloo")
+
+
 def test_one_that_is_resized_through_data_trains_in_eval_mode():
     def check():
         model = DDP(Net()).eval()

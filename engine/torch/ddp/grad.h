@@ -32,6 +32,7 @@ class Grad {
   // too.
   Gradient hand_over(SlotRef slot, bool visible, bool shared);
   bool handed_over() const { return handed_.defined(); }
+  bool lives_in(SlotRef slot) const { return handed_.const_data_ptr() == slot.address(); }
   // What `.grad` has gained since.
   std::optional<Gradient> late_part();
 

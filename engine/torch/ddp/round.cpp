@@ -197,11 +197,21 @@ void AutogradRound::flush(bool abandon) {
   replica_.timings->write(timing_bytes(bucket_round_->flags()));
   try {
     time(&monitor::Laps::flush);
-    if (!abandon) set_round_flags();
+    abandon ? keep_buckets_in_place() : set_round_flags();
   } catch (const std::exception&) {
     local_error_ = std::current_exception();
   }
   submit(all_grads());
+}
+
+// A gradient that lives in its slot was handed over as a copy if the script could see it. Its
+// bucket would then move to fresh memory, of which a backward that failed may have left none.
+void AutogradRound::keep_buckets_in_place() {
+  for (const Grad& grad : grads_) {
+    const std::size_t index = grad.parameter.index;
+    if (grad.handed_over() && grad.lives_in(replica_.bucket_reducer->slot(index)))
+      bucket_round_->reduce_in_place(index);
+  }
 }
 
 // Tells the peers what, beside the gradients, the close has to deal with.

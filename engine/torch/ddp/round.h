@@ -81,6 +81,7 @@ class AutogradRound {
   Overlap::Decision decide_overlap() const;
   bool holds_gpu_buckets();
   void hand_over(Grad& grad);
+  void keep_buckets_in_place();
   void set_round_flags();
   void submit(const Grads& grads);
   Flags deliver(const Grads& grads);

@@ -38,7 +38,7 @@ std::unordered_map<Identity, Source> find_sources(const std::vector<Wrapper>& wr
       if (replica.channel->members().size() == 1) return;
       for (const at::Tensor& parameter : parameters) {
         const ddp::Parameter* tracked = replica.model->find(identity_of(parameter));
-        if (tracked == nullptr) continue;
+        if (tracked == nullptr || !tracked->is_listed()) continue;
         Source& source = sources[identity_of(parameter)];
         if (source.round <= replica.latest_round)
           source = {&wrapper, replica.latest_round, tracked->name};

@@ -136,6 +136,7 @@ class ModuleTracker:
     def leave(self) -> None:
         """Leaves this rank's buffers to the peers that still run forwards."""
         if self._buffer_connection:
+            self._buffer_connection = 0
             # If that fails, a peer that needs them says so.
             with contextlib.suppress(RuntimeError):
                 self.native.leave(self.walk())
