@@ -256,3 +256,24 @@ def test_a_backward_that_goes_around_the_wrapper_is_no_step():
                     assert {record.step for record in monitor.latest()} == {step}
 
     ranks.run(work, 2)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_rank_whose_forward_uses_no_parameter_takes_the_step_too(hooked):
+    class Optional(nn.Linear):
+        def forward(self, x, skips):
+            return x * 2 if skips else super().forward(x)
+
+    def work():
+        model = brigade.DistributedDataParallel(Optional(2, 2))
+        if hooked:
+            model.register_comm_hook(None, allreduce_hook)
+        with brigade.Monitor(model) as monitor:
+            for step in (1, 2, 3):
+                model.zero_grad()
+                x = torch.ones(2, requires_grad=True)
+                model(x, (step, dist.get_rank()) == (2, 1)).sum().backward()
+                assert {record.step for record in monitor.latest()} == {step}
+                assert monitor.latest()[0].norm == pytest.approx(model.module.weight.grad.norm())
+
+    ranks.run(work, 2)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from brigade import _C, _torch
 from brigade._ddp.wrapper import on_takeover, wrapper_of
@@ -21,6 +22,7 @@ from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.clipping import BeforeClipping
 from brigade._monitor.hooked import Hooked
 from brigade._monitor.hooks import EndOfBackward, Newcomers
+from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling
@@ -209,9 +211,19 @@ class Gradients:
         self._peers.follow(wrapper)
         # The fused pass does not see what a communication hook averages.
         self.reducer.on_comm_hook.append(self._on_comm_hook)
+        if self._on_backward is not None:
+            self._on_output = ModuleHook(wrapper, weakly(self._hook_outputs))
         self.expect_backward()
 
+    def _hook_outputs(self, _: Any, __: Any, outputs: Any) -> None:
+        """A rank whose forward used no parameter takes part in the averaging, and in the step."""
+        for output in _torch.tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(unserializable_hook(weakly(self._end.expect)))
+
     def _unobserve(self) -> None:
+        if self._on_backward is not None:
+            self._on_output.remove()
         self.reducer.on_comm_hook.remove(self._on_comm_hook)
         self.reducer.native.unobserve(self._log)
 
