@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -111,14 +112,22 @@ def test_a_thread_may_read_the_state_while_the_ranks_train():
         pair, done, looks = Pair("AdamW"), threading.Event(), []
         pair.step()
 
+        def dawdle(frame, *_):
+            time.sleep(0.0001)  # so that steps come between any two of the reader's lines
+            return dawdle
+
         def read():
-            while not done.wait(0.0005):
-                looks.append([entry["exp_avg"].sum() for entry in pair.ours.state.values()])
+            sys.settrace(dawdle)
+            while not done.wait(0.0001):
+                looks.append([pair.ours.state[p]["exp_avg"].sum() for p in pair.net.parameters()])
 
         thread = threading.Thread(target=read)
         thread.start()
         try:
-            pair.train(20)
+            for _ in range(20):
+                time.sleep(0.001)
+                pair.ours.step()
+                pair.follow()
         finally:
             done.set()
             thread.join()
