@@ -16,6 +16,11 @@ def test_generated_scripts_get_the_oracles_results():
     assert tally["against stock"] and tally["against one process"]
 
 
+def test_generated_loops_get_the_results_of_torchs_optimizers():
+    tally = machine.run(15, about="optimizer", gpus=True, shrink=False)
+    assert tally["of brigade.optim"] and tally["with held state"]
+
+
 def test_generated_programs_give_nccls_values():
     tally = programs.run(40, gpus=True, shrink=False)
     assert tally["with a wait on a side stream"] and tally["with a call that is strided"]

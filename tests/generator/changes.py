@@ -21,18 +21,16 @@ def edit_buffers(script):
             "        job.all_reduce(b)",
             "        b /= job.size",
         )
-        script.buffers.average()
     else:
         ranks = script.some_ranks() if script.one_in(2) else script.ranks
         with script.on(ranks):
             script.write(*script.choose(_BUFFER_EDITS).split("\n"))
-        script.buffers.change(ranks)
     script.see()
 
 
 def freeze(script):
     """Freezes or unfreezes a layer. One always stays trainable."""
-    name = script.choose(list(script.kinds))
+    name = script.choose([name for name, kind in script.kinds.items() if kind != "expert"])
     layer = f"net.layers.{name}"
     stock = Stock.WRONG if name in script.frozen or script.layers(SPARSE) else Stock.NEEDS_FLAG
     if not script.allows(stock) or script.trained() == [name]:
@@ -84,11 +82,15 @@ def change_model(script):
     steps.step(script, plain=True)
 
 
+def attach_expert(script):
+    """Under `brigade run`, as on stock, a late layer that differs by rank stays each rank's own."""
+    name = next(name for name in "cefghijklm" if name not in script.kinds)
+    script.kinds[name] = "expert"
+    script.write(f"net.attach_expert({name!r}, rank)")
+
+
 def _put_layer(script, name):
-    kind = script.kinds[name] = script.choose(_NEW_KINDS)
-    # A frozen replacement keeps its own values, and the check would rightly object to that.
-    seed = 0 if kind == "frozen" and "check_replicas_every" in script.options else "rank"
-    script.write(f"net.layers[{name!r}] = LAYERS[{kind!r}](random_from({seed}))")
+    refused = SPARSE if script.placement and "hook" in script.options else ()  # by NCCL
+    kind = script.kinds[name] = script.choose([kind for kind in _NEW_KINDS if kind not in refused])
+    script.write(f"net.layers[{name!r}] = LAYERS[{kind!r}](random_from(rank))")
     (script.frozen.add if kind == "frozen" else script.frozen.discard)(name)
-    if kind in WITH_BUFFERS:
-        script.buffers.change(script.ranks)

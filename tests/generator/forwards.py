@@ -27,6 +27,7 @@ class Forward:
     may_be_empty: bool = False
     may_sync: bool = False  # all ranks' backwards pass all of it, so it may hold a SyncBatchNorm
     input_grad: bool = False
+    blind: bool = False  # so that it reads no buffer
     guilty: tuple = ()  # the ranks whose backward raises
     reentrant_on_stock: Stock = Stock.WITHOUT_FLAG
 
@@ -60,10 +61,8 @@ def begin(script, forward, keywords=""):
         synchronises = forward.grad and forward.sync
         script.buffers.forward(ranks, forward.grad and forward.training, synchronises)
         script.armed.update(ranks if synchronises else ())
-    if not script.buffers.right_everywhere():
+    if forward.blind or not script.buffers.right_everywhere():
         keywords += ", blind=True"
-    writers = script.layers({"counter", "norm", "shift"} if forward.training else {"counter"})
-    script.buffers.change([rank for rank in ranks if set(writers) & set(paths[rank])])
 
     inputs = f"x, {by_rank([' '.join(path) for path in words])}"
     if forward.call.startswith("functional_call"):
@@ -90,10 +89,11 @@ def _decorate(script, forward, paths):
         name = script.choose(list(script.kinds))
         again = script.layers({"tied"}) or any(path.count(name) > 1 for path in paths)
         reentrant = Stock.WRONG if again else forward.reentrant_on_stock
-        how = script.pick(
-            [(how, reentrant if how == "reentrant" else Stock.RIGHT) for how in forward.checkpoints]
-        )
-        twice = how == "reentrant" and script.dare(3, Stock.WRONG)
+        # A hook is refused a gradient that comes in parts, unless it always has.
+        whole = "hook" in script.options
+        hows = ["checkpoint"] if whole and reentrant is Stock.WRONG else forward.checkpoints
+        how = script.pick([(how, reentrant if how == "reentrant" else Stock.RIGHT) for how in hows])
+        twice = how == "reentrant" and not whole and script.dare(3, Stock.WRONG)
         for path in paths:
             path += [name] * (twice and name in path)
             path[:] = [f"{how}:{word}" if word == name else word for word in path]

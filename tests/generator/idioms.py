@@ -4,6 +4,7 @@ import contextlib
 import functools
 import types
 import weakref
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,55 @@ def descend(module):
         if p.grad is not None and p.grad.is_sparse:  # or its parts would be rounded one by one
             p.grad = p.grad.coalesce()
     torch.optim.SGD(module.parameters(), lr=0.25, foreach=False).step()
+
+
+def matrices(module):
+    return [p for p in module.parameters() if p.dim() == 2 and p.dtype == torch.float64]
+
+
+def by_decay(module):
+    """Two groups of parameters."""
+    vectors = [p for p in module.parameters() if p.dim() < 2]
+    others = [p for p in module.parameters() if p.dim() >= 2]
+    return [{"params": others}, {"params": vectors, "weight_decay": 0.0}]
+
+
+def halve(module):
+    for p in dense(module):
+        p.grad.mul_(0.5)
+
+
+def subclass_of(kind):
+    """Of an optimizer, with a step of its own. Pickles find it by its name."""
+    name = f"Own{kind.__name__}Of{kind.__module__.partition('.')[0].title()}"
+    kind([torch.ones(1, 1)])  # torch adds its hooks to a class's step with the first instance
+
+    def step(self, closure=None):
+        loss = kind.step(self, closure)
+        for group in self.param_groups:
+            group["lr"] = group["lr"] * 0.875
+        return loss
+
+    return globals().setdefault(name, type(name, (kind,), {"step": step}))
+
+
+def step_wrapped(owner, before):
+    """Wraps the step of an optimizer or of its class, as tools do, for the time of a `with`."""
+    step = owner.step
+
+    @functools.wraps(step)
+    def wrapped(*arguments, **options):
+        before()
+        return step(*arguments, **options)
+
+    return mock.patch.object(owner, "step", wrapped)
+
+
+def of_a_new_group(look, **options):
+    found = look(group := dist.new_group(**options))
+    dist.barrier(device_ids=[cards.first.index] if cards.in_use() else None)  # all have connected
+    dist.destroy_process_group(group)
+    return found
 
 
 @contextlib.contextmanager
@@ -151,13 +201,13 @@ def framework(wrapper):
 
 
 def register_hook(job, model, kind):
-    """A communication hook that takes the mean."""
+    """A communication hook that takes the mean, or the "sum"."""
     group = model.process_group
 
     def slow(_, bucket):
         def divide(future):
             job.pause(1)
-            return future.value()[0] / job.size
+            return future.value()[0] / (1 if kind == "sum" else job.size)
 
         work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
         return work.get_future().then(divide)

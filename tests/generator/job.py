@@ -7,13 +7,16 @@ up, and every gradient is held to the precision of its own type.
 
 import collections
 import contextlib
+import copy
 import fnmatch
 import functools
 import linecache
 import sys
 import threading
+import weakref
 
 import torch
+from generator.checkpoints import leaves
 from generator.idioms import Address, dense, descend, framework
 from generator.models import WIDTH, Norm, random_from
 from generator.optimizers import Torchs
@@ -24,30 +27,88 @@ from support.search import Failure
 _SCALABLE = torch.float32, torch.float64
 
 
+class Refused(Exception):
+    """Ends a script whose ranks have rightly been refused a step."""
+
+
 class Job:
-    """One rank's run of a script. An oracle's job is given what brigade's has `seen`."""
+    """One rank's run of a script. An oracle's job is given what brigade's has `seen`.
 
-    optimizer = Torchs
+    `command` has the options of `brigade run`. Some methods here do what an oracle does, which is
+    to take no risk, and `OnBrigade` has their real form.
+    """
 
-    def __init__(self, script, rank, size, seen=None):
+    optimizer, optim = Torchs, torch.optim
+
+    def __init__(self, script, rank, size, seen=None, command=None):
         self.script, self.rank, self.size = script, rank, size
         self.is_oracle, self.seen = seen is not None, {} if seen is None else dict(seen)
-        self.kept, self.options, self.difference = [], {}, None
-        self._optimizers = {}
+        self.kept, self.options, self.difference = [], dict(command or {}), None
+        self.stack = contextlib.ExitStack()  # which ends with the script
+        self.patches = self.stack.enter_context(contextlib.ExitStack())
+        self._optimizers, self._made = {}, {}
         self._random, self._visits, self._muted = random_from(100 + rank), {}, False
 
     def run(self):
         self._thread = threading.get_ident()
         # TorchScript would otherwise change its graph as the runs go by.
         with torch.jit.optimized_execution(False):
-            self.script(self, self.rank)
+            with contextlib.suppress(Refused):
+                self.script(self, self.rank)
+            self.stack.close()
         self.kept.clear()
+        self._optimizers.clear()
+        vars(self).pop("scaler", None)
         for key, ours in self.seen.items() if self.is_oracle else ():
             self._fail(key, ours, "never seen")
 
     def wrap(self, net, subclass=False, **options):
-        self.options = options
-        return self._wrap(framework(self.wrapper) if subclass else self.wrapper, net, **options)
+        self.options = options | self.options
+        model = self._wrap(framework(self.wrapper) if subclass else self.wrapper, net, **options)
+        self._made = {"the wrapper": weakref.ref(model), "the model": weakref.ref(net)}
+        self._made |= {name: weakref.ref(p) for name, p in net.named_parameters()}
+        return model
+
+    def left(self):
+        """What is still in memory, of all that the script has wrapped."""
+        return [name for name, made in self._made.items() if made() is not None]
+
+    def __deepcopy__(self, _):
+        return self
+
+    def copy(self, model):
+        return copy.deepcopy(model.module)
+
+    def snapshot(self, state):
+        """What brigade.optim's `state_dict()` gives, or its `load_state_dict` takes."""
+        return copy.deepcopy(state)
+
+    def monitor(self, model, optimizer, **options):
+        """No result may depend on a monitor, so an oracle has none."""
+
+    def disturbed(self, disturbance):
+        return contextlib.nullcontext()
+
+    def fork(self, look):
+        """As the script ends, shows what `look` gives in a child that is forked now."""
+        place, found = self.place("fork"), self._fork(lambda: _read_all(look()))
+        self.stack.callback(lambda: self._show_all(place, "InChild", found()))
+
+    def _fork(self, look):
+        found = look()
+        return lambda: found
+
+    @contextlib.contextmanager
+    def spoiling(self):
+        """Around a step with a gradient that is not finite."""
+        with self.muted():
+            yield
+
+    def stopped(self, optimizer, on_nonfinite):
+        """A step that the monitor must stop."""
+        if on_nonfinite == "skip":
+            optimizer.zero_grad()
+            optimizer.step()
 
     def data(self, grad=False):
         return self._random(4, WIDTH).requires_grad_(grad)
@@ -72,8 +133,10 @@ class Job:
     def muted(self):
         """Around a backward whose gradients are not finite."""
         self._muted = True
-        yield
-        self._muted = False
+        try:
+            yield
+        finally:
+            self._muted = False
 
     @functools.cached_property
     def scaler(self):
@@ -126,11 +189,41 @@ class Job:
             {p for name, p in net.named_parameters() if name in own},
             self.all_reduce,
         )
+        self._show_weights(place, net)
+
+    def resume(self):
+        """Each optimizer of `optimize`."""
+        for optimizer in self._optimizers.values():
+            optimizer.resume()
+
+    def update(self, net, step, alike=True, refusable=False):
+        """Calls `step`, and shows the weights. A refusal must change none, and ends the script."""
+        place = self.place("update")
+        key = place, "Refusal", 0
+        if not self.is_oracle:
+            self.seen[key] = True
+            with contextlib.suppress(*[self.refusal] * refusable):
+                step()
+                self.seen[key] = False
+        elif not self.seen.get(key):
+            step()
+        self._show_weights(place, net, alike)
+        if self.seen.pop(key, False) if self.is_oracle else self.seen[key]:
+            raise Refused
+
+    def _show_weights(self, place, net, alike=True):
         for name, p in net.named_parameters():
-            if (
-                ours := self._show((place, "Weight" if name in own else "Mean", name), p)
-            ) is not None:
+            kind = "SharedWeight" if alike and name not in ignored(net) else "Weight"
+            if (ours := self._show((place, kind, name), p)) is not None:
                 p.data.copy_(ours.tensor())
+
+    def show(self, held, kind):
+        """All that is in nested dicts and lists."""
+        self._show_all(self.place(kind), kind, _read_all(held))
+
+    def _show_all(self, place, kind, readings):
+        for path, reading in readings.items():
+            self._show((place, kind, path), reading)
 
     def see(self, net, buffers_on=None):
         """Shows everything, but buffers only on those ranks, if they are given."""
@@ -211,4 +304,11 @@ class Job:
 
 
 def ignored(net):
-    return getattr(net, "_ddp_params_and_buffers_to_ignore", ())
+    """The names of the parameters that stay each rank's own."""
+    return [*getattr(net, "_ddp_params_and_buffers_to_ignore", ()), *getattr(net, "experts", ())]
+
+
+def _read_all(held):
+    """An empty entry counts for nothing, since a mere look at `optimizer.state[p]` makes one."""
+    values = {path: read(box[key]) for path, box, key in leaves(held)}
+    return {path: value for path, value in values.items() if value not in ({}, [])}

@@ -141,6 +141,7 @@ LAYERS = {
     "joined": Joined,
     "odd": Odd,
     "table": lambda random: Table(random, rows=7, sparse=False),
+    "long": lambda random: Table(random, rows=50, sparse=False),
     "sparse": Table,
     "added sparse": AddedTable,
     "wide sparse": lambda random: _wide(Table(random, dtype=torch.float32), torch.float64),
@@ -201,7 +202,7 @@ class Net(nn.Module):
     def __init__(self, job, seed, **kinds):
         super().__init__()
         self.job, self.layers, random = job, nn.ModuleDict(), random_from(seed)
-        self._ddp_params_and_buffers_to_ignore = []
+        self._ddp_params_and_buffers_to_ignore, self.experts = [], []
         for name, kind in kinds.items():
             self.layers[name] = LAYERS[kind](random)
             if kind == "tied":
@@ -212,6 +213,11 @@ class Net(nn.Module):
                 self._ddp_params_and_buffers_to_ignore += [
                     f"layers.{name}.{member}" for member in ("weight", "bias")
                 ]
+
+    def attach_expert(self, name, seed):
+        """A layer that is to stay this rank's own, though the wrapper is not told."""
+        self.layers[name] = Dense(random_from(seed))
+        self.experts += [f"layers.{name}.{member}" for member in ("weight", "bias")]
 
     def forward(self, x, path, blind=False, output=None, then=None):
         for word in path.split():

@@ -1,17 +1,22 @@
 """Jobs on real ranks: on brigade's wrapper, and on stock DDP over Gloo or NCCL."""
 
 import contextlib
+import copy
 import functools
+import tempfile
 import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from generator import interruptions
+from generator.checkpoints import owned
 from generator.idioms import register_hook
 from generator.job import Job
 from generator.models import WIDTH
 from generator.optimizers import Ours
 from support import cards
+from support.search import Failure
 from torch import nn
 from torch.distributed.algorithms.join import Join, _JoinConfig
 from torch.distributed.device_mesh import DeviceMesh
@@ -33,6 +38,23 @@ class OnRanks(Job):
     def all_reduce(self, tensor):
         dist.all_reduce(total := tensor.to(cards.first), group=self.group)
         tensor.copy_(total)
+
+    def sum_in_place(self, tensor):
+        """By the collective itself, where the group takes such a tensor."""
+        if tensor.device == cards.first and tensor.is_contiguous():
+            dist.all_reduce(tensor, group=self.group)
+        else:
+            self.all_reduce(tensor)
+
+    def sums_with_a_handler(self, ranks):
+        """Two equal sums, so their order does not matter. Those ranks make one in a handler."""
+        values = self.data()
+
+        def total():
+            dist.all_reduce(result := values.clone(), group=self.group)
+            return result
+
+        return interruptions.twice_with_a_handler(total, self.rank in ranks)
 
     def start_sum(self, tensor, strided):
         if strided:  # in the one way that NCCL takes too
@@ -65,7 +87,8 @@ class OnRanks(Job):
 
 class OnBrigade(OnRanks):
     wrapper, aborted = brigade.DistributedDataParallel, brigade.RoundAborted
-    optimizer = Ours
+    optimizer, optim, refusal = Ours, brigade.optim, brigade.MismatchError
+    _monitor = None
 
     def _wrap(self, wrapper, net, group=None, hook=None, plan=None, **options):
         self.group = None if group is None else torchs_group()
@@ -83,6 +106,46 @@ class OnBrigade(OnRanks):
     def pause(self, rank):
         if rank == self.rank:
             time.sleep(0.002)
+
+    def copy(self, model):
+        return copy.deepcopy(model)
+
+    def snapshot(self, state):
+        return state
+
+    def monitor(self, model, optimizer, out=False, **options):
+        self._close_monitor()
+        folder = self.stack.enter_context(tempfile.TemporaryDirectory()) if out else None
+        self._monitor = brigade.Monitor(model, optimizer, out=folder, **options)
+        self.stack.callback(self._close_monitor)
+
+    def _close_monitor(self):
+        if self._monitor is not None:
+            self._monitor.close()
+        self._monitor = None
+
+    def disturbed(self, disturbance):
+        return disturbance
+
+    def _fork(self, look):
+        return interruptions.fork(look)
+
+    @contextlib.contextmanager
+    def spoiling(self):
+        with contextlib.suppress(brigade.NonFiniteError), self.muted():
+            yield
+
+    def stopped(self, optimizer, on_nonfinite):
+        optimizer.step()
+        finite = all(p.isfinite().all() for p in owned(optimizer))
+        if on_nonfinite == "raise" or not finite:
+            raise Failure.of_kind("Unguarded", f"the step went on. Its weights are {finite=}")
+
+
+class UnderCommand(OnBrigade):
+    """It names only what is torch's, and `brigade run` does the rest."""
+
+    wrapper = StockDDP
 
 
 def _of_wire(options):
@@ -104,7 +167,7 @@ class OnStock(OnRanks):
             find_unused_parameters=self.find_unused_parameters,
             **{name: options[name] for name in shared},
         )
-        if hook is not None:
+        if hook := hook if self.options.get("average", True) else "sum":
             register_hook(self, model, hook)
         return model
 

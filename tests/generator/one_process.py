@@ -60,13 +60,8 @@ class Wrapper(nn.Module):
         self._shapes = {name: p.shape for name, p in self.module.named_parameters()}
 
     def new_parameters(self):
-        """Those that are to take rank 0's values. A frozen replacement of one shape is not."""
-        return [
-            (name, p)
-            for name, p in self.module.named_parameters()
-            if self._known.get(p) != p.shape
-            and (p.requires_grad or self._shapes.get(name) != p.shape)
-        ]
+        """Those that are to take rank 0's values."""
+        return [(n, p) for n, p in self.module.named_parameters() if self._known.get(p) != p.shape]
 
     def forward(self, *inputs, **options):
         new = self.new_parameters()
@@ -106,6 +101,7 @@ class InOneProcess(Job):
             self.run()
         except Exception as error:
             self.world.errors.append(error)
+        self._model = None
         self.world.pass_turn(self.rank)
 
     def meet(self, value):
@@ -131,9 +127,10 @@ class InOneProcess(Job):
         met = self.meet((gradients, copies(new), copies(net.named_buffers())))
         overwrite(new, met[0][1])
         self._model.settle(new, met[0][2])
+        sums = self.options.get("hook") == "sum" or not self.options.get("average", True)
         for name, p in shared(net):
             if parts := [theirs[name] for theirs, *_ in met if name in theirs]:
-                _put_gradient(p, _mean(parts, self.size if self.options.get("average", 1) else 1))
+                _put_gradient(p, _mean(parts, 1 if sums else self.size))
         super().averaged(net)
 
     def all_reduce(self, tensor):
@@ -146,6 +143,9 @@ class InOneProcess(Job):
     def normalize_together(self, x):
         rows = _Gathered.apply(x, self)
         return (x - rows.mean(0)) * (rows.var(0, correction=0) + 0.5).rsqrt()
+
+    def sums_with_a_handler(self, ranks):
+        return [sum(self.meet(self.data()))] * 2
 
     def barrier(self):
         self.meet(None)

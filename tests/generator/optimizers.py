@@ -1,6 +1,7 @@
 """Optimizers that a script keeps from step to step: brigade's, and torch's as their oracle."""
 
 import torch
+from generator.checkpoints import saved
 
 import brigade
 
@@ -38,6 +39,9 @@ class Kept:
         self.forms = forms
         return list(forms)
 
+    def resume(self):
+        """Goes on from a checkpoint, which must change nothing."""
+
 
 class Ours(Kept):
     def stand_in(self, p):
@@ -45,6 +49,14 @@ class Ours(Kept):
 
     def make(self, parameters):
         return getattr(brigade.optim, self.kind)(parameters, **self.options)
+
+    def resume(self):
+        """In an optimizer that is not given brigade's own settings again."""
+        if (old := self.optimizer) is not None:
+            groups = [{"params": group["params"]} for group in old.param_groups]
+            torchs = self.options.keys() - {"max_grad_norm", "master_weights"}
+            self.optimizer = type(old)(groups, **{name: self.options[name] for name in torchs})
+            self.optimizer.load_state_dict(saved(old.state_dict()))
 
     def step(self, net, show_norm, *_):
         if self.follow(net):

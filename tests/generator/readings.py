@@ -35,8 +35,9 @@ class Reading(NamedTuple):
 
 
 def read(tensor):
-    if tensor is None:
-        return None
+    """Anything else stays as it is."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
     tensor = tensor.detach()
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     if not tensor.is_sparse:
@@ -53,5 +54,5 @@ def agree(ours, right, wire=None):
     if not isinstance(ours, Reading) or not isinstance(right, Reading) or ours[:-1] != right[:-1]:
         return False
     tolerance = max(_TOLERANCES[right.dtype], _TOLERANCES.get(wire, 0))
-    limit = tolerance * max(1, *map(abs, right.values))
+    limit = tolerance * max([1, *map(abs, right.values)])
     return all(abs(a - b) <= limit for a, b in zip(ours.values, right.values, strict=True))

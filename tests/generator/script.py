@@ -24,9 +24,10 @@ _below = functools.cache(lambda count: st.integers(0, count - 1))
 
 
 class Script:
-    def __init__(self, size, for_stock, placement=None):
+    def __init__(self, size, for_stock, placement=None, command=None):
         self.size, self.ranks = size, list(range(size))
         self.placement = placement  # on GPUs: see support/cards.py
+        self.command = command  # the options of `brigade run`, if it runs under that
         self.for_stock = for_stock  # so nothing is chosen that stock gets wrong
         self.has_stock = placement != "pair" or cards.GROUPS_SPAN_CARDS
         self.stock = Stock.RIGHT if self.has_stock else Stock.WRONG
@@ -36,12 +37,18 @@ class Script:
         self.kinds = {}  # of the layers, by name
         self.frozen = set()
         self.scripted = False
-        self.options = {}
+        self.options = dict(command or {})  # the wrapper's
+        self.sums = False  # in place of the mean
         self.buffers = None
         self.armed = set()  # the ranks with a synchronised forward that no backward has used up
         self.equal_gradients = True
         self.joining = False
         self.graphs_differed = False  # between ranks, at some point
+
+        self.optimizer = None  # in a training loop
+        self.held = []  # of its state
+        self.uneven = False  # whether ranks have made different edits to weights or to state
+        self.on_nonfinite = None  # the monitor's
 
     def choose(self, choices):
         """One of a list, in which the first is the simplest."""
@@ -102,7 +109,8 @@ class Script:
 
     def trained(self):
         """The layers with a parameter whose gradient is averaged."""
-        return [n for n, kind in self.kinds.items() if n not in self.frozen and kind != "ignored"]
+        own = self.frozen.union(self.layers({"ignored", "expert"}))
+        return [name for name in self.kinds if name not in own]
 
     def part(self):
         """The model or one of its layers."""

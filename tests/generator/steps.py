@@ -8,11 +8,13 @@ from generator.script import SPARSE, Stock, by_rank
 
 def step(script, plain=False):
     """With `plain`, it starts with a forward of the wrapper, and averages once."""
-    if not script.options.get("average", True) or not script.one_in(4):
+    if script.sums or not script.one_in(4):
         gradients.clear(script)
     script.pick(_shapes(script, plain))(script)
     script.see()
     if script.one_in(2):
+        if any("job.optimize" in line for line in script.lines) and script.one_in(3):
+            script.write("job.resume()")
         script.write(script.choose(_updates(script)))
 
 
@@ -26,13 +28,13 @@ def _updates(script):
 
 def simple_step(script):
     """It clears nothing, so that it also shows what was in the gradients."""
-    _single(script)
+    single(script)
     script.see()
 
 
 def _shapes(script, plain):
-    shapes = [(_single, Stock.RIGHT)] * 2 + [(_in_eval_mode, Stock.RIGHT)]
-    shapes += [(_accumulated, Stock.WRONG if script.armed else Stock.RIGHT)] * 2
+    shapes = [(single, Stock.RIGHT)] * 2 + [(_in_eval_mode, Stock.RIGHT)]
+    shapes += [(accumulated, Stock.WRONG if script.armed else Stock.RIGHT)] * 2
     if plain:
         return shapes
     shapes += [
@@ -65,7 +67,7 @@ def _local(script, backward):
     script.armed.clear()
 
 
-def _single(script):
+def single(script):
     write_loss(script, Forward(may_be_empty=True, may_sync=not script.joining))
     averaged(script)
 
@@ -77,7 +79,7 @@ def _in_eval_mode(script):
     script.write("model.train()")
 
 
-def _accumulated(script):
+def accumulated(script):
     for _ in range(script.choose([1, 1, 2])):
         if script.one_in(2):
             write_loss(script, Forward(sync=False))
@@ -87,7 +89,7 @@ def _accumulated(script):
                 _local(script, f"loss_of({begin(script, Forward(sync=False))}).backward()")
         if script.one_in(4):
             gradients.keep(script)
-    _single(script)
+    single(script)
 
 
 def _two_forwards(script):
@@ -181,7 +183,7 @@ def failing_step(script):
     script.equal_gradients = True
 
 
-def uneven_inputs(script):
+def uneven_inputs(script, update="descend(net)"):
     """Steps under Join, for which stock is the only oracle."""
     script.for_stock = script.joining = True
     counts = [script.choose([1, 0, 2, 3]) for _ in script.ranks]
@@ -192,9 +194,9 @@ def uneven_inputs(script):
         script.block(f"for _ in range({by_rank(counts)}):"),
     ):
         script.write("model.zero_grad()")
-        script.choose([_single, _accumulated])(script)
+        script.choose([single, accumulated])(script)
         script.see()
-        script.write("descend(net)")
+        script.write(update)
     script.joining = False
     script.see()
     script.write("model.zero_grad()")

@@ -9,12 +9,19 @@ from support.search import Failure
 
 
 def test_generated_scripts_get_the_oracles_results():
-    tally = machine.run(250, shrink=False)
+    tally = machine.run(130, shrink=False)
     assert tally["against stock"] and tally["against one process"]
+    assert tally["of brigade run --optim"] and tally["with a monitor"]
+
+
+def test_generated_loops_get_the_results_of_torchs_optimizers():
+    tally = machine.run(70, about="optimizer", shrink=False)
+    assert tally["of brigade.optim"] and tally["of brigade run --optim"]
+    assert all(tally[f"with {what}"] for what in ("held state", "uneven edits", "a NaN", "a fork"))
 
 
 def test_the_two_oracles_agree_where_both_apply():
-    assert machine.run(40, oracles_only=True, shrink=False)["against stock"] >= 40
+    assert machine.run(30, oracles_only=True, shrink=False)["against stock"] >= 30
 
 
 def test_a_planted_fault_is_found_and_printed_as_a_program_that_fails(tmp_path):

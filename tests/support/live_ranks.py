@@ -56,12 +56,14 @@ dist.destroy_process_group()
 class LiveRanks:
     """`size` ranks. They start with the first program, and afresh after one that fails.
 
-    `prelude` runs once on each. `timeout` is the default group's, and `deadline` is how long a
-    program may take, both in seconds.
+    `entry` runs once on each before the group starts, and `prelude` after. `timeout` is the default
+    group's, and `deadline` is how long a program may take, both in seconds.
     """
 
-    def __init__(self, size, *, backend="brigade", env=None, prelude="", timeout=10, deadline=30):
-        self.size, self.backend, self.prelude = size, backend, prelude
+    def __init__(
+        self, size, *, backend="brigade", env=None, entry="", prelude="", timeout=10, deadline=30
+    ):
+        self.size, self.backend, self.entry, self.prelude = size, backend, entry, prelude
         self.timeout, self.deadline = timeout, deadline
         self.env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
         self._processes, self._pipes, self._folder, self._spawned = [], [], None, None
@@ -128,7 +130,7 @@ class LiveRanks:
         environment = {**os.environ, "BRIGADE_TRACE_DIR": self._folder.name, **self.env}
         self._pipes, theirs = zip(*(ranks._server.Pipe() for _ in range(self.size)), strict=True)
         group = self.backend, self.timeout, self.size
-        shared = theirs, self._folder.name, environment, *group, self.prelude
+        shared = theirs, self._folder.name, environment, *group, self.entry, self.prelude
         if "TEST_SPAWN" in self.env:
             self._spawned = torch.multiprocessing.spawn(_serve, shared, self.size, False, True)
             self._processes = self._spawned.processes
@@ -191,7 +193,7 @@ def execute(text, name, namespace):
     return namespace
 
 
-def _serve(rank, pipes, folder, environment, backend, timeout, size, prelude):
+def _serve(rank, pipes, folder, environment, backend, timeout, size, entry, prelude):
     pipe = pipes[rank]
     for other in set(pipes) - {pipe}:  # or a rank's death would not end its pipe
         other.close()
@@ -216,7 +218,7 @@ def _serve(rank, pipes, folder, environment, backend, timeout, size, prelude):
     if placement := os.environ.get("TEST_PLACEMENT"):
         os.environ["LOCAL_RANK"] = str(cards.take(placement, rank))  # which stock may bind to
     # Spawned ranks import torch at their own pace, which must not count against `timeout`.
-    answer("", "<start>", {})
+    answer(entry, "<entry>", {})
     pipe.recv()
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=timeout), size, rank)

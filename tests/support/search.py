@@ -40,28 +40,39 @@ class Generator(RuleBasedStateMachine):
         """Runs it, and raises a `Failure` or returns the labels to count it under."""
         raise NotImplementedError
 
+    def subject(self):
+        """What the program tries, by which findings are told apart."""
+        return "the backend"
 
-def search(make, count, *, seed=0, steps=10, shrink=True, progress=None):
+
+def search(make, count, *, seed=0, steps=10, shrink=True, progress=None, findings=None):
     """Checks at least `count` different programs, each from a `Generator` that `make()` returns.
 
     The same seed gives the same programs. Each has up to `steps` rules. `progress` gets a line of
     text now and then. Returns how many programs had each label, and under "programs" their number.
-    A failure is raised with the smallest program that shows it.
+    A failure is raised with the smallest program that shows it. Given `findings`, a
+    `defaultdict(list)`, the search goes on, and adds each failure's text under its kind.
     """
-    tally, passed, start = collections.Counter(), set(), time.monotonic()
+    tally, checked, start = collections.Counter(), set(), time.monotonic()
 
     def check(machine):
         if sys.exc_info()[0] is not None:  # Hypothesis has given up on this example
             return
         program = machine.program()
         digest = hashlib.sha256(program.encode()).digest()
-        if digest in passed:
+        if digest in checked:
             return
         try:
             tally.update(["programs", *machine.check()])
         except Failure as failure:
-            raise type(failure)(f"{failure}\n\nThis program shows it:\n\n{program}") from None
-        passed.add(digest)
+            text = f"{failure}\n\nThis program shows it:\n\n{program}"
+            if findings is None:
+                raise type(failure)(text) from None
+            findings[kind := f"{type(failure).__name__} of {machine.subject()}"].append(text)
+            if progress is not None:
+                progress(f"{time.monotonic() - start:.0f} s: program {len(checked) + 1}: {kind}")
+            tally.update(["programs", "failed"])
+        checked.add(digest)
 
     def machine():
         made = make()
@@ -69,7 +80,7 @@ def search(make, count, *, seed=0, steps=10, shrink=True, progress=None):
         return made
 
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
-    while (before := len(passed)) < count:
+    while (before := len(checked)) < count:
         settings = hypothesis.settings(
             max_examples=max(min(count - before, _BATCH), 10),
             stateful_step_count=steps,
@@ -82,7 +93,7 @@ def search(make, count, *, seed=0, steps=10, shrink=True, progress=None):
             suppress_health_check=list(hypothesis.HealthCheck),
         )
         run_state_machine_as_test(hypothesis.seed(f"{seed} {before}")(machine), settings=settings)
-        assert len(passed) > before, "the generator writes no new programs"
+        assert len(checked) > before, "the generator writes no new programs"
         if progress is not None:
             counts = ", ".join(f"{number} {label}" for label, number in sorted(tally.items()))
             progress(f"{time.monotonic() - start:.0f} s: {counts}")
