@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import time
+import types
 import weakref
 
 import pytest
@@ -262,7 +263,7 @@ def test_a_backward_that_goes_around_the_wrapper_is_no_step():
 def test_a_rank_whose_forward_uses_no_parameter_takes_the_step_too(hooked):
     class Optional(nn.Linear):
         def forward(self, x, skips):
-            return x * 2 if skips else super().forward(x)
+            return types.SimpleNamespace(y=x * 2 if skips else super().forward(x))
 
     def work():
         model = brigade.DistributedDataParallel(Optional(2, 2))
@@ -272,7 +273,7 @@ def test_a_rank_whose_forward_uses_no_parameter_takes_the_step_too(hooked):
             for step in (1, 2, 3):
                 model.zero_grad()
                 x = torch.ones(2, requires_grad=True)
-                model(x, (step, dist.get_rank()) == (2, 1)).sum().backward()
+                model(x, (step, dist.get_rank()) == (2, 1)).y.sum().backward()
                 assert {record.step for record in monitor.latest()} == {step}
                 assert monitor.latest()[0].norm == pytest.approx(model.module.weight.grad.norm())
 

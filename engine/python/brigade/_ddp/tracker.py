@@ -51,6 +51,7 @@ class ModuleTracker:
         self._first_node: int | None = None  # of the forward that is running
         self.training_forwards = 0
         self.on_comm_hook: list[Callable[[], None]] = []
+        self.on_outputs: list[Callable[[list[Tensor]], None]] = []  # of each forward
         follow_model = _weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
         buffers, static_graph = _weakly(self._buffers), _weakly(self._static_graph)
@@ -185,6 +186,8 @@ class ModuleTracker:
             return
         candidates = None if self.native.tracks(state := self.walk()) else true_parameters(state)
         self.native.add_forward(outputs, first_node, syncs, self._trains(), candidates)
+        for listener in self.on_outputs:
+            listener(outputs)
 
     def _follow_model(self) -> None:
         if not self.native.tracks(state := self.walk()):

@@ -22,7 +22,6 @@ from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.clipping import BeforeClipping
 from brigade._monitor.hooked import Hooked
 from brigade._monitor.hooks import EndOfBackward, Newcomers
-from brigade._monitor.module_hooks import ModuleHook
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling
@@ -212,18 +211,19 @@ class Gradients:
         # The fused pass does not see what a communication hook averages.
         self.reducer.on_comm_hook.append(self._on_comm_hook)
         if self._on_backward is not None:
-            self._on_output = ModuleHook(wrapper, weakly(self._hook_outputs))
+            self._on_outputs = weakly(self._hook_outputs)
+            self.reducer.on_outputs.append(self._on_outputs)
         self.expect_backward()
 
-    def _hook_outputs(self, _: Any, __: Any, outputs: Any) -> None:
+    def _hook_outputs(self, outputs: list[Tensor]) -> None:
         """A rank whose forward used no parameter takes part in the averaging, and in the step."""
-        for output in _torch.tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.grad_fn is not None:
+        for output in outputs:
+            if output.grad_fn is not None:
                 output.register_hook(unserializable_hook(weakly(self._end.expect)))
 
     def _unobserve(self) -> None:
         if self._on_backward is not None:
-            self._on_output.remove()
+            self.reducer.on_outputs.remove(self._on_outputs)
         self.reducer.on_comm_hook.remove(self._on_comm_hook)
         self.reducer.native.unobserve(self._log)
 
