@@ -306,7 +306,23 @@ def test_a_checkpoint_carries_the_options_and_one_without_them_still_shows_maste
         assert (second.master_weights, second.max_grad_norm) == (True, limit)
         torch.testing.assert_close(second.state_dict()["state"], new["state"], rtol=0, atol=0)
     with pytest.raises(brigade.UsageError, match="later release"):
-        second.load_state_dict(new | {"brigade": {"version": 3}})
+        second.load_state_dict(new | {"brigade": {"version": {3: {}}}})
+
+
+def test_distributed_checkpoint_loads_one_that_has_no_options(tmp_path):
+    def check():
+        net = Wide()
+        net(batch(0)).sum().backward()
+        (theirs := torch.optim.AdamW(net.parameters())).step()
+        dcp.save(theirs.state_dict(), checkpoint_id=tmp_path)
+        ours = brigade.optim.AdamW(net.parameters(), max_grad_norm=0.01)
+        ours.step(), ours.step()
+        dcp.load(found := ours.state_dict(), checkpoint_id=tmp_path)
+        ours.load_state_dict(found)
+        torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+        assert ours.max_grad_norm == 0.01
+
+    ranks.run(check, 1)
 
 
 def test_an_optimizer_that_its_parameters_hook_names_is_freed():

@@ -10,6 +10,7 @@
 
 #include "kernels/checksum.h"
 #include "torch/ddp/tensors.h"
+#include "torch/internals.h"
 
 namespace brigade::optim {
 namespace {
@@ -30,7 +31,7 @@ std::uint64_t layout_of(const at::Tensor& tensor) {
 // A script can write a gradient and leave its version alone, as through `.data` or NumPy. But it
 // must get hold of the tensor first, which from then on has a Python object.
 bool script_has_seen(const at::Tensor& gradient) {
-  return gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr ||
+  return internals::was_seen(gradient) ||
          (gradient.has_storage() && gradient.storage().use_count() > 1);
 }
 

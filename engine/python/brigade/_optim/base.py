@@ -187,7 +187,9 @@ class Sharded(torch.optim.Optimizer):
                 found["state"] = {k: copies.get(id(v), v) for k, v in found["state"].items()}
         options = {"max_grad_norm": float(self.max_grad_norm)} if self.max_grad_norm else {}
         options |= {"master_weights": True} if self.master_weights else {}
-        return found | {"brigade": {"version": 2, **options}} if options else found
+        # torch.distributed.checkpoint wants a stored value for each leaf, and these have no leaves.
+        saved = {name: {value: {}} for name, value in {"version": 2, **options}.items()}
+        return found | {"brigade": saved} if options else found
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must load the same before the next step."""
@@ -234,7 +236,7 @@ class Sharded(torch.optim.Optimizer):
 
 def _options_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Those that were set. Version 1 has no such key, and only its entries show master weights."""
-    saved = checkpoint.get("brigade", {})
+    saved = {name: value for name, (value,) in checkpoint.get("brigade", {}).items()}
     if saved.get("version", 1) > 2:
         raise _C.UsageError("a later release of brigade saved this optimizer. Upgrade to load it.")
     entries = [entry for entry in checkpoint.get("state", {}).values() if isinstance(entry, dict)]
