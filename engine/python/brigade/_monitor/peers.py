@@ -1,5 +1,6 @@
 """The ranks that monitor one model together."""
 
+import contextlib
 import secrets
 import weakref
 from collections.abc import Collection, Hashable
@@ -48,6 +49,12 @@ class Peers:
 
     def follow(self, wrapper: Any) -> None:
         self._wrapper = None if wrapper is None else weakref.ref(wrapper)
+        # NCCL connects anew for each GPU, and any of autograd's threads may end a backward.
+        device = getattr(wrapper, "device", None)
+        self._gpu = device if device is not None and device.type == "cuda" else None
+
+    def _on_own_gpu(self) -> Any:
+        return contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu)
 
     @property
     def wrapper(self) -> Any:
@@ -79,7 +86,8 @@ class Peers:
         if self.alone:
             return {self.rank: mine}
         everyone: list[Any] = [None] * len(self.ranks)
-        dist.all_gather_object(everyone, mine, self._group)
+        with self._on_own_gpu():
+            dist.all_gather_object(everyone, mine, self._group)
         return dict(zip(self.ranks, everyone, strict=True))
 
     def confer(self, mine: T) -> dict[int, T]:
@@ -145,8 +153,9 @@ class Peers:
         if self.alone:
             return
         flat = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.float64))
-        flat = flat.to(_torch.device_for_objects(self._group))
-        dist.all_reduce(flat, operation, self._group)
+        with self._on_own_gpu():
+            flat = flat.to(_torch.device_for_objects(self._group))
+            dist.all_reduce(flat, operation, self._group)
         parts = np.split(flat.cpu().numpy(), np.cumsum([array.size for array in arrays])[:-1])
         for array, part in zip(arrays, parts, strict=True):
             array[...] = part.reshape(array.shape)
