@@ -103,7 +103,7 @@ void Updater::move(std::span<Share* const> shares, const StepOptions& options) {
   while (!left.empty()) {
     const Share::Purpose purpose = left.front()->purpose;
     const auto differs = [&](const Share* share) { return share->purpose != purpose; };
-    const auto moved = std::ranges::stable_partition(left, differs);
+    const std::span moved(std::stable_partition(left.begin(), left.end(), differs), left.end());
     std::vector<std::size_t> ends(moved.front()->slices.size());
     std::vector<Share> copies;
     for (const Share* share : moved) {
@@ -116,7 +116,7 @@ void Updater::move(std::span<Share* const> shares, const StepOptions& options) {
     arena->end_update(options.stream(purpose.device));
     if (neighbours != nullptr) neighbours->meet();  // until then a peer's block may be empty
     for (std::size_t i = 0; i < copies.size(); ++i) moved[i]->move_to(copies[i]);
-    left.erase(moved.begin(), moved.end());
+    left.resize(left.size() - moved.size());
   }
 }
 

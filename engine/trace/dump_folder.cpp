@@ -17,13 +17,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t attempts_kept = 10;
-constexpr std::string_view prefix = "attempt-";
+constexpr std::string_view attempt_prefix = "attempt-";
 // Each 0 stands for a digit.
 constexpr std::string_view time_pattern = "00000000-000000.000-";
 
 bool is_attempt(std::string_view name) {
-  return name.starts_with(prefix) &&
-         std::ranges::equal(name.substr(prefix.size(), time_pattern.size()), time_pattern,
+  return name.starts_with(attempt_prefix) &&
+         std::ranges::equal(name.substr(attempt_prefix.size(), time_pattern.size()), time_pattern,
                             [](char found, char meant) {
                               return meant == '0' ? found >= '0' && found <= '9' : found == meant;
                             });
@@ -70,7 +70,7 @@ std::string new_attempt() {
 }
 
 fs::path folder_of_attempt(const fs::path& folder, const std::string& attempt) {
-  return folder / cat(prefix, attempt);
+  return folder / cat(attempt_prefix, attempt);
 }
 
 void remove_old_attempts(const fs::path& folder, fs::file_time_type spared_from) {

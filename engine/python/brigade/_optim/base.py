@@ -188,7 +188,7 @@ class Sharded(torch.optim.Optimizer):
         options = {"max_grad_norm": float(self.max_grad_norm)} if self.max_grad_norm else {}
         options |= {"master_weights": True} if self.master_weights else {}
         # torch.distributed.checkpoint wants a stored value for each leaf, and these have no leaves.
-        saved = {name: {value: {}} for name, value in {"version": 2, **options}.items()}
+        saved: Any = {name: {value: {}} for name, value in {"version": 2, **options}.items()}
         return found | {"brigade": saved} if options else found
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
