@@ -263,6 +263,24 @@ def test_the_monitor_and_the_optimizer_make_no_context_on_another_gpu():
     assert ranks.run(rank, 2) == [[1], [2]]
 
 
+@gpus.needs(4)
+def test_the_monitors_ranks_meet_on_nccl_whichever_card_is_current():
+    def rank():
+        number = dist.get_rank()
+        torch.cuda.set_device(2 * number)
+        model = brigade.DistributedDataParallel(Net().to(GPU))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        monitor = brigade.Monitor(model, optimizer, on_nonfinite="raise")
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(step, number)).sum().backward()
+            with torch.cuda.device(2 * number + (step == 1 + number)):
+                optimizer.step()
+        return {record.step for record in monitor.latest()}
+
+    assert ranks.run(rank, 2, backend="nccl") == [{3}, {3}]
+
+
 def test_a_loader_may_fork_its_workers_and_pin_its_batches():
     def rank():
         model = brigade.DistributedDataParallel(Net().to(GPU))
