@@ -200,6 +200,25 @@ def test_in_a_join_the_ranks_that_train_are_recorded_and_blamed():
     assert ranks.run(work, 3)[1:] == [(recorded, [(2,)])] * 2
 
 
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_the_steps_that_a_rank_has_shadowed_begin_none_of_its_own(with_optimizer, tmp_path):
+    def work():
+        model = brigade.DistributedDataParallel(Known())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        given = optimizer if with_optimizer else None
+        with brigade.Monitor(model, given, out=tmp_path, watch=["grad", "activation"]) as monitor:
+            with model.join():
+                train(model, optimizer, 1 + dist.get_rank())
+            monitor.log(validation=1)
+            with model.no_sync():
+                model(0).backward()
+            train(model, optimizer, 1)
+        return {record.step for record in monitor.latest()}
+
+    assert ranks.run(work, 2) == [{3}, {3}]
+    assert [row["step"] for row in read_csv(tmp_path / "scalars.csv")] == ["2"]
+
+
 @pytest.mark.parametrize("batches", [0, 1])
 def test_a_resume_inside_a_join_has_the_first_ranks_count(batches, tmp_path):
     """Plain SGD keeps none, so only the rank that reads the folder knows it."""

@@ -58,13 +58,15 @@ class Joins(JoinHook):
         times: Times | None,
         output: Output | None,
         end_step: Callable[[], None],
+        catch_up: Callable[[], None],
     ) -> None:
-        """`end_step` finishes this rank's last step."""
+        """`end_step` finishes this rank's last step, and `catch_up` those that it has shadowed."""
         self._peers = peers
         self._steps = steps
         self._times = times
         self._output = output
         self._end_step = end_step
+        self._catch_up = catch_up
         self._join: Join | None = None  # in which this rank's data has run out
         _listeners.add(self)
         self._release = _patch.hold(self)
@@ -106,6 +108,8 @@ class Joins(JoinHook):
         if taken := max(counts.values()):
             self._steps.next()
             self._steps.reach(taken)
+        if not is_last_joiner:
+            self._catch_up()
 
 
 def _telling(count_active_ranks: Any) -> Any:

@@ -131,8 +131,8 @@ class Recorder:
         if self._runs_ahead or peers.independent:
             self._at_exit(self._finish if peers.independent else self._check_queued)
         if peers.name:
-            joins = Joins(peers, self.steps, self._times, self._output, weakly(self._run_out))
-            self.undo.append(joins.close)
+            in_join = weakly(self._run_out), weakly(self._catch_up)
+            self.undo.append(Joins(peers, self.steps, self._times, self._output, *in_join).close)
         if isinstance(adapter, ListAdapter | AnyOptimizer | Succession):
             adapter.has_new_gradients = weakly(gradients.are_new)
         if isinstance(adapter, ListAdapter | Succession):
@@ -218,6 +218,11 @@ class Recorder:
         """This rank's data has, in a Join."""
         self._adapter._end_step()
         self._check_queued()
+
+    def _catch_up(self) -> None:
+        """The rounds that this rank has shadowed were the peers' steps, and begin no new one."""
+        self._gradients.forget()
+        self.publisher.publish([], self._scalars.end_step(self.steps.taken or 0))
 
     def _expect_backward(self) -> None:
         self._gradients.expect_backward()
