@@ -90,7 +90,9 @@ def attach_expert(script):
 
 
 def _put_layer(script, name):
-    refused = SPARSE if script.placement and "hook" in script.options else ()  # by NCCL
+    hook = script.options.get("hook")
+    # A hook hands a sparse gradient to the backend. NCCL takes none, and torch adds none in fp16.
+    refused = SPARSE if hook == "fp16" or (hook and script.placement) else ()
     kind = script.kinds[name] = script.choose([kind for kind in _NEW_KINDS if kind not in refused])
     script.write(f"net.layers[{name!r}] = LAYERS[{kind!r}](random_from(rank))")
     (script.frozen.add if kind == "frozen" else script.frozen.discard)(name)

@@ -120,7 +120,7 @@ def _arithmetic(script):
     refused = script.options.keys() & {"wire_dtype", "average"}
     refused = refused or (script.placement and script.layers(SPARSE))  # by NCCL, as on stock
     if script.options.get("bucket_cap_mb") != "auto" and script.has_stock and not refused:
-        hooks = ["plain", "builtin", "slow"] + ["fp16"] * (not script.layers({"odd"}))
+        hooks = ["plain", "builtin", "slow"] + ["fp16"] * (not script.layers({"odd", *SPARSE}))
         stock = Stock.WRONG if script.layers(SPARSE) else Stock.RIGHT
         choices += [({"hook": hook}, stock) for hook in hooks]
         choices += [({"hook": "sum"}, Stock.RIGHT)] * (6 if script.layers(SPARSE) else 1)
