@@ -96,6 +96,23 @@ def test_reading_the_state_changes_neither_a_snapshot_nor_a_loaded_checkpoint(re
         pair.theirs.load_state_dict(copy.deepcopy(kept))
 
 
+@pytest.mark.any_device
+def test_a_checkpoint_may_be_overwritten_once_it_is_loaded():
+    def check():
+        pair = Pair("AdamW")
+        pair.step()
+        checkpoint = loaded(saved(pair.ours.state_dict()))
+        pair.step()
+        pair.theirs.load_state_dict(copy.deepcopy(checkpoint))
+        pair.ours.load_state_dict(checkpoint)
+        for entry in checkpoint["state"].values():
+            entry["exp_avg"].fill_(7)
+        pair.step()
+        pair.assert_same_state()
+
+    ranks.run(check, 2)
+
+
 def test_one_rank_may_look_for_a_state_that_sgd_does_not_have():
     def check():
         pair = Pair("SGD", momentum=0)

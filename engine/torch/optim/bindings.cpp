@@ -24,8 +24,8 @@ bool are_equal(const State& a, const State& b) {
                              [&](auto array) { return a.read(array) == b.read(array); });
 }
 
-// Each array is dense and on the host, and they are all alike. A share that has those very values
-// stays in place.
+// Each array is dense and on the host, and they are all alike. They are copied, as the script may
+// write to them later. A share that has those very values stays in place.
 void load(Holder& self, double steps, const std::array<std::optional<at::Tensor>, 4>& arrays) {
   optimizer::WholeState::Arrays addresses{};
   optimizer::Form form;
@@ -37,13 +37,12 @@ void load(Holder& self, double steps, const std::array<std::optional<at::Tensor>
     form.count = tensor->nbytes() / size_of(form.type);
     form.has[array] = true;
   }
-  auto loaded = std::make_shared<optimizer::WholeState>(
-      form, steps, addresses, std::make_shared<std::decay_t<decltype(arrays)>>(arrays));
+  const optimizer::WholeState given(form, steps, addresses, nullptr);
   if (const auto share = std::dynamic_pointer_cast<optimizer::Share>(self.state)) {
     const py::gil_scoped_release unlocked;
-    if (are_equal(*share, *loaded)) return;
+    if (are_equal(*share, given)) return;
   }
-  self.state = form.has.any() ? std::move(loaded) : nullptr;
+  self.state = form.has.any() ? optimizer::WholeState::copy_of(given) : nullptr;
 }
 
 // `into` is dense and on the host. It takes as many of the first elements as it has room for.
