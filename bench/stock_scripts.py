@@ -60,7 +60,7 @@ def verify(way: str, script: str, ours: Any, stock: Any) -> None:
 
 
 def main() -> None:
-    known = sorted(path.stem for path in SCRIPTS.glob("*_*.py"))
+    known = sorted(p.stem for p in SCRIPTS.glob("*.py") if p.stem.startswith(("like_", "with_")))
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
