@@ -1,7 +1,8 @@
 """Writes what scripts do to an optimizer's state: they take hold of it, and use it then or later.
 
-brigade.optim's `state_dict()` is a snapshot, which takes edits only until the next step, and it
-copies what it loads. `job.snapshot` has torch's optimizer do likewise, where it is the oracle.
+brigade.optim's `state_dict()` is a snapshot, whose edits count when the state is next read or
+stepped, and it copies what it loads. `job.snapshot` has torch's optimizer do likewise, where it is
+the oracle.
 """
 
 import dataclasses
@@ -78,6 +79,8 @@ def hold(script):
     script.write(f"{held.name} = {source}")
     if script.one_in(3):
         _edit(script, held)
+        if is_snapshot and not is_copy and script.held:  # for the entries that are held
+            script.write("list(optimizer.state.values())")
     if is_snapshot and not is_copy:
         script.write(f"{held.name} = job.snapshot({held.name})")
         held.editable = False
