@@ -14,6 +14,8 @@ from brigade._trace.dump import Dump, OpRecord, ranks_in
 
 _PERIODS = 9
 _LEAST_SHARE = 0.1
+# Nanoseconds that buffers may take to arrive from a punctual sender. No rank's stay shows them.
+_TRIP = 10**6
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,6 +55,7 @@ def stays(dumps: list[Dump]) -> list[list[Stay]]:
             stay, lane = Stay(dump.rank, task, begin, end), lanes[task.lane]
             if lane["carrier"] == "buffers":  # only the receiver records these
                 stay.awaited = next((r for r in ranks_in(lane["ranks"]) if r != dump.rank), None)
+                stay.moving = min(end - begin, _TRIP)
             found[lane["key"], task.sequence].append(stay)
     for group in found.values():
         completed = [stay for stay in group if stay.task.outcome == "completed"]
