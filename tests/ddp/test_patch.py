@@ -121,7 +121,7 @@ def test_replicate_which_builds_a_wrapper_inside_torch():
 
 def test_a_scripts_own_start_may_follow_init_once():
     def check():
-        code = init_process_group.__wrapped__.__wrapped__.__code__
+        timed = init_process_group.__wrapped__
         brigade.init()
         world = dist.group.WORLD
         with pytest.raises(brigade.UsageError, match=r"given world_size=3, but .* it is 2"):
@@ -132,7 +132,7 @@ def test_a_scripts_own_start_may_follow_init_once():
         assert_next_step_is_right(Early(Net()))
         with pytest.raises(ValueError, match="twice"):
             init_process_group("gloo")
-        assert init_process_group.__wrapped__.__wrapped__.__code__ is code
+        assert [cell.cell_contents for cell in timed.__closure__] == [timed.__wrapped__]
 
         dist.destroy_process_group()
         brigade.init()

@@ -60,6 +60,8 @@ def hugging_face(folder):
 
     from brigade.huggingface import MonitorCallback
 
+    log = Trainer.log
+
     class Constant(Trainer):
         def create_optimizer(self, *_, **__):
             self.optimizer = torch.optim.AdamW(self.model.groups())
@@ -86,7 +88,7 @@ def hugging_face(folder):
         trainer.train(resume)
         logged = trainer.state.log_history[-2]
         check(callback, folder / "run", steps, logged["loss"], logged)
-        assert "log" not in vars(trainer)
+        assert "log" not in vars(trainer) and Trainer.log is log
 
     join_as_launched()
     brigade.patch()

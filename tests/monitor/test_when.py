@@ -53,7 +53,7 @@ def by_hand(parameters, limit):
 @pytest.mark.any_device
 def test_gradients_that_the_script_averages_are_read_before_clipping_or_marked(clip):
     def work():
-        model, code = Known(), clip_grad_value_.__wrapped__.__code__
+        model, inner = Known(), clip_grad_value_.__wrapped__
         optimizer = torch.optim.SGD(model.parameters())
         with logged() as lines, brigade.Monitor(model, optimizer) as monitor:
             for step in (1, 2, 3):
@@ -71,6 +71,6 @@ def test_gradients_that_the_script_averages_are_read_before_clipping_or_marked(c
                 if not is_marked:
                     expect_records(monitor.latest(), {"grad": means})
         assert len(lines) == (clip is by_hand and dist.get_rank() == 0)
-        assert clip_grad_value_.__wrapped__.__code__ is code
+        assert [cell.cell_contents for cell in clip_grad_value_.__closure__] == [inner]
 
     ranks.run(work, 2)

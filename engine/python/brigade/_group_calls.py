@@ -65,24 +65,9 @@ def _extending_ours(extend: Any) -> Any:
     return call
 
 
-class _Method:
-    """An owner for a method of a C++ class, which getattr() would unwrap to a plain function."""
-
-    def __init__(self, owner: type, name: str) -> None:
-        self._owner, self._name = owner, name
-
-    @property
-    def runs(self) -> Any:
-        return vars(self._owner)[self._name]
-
-    @runs.setter
-    def runs(self, method: Any) -> None:
-        setattr(self._owner, self._name, method)
-
-
 _timers = [
-    Patch(_Method(dist.Work, "wait"), "runs", _C.counted_as_waiting),
-    Patch(_Method(dist.ProcessGroup, "monitored_barrier"), "runs", _C.counted_as_waiting),
+    Patch(dist.Work, "wait", _C.counted_as_waiting),
+    Patch(dist.ProcessGroup, "monitored_barrier", _C.counted_as_waiting),
 ]
 _patches = [
     Patch(*_torch.ABORT_GROUP, _aborting_ours),

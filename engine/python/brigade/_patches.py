@@ -2,10 +2,11 @@
 
 import inspect
 import threading
-import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 _lock = threading.RLock()  # the garbage collector may end a hold in any thread, at any point
 
@@ -19,11 +20,11 @@ class Patch:
         self._original = self._replacement = None
 
     def hold(self, holder: object) -> Callable[[], object]:
-        """Keeps it in place until `holder` is freed, or the result is called."""
+        """Keeps the patch in place until `holder` is freed, or the result is called."""
         with _lock:
             self._holds += 1
             if self._replacement is None:
-                self._original = getattr(self._owner, self._name)
+                self._original = self._present()
                 self._replacement = self._replace(self._original)
                 setattr(self._owner, self._name, self._replacement)
         release = weakref.finalize(holder, self._release)
@@ -33,39 +34,34 @@ class Patch:
     def _release(self) -> None:
         with _lock:
             self._holds -= 1
-            # If someone else has wrapped it since, it has to stay.
-            if self._holds == 0 and getattr(self._owner, self._name) is self._replacement:
+            # If another library has wrapped the replacement since, the replacement has to stay.
+            if self._holds == 0 and self._present() is self._replacement:
                 setattr(self._owner, self._name, self._original)
                 self._replacement = None
 
-
-class Body:
-    """An owner whose attribute `runs` is what a function does, under whatever name it is called."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = bare = inspect.unwrap(function)
-        self._signature = inspect.signature(bare)
-        self._original = types.FunctionType(
-            bare.__code__, bare.__globals__, None, bare.__defaults__, bare.__closure__
-        )
-        self._original.__kwdefaults__ = bare.__kwdefaults__
-
-    @property
-    def runs(self) -> Any:
-        return (self._function.__kwdefaults__ or {}).get("_runs", self._original)
-
-    @runs.setter
-    def runs(self, function: Any) -> None:
-        bare = self._function
-        if function is self._original:
-            bare.__code__, bare.__kwdefaults__ = function.__code__, function.__kwdefaults__
-        else:
-            bare.__code__ = _pass_on.__code__.replace(co_freevars=bare.__code__.co_freevars)
-            bare.__kwdefaults__, bare.__signature__ = {"_runs": function}, self._signature
+    def _present(self) -> Any:
+        """On a C++ class, getattr() would turn a method into a function that takes no `self`."""
+        if isinstance(self._owner, type):
+            return vars(self._owner)[self._name]
+        return getattr(self._owner, self._name)
 
 
-def _pass_on(*args: Any, _runs: Any, **kwargs: Any) -> Any:
-    return _runs(*args, **kwargs)
+class Listeners(Generic[T]):
+    """A weak set of the objects that some patches call. Each member keeps its patches in place."""
+
+    def __init__(self) -> None:
+        self._releases = weakref.WeakKeyDictionary[T, list[Callable[[], object]]]()
+
+    def add(self, listener: T, patches: Iterable[Patch]) -> None:
+        if listener not in self._releases:
+            self._releases[listener] = [patch.hold(listener) for patch in patches]
+
+    def discard(self, listener: T) -> None:
+        for release in self._releases.pop(listener, ()):
+            release()
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._releases))
 
 
 def by_name(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

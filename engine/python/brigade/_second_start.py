@@ -9,9 +9,7 @@ import torch.distributed as dist
 
 from brigade import _backend_names, _torch
 from brigade._C import UsageError
-from brigade._patches import Body, Patch, by_name
-
-INIT_PROCESS_GROUP = Body(dist.distributed_c10d.init_process_group)
+from brigade._patches import Patch, by_name
 
 # The group that brigade.init() started, until the script takes it, and what ends the patch.
 _offered: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -51,4 +49,4 @@ def _taking_over(start: Any) -> Any:
     return call
 
 
-_patch = Patch(INIT_PROCESS_GROUP, "runs", _taking_over)
+_patch = Patch(*_torch.INIT_PROCESS_GROUP, _taking_over)

@@ -22,7 +22,24 @@ from torch.nn.utils import clip_grad
 from torch.optim._muon import muon as muon
 from torch.utils import _pytree
 
+
+def _under_decorators(module: Any, name: str) -> tuple[Any, str]:
+    """Where the innermost decorator of a function keeps the function that it calls.
+
+    A wrapper there also sees calls through a name that the script imported earlier. If another
+    library has hidden torch's decorators, the result is the module's attribute.
+    """
+    place, function = (module, name), getattr(module, name)
+    while (inner := getattr(function, "__wrapped__", None)) is not None:
+        for cell in getattr(function, "__closure__", None) or ():
+            if cell.cell_contents is inner:
+                place = cell, "cell_contents"
+        function = inner
+    return place
+
+
 # What _patches.py replaces for a while: the owner, and the attribute's name.
+INIT_PROCESS_GROUP = _under_decorators(c10d, "init_process_group")
 AUTOGRAD_ENGINE = torch.autograd.Variable, "_execution_engine"
 COLLECT_ALL = torch._C, "_collect_all"
 ABORT_GROUP = c10d, "_abort_process_group"
@@ -32,7 +49,7 @@ MAKE_GROUP = c10d, "_new_process_group_helper"
 OPEN_STORE = importlib.import_module("torch.distributed.rendezvous"), "_create_c10d_store"
 CREATE_SCRIPT_MODULE = _recursive, "create_script_module"
 COUNT_ACTIVE_RANKS = Join, "_get_num_nonjoined_procs"  # only a rank that has run out calls it
-CLIPPERS = clip_grad._clip_grads_with_norm_, clip_grad.clip_grad_value_
+CLIPPERS = [_under_decorators(clip_grad, f) for f in ("_clip_grads_with_norm_", "clip_grad_value_")]
 
 # torch.compiler.disable, but it imports the compiler only at the function's first call.
 not_compiled = torch._disable_dynamo
@@ -102,7 +119,11 @@ def without_hooks(step: Any) -> Any:
 
 
 def stepping_optimizers() -> list[Any]:
-    """One for each call of an optimizer's `step` that this thread is in."""
+    """The optimizer of each call of `step` that this thread is in, the innermost first.
+
+    Only the stack shows this. torch runs no hook when a step raises, and a learning-rate scheduler
+    calls the `step` that it found at its construction, which goes around any later wrapper.
+    """
     hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked)
     return [frame.f_locals.get("self") for frame in frames]

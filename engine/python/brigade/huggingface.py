@@ -1,11 +1,12 @@
 """brigade for Hugging Face's Trainer: `Trainer(callbacks=[MonitorCallback(out="runs/a")])`."""
 
-import traceback
+import functools
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
 from brigade._monitor.callback import MonitorOwner
+from brigade._patches import Patch
 
 __all__ = ["MonitorCallback"]
 
@@ -15,10 +16,8 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._start(kwargs["model"], kwargs["optimizer"], state.global_step)
-        # Callbacks are not given the trainer, and hear of its logs only after its loggers have.
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        if trainer := next((each for each in callers if isinstance(each, Trainer)), None):
-            self._add_headlines(trainer)
+        assert self.monitor is not None
+        self.monitor._undo.append(_log_with_headlines.hold(self.monitor))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._log_learning_rate(kwargs["optimizer"])
@@ -29,17 +28,18 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def _add_headlines(self, trainer: Any) -> None:
-        original = vars(trainer).get("log")
 
-        def log(logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            logs = {**logs, **self._headlines()} if "loss" in logs else logs
-            return (original or type(trainer).log.__get__(trainer))(logs, *args, **kwargs)
+def _adding_headlines(log: Any) -> Any:
+    """A callback is not given its trainer, and sees a log only after the trainer's loggers have."""
 
-        def undo() -> None:
-            if vars(trainer).get("log") is log:
-                setattr(trainer, "log", original) if original else delattr(trainer, "log")
+    @functools.wraps(log)
+    def call(trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        for callback in trainer.callback_handler.callbacks if "loss" in logs else ():
+            if isinstance(callback, MonitorCallback):
+                logs = {**logs, **callback._headlines()}
+        return log(trainer, logs, *args, **kwargs)
 
-        trainer.log = log
-        assert self.monitor is not None
-        self.monitor._undo.append(undo)
+    return call
+
+
+_log_with_headlines = Patch(Trainer, "log", _adding_headlines)

@@ -17,9 +17,8 @@ from torch.utils.hooks import unserializable_hook
 
 from brigade import _C, _torch
 from brigade._ddp.wrapper import on_takeover, wrapper_of
-from brigade._monitor import records
+from brigade._monitor import clipping, records
 from brigade._monitor.arrivals import Arrivals
-from brigade._monitor.clipping import BeforeClipping
 from brigade._monitor.hooked import Hooked
 from brigade._monitor.hooks import EndOfBackward, Newcomers
 from brigade._monitor.parameter_table import Held, ParameterTable
@@ -77,10 +76,9 @@ class Gradients:
         self._welcomed = False
 
         self._figures = Hooked(parameters, scaling, eps)
-        self._clipping = BeforeClipping(weakly(self._before_clipping))
         # Whether the script may turn out to average them itself.
         self._may_average = adapter._final_after_backward and not peers.alone
-        self._clipping.listen(self._may_average)
+        clipping.listen(self, self._may_average)
 
         self.reducer: Any = None if wrapper is None else wrapper.reducer
         self._ignored = () if wrapper is None else wrapper.parameters_to_ignore
@@ -96,7 +94,7 @@ class Gradients:
     def close(self) -> None:
         for hooks in (self._arrivals, self._triggers, self._newcomers):
             hooks.close()
-        self._clipping.listen(False)
+        clipping.listen(self, False)
         if self._log is not None:
             self._unobserve()
             on_takeover.remove(self._on_takeover)
@@ -129,7 +127,7 @@ class Gradients:
             return lambda: measured
 
         self._figures.before_clipping.drop()
-        self._clipping.listen(False)
+        clipping.listen(self, False)
         absent, scale, types = log.absent(), self._scaling.now(), self._types
         taken: list[Reading] = []
 
@@ -280,7 +278,7 @@ class Gradients:
         if self._on_backward is not None:
             self._on_backward()
 
-    def _before_clipping(self) -> None:
+    def before_clipping(self) -> None:
         moment = self._figures.before_clipping
         if moment.versions is None and (self._log is None or self._log.empty()):
             moment.read(self._parameters.held, self._scaling.of_step)
@@ -289,7 +287,7 @@ class Gradients:
         figures = self._figures.measure(parameters)
         table, types, seen, bad, *_ = figures
         own, arrived = self._arrivals.take(self._hooked, len(table))
-        self._clipping.listen(may_average and not figures.as_left)
+        clipping.listen(self, may_average and not figures.as_left)
         averages = may_average and not (self._figures.final_after_backward or bad.any())
         edited = averages and self._figures.are_edited(parameters, figures, own)
 

@@ -4,7 +4,6 @@ The first rank that still trains sends its records. The writer takes them as it 
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +15,9 @@ from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert, Block, Scalar
 from brigade._monitor.steps import Steps
 from brigade._monitor.times import Times
-from brigade._patches import Patch
+from brigade._patches import Listeners, Patch
 
-_listeners: "weakref.WeakSet[Joins]" = weakref.WeakSet()
+_listeners: "Listeners[Joins]" = Listeners()
 
 
 class Relay:
@@ -68,12 +67,10 @@ class Joins(JoinHook):
         self._end_step = end_step
         self._catch_up = catch_up
         self._join: Join | None = None  # in which this rank's data has run out
-        _listeners.add(self)
-        self._release = _patch.hold(self)
+        _listeners.add(self, [_patch])
 
     def close(self) -> None:
         _listeners.discard(self)
-        self._release()
         if self._peers.joined:  # the script may close it inside the Join
             self._peers.board.close()
 

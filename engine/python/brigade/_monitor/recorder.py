@@ -39,7 +39,7 @@ from brigade._monitor.scaling import Scale, Scaling
 from brigade._monitor.state import State
 from brigade._monitor.steps import Steps
 from brigade._monitor.times import Times
-from brigade._monitor.weak import Anchor, weakly
+from brigade._monitor.weak import Anchor, in_finalizer, weakly
 
 _EDITED = (
     "step %d: the script averages the gradients itself, and has changed them since. So grad comes "
@@ -186,7 +186,7 @@ class Recorder:
     def let_go(self) -> None:
         """Closes it, since the script has dropped the model. A forked child leaves it be."""
         if self.undo and not sys.is_finalizing() and os.getpid() == self._pid:
-            with contextlib.suppress(Error):  # which is why the model was dropped
+            with in_finalizer(), contextlib.suppress(Error):  # which is why the model was dropped
                 self.close(raised=False)
 
     def _finish(self, raised: bool = True) -> None:

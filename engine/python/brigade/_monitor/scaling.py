@@ -1,13 +1,13 @@
 """The loss scale, from torch's GradScaler or from the optimizer.
 
 Nothing leads from a model or an optimizer to its GradScaler. So while a monitor that was not given
-one is open, that class's `scale` and `update` tell it of each call, and do what they always do.
-Otherwise only the given one's do.
+a scaler is open, the methods `scale`, `step` and `update` of that class are wrapped. If the monitor
+was given a scaler, only the methods of that object are.
 """
 
+import contextvars
 import dataclasses
 import functools
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,15 +19,18 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from brigade import _torch
 from brigade._monitor import later
 from brigade._monitor.adapters.base import Adapter
-from brigade._patches import Patch
+from brigade._patches import Listeners, Patch
 
-_listeners: "weakref.WeakSet[Scaling]" = weakref.WeakSet()
+_listeners: "Listeners[Scaling]" = Listeners()
 _patches: dict[tuple[type, str], Patch] = {}
+_METHODS = {"scale", "step", "update"}
+# The ids of the optimizers of all calls of `GradScaler.step` that this thread is in.
+_in_scaler_step = contextvars.ContextVar[tuple[int, ...]]("in_scaler_step", default=())
 
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """One backward's. Its methods may wait for the GPU."""
+    """The loss scale of one backward. Its methods may wait for the GPU."""
 
     of_scaler: float | later.Later | None  # None without a GradScaler
     of_optimizer: float
@@ -66,21 +69,19 @@ class Scaling:
         self._given = scaler
         self._on_scale = on_scale
         self._on_skip = on_skip
-        self._scaler: GradScaler | None = None  # that has scaled a loss since the last step
+        self._scaler: GradScaler | None = None  # the latest to scale a loss since the last step
         self._scale: float | later.Later | None = None
-        self._heard: dict[GradScaler, float | later.Later] = {}  # all that have
-        self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # of other models
-        _listeners.add(self)
-        self._releases = [] if scaler else [patch.hold(self) for patch in _patches_of(GradScaler)]
+        # The scale of each scaler that has scaled a loss since the last step.
+        self._scales: dict[GradScaler, float | later.Later] = {}
+        self._of_other_models: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        _listeners.add(self, () if scaler else _patches_of(GradScaler))
         if scaler is not None:
             _listen_to(scaler)
 
     def close(self) -> None:
         _listeners.discard(self)
-        for release in self._releases:
-            release()
         if self._given is not None and all(other._given is not self._given for other in _listeners):
-            for method in _LISTENERS:
+            for method in _METHODS:
                 vars(self._given).pop(method, None)
 
     def await_optimizer(self) -> None:
@@ -88,12 +89,8 @@ class Scaling:
         self._keys, self._awaits_optimizer = [], True
 
     def add_optimizer(self, optimizer: Any) -> None:
-        """Call it in that one's first step."""
-        # Reading a frame's locals keeps them alive, so all other frames are left alone.
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        calls = (frame.f_locals for frame in frames if frame.f_code.co_name == "step")
-        given = [c.get("optimizer") for c in calls if isinstance(c.get("self"), GradScaler)]
-        self._keys_of[id(optimizer)] = own = [id(layer) for layer in (optimizer, *given)]
+        """Call it in the optimizer's first step. A scaler may have been given a wrapper of it."""
+        self._keys_of[id(optimizer)] = own = [id(optimizer), *_in_scaler_step.get()]
         self._keys, self._awaits_optimizer = self._keys + own, False
 
     def now(self) -> Scale:
@@ -104,55 +101,52 @@ class Scaling:
         return self.now().value()
 
     def on_device(self) -> torch.Tensor | None:
-        """The GradScaler's part of that, if the host would have to wait for it."""
+        """The GradScaler's part of the loss scale, if the host would have to wait for it."""
         return _torch.loss_scale(self._scaler) if isinstance(self._scale, later.Later) else None
 
     def of_step(self, parameter: torch.Tensor) -> float:
-        """How many times too large a parameter's is as the optimizer's step begins."""
+        """How many times too large a parameter's gradient is as the optimizer's step begins."""
         keys = self._keys_of.get(id(self._adapter._optimizer_of(parameter)), [])
         unscaled = any(state["stage"] != OptState.READY for state in self._states(keys))
         return self._adapter.loss_scale() if unscaled else self.of_backward()
 
     def confirm(self) -> bool:
-        """At a step. False if the scale that was heard of turns out to be another model's."""
+        """At a step. False if the latest scale turns out to be another model's."""
         if self._scaler is None or not self._keys or self._states(self._keys):
             return True
-        heard = self._heard
+        scales = self._scales
         self.reset()
-        for scaler, scale in heard.items():
+        for scaler, scale in scales.items():
             if _torch.scaler_states(scaler).keys().isdisjoint(self._keys):
-                self._others.add(scaler)
+                self._of_other_models.add(scaler)
             else:
                 self._scaler, self._scale = scaler, scale
         return False
 
     def reset(self) -> None:
-        self._scaler, self._scale, self._heard = None, None, {}
+        self._scaler, self._scale, self._scales = None, None, {}
 
     def _states(self, keys: list[int]) -> list[dict[str, Any]]:
         states = _torch.scaler_states(self._scaler) if self._scaler else {}
         return [states[key] for key in keys if key in states]
 
     def _before_scale(self, scaler: GradScaler) -> None:
-        if scaler not in self._others:
+        if scaler not in self._of_other_models:
             scale = _torch.loss_scale(scaler)
             behind = scale is not None and later.runs_behind(scale)
             self._scaler, self._scale = scaler, later.Later(scale) if behind else scaler.get_scale()
-            self._heard[scaler] = self._scale
+            self._scales[scaler] = self._scale
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:
         if self._awaits_optimizer or any(key in _torch.scaler_states(scaler) for key in self._keys):
-            self._others.discard(scaler)
-            if scaler is self._scaler:  # a step would have reset that
+            self._of_other_models.discard(scaler)
+            if scaler is self._scaler:  # an update would have called reset()
                 self._on_skip()
 
 
-_LISTENERS = {"scale": Scaling._before_scale, "update": Scaling._before_update}
-
-
 def _patches_of(kind: type[GradScaler]) -> Iterator[Patch]:
-    for method in _LISTENERS.keys() & vars(kind):
+    for method in _METHODS.intersection(vars(kind)):
         patch = Patch(kind, method, functools.partial(_told, method=method, given=False))
         yield _patches.setdefault((kind, method), patch)
     for subclass in kind.__subclasses__():
@@ -160,7 +154,7 @@ def _patches_of(kind: type[GradScaler]) -> Iterator[Patch]:
 
 
 def _listen_to(scaler: GradScaler) -> None:
-    """By attributes of its own. They go by way of the class, so a copy calls its own methods."""
+    """Wraps one object's methods. They go by way of its class, so a copy calls its own."""
 
     def own(method: str) -> Any:
         @functools.wraps(getattr(GradScaler, method))
@@ -169,19 +163,37 @@ def _listen_to(scaler: GradScaler) -> None:
 
         return types.MethodType(_told(original, method, given=True), scaler)
 
-    vars(scaler).update({method: own(method) for method in _LISTENERS})
+    vars(scaler).update({method: own(method) for method in _METHODS})
 
 
 def _told(original: Any, method: str, given: bool) -> Any:
+    """Wraps a method of a scaler that a monitor was `given`, or else of the scaler's class."""
+    if method == "step":
+        return _noting_optimizer(original)
+    event = Scaling._before_scale if method == "scale" else Scaling._before_update
+
     @torch.compiler.disable
     def tell(scaler: GradScaler) -> None:
-        for listener in list(_listeners) if scaler.is_enabled() else ():
+        for listener in _listeners if scaler.is_enabled() else ():
             if listener._given is (scaler if given else None):
-                _LISTENERS[method](listener, scaler)
+                event(listener, scaler)
 
     @functools.wraps(original)
     def wrapper(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         tell(scaler)
         return original(scaler, *args, **kwargs)
+
+    return wrapper
+
+
+def _noting_optimizer(step: Any) -> Any:
+    @functools.wraps(step)
+    def wrapper(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        optimizer = args[0] if args else kwargs.get("optimizer")
+        token = _in_scaler_step.set((*_in_scaler_step.get(), id(optimizer)))
+        try:
+            return step(scaler, *args, **kwargs)
+        finally:
+            _in_scaler_step.reset(token)
 
     return wrapper

@@ -1,12 +1,24 @@
 """A monitor lives as long as its model does, so all else that calls it must not keep it alive."""
 
-import inspect
-import traceback
+import contextlib
+import contextvars
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+
+_in_finalizer = contextvars.ContextVar("in_finalizer", default=False)
+
+
+@contextlib.contextmanager
+def in_finalizer() -> Iterator[None]:
+    """Marks code that the garbage collector may run in the middle of any other code."""
+    token = _in_finalizer.set(True)
+    try:
+        yield
+    finally:
+        _in_finalizer.reset(token)
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,9 +46,7 @@ class SharedHooks:
 
     def remove(self, listener: object) -> None:
         self.listeners.remove(listener)
-        stack = traceback.walk_stack(inspect.currentframe())
-        callers = (frame.f_code.co_name for frame, _ in stack)
-        if not self.listeners and "__del__" not in callers:
+        if not self.listeners and not _in_finalizer.get():
             while self._handles:
                 self._handles.pop().remove()
 

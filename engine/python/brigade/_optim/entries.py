@@ -135,7 +135,11 @@ def copy_of(entry: Entry, names: Keys, device: Device) -> Entry:
 
 
 def references(owner: dict[Any, Any], key: Any) -> int:
-    """How many there are to one of its values."""
+    """How many references there are to one value of a dictionary.
+
+    A script gets plain dicts as entries, as from torch. Those take no weak references, so only this
+    count shows whether the script still holds one.
+    """
     return sys.getrefcount(dict.__getitem__(owner, key)) - 1
 
 

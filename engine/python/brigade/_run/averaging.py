@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from brigade import _torch
 from brigade._ddp.wrapper import wrappers
 from brigade._group import our_backends
-from brigade._patches import Body
+from brigade._patches import Patch
 from brigade._run.outcome import ALONE, events, note, say
 
 # A script may fit something small first, or average only every few steps.
@@ -30,8 +30,8 @@ class Averaging:
         self._exchanged = 0
         self._process = os.getpid()
         register_optimizer_step_post_hook(self._after_step)
-        for body in Body(dist.isend), Body(dist.irecv):
-            body.runs = self._trusting(body.runs)
+        for method in "send", "recv", "recv_anysource":
+            Patch(dist.ProcessGroup, method, self._trusting).hold(dist)
 
     def begin(self) -> None:
         """The default group has been started."""

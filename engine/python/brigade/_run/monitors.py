@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import time
 import weakref
@@ -19,7 +18,6 @@ from brigade._monitor.adapters.any_optimizer import AnyOptimizer
 from brigade._monitor.callback import MonitorOwner
 from brigade._monitor.weak import weakly
 from brigade._run.outcome import events, note
-from brigade._second_start import INIT_PROCESS_GROUP
 
 _OWNER = "monitor"  # the attribute by which a wrapper's reducer keeps its monitor alive
 
@@ -39,9 +37,19 @@ class Monitors:
         self._folder = Path(folder)
         self._is_rank = False
         self._is_child = False  # of a rank
-        INIT_PROCESS_GROUP.runs = self._noting(INIT_PROCESS_GROUP.runs)
         self._forget()
         os.register_at_fork(after_in_child=self._after_fork)
+
+    def before_group(self) -> None:
+        """Finds out whether this process, which is starting a group, is the child of a rank."""
+        # A parent that is a rank of this very group, as under Lightning, has noted nothing yet.
+        noted = events()
+        self._is_child |= any(f"rank:{pid}" in noted for pid in _ancestors())
+
+    def after_group(self) -> None:
+        """A process that has started a group is a rank, and its folder is not its children's."""
+        self._is_rank = True
+        note(f"rank:{os.getpid()}")  # type: ignore[arg-type]
 
     def watch(self, wrapper: DistributedDataParallel) -> None:
         """Collective, in the wrapper's group.
@@ -77,20 +85,6 @@ class Monitors:
             folder /= f"model-{self._count}"
         known.append(_Model(folder))
         return known[-1]
-
-    def _noting(self, start: Any) -> Any:
-        """A process that starts a group is a rank, and the folder is not its children's."""
-
-        @functools.wraps(start)
-        def call(*args: Any, **kwargs: Any) -> None:
-            # A parent that is a rank of this very group, as under Lightning, has noted nothing yet.
-            noted = events()
-            self._is_child |= any(f"rank:{pid}" in noted for pid in _ancestors())
-            start(*args, **kwargs)
-            self._is_rank = True
-            note(f"rank:{os.getpid()}")  # type: ignore[arg-type]
-
-        return call
 
     def _after_fork(self) -> None:
         self._is_child |= self._is_rank

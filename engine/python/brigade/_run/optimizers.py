@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from brigade import _torch
+from brigade._patches import Patch
 from brigade._run.outcome import note
 
 _FORMATS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
@@ -23,7 +24,7 @@ Columns = Sequence[Sequence[Any]]  # parameters, gradients, and each kind of sta
 def replace() -> None:
     for name, kernel, columns in ("adam", _adam, 6), ("sgd", _sgd, 3):
         module = importlib.import_module(f"torch.optim.{name}")
-        setattr(module, name, _fusing(getattr(module, name), kernel, columns))
+        Patch(module, name, functools.partial(_fusing, kernel=kernel, count=columns)).hold(module)
 
 
 def _fusing(update: Callable[..., None], kernel: Callable[..., None], count: int) -> Any:

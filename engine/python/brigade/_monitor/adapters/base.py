@@ -195,7 +195,11 @@ class Adapter:
 
 
 def _steps_as_adam(kind: type) -> bool:
-    """Whether its step is Adam's, or hands over to a base class's that is."""
+    """Whether the class's `step` is Adam's, or calls `super()` up to a class whose `step` is.
+
+    This decides only whether to warn. No hook can see such a call, because torch puts its hooks
+    only around the `step` of a class that has had an instance of its own.
+    """
     for step in (inspect.unwrap(vars(k)["step"]) for k in kind.__mro__ if "step" in vars(k)):
         if getattr(step, "__qualname__", None) in _ADAMS:
             return True
