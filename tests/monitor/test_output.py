@@ -4,6 +4,7 @@ import gc
 import json
 import resource
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_bad_models_optimizers_and_metrics_are_errors():
         (lambda: brigade.Monitor(Known(), watch="delta"), "comes from the optimizer"),
         (lambda: brigade.Monitor(Known(), watch="update"), "comes from the optimizer"),
         (lambda: register_metric("ratio", abs), "own kinds"),
+        (lambda: register_metric("delta", abs), "own kinds"),
         (lambda: register_metric("a,b", abs), "lower-case"),
         (lambda: register_metric("size", abs, of="update"), "not of 'update'"),
     ]:
@@ -212,6 +214,17 @@ def test_a_full_disk_warns_once_and_leaves_whole_rows(tmp_path):
     assert len(lines) == 1 and "Training goes on" in lines[0]
     assert steps_in(tmp_path) == [1, 2, 6]
     assert all(row["dtype"] == "float32" for row in read_csv(tmp_path / "stats.csv"))
+
+
+@pytest.mark.parametrize("missing", ["google_crc32c", "tensorboard.compat.proto.event_pb2"])
+def test_tensorboard_without_its_extra_is_an_error_that_names_the_cure(
+    missing, tmp_path, monkeypatch
+):
+    monkeypatch.delitem(sys.modules, "brigade._monitor.tensorboard_writer", raising=False)
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(brigade.UsageError, match=r"extra.*pip install tensorboard google-crc32c"):
+        train(1, out=tmp_path, tensorboard=True)
+    train(1, out=tmp_path)
 
 
 def test_tensorboard_reads_figures_and_histograms(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,6 +112,15 @@ def test_copies_and_pickles_have_nothing_of_the_monitor_but_keep_the_scripts_hoo
     assert vars(model).keys() == vars(network()).keys()
     for twin in (pickle.loads(pickled), copied):
         assert torch.equal(jit.script(twin)(X), network()(X))
+
+
+def test_a_model_that_an_earlier_release_pickled_with_the_monitors_hooks_still_runs():
+    stored = (Path(__file__).parent / "monitored-1.pickle").read_bytes()
+    assert b"_ignoring" in stored
+    model = pickle.loads(stored)
+    for twin in model, pickle.loads(pickle.dumps(model)):
+        assert len(twin[0]._forward_hooks) == 1
+        assert torch.equal(twin(X), X.relu())
 
 
 def test_scripted_parts_have_gradients_and_no_activations():

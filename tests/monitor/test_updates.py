@@ -92,15 +92,6 @@ def test_adams_formula_under_another_optimizer_comes_with_one_warning(make, name
     assert all(f"that of {name}." in line and 'watch "delta"' in line for line in lines)
 
 
-def test_a_users_metric_named_delta_stays_theirs(monkeypatch):
-    monkeypatch.setitem(state.metrics, "delta", None)
-    brigade.monitor.register_metric("delta", torch.ones_like)
-    model = Known()
-    with brigade.Monitor(model, watch="delta") as monitor:
-        model(1).backward()
-    assert {(record.kind, record.mean) for record in monitor.latest()} == {("delta", 1)}
-
-
 @pytest.mark.parametrize("wrap", [lambda model: model, brigade.DistributedDataParallel])
 def test_an_optimizer_that_sits_a_step_out_hides_no_nan(wrap):
     def work():

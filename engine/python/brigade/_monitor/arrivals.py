@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from brigade import _torch
 from brigade._monitor import records
-from brigade._monitor.hooks import hook_parameter
 from brigade._monitor.meter import Meter
 from brigade._monitor.module_hooks import ModuleHook
+from brigade._monitor.parameter_hooks import hook_parameter
 from brigade._monitor.parameter_table import Held
 from brigade._monitor.records import Array
 from brigade._monitor.tensors import is_readable

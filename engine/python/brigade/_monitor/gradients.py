@@ -20,7 +20,7 @@ from brigade._ddp.wrapper import on_takeover, wrapper_of
 from brigade._monitor import clipping, records
 from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.hooked import Hooked
-from brigade._monitor.hooks import EndOfBackward, Newcomers
+from brigade._monitor.parameter_hooks import EndOfBackward, Newcomers
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling

@@ -36,7 +36,7 @@ class Options:
 
     @classmethod
     def checked(cls, watch: Any, targets: Any, *others: Any) -> "Options":
-        known = list(dict.fromkeys([*KINDS, *sorted(metrics)]))
+        known = [*KINDS, *sorted(metrics)]
         watch = _texts("watch", watch)
         if unknown := [kind for kind in watch if kind not in known]:
             raise UsageError(f'there is no kind "{unknown[0]}". Use any of: {", ".join(known)}.')
@@ -63,20 +63,14 @@ class Options:
         taken = None if self.steps_taken is None else int(self.steps_taken)
         return dataclasses.replace(self, eps=float(self.eps), spike=spike, steps_taken=taken)
 
-    def watches(self, kind: str) -> bool:
-        """Whether one of the monitor's own kinds is watched."""
-        return kind in self.watch and kind not in metrics
-
     def require(self, adapter: Adapter, has_wrapper: bool, around: str | None) -> None:
         """`around` names what wraps the optimizer, and may change weights by itself."""
         for kind in self.watch:
-            needs_optimizer = self.source_of(kind) == _STATE or (
-                kind == "delta" and self.watches(kind)
-            )
+            needs_optimizer = self.source_of(kind) == _STATE or kind == "delta"
             if needs_optimizer and adapter.optimizer is None:
                 raise UsageError(f"{kind} comes from the optimizer, so give the monitor that too.")
         for kind in ("local_grad", "noise_scale"):
-            if self.watches(kind) and not has_wrapper:
+            if kind in self.watch and not has_wrapper:
                 raise UsageError(
                     f"{kind} comes from brigade.DistributedDataParallel, so wrap the model in that "
                     "before making the monitor. grad works on any model."
@@ -92,7 +86,7 @@ class Options:
                 f'on_nonfinite="skip" cannot stop what {around} does around its optimizer\'s step. '
                 "If that changes no weight, give the monitor the optimizer inside it."
             )
-        if around and self.watches("delta"):
+        if around and "delta" in self.watch:
             logging.getLogger("brigade.monitor").warning(
                 "delta leaves out whatever %s does to the weights around its optimizer's step.",
                 around,

@@ -160,6 +160,7 @@ def _tensorboard() -> Any:
         from brigade._monitor.tensorboard_writer import TensorBoardWriter
     except ImportError as error:
         raise UsageError(
-            f"tensorboard=True needs `pip install tensorboard google-crc32c`: {error}."
+            f"tensorboard=True needs the extra brigade-ddp[tensorboard] ({error}). Run "
+            "`pip install tensorboard google-crc32c`."
         ) from None
     return TensorBoardWriter

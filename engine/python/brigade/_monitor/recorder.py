@@ -117,9 +117,9 @@ class Recorder:
             fused, parameters, scaling, options.eps, on_backward
         )
         self._state = State(options.watch, parameters, options.eps)
-        self._delta = Delta(parameters, options.eps) if options.watches("delta") else None
+        self._delta = Delta(parameters, options.eps) if "delta" in options.watch else None
         self._noise = None
-        if options.watches("noise_scale"):
+        if "noise_scale" in options.watch:
             self._noise = NoiseScale(self._peers, omissions, fused)
         may_record = weakly(self._may_record)
         self._activations = Activations(

@@ -14,12 +14,10 @@ from brigade._C import Error
 
 WHOLE_MODEL = "(all)"
 
-GRADIENT_KINDS = ("grad", "local_grad")
 MOMENT_KINDS = ("exp_avg", "exp_avg_sq", "update", "ratio", "direction")  # in the kernel's order
 HISTOGRAM_KINDS = ("update", "ratio")
 ACTIVATION_KINDS = ("activation", "activation_grad")
-RESERVED_KINDS = (*GRADIENT_KINDS, "param", *MOMENT_KINDS, *ACTIVATION_KINDS)
-KINDS = (*RESERVED_KINDS, "delta", "noise_scale")  # a user's metric may have one of these names
+KINDS = ("grad", "local_grad", "param", *MOMENT_KINDS, *ACTIVATION_KINDS, "delta", "noise_scale")
 
 Array = NDArray[Any]
 

@@ -47,7 +47,7 @@ def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "gra
         raise UsageError(
             f"a metric's name is in lower-case letters, digits and _, unlike {name!r}."
         )
-    if name in records.RESERVED_KINDS:
+    if name in records.KINDS:
         raise UsageError(f'"{name}" is one of the monitor\'s own kinds. Choose another name.')
     if not callable(function):
         raise UsageError(f"a metric is a function of a tensor, not {function!r}.")
