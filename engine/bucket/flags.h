@@ -51,14 +51,20 @@ class Flags {
   bool any_tensor_has(GradFlag flag) const {
     return std::any_of(&bytes_[0], &bytes_[tensors()], [&](auto one) { return one & bit(flag); });
   }
-  // The ranks that abandoned the round.
+  // Whether that rank has abandoned the round, whether any has, and which have.
+  bool has_failed(int rank) const {
+    return (bytes_[tensors() + 1 + rank / 8] >> rank % 8 & 1U) != 0;
+  }
+  bool any_failed() const { return !failed_ranks().empty(); }
   std::vector<int> failed_ranks() const {
     std::vector<int> ranks;
     for (int rank = 0; rank < ranks_; ++rank) {
-      if ((bytes_[tensors() + 1 + rank / 8] >> rank % 8 & 1U) != 0) ranks.push_back(rank);
+      if (has_failed(rank)) ranks.push_back(rank);
     }
     return ranks;
   }
+  // Whether the round was a training step on every rank, and none has abandoned it.
+  bool is_joint_step() const { return !has(RoundFlag::no_step) && !any_failed(); }
 
   // What travels: a byte for each tensor, one for the round, a bit for each rank, the bytes that
   // the round's caller has asked for, and the digest.

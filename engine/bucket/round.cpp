@@ -246,8 +246,7 @@ RoundResult Round::finish(const Readers& readers) {
     if (flags().any_tensor_has(GradFlag::late)) reduce_late(readers);
     if (settings_.eps) collect_statistics();
     // Only what all ranks know decides this, so they plan together.
-    if (flags().failed_ranks().empty() && !flags().has(RoundFlag::no_step) &&
-        !result_.statistics.follow_up) {
+    if (flags().is_joint_step() && !result_.statistics.follow_up) {
       reducer_.planner_.learn(std::move(arrivals_), result_.seconds, settings_);
     }
   });

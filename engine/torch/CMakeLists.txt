@@ -86,6 +86,7 @@ brigade_part(ddp
   ddp/comm_hook.cpp
   ddp/drift.cpp
   ddp/gpu_calls.cpp
+  ddp/gpu_overlap.cpp
   ddp/grad.cpp
   ddp/graph.cpp
   ddp/heap.cpp
@@ -97,6 +98,7 @@ brigade_part(ddp
   ddp/reducer.cpp
   ddp/round.cpp
   ddp/snapshot.cpp
+  ddp/step_timer.cpp
   ddp/tensors.cpp
   ddp/walk.cpp
 )

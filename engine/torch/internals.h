@@ -11,6 +11,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/record_stream_ops.h>
+#include <brigade/error.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -20,6 +21,9 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -150,19 +154,28 @@ class NoModesGuard {
 // Autograd. It calls one backward a graph task.
 
 using torch::autograd::Engine;
-using torch::autograd::get_current_graph_task_exec_info;
 using torch::autograd::get_current_graph_task_id;
 using torch::autograd::get_current_graph_task_keep_graph;
 using torch::autograd::get_current_graph_task_nodes_in_graph;
 using torch::autograd::get_current_node;
+using torch::autograd::Node;
 using torch::autograd::impl::grad_accumulator;
 // Autograd copies these from the caller of a backward to whichever thread runs a node.
 using Carried = at::impl::ThreadLocalPythonObjects;
 
 // A torch.autograd.Function of Python's or of an extension's. torch does not export their classes.
-inline bool is_custom(const torch::autograd::Node& node) {
+inline bool is_custom(const Node& node) {
   const std::string_view type = typeid(node).name();
   return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
+}
+
+// False if the running backward is only for other tensors than the node's: autograd.grad, or
+// backward(inputs=). Autograd makes the table only for such a backward.
+inline bool is_wanted(Node& node) {
+  const auto* table = torch::autograd::get_current_graph_task_exec_info();
+  if (table == nullptr || table->empty()) return true;
+  const auto found = table->find(&node);
+  return found != table->end() && found->second.needed_;
 }
 
 inline bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
@@ -190,5 +203,100 @@ inline void renew_accumulator(const at::Tensor& parameter) {
   using None = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
   torch::autograd::impl::set_grad_accumulator(parameter, None(decltype(node)()));
 }
+
+// The hooks on autograd's nodes. Autograd's threads call them, and an exception there fails the
+// backward. brigade's hooks leave the gradients as they are.
+
+using Gradients = torch::autograd::variable_list;
+
+template <class Base>
+struct OwnHook : Base {
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    throw UsageError(
+        "brigade does not support compiled autograd, which cannot trace the hooks that hand "
+        "gradients over. Turn torch._dynamo.config.compiled_autograd off: torch.compile works "
+        "without it.");
+  }
+};
+
+struct PreHook final : OwnHook<torch::autograd::FunctionPreHook> {
+  Gradients operator()(const Gradients& gradients) override {
+    function();
+    return gradients;
+  }
+  std::function<void()> function;
+};
+
+struct PostHook final : OwnHook<torch::autograd::FunctionPostHook> {
+  Gradients operator()(const Gradients& outputs, const Gradients& inputs) override {
+    function(inputs);
+    return outputs;
+  }
+  std::function<void(const Gradients&)> function;  // is given the node's inputs
+  std::function<bool()> is_active;                 // see HookPair::has_active_neighbour()
+};
+
+// The node owns the hook that these two return.
+inline PreHook* add_pre_hook(Node& node, std::function<void()> function) {
+  auto* hook = new PreHook;
+  hook->function = std::move(function);
+  node.add_pre_hook(std::unique_ptr<PreHook>(hook));
+  return hook;
+}
+inline PostHook* add_post_hook(Node& node, std::function<void(const Gradients&)> function) {
+  auto* hook = new PostHook;
+  hook->function = std::move(function);
+  node.add_post_hook(std::unique_ptr<PostHook>(hook));
+  return hook;
+}
+
+// Whether a hook that is not brigade's sees the node's inputs before the node runs, or after.
+inline bool has_foreign_pre_hooks(Node& node) {
+  const auto is_own = [](const auto& hook) { return dynamic_cast<PreHook*>(hook.get()); };
+  return !node.tensor_pre_hooks().empty() || !std::ranges::all_of(node.pre_hooks(), is_own);
+}
+inline bool has_foreign_post_hooks(Node& node) {
+  const auto is_own = [](const auto& hook) { return dynamic_cast<PostHook*>(hook.get()); };
+  return !std::ranges::all_of(node.post_hooks(), is_own);
+}
+inline bool has_foreign_hooks(Node& node) {
+  return has_foreign_pre_hooks(node) || has_foreign_post_hooks(node) ||
+         node.tensor_post_acc_grad_hooks();
+}
+
+// A hook before a node and a hook after it. The pair keeps the node alive, and its destructor takes
+// both hooks off.
+class HookPair {
+ public:
+  // A shared_ptr or an intrusive_ptr, by torch's version.
+  using NodePtr = decltype(grad_accumulator(std::declval<at::Tensor>()));
+
+  HookPair(NodePtr node, std::function<void()> before, std::function<void(const Gradients&)> after,
+           std::function<bool()> is_active)
+      : node_(std::move(node)),
+        before_(add_pre_hook(*node_, std::move(before))),
+        after_(add_post_hook(*node_, std::move(after))) {
+    after_->is_active = std::move(is_active);
+  }
+  HookPair(const HookPair&) = delete;
+  ~HookPair() {
+    std::erase_if(node_->pre_hooks(), [&](const auto& hook) { return hook.get() == before_; });
+    std::erase_if(node_->post_hooks(), [&](const auto& hook) { return hook.get() == after_; });
+  }
+
+  Node& node() const { return *node_; }
+  // Whether the node has another pair, whose `is_active` says yes.
+  bool has_active_neighbour() const {
+    return std::ranges::any_of(node_->post_hooks(), [&](const auto& hook) {
+      const auto* other = hook.get() == after_ ? nullptr : dynamic_cast<PostHook*>(hook.get());
+      return other != nullptr && other->is_active && other->is_active();
+    });
+  }
+
+ private:
+  const NodePtr node_;
+  PreHook* const before_;
+  PostHook* const after_;
+};
 
 }  // namespace brigade::internals

@@ -8,31 +8,29 @@
 #include <utility>
 
 #include "torch/ddp/caller.h"
-#include "torch/ddp/hooks.h"
 #include "torch/ddp/tensors.h"
 #include "torch/gil.h"
 
 namespace brigade::ddp {
 namespace {
 
-namespace autograd = torch::autograd;
-using autograd::variable_list;
+using internals::Gradients;
 
 // torch turns any C++ exception that crosses autograd into a RuntimeError. A Python exception
 // keeps its type, so ours are translated first.
-template <class Call>
-void keeping_error_types(const Call& call) {
+template <class Function>
+void keeping_error_types(const Function& function) {
   try {
-    call();
+    function();
   } catch (const Error&) {
     const pybind11::gil_scoped_acquire gil;
     pybind11::cpp_function([error = std::current_exception()] { std::rethrow_exception(error); })();
   }
 }
 
-template <class Call>
-void tell(const std::weak_ptr<Listener>& listener, const Call& call) {
-  if (const auto alive = listener.lock()) keeping_error_types([&] { call(*alive); });
+template <class Function>
+void tell(const std::weak_ptr<Listener>& listener, const Function& function) {
+  if (const auto alive = listener.lock()) keeping_error_types([&] { function(*alive); });
 }
 
 bool reached_python(const at::Tensor& tensor) {
@@ -87,9 +85,9 @@ class Backward {
       // That node started this backward. Its hooks run in the outer one, unless it raises first.
       const std::lock_guard lock(backward->mutex_);
       for (const auto& pending : backward->pending_) pending->guaranteed = python_call_depth() > 1;
-      outer->add_post_hook(std::make_unique<After>([backward](const variable_list&) {
+      internals::add_post_hook(*outer, [backward](const Gradients&) {
         for (auto& pending : backward->take()) add_to_running(std::move(pending));
-      }));
+      });
     } else if (const auto error = backward->close(false)) {
       keeping_error_types([&] { std::rethrow_exception(error); });
     }
@@ -127,75 +125,55 @@ class Backward {
 
 }  // namespace
 
-struct AccumulatorHooks::Attachment {
-  // A shared_ptr or an intrusive_ptr, by torch's version.
-  using Node = decltype(internals::grad_accumulator(std::declval<at::Tensor>()));
-
-  ~Attachment() {
-    std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == before; });
-    std::erase_if(node->post_hooks(), [&](const auto& hook) { return hook.get() == after; });
-  }
-
-  Node node;
-  const autograd::FunctionPreHook* before = nullptr;
-  const autograd::FunctionPostHook* after = nullptr;
-};
-
-AccumulatorHooks::AccumulatorHooks() = default;
-AccumulatorHooks::AccumulatorHooks(AccumulatorHooks&&) noexcept = default;
-AccumulatorHooks& AccumulatorHooks::operator=(AccumulatorHooks&&) noexcept = default;
-AccumulatorHooks::~AccumulatorHooks() = default;
-
 void AccumulatorHooks::attach(const at::Tensor& parameter,
                               const std::weak_ptr<Listener>& listener) {
-  auto node = internals::grad_accumulator(parameter);  // null while it is frozen
-  if (!node || (attachment_ && attachment_->node == node)) return;
-
+  const auto node = parameter.requires_grad() ? internals::grad_accumulator(parameter) : nullptr;
   const Identity id = identity_of(parameter);
-  auto before = std::make_unique<Before>(
-      [=] { tell(listener, [&](Listener& alive) { alive.before_accumulation(id); }); });
-  auto after = std::make_unique<After>(
-      [=, owner = node.get()](const variable_list& inputs) {
-        Arrival arrival{inputs.at(0)};
-        if (arrival.gradient.defined()) {
-          arrival.reached_python = reached_python(arrival.gradient);
-          // A later hook on this node is given it too.
-          arrival.reached_user_code =
-              any_foreign(owner->post_hooks()) ||
-              (arrival.reached_python &&
-               (!owner->tensor_pre_hooks().empty() || any_foreign(owner->pre_hooks())));
-        }
-        tell(listener, [&](Listener& alive) { alive.after_accumulation(id, arrival); });
-      },
-      listener);
-  attachment_.reset(new Attachment{node, before.get(), after.get()});
-  node->add_pre_hook(std::move(before));
-  node->add_post_hook(std::move(after));
+  const auto known = hooks_.find(id);
+  if (!node || (known != hooks_.end() && &known->second.node() == node.get())) return;
+
+  const auto before = [=] {
+    tell(listener, [&](Listener& alive) { alive.before_accumulation(id); });
+  };
+  const auto after = [=, accumulator = node.get()](const Gradients& inputs) {
+    Arrival arrival{inputs.at(0)};
+    if (arrival.gradient.defined()) {
+      arrival.reached_python = reached_python(arrival.gradient);
+      // A later hook on this node is given the gradient too.
+      arrival.reached_user_code =
+          internals::has_foreign_post_hooks(*accumulator) ||
+          (arrival.reached_python && internals::has_foreign_pre_hooks(*accumulator));
+    }
+    tell(listener, [&](Listener& alive) { alive.after_accumulation(id, arrival); });
+  };
+  const auto is_engaged = [=] {
+    const auto alive = listener.lock();
+    return alive && alive->engaged();
+  };
+  hooks_.erase(id);
+  hooks_.try_emplace(id, node, before, after, is_engaged);
 }
 
-bool AccumulatorHooks::is_target() const {
-  if (!attachment_) return false;
-  // Autograd makes this table only for a backward that was given inputs.
-  const auto* plan = internals::get_current_graph_task_exec_info();
-  if (plan == nullptr || plan->empty()) return true;
-  const auto found = plan->find(attachment_->node.get());
-  return found != plan->end() && found->second.needed_;
+void AccumulatorHooks::detach_if(const std::function<bool(Identity)>& is_gone) {
+  std::erase_if(hooks_, [&](const auto& entry) { return is_gone(entry.first); });
 }
 
-bool AccumulatorHooks::is_reached() const {
-  return is_target() &&
-         internals::get_current_graph_task_nodes_in_graph()->contains(attachment_->node.get());
+bool AccumulatorHooks::any_wanted() const {
+  return std::ranges::any_of(
+      hooks_, [](const auto& entry) { return internals::is_wanted(entry.second.node()); });
 }
 
-bool AccumulatorHooks::is_shared() const {
-  if (!attachment_) return false;
-  const auto& hooks = attachment_->node->post_hooks();
-  return std::any_of(hooks.begin(), hooks.end(), [&](const auto& hook) {
-    if (hook.get() == attachment_->after) return false;
-    const auto* other = dynamic_cast<const After*>(hook.get());
-    const auto listener = other != nullptr ? other->listener.lock() : nullptr;
-    return listener && listener->engaged();
+bool AccumulatorHooks::any_reached() const {
+  return std::ranges::any_of(hooks_, [](const auto& entry) {
+    internals::Node& node = entry.second.node();
+    return internals::is_wanted(node) &&
+           internals::get_current_graph_task_nodes_in_graph()->contains(&node);
   });
+}
+
+bool AccumulatorHooks::is_shared(const at::Tensor& parameter) const {
+  const auto found = hooks_.find(identity_of(parameter));
+  return found != hooks_.end() && found->second.has_active_neighbour();
 }
 
 void watch_output(const at::Tensor& output, const Forward& forward,
@@ -204,16 +182,9 @@ void watch_output(const at::Tensor& output, const Forward& forward,
   // Changing a view in place cuts its own node out of the graph, but not its base's.
   if (output.is_view()) watch_output(internals::base_of(output), forward, listener, keep_alive);
   if (!output.grad_fn()) return;
-  output.grad_fn()->add_pre_hook(std::make_unique<Before>([forward, listener, keep_alive] {
+  internals::add_pre_hook(*output.grad_fn(), [forward, listener, keep_alive] {
     tell(listener, [&](Listener& alive) { alive.on_output(forward); });
-  }));
-}
-
-void refuse_compiled_autograd() {
-  throw UsageError(
-      "brigade does not support compiled autograd, which cannot trace the hooks that hand "
-      "gradients over. Turn torch._dynamo.config.compiled_autograd off: torch.compile works "
-      "without it.");
+  });
 }
 
 std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener) {

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "torch/ddp/tensors.h"
@@ -53,26 +54,24 @@ class Listener {
   virtual std::uint64_t order() const = 0;
 };
 
-// A listener's hooks on one parameter's accumulator, which it keeps alive.
+// One listener's hooks on the accumulators of parameters. They keep those accumulators alive.
 class AccumulatorHooks {
  public:
-  AccumulatorHooks();
-  AccumulatorHooks(AccumulatorHooks&&) noexcept;
-  AccumulatorHooks& operator=(AccumulatorHooks&&) noexcept;
-  ~AccumulatorHooks();
-
-  // Cheap if they are in place. A change of type or device gives a parameter a new accumulator.
+  // Cheap if the hooks are in place, and does nothing to a frozen parameter. A change of type or
+  // device gives a parameter a new accumulator.
   void attach(const at::Tensor& parameter, const std::weak_ptr<Listener>& listener);
+  void detach_if(const std::function<bool(Identity)>& is_gone);
+
   // False if the running backward is only for other tensors: autograd.grad, or backward(inputs=).
-  bool is_target() const;
-  // Whether the running backward's own graph leads there, and it is a target.
-  bool is_reached() const;
-  // Whether another engaged listener has hooks there too.
-  bool is_shared() const;
+  bool any_wanted() const;
+  // Whether the running backward's own graph leads to a parameter whose gradient it wants.
+  bool any_reached() const;
+  // Whether another engaged listener has hooks on this parameter too. Two reducers that share a
+  // parameter each take a copy of its whole gradient, at the close.
+  bool is_shared(const at::Tensor& parameter) const;
 
  private:
-  struct Attachment;
-  std::unique_ptr<Attachment> attachment_;
+  std::unordered_map<Identity, internals::HookPair> hooks_;
 };
 
 // The hook holds `keep_alive` for as long as the output's graph lives.

@@ -32,6 +32,18 @@ struct type_caster<brigade::ddp::NamedTensor> {
   }
 };
 
+// A ParameterInfo is a name, a tensor, whether it normalises, and whether its gradient is sparse.
+template <>
+struct type_caster<brigade::ddp::ParameterInfo> {
+  PYBIND11_TYPE_CASTER(brigade::ddp::ParameterInfo, const_name("tuple[str, Tensor, bool, bool]"));
+
+  bool load(handle source, bool /*convert*/) {
+    std::tie(value.name, value.tensor, value.normalization, value.sparse) =
+        source.cast<std::tuple<std::string, at::Tensor, bool, bool>>();
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail
 
 namespace brigade {
@@ -41,25 +53,14 @@ namespace py = pybind11;
 using namespace ddp;
 
 using Named = std::vector<NamedTensor>;
-// A parameter, whether it normalises, and whether its gradient is sparse.
-using Described = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
 
-std::unique_ptr<Model> make_model(const Described& described, const Options& options, bool changed,
-                                  LateRule rule) {
-  std::vector<ParameterInfo> parameters;
-  for (const auto& [name, tensor, normalization, sparse] : described) {
-    parameters.push_back({{name, tensor}, normalization, sparse});
-  }
-  return std::make_unique<Model>(parameters, options, changed, rule);
-}
-
-// Its destructor joins threads. A forked child has none of them, and leaves it be. One of those
-// threads runs Python, and so may be the one that drops the reducer.
-std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const Options& options,
-                                              bool changed, bool compares_late,
-                                              const Owner& owner) {
+// A reducer's destructor joins threads. A forked child has none of them, so it never destroys the
+// reducer. One of those threads runs Python, and so may be the one that drops the reducer.
+std::shared_ptr<AutogradReducer> make_reducer(const std::vector<ParameterInfo>& parameters,
+                                              const Options& options, bool changed,
+                                              bool compares_late, const Owner& owner) {
   const LateRule rule = compares_late ? LateRule::compared : LateRule::synchronized;
-  return {new AutogradReducer(make_model(parameters, options, changed, rule), owner),
+  return {new AutogradReducer(std::make_unique<Model>(parameters, options, changed, rule), owner),
           [process = getpid()](AutogradReducer* reducer) {
             if (getpid() != process) return;
             if (Mailbox::is_listening_thread())
@@ -69,12 +70,17 @@ std::shared_ptr<AutogradReducer> make_reducer(const Described& parameters, const
           }};
 }
 
-// A method of the reducer, out of a function that takes its Replica first.
-template <class Result, class... Arguments>
-auto locked(Result (*call)(Replica&, Arguments...)) {
-  return [call](AutogradReducer& self, Arguments... arguments) {
+// A method of the reducer, out of a function that takes its Replica or its Participants first.
+template <class Result, class Part, class... Arguments>
+auto locked(Result (*function)(Part&, Arguments...)) {
+  return [function](AutogradReducer& self, Arguments... arguments) {
     const py::gil_scoped_release unlocked;
-    return self.with_replica([&](Replica& replica) { return call(replica, arguments...); });
+    const auto bound = [&](Part& part) { return function(part, arguments...); };
+    if constexpr (std::is_same_v<Part, Replica>) {
+      return self.with_replica(bound);
+    } else {
+      return self.with_participants(bound);
+    }
   };
 }
 
@@ -131,7 +137,6 @@ void bind_reducer(py::module_& module) {
   });
 
   using Self = AutogradReducer;
-  using Cause = AutogradRound::Cause;
   using Log = std::shared_ptr<monitor::RoundLog>;
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Self, std::shared_ptr<Self>> reducer(module, "Reducer");
@@ -141,6 +146,9 @@ void bind_reducer(py::module_& module) {
       .def("share_buffers", &Self::share_buffers, no_gil)
       .def("leave", &Self::leave, no_gil)
       .def("tracks", &Self::tracks, no_gil)
+      .def("track", &Self::track, no_gil)
+      .def("take_buffers", &Self::take_buffers, no_gil)
+      .def("take_buffers_together", &Self::take_buffers_together, no_gil)
       .def("has_grown", &Self::has_grown, no_gil)
       .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
@@ -155,10 +163,7 @@ void bind_reducer(py::module_& module) {
     self.with_replica([&](Replica& replica) { replica.comm_hook = hook; });
   });
 
-  const auto def = [&](const char* name, auto call) { reducer.def(name, call, no_gil); };
-  def("track", [](Self& self, const Described& parameters, const Options& options) {
-    self.track(make_model(parameters, options, true, self.late_rule()));
-  });
+  const auto def = [&](const char* name, auto function) { reducer.def(name, function, no_gil); };
   def("adopt_model", [](Self& self) { self.run_empty_round(Cause::changed_model); });
   def("shadow_round", [](Self& self) { self.run_empty_round(Cause::join); });
   def("add_forward", [](Self& self, const std::vector<at::Tensor>& outputs,
@@ -166,19 +171,10 @@ void bind_reducer(py::module_& module) {
                         const std::optional<Named>& candidates) {
     self.add_forward({outputs, first_node, synchronizes, trains, candidates});
   });
-  def("take_buffers", [](Self& self, const ModuleState& state, bool wanted, bool trains) {
-    self.with_buffers(state, [&](Replica& replica, const Named& own) {
-      replica.buffers->take(own, wanted, trains);
-    });
-  });
-  def("take_buffers_together", [](Self& self, const ModuleState& state, bool wanted) {
-    self.with_buffers(
-        state,
-        [&](Replica& replica, const Named& own) { replica.take_buffers_together(own, wanted); },
-        true);
-  });
 
-  const auto def_locked = [&](const char* name, auto call) { reducer.def(name, locked(+call)); };
+  const auto def_locked = [&](const char* name, auto function) {
+    reducer.def(name, locked(+function));
+  };
   def_locked("parameters", [](Replica& self) { return self.model->named(); });
   def_locked("renew_accumulators", [](Replica& self) {
     for (const Parameter& one : self.model->parameters()) internals::renew_accumulator(one.tensor);
@@ -189,12 +185,13 @@ void bind_reducer(py::module_& module) {
 
   def_locked("observe", [](Replica& self, const Log& log, double eps,
                            const std::optional<at::Tensor>& factor) {
-    self.logs.insert(log);
-    self.eps = eps;
-    self.eps_factor = factor.value_or(at::Tensor());
+    self.monitoring.logs.insert(log);
+    self.monitoring.eps = eps;
+    self.monitoring.eps_factor = factor.value_or(at::Tensor());
   });
-  def_locked("unobserve", [](Replica& self, const Log& log) { self.logs.erase(log); });
-  def_locked("check_replicas_every", [](Replica& self, std::uint64_t n) { self.check_every = n; });
+  def_locked("unobserve", [](Replica& self, const Log& log) { self.monitoring.logs.erase(log); });
+  def_locked("check_replicas_every",
+             [](Participants& self, std::uint64_t n) { self.drift.whole_every = n; });
   def_locked("set_join", [](Replica& self, int divisor, int source) {
     self.join = {divisor, source};
   });
@@ -205,22 +202,23 @@ void bind_reducer(py::module_& module) {
                ? std::optional(encode_plan(self.bucket_reducer->planner().describe()))
                : std::nullopt;
   });
-  def_locked("timings", [](Replica& self) {
-    const auto recent = self.timings ? self.timings->recent() : std::nullopt;
+  def_locked("timings", [](Participants& self) {
+    const monitor::Timings* timings = self.timer.timings();
+    const auto recent = timings ? timings->recent() : std::nullopt;
     return recent ? std::optional(std::pair(parts_of(recent->medians), recent->slowest))
                   : std::nullopt;
   });
-  def_locked("total_times", [](Replica& self) {
+  def_locked("total_times", [](Participants& self) {
+    const monitor::Timings* timings = self.timer.timings();
     std::vector<Parts> totals;
-    if (self.timings)
-      std::ranges::transform(self.timings->totals(), std::back_inserter(totals), parts_of);
-    return std::pair(self.timings ? self.timings->steps() : 0, totals);
+    if (timings) std::ranges::transform(timings->totals(), std::back_inserter(totals), parts_of);
+    return std::pair(timings ? timings->steps() : 0, totals);
   });
-  def_locked("stragglers", [](Replica& self, std::size_t first) {
+  def_locked("stragglers", [](Participants& self, std::size_t first) {
+    const monitor::Timings* timings = self.timer.timings();
     std::vector<std::pair<std::vector<int>, std::string>> found;
-    for (; self.timings && first < self.timings->findings().size(); ++first)
-      found.emplace_back(self.timings->findings()[first].ranks,
-                         self.timings->findings()[first].text);
+    for (; timings && first < timings->findings().size(); ++first)
+      found.emplace_back(timings->findings()[first].ranks, timings->findings()[first].text);
     return found;
   });
   def_locked("transport", [](Replica& self, const at::Tensor& parameter) {

@@ -257,7 +257,10 @@ void Buffers::restore(const Snapshot& values, const List& buffers, int source, b
   if (trains) mismatch_ = mismatch;
 }
 
-bool Buffers::take_together(Channel& channel, DeviceId device, const List& buffers, bool wanted) {
+bool Buffers::take_together(const Replica& replica, const List& buffers, bool wanted) {
+  Channel& channel = *replica.channel;
+  const DeviceId device =
+      replica.buckets().empty() ? DeviceId{} : replica.buckets()[0].plan().device;
   const int rank = channel.members().rank;
   std::vector<std::uint8_t> wants(channel.members().size());
   wants[rank] = wanted ? 1 : 0;
@@ -289,17 +292,25 @@ void Buffers::leave(const List& buffers) {
                         last_message_limit);
 }
 
-void Buffers::on_round_open() { family_->mailbox.start_period(); }
-
-void Buffers::set_flags(Flags& flags) const {
-  if (!mismatch_.empty()) flags.set(RoundFlag::buffers_differ);
+void Buffers::on_open(Replica& replica) {
+  // Under Join, a peer may yet have forwards to run.
+  if (const auto module = replica.join ? replica.owner.buffers() : std::nullopt) {
+    const NoModesGuard no_modes;
+    while (take_together(replica, unwrapped(module->buffers), false)) {
+    }
+  }
+  family_->mailbox.start_period();
 }
 
-void Buffers::on_round_end() { family_->forget_messages(); }
+void Buffers::on_flush(const Close& close) {
+  if (!mismatch_.empty()) close.flags.set(RoundFlag::buffers_differ);
+}
 
-void Buffers::check(Channel& channel, const Flags& flags) {
-  if (flags.has(RoundFlag::buffers_differ))
-    throw_first_difference(channel, std::exchange(mismatch_, {}));
+void Buffers::on_flags(const Close&) { family_->forget_messages(); }
+
+void Buffers::verify_step(const Close& close) {
+  if (close.flags.has(RoundFlag::buffers_differ))
+    throw_first_difference(*close.replica.channel, std::exchange(mismatch_, {}));
 }
 
 }  // namespace brigade::ddp

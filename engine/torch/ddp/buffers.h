@@ -13,15 +13,15 @@
 
 #include <memory>
 
-#include "bucket/flags.h"
 #include "torch/ddp/buffer_source.h"
 #include "torch/ddp/mailbox.h"
+#include "torch/ddp/participant.h"
 
 namespace brigade::ddp {
 
 // For one thread at a time. Each call takes the module's buffers as they are then, in the order of
 // their names. None changes a buffer's version.
-class Buffers {
+class Buffers final : public Participant {
  public:
   using List = std::vector<NamedTensor>;
   // Gives the names of this rank's process groups.
@@ -40,18 +40,17 @@ class Buffers {
   // to broadcast, so take() must see every forward. Any thread may ask.
   bool has_run_alone() const { return ran_alone_; }
   // Collective, for Join, where the source is the highest rank that wants them. False if none does.
-  // They travel on `device`.
-  bool take_together(Channel& channel, DeviceId device, const List& buffers, bool wanted);
+  // They travel on the device of the first bucket.
+  bool take_together(const Replica& replica, const List& buffers, bool wanted);
   // As the wrapper goes. Any thread may call it.
   void leave(const List& buffers);
 
-  // A round's steps, in order.
-  void on_round_open();
-  void set_flags(Flags& flags) const;
-  void on_round_end();
+  void on_open(Replica& replica) override;
+  void on_flush(const Close& close) override;
+  void on_flags(const Close& close) override;
   // Collective. Throws a MismatchError if some rank's buffers were not like the source's in a
   // training forward.
-  void check(Channel& channel, const Flags& flags);
+  void verify_step(const Close& close) override;
 
  private:
   struct Family;

@@ -1,5 +1,14 @@
-// Finds replicas whose weights have drifted apart. Those that start equal and get the same
-// gradients must stay equal, bit for bit. A round's close calls these, under the reducer's lock.
+// Finds replicas whose weights have drifted apart. Replicas that start equal and get the same
+// gradients must stay equal, bit for bit. There are two checks:
+//
+//   sample   In every round, a few values of a few parameters, other ones each time. Their
+//            checksums travel with the flags. Drift may be meant, so this only warns, and only
+//            once.
+//   whole    For `check_replicas_every`: the checksums of all parameters. A difference is a
+//            MismatchError on every rank, which names a parameter and the odd ranks.
+//
+// A rank that has joined no longer trains, so its weights are meant to fall behind, and neither
+// check compares them.
 #pragma once
 
 #include <array>
@@ -7,48 +16,40 @@
 #include <optional>
 #include <vector>
 
-#include "torch/ddp/model.h"
-#include "transport/channel.h"
+#include "torch/ddp/participant.h"
 
 namespace brigade::ddp {
 
-// Compares a few values of a few parameters in every round, other ones each time. Their checksums
-// ride with the round's flags. Drift may be meant, so it only warns, and only once.
-class DriftSample {
+class DriftCheck final : public Participant {
  public:
-  static constexpr std::size_t most_parameters = 16;
-  // For each parameter a checksum and its complement. A bit that differs between ranks ends up set
-  // in both, and a rank that leaves them zero takes no part.
-  using Words = std::array<std::array<std::uint16_t, 2>, most_parameters>;
+  static constexpr std::size_t most_sampled = 16;  // parameters
 
-  DriftSample() = default;
+  std::uint64_t whole_every = 0;  // rounds; 0 is never
+
   // Takes memory for the plan's GPUs now. In a round that could wait for a peer's collective.
-  explicit DriftSample(const BucketReducer& reducer);
-
-  // As backward ends. `round` is the same on all ranks. A GPU's values are sent in a later round,
-  // if they have reached the host by then.
-  void write(Model& model, Channel& channel, std::uint64_t round, std::span<std::uint8_t> bytes);
-  // With the OR of all ranks' bytes. They are not `comparable` if a rank failed, or changed its
-  // model.
-  void read(std::span<const std::uint8_t> bytes, bool comparable, const Log& log);
+  void on_connect(Replica& replica) override;
+  std::size_t extra_bytes(const Replica&) const override { return sizeof(Checksums); }
+  // Sends the sample. A GPU's values go in a later round, if they have reached the host by then.
+  void on_flush(const Close& close) override;
+  void on_flags(const Close& close) override;
+  void on_step(const Close& close) override;
 
  private:
-  void take(Model& model, Channel& channel, std::uint64_t turn);
+  // For each parameter a checksum and its complement. A bit that differs between ranks ends up set
+  // in both, and a rank that leaves both zero takes no part.
+  using Checksums = std::array<std::array<std::uint16_t, 2>, most_sampled>;
 
-  std::optional<std::uint64_t> turn_;  // of the sample below
+  void take_sample(Model& model, Channel& channel, std::uint64_t number);
+
+  std::optional<std::uint64_t> sample_number_;  // of the sample below, the same on all ranks
   std::vector<std::string> names_;
-  std::vector<std::string_view> values_;  // for each name; empty if it is left out
+  std::vector<std::string_view> values_;  // for each name; empty if the parameter is left out
   std::string on_host_;
-  std::map<DeviceId, std::shared_ptr<Statistics>>
-      from_gpus_;  // memory that kernels write and the host reads
-  EventPtr taken_;
-  bool has_written_ = false;  // in this round
+  // Memory that kernels write and the host reads.
+  std::map<DeviceId, std::shared_ptr<Statistics>> from_gpus_;
+  EventPtr arrival_;       // done when a GPU's values have reached the host
+  bool has_sent_ = false;  // in this round
   bool warned_ = false;
 };
-
-// For `check_replicas_every`. Collective. Throws a MismatchError on every rank, naming a parameter
-// and the odd ranks, unless the parameters have the same checksums everywhere. They are in the
-// order of their names.
-void check_replicas(Channel& channel, std::vector<NamedTensor> parameters, std::uint64_t step);
 
 }  // namespace brigade::ddp

@@ -6,18 +6,9 @@
 #include <algorithm>
 
 #include "torch/ddp/caller.h"
-#include "torch/ddp/hooks.h"
 #include "torch/internals.h"
 
 namespace brigade::ddp {
-namespace {
-
-bool has_foreign_hooks(torch::autograd::Node& node) {
-  return !node.tensor_pre_hooks().empty() || node.tensor_post_acc_grad_hooks() ||
-         any_foreign(node.pre_hooks()) || any_foreign(node.post_hooks());
-}
-
-}  // namespace
 
 NodeSpan NodeSpan::since(std::uint64_t begin) {
   return {at::RecordFunction::currentThreadId(), begin, at::sequence_number::peek()};
@@ -29,7 +20,7 @@ Graph::Graph() : retained_(internals::get_current_graph_task_keep_graph()) {
                     internals::has_used_saved_tensor_hooks();
   const auto read = [&](torch::autograd::Node& node) {
     nodes_.emplace_back(node.thread_id(), node.sequence_nr());
-    runs_user_code_ |= has_foreign_hooks(node);
+    runs_user_code_ |= internals::has_foreign_hooks(node);
     if (!internals::is_custom(node)) return;
     const bool compiled = node.name().starts_with("CompiledFunction");
     compiled_ |= compiled;

@@ -167,6 +167,23 @@ void Model::match(const BucketReducer& reducer) {
   }
 }
 
+void Model::set_flags(Flags& flags) const {
+  if (!matched_) flags.set(RoundFlag::model_changed);
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.is_new) flags.set(RoundFlag::new_parameters);
+    if (parameter.awaits_verdict()) flags.set(RoundFlag::late_parameters);
+  }
+}
+
+bool Model::needs_verdict(const Flags& flags) {
+  return flags.has(RoundFlag::late_parameters) && flags.is_joint_step();
+}
+
+bool Model::needs_new_plan(const Flags& flags) {
+  return needs_verdict(flags) || flags.has(RoundFlag::model_changed) ||
+         flags.any_tensor_has(GradFlag::unplanned);
+}
+
 std::unique_ptr<BucketReducer> Model::plan(const std::shared_ptr<Channel>& channel,
                                            const std::function<bool(const Parameter&)>& needs) {
   std::vector<TensorEntry> entries;

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "bucket/flags.h"
 #include "bucket/reducer.h"
 #include "torch/ddp/parameter.h"
 
@@ -54,7 +55,12 @@ class Model {
 
   // Finds the parameters in a plan that may have been made for another state of the model.
   void match(const BucketReducer& reducer);
-  bool matched() const { return matched_; }
+  // As a round closes: tells the peers how this rank's model has changed.
+  void set_flags(Flags& flags) const;
+  // From all ranks' flags: whether the close must call judge_late(), and whether it must call
+  // plan().
+  static bool needs_verdict(const Flags& flags);
+  static bool needs_new_plan(const Flags& flags);
   // Collective. A BucketReducer with a slot for each parameter that has or wants one, or that a
   // peer `needs` one for. Throws a MismatchError if the ranks' models differ.
   std::unique_ptr<BucketReducer> plan(const std::shared_ptr<Channel>& channel,

@@ -9,7 +9,6 @@
 
 #include "core/caller.h"
 #include "torch/ddp/gpu_calls.h"
-#include "torch/ddp/heap.h"
 #include "torch/gil.h"
 #include "torch/profiler.h"
 
@@ -27,6 +26,16 @@ struct Connected {
   std::map<std::uint64_t, std::weak_ptr<AutogradReducer>> reducers;
 } connected;
 
+// In the order of the close: the last to connect comes first.
+std::vector<std::weak_ptr<AutogradReducer>> connected_after(std::uint64_t order) {
+  const std::lock_guard lock(connected.mutex);
+  std::vector<std::weak_ptr<AutogradReducer>> reducers;
+  for (const auto& [theirs, reducer] : connected.reducers) {
+    if (theirs > order) reducers.insert(reducers.begin(), reducer);
+  }
+  return reducers;
+}
+
 }  // namespace
 
 AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
@@ -34,26 +43,19 @@ AutogradReducer::AutogradReducer(std::unique_ptr<Model> model, Owner owner)
 
 void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state) {
   const std::lock_guard lock(mutex_);
-  {
+  if (order_ == 0) {
     const std::lock_guard listing(connected.mutex);
     std::erase_if(connected.reducers, [](const auto& entry) { return entry.second.expired(); });
     connected.reducers[order_ = ++connected.count] = weak_from_this();
   }
-  Channel& channel = *(replica_.channel = std::make_shared<Channel>(std::move(group)));
+  replica_.updater.reset();
+  replica_.channel = std::make_shared<Channel>(std::move(group));
   replica_.bucket_reducer = replica_.model->plan(replica_.channel);
   replica_.bucket_reducer->reserve();
-  replica_.timings = std::make_unique<monitor::Timings>(replica_.channel);
-  sync_tensors(channel, std::move(state), 0);
+  sync_tensors(*replica_.channel, std::move(state), 0);
+  participants_.for_each([&](Participant& participant) { participant.on_connect(replica_); });
   // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
   attach_hooks({});
-
-  std::size_t bytes = 0;
-  for (const BucketPlan& bucket : replica_.bucket_reducer->planner().layout()->plan())
-    bytes += bucket.shape().bytes();
-  if (!channel.has_gpus()) replica_.heap_tuning = keep_freed_memory(bytes);
-  if (channel.members().size() == 1) return;
-  replica_.drift = DriftSample(*replica_.bucket_reducer);
-  replica_.overlap = Overlap(gpu_collectives, channel.members().log);
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store) {
@@ -61,20 +63,21 @@ void AutogradReducer::connect_buffers(const TorchStore& store) {
   const Membership& members = replica_.channel->members();
   if (members.size() == 1) return;
   observe_gpu_calls(&before_collective);
-  replica_.buffers =
+  participants_.buffers =
       std::make_unique<Buffers>(store, members, replica_.owner.buffers, replica_.owner.groups);
 }
 
 bool AutogradReducer::share_buffers(AutogradReducer& original) {
-  if (getpid() != original.replica_.process) return false;
+  if (original.replica_.in_forked_child()) return false;
   const std::scoped_lock lock(mutex_, original.mutex_);
-  if (const auto& theirs = original.replica_.buffers)
-    replica_.buffers = std::make_unique<Buffers>(*theirs, replica_.owner.buffers);
-  return replica_.buffers != nullptr;
+  if (const auto& theirs = original.participants_.buffers)
+    participants_.buffers = std::make_unique<Buffers>(*theirs, replica_.owner.buffers);
+  return participants_.buffers != nullptr;
 }
 
 void AutogradReducer::leave(const ModuleState& state) {
-  if (replica_.buffers && getpid() == replica_.process) replica_.buffers->leave(state.buffers);
+  if (participants_.buffers && !replica_.in_forked_child())
+    participants_.buffers->leave(state.buffers);
 }
 
 // Around a forward.
@@ -85,8 +88,9 @@ bool AutogradReducer::tracks(const ModuleState& state) {
   return round_ || replica_.model->is(state.parameters);
 }
 
-void AutogradReducer::track(std::unique_ptr<Model> model) {
+void AutogradReducer::track(const std::vector<ParameterInfo>& parameters, const Options& options) {
   const std::lock_guard lock(mutex_);
+  auto model = std::make_unique<Model>(parameters, options, true, replica_.model->late_rule());
   if (round_) return;  // another thread has begun a backward since tracks()
   model->follow(*replica_.model);
   replica_.model = std::move(model);
@@ -98,12 +102,22 @@ bool AutogradReducer::has_grown(const std::vector<NamedTensor>& candidates) {
   return grew_after_ != rounds() && replica_.model->is_outgrown_by(candidates);
 }
 
-void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& call,
-                                   bool collective) {
+void AutogradReducer::take_buffers(const ModuleState& state, bool wanted, bool trains) {
+  with_buffers(state,
+               [&](const Buffers::List& own) { participants_.buffers->take(own, wanted, trains); });
+}
+
+void AutogradReducer::take_buffers_together(const ModuleState& state, bool wanted) {
+  with_buffers(state, [&](const Buffers::List& own) {
+    if (!round_is(State::open)) participants_.buffers->take_together(replica_, own, wanted);
+  });
+}
+
+void AutogradReducer::with_buffers(const ModuleState& state,
+                                   const std::function<void(const Buffers::List&)>& take) {
   const std::lock_guard lock(mutex_);
-  if (!replica_.buffers || getpid() != replica_.process) return;
+  if (!participants_.buffers || replica_.in_forked_child()) return;
   close_stale_round();
-  if (collective && round_is(State::open)) return;
   // A tensor that torch.func is transforming has no values of its own to send or overwrite.
   const auto is_transformed = [](const NamedTensor& buffer) {
     return buffer.tensor.key_set().has_any(c10::functorch_transforms_ks);
@@ -111,7 +125,7 @@ void AutogradReducer::with_buffers(const ModuleState& state, const BufferCall& c
   if (std::ranges::any_of(state.buffers, is_transformed)) return;
   const NoModesGuard no_modes;
   const trace::Range range("brigade::buffers", torch_profiler);
-  call(replica_, unwrapped(state.buffers));
+  take(unwrapped(state.buffers));
 }
 
 void AutogradReducer::add_forward(const ForwardRecord& record) {
@@ -137,7 +151,7 @@ void AutogradReducer::add_forward(const ForwardRecord& record) {
   std::shared_ptr<KeepAlive> keep_alive;
   if (record.synchronizes) {
     if (!(keep_alive = keep_alive_.lock()))
-      keep_alive_ = keep_alive = std::make_shared<KeepAlive>(KeepAlive{engagement_, nullptr});
+      keep_alive_ = keep_alive = std::make_shared<KeepAlive>(engagements_);
     keep_alive->reducer = shared_from_this();
   }
   const Forward forward = describe(record);
@@ -149,20 +163,16 @@ void AutogradReducer::add_forward(const ForwardRecord& record) {
 
 // Hooks the tracked parameters and the candidates, and no others.
 void AutogradReducer::attach_hooks(const std::vector<NamedTensor>& candidates) {
-  const auto attach = [&](const at::Tensor& tensor) {
-    if (tensor.requires_grad())
-      replica_.hooks[identity_of(tensor)].attach(tensor, weak_from_this());
-  };
+  const std::weak_ptr<Listener> self = weak_from_this();
   std::unordered_set<Identity> others;
   for (const NamedTensor& candidate : candidates) {
     others.insert(identity_of(candidate.tensor));
-    attach(candidate.tensor);
+    replica_.hooks.attach(candidate.tensor, self);
   }
-  for (const Parameter& parameter : replica_.model->parameters()) attach(parameter.tensor);
+  for (const Parameter& one : replica_.model->parameters()) replica_.hooks.attach(one.tensor, self);
   if (inside_backward()) return;  // a hook may be running
-  std::erase_if(replica_.hooks, [&](const auto& entry) {
-    return replica_.model->find(entry.first) == nullptr && !others.contains(entry.first);
-  });
+  replica_.hooks.detach_if(
+      [&](Identity id) { return replica_.model->find(id) == nullptr && !others.contains(id); });
 }
 
 Forward AutogradReducer::describe(const ForwardRecord& record) {
@@ -199,9 +209,8 @@ void AutogradReducer::drop_keep_alive() {
 
 void AutogradReducer::on_output(const Forward& forward) {
   const std::lock_guard lock(mutex_);
-  const auto is_target = [](const auto& entry) { return entry.second.is_target(); };
   if (round_ && !round_is(State::entered)) return;
-  if (std::ranges::none_of(replica_.hooks, is_target)) return;
+  if (!replica_.hooks.any_wanted()) return;
   if (forward.kind == Forward::Kind::unsynchronized) {
     if (!round_ && arming_.armed()) arming_.admits(Graph());  // which may disarm it
     return;
@@ -253,9 +262,7 @@ void AutogradReducer::follow_model() {
 bool AutogradReducer::may_take_part(const Graph& graph) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || (round_ && !round_is(State::entered))) return true;
-  const auto is_reached = [](const auto& entry) { return entry.second.is_reached(); };
-  if ((round_ || arming_.may_average()) && std::ranges::any_of(replica_.hooks, is_reached))
-    return true;
+  if ((round_ || arming_.may_average()) && replica_.hooks.any_reached()) return true;
   // The script's code may start a nested backward, whose graph cannot be seen from here.
   return any_trainable_ && (graph.runs_user_code() || arming_.is_crossed_by(graph));
 }
@@ -266,13 +273,7 @@ bool AutogradReducer::has_launched_all() {
 }
 
 std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
-  std::vector<std::weak_ptr<AutogradReducer>> ahead;
-  {
-    const std::lock_guard listing(connected.mutex);
-    const auto& all = connected.reducers;
-    for (auto next = all.upper_bound(order_); next != all.end(); ++next)
-      ahead.push_back(next->second);
-  }
+  auto ahead = connected_after(order_);
   std::erase_if(ahead, [&](const auto& weak) {
     const auto other = weak.lock();
     return !other || !other->may_take_part(graph);
@@ -289,32 +290,30 @@ std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
 }
 
 void AutogradReducer::before_collective() {
-  std::vector<std::weak_ptr<AutogradReducer>> all;
-  {
-    const std::lock_guard listing(connected.mutex);
-    for (const auto& [order, reducer] : connected.reducers) all.insert(all.begin(), reducer);
-  }
-  for (const auto& weak : all) {  // in the order of the close
+  for (const auto& weak : connected_after(0)) {
     const auto reducer = weak.lock();
     if (!reducer || !reducer->minds_collectives_.exchange(false)) continue;
     const WithoutGil unlocked;
     const std::lock_guard lock(reducer->mutex_);
-    if (!reducer->round_ || !reducer->round_->minds_collectives()) continue;
-    const auto is_reached = [](const auto& entry) { return entry.second.is_reached(); };
-    reducer->round_->make_way(std::ranges::any_of(reducer->replica_.hooks, is_reached));
+    if (reducer->round_) reducer->round_->before_collective();
   }
 }
 
 void AutogradReducer::enter(const Graph& graph) {
   follow_model();
   if (!replica_.channel) {
-    require_rank(replica_);
+    replica_.require_rank();
     replica_.owner.connect(shared_from_this());
   }
   pending_close_ = close_after_backward(shared_from_this());
-  round_.emplace(replica_, AutogradRound::Cause::backward, engagement_, turn_in(graph));
-  minds_collectives_ = round_->minds_collectives();
+  start_round(Cause::backward, turn_in(graph));
+  minds_collectives_ = participants_.overlap.minds_collectives();
   add_graph(graph);
+}
+
+void AutogradReducer::start_round(Cause cause, std::function<bool()> waits_for_turn) {
+  round_.emplace(replica_, participants_, cause, std::move(waits_for_turn));
+  ++*engagements_;
 }
 
 void AutogradReducer::add_graph(const Graph& graph) {
@@ -337,10 +336,10 @@ void AutogradReducer::finish() {
   round_->finish();
 }
 
-void AutogradReducer::run_empty_round(AutogradRound::Cause cause) {
+void AutogradReducer::run_empty_round(Cause cause) {
   const std::lock_guard lock(mutex_);
-  if (round_ || inside_backward() || getpid() != replica_.process) return;
-  round_.emplace(replica_, cause, engagement_);
+  if (round_ || inside_backward() || replica_.in_forked_child()) return;
+  start_round(cause, {});
   const auto end = c10::make_scope_exit([&] { end_round(); });
   round_->open();
   round_->flush(false);
@@ -377,6 +376,7 @@ std::unique_lock<std::recursive_mutex> AutogradReducer::lock_for_step() {
 void AutogradReducer::end_round() {
   const bool was_step = round_->was_step();
   round_.reset();
+  --*engagements_;
   if (!was_step) return;
   arming_.disarm();
   any_trainable_ = false;

@@ -33,14 +33,20 @@ class AutogradReducer final : public Listener,
  public:
   AutogradReducer(std::unique_ptr<Model> model, Owner owner);
 
-  // Runs `call` on what the reducer keeps, under the lock.
-  template <class Call>
-  auto with_replica(const Call& call) {
+  // These run `function` under the lock.
+  template <class Function>
+  auto with_replica(const Function& function) {
     const std::lock_guard lock(mutex_);
-    return call(replica_);
+    return function(replica_);
+  }
+  template <class Function>
+  auto with_participants(const Function& function) {
+    const std::lock_guard lock(mutex_);
+    return function(participants_);
   }
 
-  // Collective. Opens the channel, overwrites `state` with rank 0's, and makes the plan.
+  // Collective. Makes all that depends on the group's members, in place of what was made before:
+  // the channel, the plan and the participants' state. Overwrites `state` with rank 0's.
   void connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state);
   // Collective. From now on the buffers are synchronised.
   void connect_buffers(const TorchStore& store);
@@ -48,29 +54,28 @@ class AutogradReducer final : public Listener,
   // share.
   bool share_buffers(AutogradReducer& original);
   // These two do not take the lock: see Buffers.
-  bool has_run_alone() const { return replica_.buffers && replica_.buffers->has_run_alone(); }
+  bool has_run_alone() const {
+    return participants_.buffers && participants_.buffers->has_run_alone();
+  }
   void leave(const ModuleState& state);
 
   // Whether the parameters are the tracked ones. In a round they count as such: a forward there
   // recomputes a checkpoint, with the model that the round opened on.
   bool tracks(const ModuleState& state);
-  LateRule late_rule() {
-    return with_replica([](Replica& self) { return self.model->late_rule(); });
-  }
   // For a module that has changed. If the plan no longer fits, the next close makes another.
-  void track(std::unique_ptr<Model> model);
+  void track(const std::vector<ParameterInfo>& parameters, const Options& options);
   // Before a training forward: whether the script has added or resized one of these nn.Parameters,
   // so that the ranks must meet to take rank 0's values. It is false if a forward has created one
   // since the last round. Ranks may run different numbers of forwards, so the close handles that.
   bool has_grown(const std::vector<NamedTensor>& candidates);
   // Collective. A round with no gradients, for a Cause other than a backward.
-  void run_empty_round(AutogradRound::Cause cause);
+  void run_empty_round(Cause cause);
 
-  // As a forward starts: has `call` work on the module's buffers, unless none are synchronised.
-  // A `collective` call is skipped while a round is open: the peers are in their backward too, and
-  // would not take part.
-  using BufferCall = std::function<void(Replica&, const Buffers::List&)>;
-  void with_buffers(const ModuleState& state, const BufferCall& call, bool collective = false);
+  // As a forward starts: Buffers::take() and Buffers::take_together(), unless no buffers are
+  // synchronised. The second is skipped while a round is open: the peers are in their backward too,
+  // and would not take part.
+  void take_buffers(const ModuleState& state, bool wanted, bool trains);
+  void take_buffers_together(const ModuleState& state, bool wanted);
   // As a forward ends.
   void add_forward(const ForwardRecord& record);
 
@@ -97,13 +102,15 @@ class AutogradReducer final : public Listener,
   void on_output(const Forward& forward) override;
   void before_accumulation(Identity parameter) override;
   void after_accumulation(Identity parameter, const Arrival& arrival) override;
-  bool engaged() const override { return arming_.may_average() || engagement_.use_count() > 1; }
+  bool engaged() const override { return arming_.may_average() || *engagements_ > 0; }
   void flush(bool abandon) override;
   void finish() override;
   std::uint64_t order() const override { return order_; }
 
  private:
   bool round_is(AutogradRound::State state) const { return round_ && round_->state() == state; }
+  void with_buffers(const ModuleState& state,
+                    const std::function<void(const Buffers::List&)>& take);
   void attach_hooks(const std::vector<NamedTensor>& candidates);
   Forward describe(const ForwardRecord& record);
   void follow_model();
@@ -112,10 +119,12 @@ class AutogradReducer final : public Listener,
   std::function<bool()> turn_in(const Graph& graph);
   void enter(const Graph& graph);
   void add_graph(const Graph& graph);
+  void start_round(Cause cause, std::function<bool()> waits_for_turn);
   void end_round();
 
   std::recursive_mutex mutex_;  // the owner and a communication hook may call back
   Replica replica_;
+  Participants participants_;
   std::uint64_t order_ = 0;
 
   // What the forwards have shown.
@@ -126,13 +135,17 @@ class AutogradReducer final : public Listener,
   // The count of rounds at the time when a forward last created a parameter.
   std::optional<std::uint64_t> grew_after_;
 
-  // The hooks on the outputs of synchronised forwards share one of these.
+  // Counts the round and every KeepAlive. While there is one, a backward may need this reducer.
+  using Counter = std::shared_ptr<std::atomic<int>>;
+  const Counter engagements_ = std::make_shared<std::atomic<int>>(0);
+  // The hooks on the outputs of synchronised forwards share one of these. It may outlive the
+  // reducer.
   struct KeepAlive {
-    std::shared_ptr<void> engagement;
+    explicit KeepAlive(Counter counter) : engagements(std::move(counter)) { ++*engagements; }
+    ~KeepAlive() { --*engagements; }
+    const Counter engagements;
     std::shared_ptr<Listener> reducer;  // until the next round has closed
   };
-  // The round and every KeepAlive hold a copy. While one exists, a backward may need this reducer.
-  const std::shared_ptr<void> engagement_ = std::make_shared<char>();
   std::weak_ptr<KeepAlive> keep_alive_;
 
   std::optional<AutogradRound> round_;

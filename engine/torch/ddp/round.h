@@ -5,12 +5,12 @@
 //
 // An entered round is one that the peers know nothing of yet, since its backward may reach no
 // parameter. Hooks only hand gradients over early, so that buckets overlap with backward: flush()
-// picks up every `.grad` that they missed.
+// picks up every `.grad` that the hooks missed.
 //
-// AutogradReducer (reducer.h) decides when there is one, and calls it from autograd's threads under
-// its lock. If backward raises, or a gradient is refused, the round still closes, as abandoned. The
-// peers then throw RoundAborted, and the next round is sound. Every rank's `.grad` is left with a
-// mean of incomplete gradients, which the script must clear.
+// AutogradReducer (reducer.h) decides when there is a round, and calls it from autograd's threads
+// under the reducer's lock. If backward raises, or a gradient is refused, the round still closes,
+// as abandoned. The peers then throw RoundAborted, and the next round is sound. Every rank's
+// `.grad` is left with a mean of incomplete gradients, which the script must clear.
 #pragma once
 
 #include <exception>
@@ -19,33 +19,45 @@
 #include <vector>
 
 #include "bucket/round.h"
+#include "torch/ddp/buffers.h"
+#include "torch/ddp/drift.h"
+#include "torch/ddp/gpu_overlap.h"
 #include "torch/ddp/grad.h"
 #include "torch/ddp/graph.h"
-#include "torch/ddp/replica.h"
+#include "torch/ddp/heap.h"
+#include "torch/ddp/step_timer.h"
 
 namespace brigade::ddp {
 
-// Throws a UsageError in a forked child.
-void require_rank(const Replica& replica);
+// All that takes part in a wrapper's rounds beside the gradients: see participant.h.
+struct Participants {
+  // Null if there are no buffers to synchronise. A copy of a wrapper has them before it connects.
+  std::unique_ptr<Buffers> buffers;
+  StepTimer timer;
+  HeapTuning heap;
+  DriftCheck drift;
+  GpuOverlap overlap;
+
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    if (buffers) visit(*buffers);
+    visit(timer);
+    visit(heap);
+    visit(drift);
+    visit(overlap);
+  }
+};
 
 class AutogradRound {
  public:
   enum class State : std::uint8_t { entered, open, flushed };
-  // Only the first has gradients.
-  enum class Cause : std::uint8_t {
-    backward,
-    no_gradient,    // a backward through a partly frozen model has reached nothing that trains
-    join,           // this rank has run out of inputs, and shadows its peers' round
-    changed_model,  // a forward has found new parameters, which need a plan and rank 0's values
-  };
 
-  // It holds `engagement` for as long as it lives: see AutogradReducer::engaged().
-  // `waits_for_turn` says whether another reducer's GPU buckets have yet to go first.
-  AutogradRound(Replica& replica, Cause cause, std::shared_ptr<void> engagement,
-                std::function<bool()> waits_for_turn = {});
+  // For `waits_for_turn`, see GpuOverlap::on_enter().
+  AutogradRound(Replica& replica, Participants& participants, Cause cause,
+                std::function<bool()> waits_for_turn);
 
   State state() const { return state_; }
-  // Whether the ranks have gone through a training step in it, well or not.
+  // Whether the ranks have gone through a training step in this round, well or not.
   bool was_step() const { return state_ == State::flushed && is_step(); }
 
   bool has_launched_all() const { return bucket_round_ && bucket_round_->has_launched_all(); }
@@ -56,15 +68,13 @@ class AutogradRound {
   void on_output(Forward::Kind kind);
   void before_accumulation(const Parameter& parameter);
   void after_accumulation(const Parameter& parameter, const Arrival& arrival);
-
-  // Whether a collective of the backward's own would come among launches of this round's.
-  bool minds_collectives() const;
-  // Before such a collective. `averages` says whether the round is sure to open.
-  void make_way(bool averages);
+  // Backward is about to make a GPU collective of its own. If that could come between this round's
+  // launches, the remaining buckets leave first.
+  void before_collective();
 
   void open();
-  // The two halves of the close, as in the engine's Round. The first waits for no peer, unless it
-  // has to open the round under Join.
+  // The two halves of the close, as in the engine's Round. flush() waits for no peer, unless it has
+  // to open the round under Join.
   void flush(bool abandon);
   void finish();
 
@@ -75,29 +85,23 @@ class AutogradRound {
   bool is_complete(const Grad& grad) const;
   Grad& grad_of(const Parameter& parameter);
   Grads all_grads();
-  bool is_shared(const Parameter& parameter) const;
-  void start_bucket_round(bool follow_up);
-  void time(void (monitor::Laps::*mark)(Device&, Stream));
-  Overlap::Decision decide_overlap() const;
-  bool holds_gpu_buckets();
+  SlotRef slot_of(const Grad& grad) const;
+  void start_bucket_round(RoundConfig config);
   void hand_over(Grad& grad);
+  void tell_participants(void (Participant::*step)(const Close&), Flags& flags);
   void keep_buckets_in_place();
-  void set_round_flags();
-  void submit(const Grads& grads);
+  void set_flags(Flags& flags);
+  void submit(const Grads& grads, bool abandon);
   Flags deliver(const Grads& grads);
   void deliver_sparse(const Grads& grads, const RoundResult& result);
   bool deliver_dense(Grad& grad, const RoundResult& result);
+  std::vector<int> replan(const Flags& flags);
   void require_same_cause(const Flags& flags) const;
-  std::vector<int> replan(const Flags& flags, bool has_late);
-  void check_for_drift();
-  void end_skipped_collectives(std::span<const int> failed);
-  int source() const { return replica_.join ? replica_.join->source : 0; }
+  void count_step();
 
   Replica& replica_;
+  Participants& participants_;
   Cause cause_;
-  const std::shared_ptr<void> engagement_;
-  const std::function<bool()> waits_for_turn_;
-  Overlap::Decision overlap_;
   State state_ = State::entered;
 
   // What is known of the backward.
@@ -107,11 +111,10 @@ class AutogradRound {
   bool partly_frozen_ = false;
   bool may_reach_parameters_ = false;
 
-  bool abandoned_ = false;          // backward raised
   std::exception_ptr local_error_;  // such as a gradient that cannot be averaged
 
   std::vector<Grad> grads_;  // one for each of the model's parameters
-  Grads unswapped_;          // of those that the engine has finished reading
+  Grads unswapped_;          // those that the engine has finished reading, until they are swapped
   // Last, since it reads the gradients and releases them until it is destroyed.
   std::optional<Round> bucket_round_;
 };
