@@ -25,7 +25,7 @@ def replace_all() -> None:
 
 
 def rename(group: Any, asked: str) -> None:
-    """Gives a group of brigade's that name. Groups that inherit the name are brigade's too."""
+    """Gives one of our groups the name `asked`. Groups that inherit the name are ours too."""
     _patch_torch()
     _torch.set_backend_name(group, asked)
     _renamed.add(group)
@@ -39,7 +39,7 @@ def _patch_torch() -> None:
 
 
 def is_replaceable(asked: str) -> bool:
-    """Not torch's "fake", which stands for ranks that do not exist, nor another device's."""
+    """False for torch's "fake", whose ranks do not exist, and for other devices' backends."""
     backends = _torch.backends_by_device(asked)
     return {*backends} <= {"cpu", "cuda"} and {*backends.values()} <= {"gloo", "nccl", "mpi", "ucc"}
 

@@ -18,11 +18,11 @@ _NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 class Unreadable(ValueError):
-    """Its text says why, as in "it is not text"."""
+    """The message says why, as in "it is not text"."""
 
 
 class PastLimit(Unreadable):
-    """Its text says which, as in "it is larger than 1 MiB"."""
+    """The message says which limit, as in "it is larger than 1 MiB"."""
 
 
 def path_of(option: str, value: object, what: str) -> str:
@@ -30,6 +30,11 @@ def path_of(option: str, value: object, what: str) -> str:
     if not isinstance(path, str) or not path or _NO_NAME.search(path):
         raise UsageError(f"{option} must be the path of {what}, not {value!r:.80}.")
     return path
+
+
+def printable(text: str) -> str:
+    """With escapes for what is not UTF-8, as in a name that was made of a path."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def read_bytes(path: Path, most_mib: int) -> bytes:

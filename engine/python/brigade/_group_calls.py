@@ -1,7 +1,7 @@
 """torch's calls that abort a group or change its timeout reach only backends of its own classes.
 
 These patches pass them on to brigade's backend, and to the connections of the group's wrappers.
-Others time the waits in torch's own backends, so that those do not hide a straggler.
+Two more time the waits in torch's own backends, so that those do not hide a straggler.
 """
 
 import weakref

@@ -6,6 +6,7 @@ import threading
 import traceback
 
 from brigade import _C
+from brigade._files import printable
 
 
 def register() -> None:
@@ -18,7 +19,7 @@ def stacks() -> str:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     main = threading.main_thread().ident
-    return _printable(
+    return printable(
         "\n".join(
             f"Thread {names.get(ident, ident)}, most recent call last:\n"
             + "".join(traceback.format_stack(frames[ident]))
@@ -28,18 +29,19 @@ def stacks() -> str:
 
 
 def fatal_error() -> BaseException | None:
-    """The exception that is ending the program. At a prompt, one ends nothing."""
+    """The exception that is ending the program. At a prompt, no exception does."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def summary_of(error: BaseException) -> str:
+    """Its type, and the first line of its message."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
 
 
 def _at_exit() -> None:
     error = fatal_error()
     words = ""
     if error is not None:
-        summary = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
-        words = f"{summary[:500]}\n{''.join(traceback.format_tb(error.__traceback__, limit=-20))}"
-    _C.end_python(_printable(words))
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-20))
+        words = f"{summary_of(error)[:500]}\n{frames}"
+    _C.end_python(printable(words))

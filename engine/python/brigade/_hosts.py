@@ -17,7 +17,7 @@ _SIOCGIFADDR = 0x8915
 _SIOCGIFNETMASK = 0x891B
 _IFF_RUNNING = 0x40
 
-# Those that Docker, libvirt, Podman, LXC and Kubernetes make for the guests of one host.
+# The bridges that Docker, libvirt, Podman, LXC and Kubernetes make for one host's guests.
 _LOCAL_BRIDGE = re.compile(r"(docker|virbr|podman|cni-podman|lx[cd]br|cni)\d+|br-[0-9a-f]{12}")
 
 Interfaces = dict[str, str]  # "address/mask" by name
@@ -44,7 +44,7 @@ def choose_interface(group: _C.Group) -> None:
 
 
 def gloo_interfaces() -> Interfaces:
-    """Those on which this rank's Gloo listens."""
+    """The interfaces on which this rank's Gloo listens."""
     names = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
     own = None if any(names) else _resolve(socket.gethostname())
     return {n: a for n, a in _interfaces().items() if n in names or _address(a) == own}
@@ -136,7 +136,7 @@ def _resolve(name: str) -> str | None:
 
 
 def _interfaces(running: bool = True) -> Interfaces:
-    """Each that has an IPv4 address, but loopback. With `running`, only those with a link."""
+    """All interfaces with an IPv4 address, but loopback. With `running`, only those with a link."""
     found = {}
     # A sandbox may refuse to list them. Gloo then makes its own choice.
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:

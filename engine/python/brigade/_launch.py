@@ -29,7 +29,7 @@ class _Process:
 
     # MPI starts only once.
     mpi: "World | None" = None
-    # Rank 0 goes on serving it, since the others may come back first.
+    # Rank 0 goes on serving the store, since other ranks may reach their next `init` first.
     store: dist.TCPStore | None = None
     # Where the ranks learnt of that store, if they had to.
     directory: dist.TCPStore | None = None
@@ -88,7 +88,7 @@ def join(timeout: timedelta) -> dist.Store:
 
 
 def prepare_script(timeout: timedelta) -> None:
-    """The same, for a script that starts its own group."""
+    """Joins the job for a script that starts its own group."""
     join(timeout)
     if os.environ["WORLD_SIZE"] == "1":  # its port is free for ranks that the script spawns
         _process.store = _process.directory = None
@@ -165,7 +165,7 @@ def _open_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
 
 
 def _find_store(launch: _C.Launch, timeout: timedelta) -> dist.TCPStore:
-    """Rank 0 may be on any host. It says which in a second store, on the first of them."""
+    """Rank 0 may be on any host. It posts its address in a second store, on the first host."""
     assert launch.address and launch.port
     _process.directory = directory = (
         serve(launch.address, launch.port, timeout)

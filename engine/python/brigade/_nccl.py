@@ -19,7 +19,7 @@ def _cuda_backend_of(group: dist.ProcessGroup) -> Any:
 
 
 def backend_of(group: dist.ProcessGroup) -> Any:
-    """The one that runs the group's collectives on a GPU, or None. Gloo's run on the host."""
+    """The backend that runs the group's collectives on a GPU, or None. Gloo does not count."""
     backend = _cuda_backend_of(group)
     if isinstance(backend, _C.Backend):
         return backend.nccl

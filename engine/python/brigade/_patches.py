@@ -1,4 +1,4 @@
-"""Changes to torch that last only while something needs them. docs/effects.md lists them."""
+"""Changes to torch, and hooks, that last only while something needs them: see docs/effects.md."""
 
 import inspect
 import threading
@@ -47,12 +47,12 @@ class Patch:
 
 
 class Listeners(Generic[T]):
-    """A weak set of the objects that some patches call. Each member keeps its patches in place."""
+    """A weak set of objects to call, in the order of `add`. Each keeps its patches in place."""
 
     def __init__(self) -> None:
         self._releases = weakref.WeakKeyDictionary[T, list[Callable[[], object]]]()
 
-    def add(self, listener: T, patches: Iterable[Patch]) -> None:
+    def add(self, listener: T, patches: Iterable[Patch] = ()) -> None:
         if listener not in self._releases:
             self._releases[listener] = [patch.hold(listener) for patch in patches]
 
@@ -61,7 +61,13 @@ class Listeners(Generic[T]):
             release()
 
     def __iter__(self) -> Iterator[T]:
-        return iter(list(self._releases))
+        return iter(list(self._releases) if self._releases else ())
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hook that must not keep its object alive. Once that is freed, a call gives None."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: alive(*args) if (alive := reference()) is not None else None
 
 
 def by_name(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from brigade import _C
 from brigade._C import UsageError
 from brigade._ddp.parameters import normalizes
-from brigade._files import path_of
+from brigade._files import path_of, printable
 
 _TYPES = {
     torch.float32: "fp32",
@@ -62,7 +62,7 @@ def profile_text(model: nn.Module, loss: Callable[[], Tensor], clock: Callable[[
 
 def _cell(name: str) -> str:
     """A name that starts with a sign could pass for a comment, or for a spreadsheet's formula."""
-    name = name.encode(errors="backslashreplace").decode()
+    name = printable(name)
     name = name if re.match(r"\w", name) else f"'{name}"
     return name if re.fullmatch(r"['\w.]+", name) else '"' + name.replace('"', '""') + '"'
 

@@ -130,7 +130,7 @@ def stepping_optimizers() -> list[Any]:
 
 
 def process_groups() -> list[Any]:
-    """Those that have not been destroyed."""
+    """The groups that have not been destroyed."""
     return list(c10d._world.pg_map)
 
 
@@ -146,13 +146,13 @@ def set_backend_name(group: Any, name: str) -> None:
 
 
 def backends_of(group: Any) -> dict[torch.device, Any]:
-    """Without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    """The group's backends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backends = {device: group._get_backend(device) for device in group._device_types}
     return {device: getattr(one, "wrapped_pg", one) for device, one in backends.items()}
 
 
 def collectives_of(backend: Any) -> int:
-    """How many it has started. A backend that does not count raises a RuntimeError."""
+    """How many the backend has started. A backend that does not count raises a RuntimeError."""
     return int(backend._get_sequence_number_for_group())
 
 
@@ -162,7 +162,7 @@ def choose_gpu(index: int) -> None:
 
 
 def users_of_storage(tensor: torch.Tensor) -> int:
-    """How many tensors share its memory, itself included."""
+    """How many tensors share this tensor's memory, itself included."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 

@@ -1,6 +1,6 @@
 """Refuses extension modules that were built for another torch, or on a newer system.
 
-The first could crash, and for the second the loader gives no cure.
+A module for another torch could crash. For a newer system's module, the loader names no cure.
 """
 
 import importlib

@@ -17,7 +17,7 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._start(kwargs["model"], kwargs["optimizer"], state.global_step)
         assert self.monitor is not None
-        self.monitor._undo.append(_log_with_headlines.hold(self.monitor))
+        self.monitor._recorder.undo.append(_log_with_headlines.hold(self.monitor))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._log_learning_rate(kwargs["optimizer"])

@@ -94,7 +94,7 @@ def _launcher(text: str) -> list[str]:
 
 
 def _program() -> str:
-    """That of the checkout that this package lives in, else one beside Python or on PATH."""
+    """The brigade-bench of this package's checkout, or else one beside Python or on PATH."""
     checkout = Path(__file__).parent / "../../../../build/bin"
     folders = [str(checkout.resolve()), str(Path(sys.executable).parent), *os.get_exec_path()]
     if (found := shutil.which("brigade-bench", path=os.pathsep.join(folders))) is None:

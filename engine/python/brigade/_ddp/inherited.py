@@ -101,7 +101,7 @@ class Inherited(TorchDDP):
         self.reducer.averages = False
 
     def _check_reducer_finalized(self) -> None:
-        """It always is: a round ends with its backward, even one that raises."""
+        """The reducer always is finalized: a round ends with its backward, even one that raises."""
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         """Any rate is met, as the logging data is that of the latest step."""

@@ -26,7 +26,7 @@ _WIRE_TYPES: dict[object, _C.DType] = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """As the user gave them. A pickled wrapper stores these fields."""
+    """The options as the user gave them. A pickled wrapper stores these fields."""
 
     bucket_cap_mb: float | str | None = None
     bucket_tensors: int | None = None

@@ -16,10 +16,10 @@ _MOST_OBJECTS = 1000
 
 
 def find_outputs(output: object, module: nn.Module, first_node: int) -> list[Tensor]:
-    """Those in torch's containers, and those in any other object that this forward computed.
+    """The tensors in torch's containers, and those in other objects that this forward computed.
 
-    If it returned none, they are those that it left in attributes of the module. `first_node` is
-    autograd's sequence number from before the forward.
+    If the forward returned no tensor, the result is those that it left in attributes of modules.
+    `first_node` is autograd's sequence number from before the forward.
     """
     if isinstance(output, Tensor):
         return [output]

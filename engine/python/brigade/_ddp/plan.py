@@ -59,7 +59,7 @@ def plan_text(plan: Plan | str | os.PathLike[str] | None) -> str | None:
     if isinstance(plan, Plan):
         return plan._json
     path = _files.path_of("plan", plan, "a saved plan, or what plan() returned")
-    name = path.encode(errors="backslashreplace").decode()
+    name = _files.printable(path)
     try:
         text = _files.as_text(_files.read_bytes(Path(path), _MOST_MIB)).read()
     except OSError as error:

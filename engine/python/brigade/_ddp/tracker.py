@@ -18,17 +18,17 @@ from brigade._ddp.options import Options
 from brigade._ddp.outputs import find_outputs
 from brigade._ddp.parameters import Described, Named, describe, following, true_parameters
 from brigade._group import group_for
-from brigade._patches import Patch
+from brigade._patches import Listeners, Patch, weakly
 
-_connected: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()
-_with_buffers: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()
+_trackers: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()  # of all wrappers
 _connections = itertools.count(1)
 
 
 class ModuleTracker:
     """The wrapper's `reducer`. It also answers the calls that frameworks make on torch's.
 
-    The thread that runs a forward calls it. The C++ reducer, `native`, calls back from autograd's.
+    The thread that runs a forward calls it. The C++ reducer, `native`, calls back from autograd's
+    threads.
     """
 
     def __init__(
@@ -39,9 +39,11 @@ class ModuleTracker:
         The model may have `changed` since the options were given, unless it is being wrapped.
         For `compares_late`, see LateRule in engine/torch/ddp/model.h.
         """
-        # The number of the connection that carries its buffers, or 0. A pickle only borrows one.
+        # The number of the connection that carries the buffers, or 0. A wrapper that was loaded
+        # from a pickle only borrows a connection.
         self._buffer_connection = 0
         self._buffers_connected = False
+        self.is_connected = False  # whether `native` has met its peers
         self._wrapper = weakref.ref(wrapper)
         self.module: nn.Module = wrapper.module
         self.group: dist.ProcessGroup = wrapper.process_group
@@ -50,23 +52,25 @@ class ModuleTracker:
         self._ignored = set(wrapper.parameters_to_ignore)
         self._first_node: int | None = None  # of the forward that is running
         self.training_forwards = 0
-        self.on_comm_hook: list[Callable[[], None]] = []
-        self.on_outputs: list[Callable[[list[Tensor]], None]] = []  # of each forward
-        follow_model = _weakly(self._follow_model)
+        # Monitors, which have the methods `on_comm_hook()` and `on_outputs(those of a forward)`.
+        self.observers: Listeners[Any] = Listeners()
+        # Python cannot collect a cycle that goes through C++, so `native` gets weak references.
+        follow_model = weakly(self._follow_model)
         _close_on_errors.hold(follow_model)  # which `native` keeps for as long as it lives
-        buffers, static_graph = _weakly(self._buffers), _weakly(self._static_graph)
+        buffers, static_graph = weakly(self._buffers), weakly(self._static_graph)
         connect = functools.partial(_connect_copy, weakref.ref(self), self.group)
         owner = _C.Owner(follow_model, connect, buffers, static_graph, _group_names, _nccl.abort)
         described = self._describe(self.walk().parameters, changed)
         self.native = _C.Reducer(*described, changed, compares_late, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
+        _trackers.add(self)
 
     # The wrapper's settings are read when they matter: frameworks go around its forward.
 
     @property
     def syncs_buffers(self) -> bool:
-        """As in torch, never for a model that had none when it was wrapped."""
+        """As in torch, never for a model that had no buffers when it was wrapped."""
         wrapper = self._wrapper()
         return wrapper is not None and bool(wrapper.broadcast_buffers and wrapper.modules_buffers)
 
@@ -86,13 +90,13 @@ class ModuleTracker:
 
     def connect(self, state: Named | None = None) -> None:
         """Collective, the first time. Overwrites the tensors of `state` with rank 0's."""
-        if self not in _connected:
+        if not self.is_connected:
             group = group_for(self.group)
             group.follow(_group_calls.controls_of(self.group))
             _group_calls.pass_on_while(self)
             _group_calls.time_waits_while(self)
             self.native.connect(group, state or [])
-            _connected.add(self)
+            self.is_connected = True
         if not self._buffers_connected and self.syncs_buffers:
             self.native.connect_buffers(_torch.store_of(self.group))
             self._buffers_connected = True
@@ -105,11 +109,14 @@ class ModuleTracker:
             self._note_buffers(original._buffer_connection)
 
     def borrow_buffers(self) -> None:
-        """For a pickle: it validates over the newest connection in its group.
+        """For a wrapper from a pickle, which validates over the newest connection in its group.
 
-        Ranks may differ on which wrappers are still alive, so it opens its own before it trains.
+        Ranks may differ on which wrappers are still alive, so the wrapper opens a connection of
+        its own before it trains.
         """
-        lenders = [tracker for tracker in _with_buffers if tracker.group is self.group]
+        lenders = [
+            each for each in _trackers if each._buffer_connection and each.group is self.group
+        ]
         if lenders and self.syncs_buffers:
             self.share_buffers(max(lenders, key=lambda tracker: tracker._buffer_connection))
             self._buffers_connected = False
@@ -121,7 +128,7 @@ class ModuleTracker:
         state = self.walk()
         if not self.native.tracks(state):
             self.native.renew_accumulators()
-            may_meet = self.averages and self._trains() and self in _connected
+            may_meet = self.averages and self._trains() and self.is_connected
             if may_meet and self.native.has_grown(true_parameters(state)):
                 self._follow_model()
                 self.native.adopt_model()
@@ -169,12 +176,11 @@ class ModuleTracker:
 
     def set_comm_hook(self, hook: Callable[[Any, dist.GradBucket], Any], state: object) -> None:
         self.native.set_comm_hook(lambda bucket: hook(state, bucket))
-        for listener in self.on_comm_hook:
-            listener()
+        for observer in self.observers:
+            observer.on_comm_hook()
 
     def _note_buffers(self, connection: int) -> None:
         self._buffer_connection = connection
-        _with_buffers.add(self)
         atexit.unregister(_leave_all)
         atexit.register(_leave_all)  # last, so that it runs before the groups end
 
@@ -186,8 +192,8 @@ class ModuleTracker:
             return
         candidates = None if self.native.tracks(state := self.walk()) else true_parameters(state)
         self.native.add_forward(outputs, first_node, syncs, self._trains(), candidates)
-        for listener in self.on_outputs:
-            listener(outputs)
+        for observer in self.observers:
+            observer.on_outputs(outputs)
 
     def _follow_model(self) -> None:
         if not self.native.tracks(state := self.walk()):
@@ -217,9 +223,9 @@ class ModuleTracker:
         raise AttributeError(f"brigade's reducer has no {name}, which is private to torch's own.")
 
 
-def connected() -> list[tuple[_C.Reducer, bool]]:
-    """The reducers that have met their peers, and whether each is under Join."""
-    return [(tracker.native, tracker.joining) for tracker in _connected]
+def connected() -> list[ModuleTracker]:
+    """The trackers of all wrappers that have met their peers."""
+    return [tracker for tracker in _trackers if tracker.is_connected]
 
 
 def _connect_copy(
@@ -233,18 +239,12 @@ def _connect_copy(
 
 
 def _leave_all() -> None:
-    for tracker in list(_with_buffers):
+    for tracker in list(_trackers):
         tracker.leave()
 
 
 def _group_names() -> list[str]:
     return [group.group_name for group in _torch.process_groups()]
-
-
-def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
-    """For C++ to hold, as Python cannot collect a cycle through that. Once dead, it gives None."""
-    reference = weakref.WeakMethod(method)
-    return lambda: alive() if (alive := reference()) is not None else None
 
 
 def _wrap_engine(engine: Any) -> Any:

@@ -22,15 +22,17 @@ from brigade._ddp.join import ShadowRounds
 from brigade._ddp.options import Options, Selector, as_list
 from brigade._ddp.plan import Plan, plan_text
 from brigade._ddp.tracker import ModuleTracker
+from brigade._patches import Listeners
 
-# Of what a pickled wrapper holds beyond torch's own state.
+# The format of what a pickled wrapper holds beyond torch's own state.
 _FORMAT_VERSION = 2
 
-# By the id of the wrapped module. Frameworks show their callbacks only that.
+# Each module's latest wrapper, by the module's id. Frameworks show their callbacks only the module.
 _wrappers: "weakref.WeakValueDictionary[int, DistributedDataParallel]" = (
     weakref.WeakValueDictionary()
 )
-on_takeover: list[Callable[[], None]] = []  # called when that has changed
+# Monitors, whose `on_takeover()` is called when a module's entry there has changed.
+takeover_observers: Listeners[Any] = Listeners()
 
 
 class Timings(NamedTuple):
@@ -144,8 +146,8 @@ class DistributedDataParallel(Inherited):
         key = id(children[_torch.COMPILED] if is_compiled else self.module)
         if _wrappers.get(key) is not self:
             _wrappers[key] = self
-            for listener in on_takeover:
-                listener()
+            for observer in takeover_observers:
+                observer.on_takeover()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_join_hook": None}
@@ -240,13 +242,8 @@ DistributedDataParallel.__module__ = "brigade"  # pickles name it by this
 
 
 def wrapper_of(module: nn.Module) -> DistributedDataParallel | None:
-    """Of those of a module or its compiled form, the one that was last made or last trained."""
+    """Of the wrappers of a module or its compiled form, the one last made or last trained."""
     return _wrappers.get(id(module))
-
-
-def wrappers() -> list[DistributedDataParallel]:
-    """The same, of each module."""
-    return list(_wrappers.values())
 
 
 def _require_init() -> None:

@@ -23,21 +23,21 @@ _MOST_HOSTS = 16
 @dataclasses.dataclass(frozen=True)
 class Facts:
     versions: str
-    mpi: str  # that brigade was built with, or empty
+    mpi: str  # the version that brigade was built with, or empty
     cuda: str
     instruction_set: str
     launcher: str
     machine: tuple[str, str]  # its name and boot id
     enclosure: tuple[int, int]  # the user and the network namespace
-    cores: frozenset[int]  # that this rank may run on
-    machine_cores: int  # that it could be given
+    cores: frozenset[int]  # those that this rank may run on
+    machine_cores: int  # how many cores this rank could be given
     threads: int  # torch's
     has_driver: bool
-    gpus: tuple[str, ...]  # that torch sees
+    gpus: tuple[str, ...]  # the names of those that torch sees
     gpu: str  # the UUID of the current one, or empty
-    launches_block: bool = False  # CUDA's
-    interfaces: str = ""  # Gloo's
-    loses_ucx: bool = False  # Open MPI does without it, for want of threads
+    launches_block: bool = False  # whether CUDA_LAUNCH_BLOCKING is 1
+    interfaces: str = ""  # those on which Gloo listens
+    loses_ucx: bool = False  # Open MPI leaves UCX unused, as UCX lacks threads
 
     @staticmethod
     def here() -> "Facts":

@@ -23,7 +23,7 @@ class Link:
 
 
 def measure_links(hosts: list[list[int]]) -> list[Link]:
-    """Those that start at this rank, given the ranks of each host. Collective."""
+    """The links that start at this rank, given the ranks of each host. Collective."""
     count = len(hosts)
     ring = [(host, (host + 1) % count) for host in range(count if count > 2 else count - 1)]
     # The last link of an odd ring meets the first, so it has a turn of its own.

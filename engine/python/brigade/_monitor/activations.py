@@ -19,7 +19,7 @@ from brigade._monitor.omissions import Omissions
 from brigade._monitor.parameter_table import ParameterTable, can_be_hooked
 from brigade._monitor.records import ACTIVATION_KINDS, Block
 from brigade._monitor.tensors import is_readable
-from brigade._monitor.weak import weakly
+from brigade._patches import weakly
 
 _SCRIPTED = "TorchScript modules, such as %s, take no hooks, so they have no activations."
 _UNREADABLE = (
@@ -55,15 +55,15 @@ class Activations:
         self._loss_scale = loss_scale
         self._meters = {kind: Meter(0, eps) for kind in ACTIVATION_KINDS if kind in kinds}
         self._watched: dict[str, _Watched] = {}
-        self._free: list[int] = []  # rows
+        self._free: list[int] = []  # rows of the meters that no module has
         self._in_forward: set[_Watched] = set()
-        self._looked = False  # in this step
+        self._scanned = False  # whether `_rescan` has run in this step
         self._forward = Forward()  # of every step, recorded or not
         self._entry = None
         if self._meters and can_be_hooked(parameters.module):
-            self._entry = ModuleHook(parameters.module, self._enters, before=True)
+            self._entry = ModuleHook(parameters.module, self._before_model, before=True)
         if self._meters:
-            self._look()
+            self._rescan()
             torch.compiler.reset()  # code that is compiled already would ignore the hooks
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class Activations:
         """Collective."""
         if not self._meters:
             return []
-        self._look()
+        self._rescan()
         shapes = [watched.shape for watched in self._watched.values()]
         everyone = self._parameters.peers.confer((list(self._watched), shapes, self._take()))
         return [
@@ -95,13 +95,13 @@ class Activations:
 
     def _take(self) -> dict[str, Any]:
         self._in_forward.clear()
-        self._looked = False
+        self._scanned = False
         rows = np.array([watched.row for watched in self._watched.values()], int)
         return {kind: [a[rows] for a in meter.take()] for kind, meter in self._meters.items()}
 
-    def _look(self) -> None:
+    def _rescan(self) -> None:
         """Hooks the modules that the model has now."""
-        self._looked = True
+        self._scanned = True
         modules = self._parameters.modules()
         for name in [name for name, layer in modules.items() if not can_be_hooked(layer)]:
             self._omissions.say(_SCRIPTED, name)
@@ -111,7 +111,9 @@ class Activations:
         for name in modules.keys() - self._watched.keys():
             row = self._free.pop() if self._free else len(self._watched)
             watched = self._watched[name] = _Watched(name, modules[name], row)
-            watched.hook = ModuleHook(watched.module, functools.partial(self._ran, watched))
+            watched.hook = ModuleHook(
+                watched.module, functools.partial(self._after_module, watched)
+            )
             for meter in self._meters.values():
                 meter.grow(row + 1)
                 meter.clear(row)
@@ -124,16 +126,16 @@ class Activations:
         watched.hook = None
         self._free.append(watched.row)
 
-    def _enters(self, *_: Any) -> None:
+    def _before_model(self, *_: Any) -> None:
         if _is_training() and self._wanted():
-            self._look()
+            self._rescan()
 
-    def _ran(self, watched: _Watched, _: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _after_module(self, watched: _Watched, _: nn.Module, inputs: Any, outputs: Any) -> None:
         if not _is_training():
             return
         wanted = self._wanted()
-        if wanted and not self._looked:  # the script calls parts of the model, and never the whole
-            self._look()
+        if wanted and not self._scanned:  # the script calls parts of the model, and never the whole
+            self._rescan()
         if watched.hook is None or (output := next(iter(_floats(outputs)), None)) is None:
             return
         if _torch.transforms_are_active() or not is_readable(output):
@@ -144,18 +146,20 @@ class Activations:
             return
         if in_forward:
             self._in_forward.add(watched)
-        elif watched in self._in_forward:  # a checkpoint computes it once more
+        elif watched in self._in_forward:  # a checkpoint is repeating the forward
             return
         watched.shape = () if output.is_nested else tuple(output.shape)
         if meter := self._meters.get("activation"):
             meter.add([(watched.row, output)])
         if output.requires_grad and "activation_grad" in self._meters:
             # The module may keep its output, and the collector cannot see through a graph.
-            hook = functools.partial(weakly(self._flowed), weakref.ref(watched))
+            hook = functools.partial(weakly(self._on_gradient), weakref.ref(watched))
             if output.grad_fn is not None:  # a leaf would keep the hook for good
-                _lasting(output, inputs).register_hook(hook)
+                _tensor_to_hook(output, inputs).register_hook(hook)
 
-    def _flowed(self, reference: Callable[[], _Watched | None], gradient: Tensor | None) -> None:
+    def _on_gradient(
+        self, reference: Callable[[], _Watched | None], gradient: Tensor | None
+    ) -> None:
         if gradient is None or (watched := reference()) is None or watched.hook is None:
             return
         if is_readable(gradient):
@@ -165,7 +169,7 @@ class Activations:
 
 
 def _is_training() -> bool:
-    """A forward that is being traced is not."""
+    """A forward that is being traced does not count as training."""
     return torch.is_grad_enabled() and not torch.jit.is_tracing() and get_proxy_mode() is None
 
 
@@ -176,7 +180,7 @@ def _floats(tree: Any) -> list[Tensor]:
     ]
 
 
-def _lasting(output: Tensor, inputs: Any) -> Tensor:
+def _tensor_to_hook(output: Tensor, inputs: Any) -> Tensor:
     """An edit in place drops a view's hooks. The base of a mere reshape has the same gradient."""
     base = _torch.base_of(output)
     if base is None or base.grad_fn is None or base.numel() != output.numel():

@@ -35,7 +35,7 @@ class Alarm:
         self._spikes = None
         if options.spike is not None:
             self._spikes = alerts.Spikes(parameters, averaging, options.spike)
-        self._healthy: Forward | None = None  # the last such step's
+        self._healthy: Forward | None = None  # the forward of the last step with no NaN
         self._left_out: list[int] = []  # the numbers of steps that made no update
         self._event: object = None  # what the last step's alert was about
         self._repeats = 0
@@ -50,7 +50,7 @@ class Alarm:
     ) -> str | None:
         """Collective. Returns the words to raise with, if the script is to stop.
 
-        `fault` is what the guard has found. Without one, the update goes ahead.
+        `fault` is what the guard has found. Without a fault, the update goes ahead.
         """
         if fault is None or reading.bad.any():
             alert = alerts.nonfinite(step, reading, forward, self._healthy, self._parameters)
@@ -59,15 +59,14 @@ class Alarm:
         if fault is not None:
             alert = self._with_outcome(alert, fault)
         elif self._on_nonfinite != "warn":
-            message = f"{alert} The script has removed it since, so the update goes ahead."
-            alert = dataclasses.replace(alert, message=message)
+            alert = _adding(alert, "The script has removed it since, so the update goes ahead.")
         if fault is not None and fault.in_a_row > MOST_SKIPS:
             self._event = None
         self._count(alert)
         return alert.message if fault is not None and self._stops(fault) else None
 
     def check_update(self, step: int, fault: Fault) -> str | None:
-        """The same, for an update that is not the first of one of the monitor's steps."""
+        """Like `check_nonfinite`, for an update that is not the first in a monitor's step."""
         alert = self._with_outcome(alerts.in_update(step, fault), fault)
         self.tell(alert, fault.in_a_row == 1 or self._stops(fault))
         return alert.message if self._stops(fault) else None
@@ -83,10 +82,10 @@ class Alarm:
         else:
             outcome = "The step is skipped."
             outcome += alerts.spoilt_buffers(self._parameters) if fault.shared else ""
-        return dataclasses.replace(alert, message=f"{alert} {outcome}")
+        return _adding(alert, outcome)
 
     def leave_out(self, step: int) -> None:
-        """It has been checked, and the next step will have its number."""
+        """The step was checked and made no update, so the next step will have its number."""
         self._left_out.append(step)
 
     def tell(self, alert: Alert, is_news: bool = True) -> None:
@@ -108,10 +107,12 @@ class Alarm:
         if alert is None:
             return
         if self._repeats > 1:
-            message = f"{alert} That is {self._repeats} steps in a row."
-            alert = dataclasses.replace(alert, message=message)
+            alert = _adding(alert, f"That is {self._repeats} steps in a row.")
         if skipped := bisect.bisect(self._left_out, alert.step):
             steps = "steps that were" if skipped > 1 else "step that was"
-            message = f"{alert} The count leaves out {skipped} earlier {steps} skipped."
-            alert = dataclasses.replace(alert, message=message)
+            alert = _adding(alert, f"The count leaves out {skipped} earlier {steps} skipped.")
         self.tell(alert, str(self._repeats).rstrip("0") == "1")
+
+
+def _adding(alert: Alert, sentence: str) -> Alert:
+    return dataclasses.replace(alert, message=f"{alert} {sentence}")

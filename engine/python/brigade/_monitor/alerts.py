@@ -28,22 +28,22 @@ def nonfinite(
     """Collective."""
     peers = parameters.peers
     everyone = peers.ask((reading.produced, reading.seen, forward.origin(healthy)))
-    told = {rank: theirs[:2] for rank, theirs in everyone.items()}
-    firsts = {rank: produced for rank, (produced, _) in told.items() if produced}
+    places = {rank: theirs[:2] for rank, theirs in everyone.items()}
+    firsts = {rank: produced for rank, (produced, _) in places.items() if produced}
     origins = {rank: everyone[rank][2] for rank in firsts or everyone}
     if in_forward := {rank: origin for rank, origin in origins.items() if origin}:
         return _in_forward(step, in_forward)
     if not firsts:  # a rank that is alone in having one has made it itself
-        firsts = {rank: seen for rank, (_, seen) in told.items() if seen}
-        if len(peers.ranks) > 1 and len(firsts) == len(told):
+        firsts = {rank: seen for rank, (_, seen) in places.items() if seen}
+        if len(peers.ranks) > 1 and len(firsts) == len(places):
             firsts = {}
-    seen_anywhere = (seen for _, seen in told.values() if seen)
+    seen_anywhere = (seen for _, seen in places.values() if seen)
     _, row = min(firsts.values() or seen_anywhere, default=(0, np.flatnonzero(reading.bad)[-1]))
     name = parameters.names[row]
     what = _describe(*reading.table[row, [NANS, INFS]])
     if firsts:
         message = f"{_list(list(firsts))} produced {what}, first in the gradient of {name}."
-    elif not peers.are_all(told):
+    elif not peers.are_all(places):
         message = f"the averaged gradient of {name} has {what} that came from another rank."
     else:
         message = (
@@ -96,7 +96,7 @@ class Spikes:
         self._peers = peers
         self._parameters = parameters
         self._factor = factor
-        self._followed: list[str] | None = None  # the table's names, which are replaced whole
+        self._followed: list[str] | None = None  # the table's `names` when it was last followed
         self._series: dict[tuple[str, tuple[int, ...]], int] = {}
         self._detector = _C.SpikeDetector(0, factor)
 
@@ -113,7 +113,7 @@ class Spikes:
         self._names = [name for name, _ in keys]
 
     def check(self, step: int, reading: Reading) -> Alert | None:
-        """Collective, if there is one."""
+        """Collective, if there is a spike."""
         if self._followed is not self._parameters.names:
             self._follow_table()
         squares = reading.table[:, SQUARES]

@@ -16,30 +16,30 @@ from brigade._monitor.parameter_hooks import hook_parameter
 from brigade._monitor.parameter_table import Held
 from brigade._monitor.records import Array
 from brigade._monitor.tensors import is_readable
-from brigade._monitor.weak import weakly
+from brigade._patches import weakly
 
 
 class Arrivals:
-    """It knows a parameter by identity, so it can watch one that has no row yet."""
+    """Parameters are known by identity, so one that has no row yet can be watched too."""
 
     def __init__(
         self, measures: bool, follows_grad: bool, eps: float, on_arrival: Callable[..., None]
     ) -> None:
-        """Only the order is noted unless it `measures`. With `follows_grad`, a `.grad` of None
-        means that the script has cleared the gradient, perhaps without a step.
+        """Unless `measures` is set, only the order is noted. With `follows_grad`, a `.grad` of
+        None means that the script has cleared the gradient, perhaps without a step.
         """
         self._measures = measures
         self._follows_grad = follows_grad
         self._on_arrival = on_arrival
         self._meter = Meter(0, eps)
         self._slots: dict[int, tuple[int, Tensor]] = {}  # by id: the meter's row, the parameter
-        self._free = itertools.count().__next__
-        self._order: dict[int, None] = {}  # of slots
+        self._next_free_slot = itertools.count().__next__
+        self._order: dict[int, None] = {}  # the slots, in the order of arrival
         self._handles: list[Any] = []
         self._hooked: dict[int, tuple[Tensor, Tensor, Any]] = {}  # by slot: see _hook_tensor
 
     def watch(self, module: nn.Module, parameters: Sequence[Tensor]) -> None:
-        """These, and no others. What has arrived of them so far stays."""
+        """Watches these parameters and no others. Their figures so far are kept."""
         self.close()
         kept = {id(parameter) for parameter in parameters}
         for key in self._slots.keys() - kept:
@@ -47,7 +47,7 @@ class Arrivals:
             self._meter.clear(slot)
             self._order.pop(slot, None)
         used = {slot for slot, _ in self._slots.values()}
-        self._free = itertools.filterfalse(used.__contains__, itertools.count()).__next__
+        self._next_free_slot = itertools.filterfalse(used.__contains__, itertools.count()).__next__
         for parameter in parameters:
             self._hook(parameter)
         self._hook_gathered_copies(module, {id(p) for p in parameters if hasattr(p, "placements")})
@@ -74,7 +74,7 @@ class Arrivals:
 
     def _hook(self, parameter: Tensor) -> None:
         if id(parameter) not in self._slots:
-            slot = self._free()
+            slot = self._next_free_slot()
             self._slots[id(parameter)] = slot, parameter
             self._meter.grow(slot + 1)
         if hasattr(parameter, "placements"):  # a DTensor without FSDP2 is what autograd knows
@@ -122,7 +122,7 @@ class Arrivals:
         self._on_arrival()
         arrives = self._hooked[slot][2]
         if arrives and next(reversed(_torch.backward_hooks(tensor).values())) is not arrives:
-            self._measure(slot, tensor.grad)  # a later hook may have changed it
+            self._measure(slot, tensor.grad)  # a later hook may have changed the gradient
 
     def _arrived(self, _: Tensor) -> None:
         self._on_arrival()

@@ -22,10 +22,10 @@ _LONGEST_SLEEP = 0.01
 
 @dataclasses.dataclass
 class _Post:
-    joins: int = 0  # that have ended
+    joins: int = 0  # how many Joins have ended
     last_step: int | None = None  # if the rank's data has run out in the present Join
     closed: bool = False
-    start: int | None = None  # of the first rank's count of steps
+    start: int | None = None  # where the first rank's count of steps starts
     messages: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -63,7 +63,7 @@ class Board:
         return answers
 
     def start_of(self, first: int, mine: int, promised: bool) -> int:
-        """The first rank's `mine`. Unless it has `promised` to come, it is awaited only briefly."""
+        """Returns the first rank's value. Unless that rank has `promised`, the wait is brief."""
         if first == self._rank:
             self._post.start = mine
             self._publish()
@@ -98,11 +98,11 @@ class Board:
         self._post.last_step, self._required = None, 0
 
     def last_step_of(self, rank: int) -> int | None:
-        """None unless its data has run out in the present Join."""
+        """None unless that rank's data has run out in the present Join."""
         return self._last_step_in(self._read(rank))
 
     def send(self, parcel: object) -> None:
-        """To the one rank that calls `received`."""
+        """Sends it to the one rank that calls `received`."""
         number = self._store.add(f"{self._prefix}parcels", 1)
         self._store.set(f"{self._prefix}parcel-{number}", pickle.dumps(parcel))  # type: ignore[arg-type]
 

@@ -28,24 +28,24 @@ class MonitorOwner:
         self.monitor._recorder.steps.of_framework = steps_taken
 
     def _log(self, **scalars: Any) -> None:
-        if self.monitor is not None and self.monitor._undo:  # it is open
+        if self.monitor is not None and self.monitor._recorder.undo:  # it is open
             self.monitor.log(**scalars)
 
     def _log_learning_rate(self, optimizer: Any) -> None:
-        """That of the first group."""
+        """Logs the learning rate of the first group."""
         groups = getattr(optimizer, "param_groups", None)
         if groups and groups[0].get("lr") is not None:
             with contextlib.suppress(UsageError):  # some optimizers take a function for it
                 self._log(lr=groups[0]["lr"])
 
     def _headlines(self) -> dict[str, float]:
-        """For the framework's logger: those that there are. It never waits for a GPU."""
-        if (monitor := self.monitor) is None:
+        """The latest figures for the framework's logger. It never waits for a GPU."""
+        if (monitor := self.monitor) is None or not monitor._recorder.undo:
             return {}
         recorder = monitor._recorder
         blocks = (block for block in recorder.publisher.blocks if block.kind in _HEADLINES)
         figures = {_HEADLINES[block.kind]: block.norm_of_whole() for block in blocks}
-        if isinstance(wrapper := recorder.wrapper, DistributedDataParallel):
+        if isinstance(wrapper := recorder.peers.wrapper, DistributedDataParallel):
             timings = wrapper.timings()
             figures |= timings._asdict() if timings.slowest_rank is not None else {}
         return {f"brigade/{name}": float(v) for name, v in figures.items() if v is not None}

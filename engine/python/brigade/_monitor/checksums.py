@@ -8,41 +8,34 @@ import torch
 from torch import Tensor
 
 from brigade._monitor import later
-from brigade._monitor.adapters.base import local
-from brigade._monitor.tensors import FLOATS, is_readable
+from brigade._monitor.tensors import FLOATS, in_memory_order, is_readable, local
 
 _SAMPLED = 128  # elements of a tensor, or up to twice as many
 
 
 class Checksums:
-    """One for each tensor that has values, as they are at this point of its stream.
+    """A checksum for each tensor that has values, as they are at this point of its stream.
 
     A checksum is the same on any device. Only `read` waits for a GPU.
     """
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        self._copies: list[tuple[Tensor, list[int]]] = []  # a device's samples, and their sizes
-        self._copied: list[torch.cuda.Event] = []
+        self._copies: list[tuple[later.Later, list[int]]] = []  # a device's samples, and sizes
         self.waits = False
         by_device: dict[torch.device, list[Tensor]] = {}
         for sample in map(_sample, tensors):
             if sample is not None:
                 by_device.setdefault(sample.device, []).append(sample)
-        for device, samples in by_device.items():
+        for samples in by_device.values():
             values = torch.cat(samples)
             self.waits |= later.runs_behind(values)
-            if values.is_cuda:
-                values = values.to("cpu", non_blocking=True)
-                self._copied.append(event := torch.cuda.Event(blocking=True))
-                event.record(torch.cuda.current_stream(device))
-            self._copies.append((values.cpu(), [sample.numel() for sample in samples]))
+            sizes = [sample.numel() for sample in samples]
+            self._copies.append((later.Later(values, sleeps=True), sizes))
 
     def read(self) -> list[str]:
-        for event in self._copied:
-            event.synchronize()
         checksums = []
         for copy, sizes in self._copies:
-            rest = copy.double().numpy()
+            rest = copy.read().double().numpy()
             for size in sizes:
                 checksums.append(hashlib.blake2b(rest[:size].data, digest_size=6).hexdigest())
                 rest = rest[size:]
@@ -58,8 +51,7 @@ def _sample(tensor: Any) -> Tensor | None:
         return None
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    if not values.is_contiguous():
-        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    values = in_memory_order(values)
     # A framework that shards or offloads a tensor may free its memory and keep its shape.
     if not (values.numel() and values.is_contiguous() and values.untyped_storage().nbytes()):
         return None

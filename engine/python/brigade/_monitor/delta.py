@@ -48,8 +48,7 @@ class Delta:
         squares = weights[:, SQUARES].copy()
         parameters.peers.merge(changes, largest=(types,), sums=(squares,))
 
-        delta = parameters.block(step, "delta", None, changes, types)
-        delta.whole = bool(parameters.wanted.all())
+        delta = parameters.block(step, "delta", None, changes, types, whole=False)
         there = records.present(types)
         ratio = dataclasses.replace(
             delta,
@@ -63,7 +62,7 @@ class Delta:
         return [delta, ratio]
 
     def _weights(self, held: Held) -> Tensor | None:
-        master = self._parameters.adapter.master(held.parameter)
+        master = self._parameters.optimizers.of(held.parameter).master(held.parameter)
         if master is None or (values := values_of(master)) is None:
             self._lacking[held.row] = MISSING if master is None else UNREADABLE
             return None
@@ -76,7 +75,7 @@ class Delta:
 
 
 def _over(table: Array, squares: Array) -> Array:
-    """The figures of each row's tensor, divided by the root of its number in `squares`."""
+    """The figures of each row's tensor, divided by the root of that row of `squares`."""
     squares = np.where(squares > 0, squares, 1)
     result = table.copy()
     result[:, :SQUARES] /= np.sqrt(squares)[:, None]

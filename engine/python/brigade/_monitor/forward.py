@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from brigade._monitor.adapters.base import local
-from brigade._monitor.tensors import FLOATS, is_readable
+from brigade._monitor.tensors import FLOATS, is_readable, local
 
 _MOST_UNREAD = 1 << 14  # bounds the memory of a script that never steps
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from brigade import _C, _torch
-from brigade._ddp.wrapper import on_takeover, wrapper_of
+from brigade._ddp.wrapper import takeover_observers, wrapper_of
 from brigade._monitor import clipping, records
 from brigade._monitor.arrivals import Arrivals
 from brigade._monitor.hooked import Hooked
@@ -24,7 +24,7 @@ from brigade._monitor.parameter_hooks import EndOfBackward, Newcomers
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import COUNT, MISSING, SQUARES, TYPE_CODES, UNSEEN, Array, not_finite
 from brigade._monitor.scaling import Scaling
-from brigade._monitor.weak import weakly
+from brigade._patches import weakly
 
 
 @dataclasses.dataclass
@@ -42,8 +42,8 @@ class Reading:
     # The size of this rank's own gradient of a row, or of all, in some unit. NaN if it is unknown.
     own_norm: Callable[[int | None], float]
     seen: tuple[int, int] | None = None
-    backwards: int = 1  # that have averaged
-    edited: bool = False  # whether the script had changed them since it averaged them
+    backwards: int = 1  # how many of the step's backwards have averaged
+    edited: bool = False  # whether the script had changed the gradients since it averaged them
 
 
 class Gradients:
@@ -58,38 +58,35 @@ class Gradients:
         """`wrapper` is brigade's, or None. `on_backward` is called as each backward ends."""
         self._module = parameters.module
         self._parameters = parameters
-        self._adapter = adapter = parameters.adapter
         self._peers = peers = parameters.peers
         self._scaling = scaling
         self._eps = eps
         self._on_backward = on_backward
         self._end = EndOfBackward(weakly(self._after_backward))
-        self._backwards = 0  # that hooks have seen
-        self._hooked: list[Held] = []  # those that the fused pass does not see
-        self._strays: set[str] = set()  # the paths of those that turned out to be such
-        self._new: set[Held] = set()  # since the last step
-        self._arrivals = Arrivals(
-            len(peers.ranks) > 1, adapter._final_after_backward, eps, self._end.expect
-        )
+        self._backwards = 0  # how many the hooks have seen
+        self._hooked: list[Held] = []  # the parameters that the fused pass does not see
+        self._missed: set[str] = set()  # the paths of parameters that the pass was found to miss
+        self._new: set[Held] = set()  # parameters that have come since the last step
+        is_final = parameters.optimizers.final_after_backward
+        self._arrivals = Arrivals(len(peers.ranks) > 1, is_final, eps, self._end.expect)
         self._triggers = Arrivals(False, False, eps, self._end.expect)  # they only end a step
-        self._newcomers = Newcomers(weakly(self._welcome))
-        self._welcomed = False
+        self._newcomers = Newcomers(weakly(self._add_newcomer))
+        self._has_newcomers = False
 
         self._figures = Hooked(parameters, scaling, eps)
-        # Whether the script may turn out to average them itself.
-        self._may_average = adapter._final_after_backward and not peers.alone
+        # Whether the script may turn out to average the gradients itself.
+        self._may_average = is_final and not peers.alone
         clipping.listen(self, self._may_average)
 
         self.reducer: Any = None if wrapper is None else wrapper.reducer
         self._ignored = () if wrapper is None else wrapper.parameters_to_ignore
-        self._on_comm_hook, self._on_takeover = weakly(self._hook), weakly(self._follow_wrapper)
         self._earlier_rounds = 0  # of the wrappers that the model had before
         self._log = None if wrapper is None else _C.RoundLog([])
         self._hook()
         self._name_rows()
         if wrapper is not None:
             self._observe(wrapper)
-            on_takeover.append(self._on_takeover)
+            takeover_observers.add(self)
 
     def close(self) -> None:
         for hooks in (self._arrivals, self._triggers, self._newcomers):
@@ -97,7 +94,7 @@ class Gradients:
         clipping.listen(self, False)
         if self._log is not None:
             self._unobserve()
-            on_takeover.remove(self._on_takeover)
+            takeover_observers.discard(self)
 
     def expect_backward(self) -> None:
         """Tells the fused pass what counts as zero at the present loss scale."""
@@ -107,13 +104,14 @@ class Gradients:
         if factor is None or not factor.is_cuda or self._devices != {factor.device}:
             factor, scale = None, self._scaling.of_backward()
         else:
-            scale = self._adapter.loss_scale()
+            scale = self._scaling.now().of_optimizer
         self.reducer.native.observe(self._log, self._eps * scale, factor)
 
     def read(self) -> Callable[[], Reading]:
         """Collective, unless the fused pass has taken everything. Starts the next step afresh.
 
-        The result is not collective. Only it waits for what the fused pass has taken.
+        Returns a function that gives the reading. That function is not collective, and only it
+        waits for the figures of the fused pass.
         """
         new = self._follow_model()
         if not self._scaling.confirm():
@@ -145,8 +143,8 @@ class Gradients:
                 reading.types[held.row] = reading.local_types[held.row] = MISSING
                 reading.bad[held.row] = False
         unhooked = (self._unhooked.get(row) for row in absent)
-        if strays := {held.path for held in unhooked if held and held.parameter.grad is not None}:
-            self._strays |= strays  # sparse, or averaged by a communication hook
+        if missed := {held.path for held in unhooked if held and held.parameter.grad is not None}:
+            self._missed |= missed  # sparse, or averaged by a communication hook
             self._hook()
             self._name_rows()
             self._figures.drop()
@@ -169,7 +167,7 @@ class Gradients:
         return self._arrivals.any() or (self._log is not None and not self._log.empty())
 
     def backwards(self) -> tuple[int, int]:
-        """How many the fused pass has seen, which is the same on all ranks, and how many hooks."""
+        """Those that the fused pass has seen, as on all ranks, and those that hooks have seen."""
         rounds = 0 if self.reducer is None else self.reducer.native.rounds
         return self._earlier_rounds + rounds, self._backwards
 
@@ -182,7 +180,7 @@ class Gradients:
 
     def _follow_model(self) -> list[Held]:
         """Updates the parameter table, and returns the parameters that are new in this step."""
-        self._look()
+        self._rescan()
         outdated = np.array([self._parameters.outdated])
         # brigade's wrapper has compared the ranks' models, but for the parameters that it ignores.
         if self.reducer is None or self._ignored:
@@ -194,7 +192,7 @@ class Gradients:
         new, self._new = self._new, set()
         return [held for held in self._parameters.held if held in new] if new else []
 
-    def _follow_wrapper(self) -> None:
+    def on_takeover(self) -> None:
         """The script may have wrapped the model again."""
         latest: Any = wrapper_of(getattr(self._module, _torch.COMPILED, self._module))
         is_new = latest is not None and latest.reducer is not self.reducer
@@ -206,33 +204,31 @@ class Gradients:
     def _observe(self, wrapper: Any) -> None:
         self.reducer, self._ignored = wrapper.reducer, wrapper.parameters_to_ignore
         self._peers.follow(wrapper)
-        # The fused pass does not see what a communication hook averages.
-        self.reducer.on_comm_hook.append(self._on_comm_hook)
-        if self._on_backward is not None:
-            self._on_outputs = weakly(self._hook_outputs)
-            self.reducer.on_outputs.append(self._on_outputs)
+        self.reducer.observers.add(self)
         self.expect_backward()
 
-    def _hook_outputs(self, outputs: list[Tensor]) -> None:
+    def on_comm_hook(self) -> None:
+        """The fused pass does not see what a communication hook averages."""
+        self._hook()
+
+    def on_outputs(self, outputs: list[Tensor]) -> None:
         """A rank whose forward used no parameter takes part in the averaging, and in the step."""
-        for output in outputs:
+        for output in outputs if self._on_backward is not None else ():
             if output.grad_fn is not None:
                 output.register_hook(unserializable_hook(weakly(self._end.expect)))
 
     def _unobserve(self) -> None:
-        if self._on_backward is not None:
-            self.reducer.on_outputs.remove(self._on_outputs)
-        self.reducer.on_comm_hook.remove(self._on_comm_hook)
+        self.reducer.observers.discard(self)
         self.reducer.native.unobserve(self._log)
 
-    def _look(self) -> None:
+    def _rescan(self) -> None:
         before = self._parameters.held
-        if self._parameters.look() or self._welcomed:
+        if self._parameters.rescan() or self._has_newcomers:
             self._new |= set(self._parameters.held).difference(before)
             self._hook()
 
-    def _welcome(self, parameter: Tensor) -> None:
-        self._welcomed = True
+    def _add_newcomer(self, parameter: Tensor) -> None:
+        self._has_newcomers = True
         self._arrivals.add(parameter)
 
     def _hook(self) -> None:
@@ -241,13 +237,13 @@ class Gradients:
         self._arrivals.watch(module, [each.parameter for each in self._hooked])
         self._triggers.watch(module, [each.parameter for each in held if self._needs_trigger(each)])
         self._newcomers.watch(module)
-        self._welcomed, self._rehooked = False, True
+        self._has_newcomers, self._rehooked = False, True
 
     def _needs_trigger(self, held: Held) -> bool:
         return self._on_backward is not None and not self._bypasses_buckets(held)
 
     def _bypasses_buckets(self, held: Held) -> bool:
-        if self.reducer is None or held.path in self._strays:
+        if self.reducer is None or held.path in self._missed:
             return True
         if (wrapper := self._peers.wrapper) is not None and _torch.comm_hooks(wrapper):
             return True
@@ -272,7 +268,7 @@ class Gradients:
         self._backwards += 1
         self._figures.drop()
         if self._figures.final_after_backward and self._hooked:
-            self._look()
+            self._rescan()
             scale = self._scaling.of_backward()
             self._figures.after_backward.read(self._hooked, lambda _: scale)
         if self._on_backward is not None:
@@ -295,7 +291,7 @@ class Gradients:
         if bad.any():  # without a backward, the likeliest order
             order = list(dict.fromkeys([*arrived, *(held.row for held in reversed(parameters))]))
         produced = not_finite(own) & bad
-        # One that came unannounced had no hooks yet. Backward reaches later layers first.
+        # A parameter that was added unseen had no hooks yet. Backward reaches later layers first.
         new = (held for held in parameters if held.row not in arrived and held.everywhere)
         if produced.any() and (unhooked := [held.row for held in new if seen[held.row]]):
             last = max(unhooked)

@@ -23,7 +23,7 @@ from brigade._monitor.meter import Meter
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.records import INFS, NANS, not_finite
 from brigade._monitor.tensors import values_of
-from brigade._monitor.weak import weakly
+from brigade._patches import weakly
 
 MOST_SKIPS = 10  # in a row
 
@@ -36,9 +36,9 @@ class Fault:
     place: str  # in words
     nans: bool
     infs: bool
-    ranks: tuple[int, ...] = ()  # that have one
-    shared: bool = True  # whether all ranks have heard of it
-    in_a_row: int = 0  # such updates, with this one
+    ranks: tuple[int, ...] = ()  # that have found a fault
+    shared: bool = True  # whether all ranks know of it
+    in_a_row: int = 0  # how many updates have had a fault, this one included
 
 
 class Guard:
@@ -51,7 +51,7 @@ class Guard:
     ) -> None:
         """What `backwards` returns changes with each backward.
 
-        `in_step` says whether an optimizer that is not torch's is in a step which `look` has seen.
+        `in_step` says whether an optimizer that is not torch's is in a step that has been checked.
         `stop` gets the faults of all other updates, and if it returns, the update is skipped.
         """
         self._parameters = parameters
@@ -60,23 +60,25 @@ class Guard:
         self._stop = stop
         self._meter = Meter(0, 0.0)
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers of the model
-        self._in_a_row: dict[int | None, int] = {}  # by the id of an optimizer, or None for `look`
+        self._in_a_row: dict[
+            int | None, int
+        ] = {}  # by the id of an optimizer, or None for `check_step`
         self._skipped: set[int | None] = set()  # the same keys, since the last backward
         self._last_backward = backwards()
-        self._looked = False  # at the update that the next gate is about
+        self._checked = False  # whether `check_step` has seen the update that is about to begin
         self._steps = EveryStep(weakly(self._gate_for))
 
     def close(self) -> None:
         self._steps.close()
 
-    def look(self, scaled: bool, refused: Reading | None = None) -> Fault | None:
+    def check_step(self, scaled: bool, refused: Reading | None = None) -> Fault | None:
         """Collective. For a step of the monitor's, which is stopped as a whole.
 
-        If the gradients are `scaled` by one who handles overflows, only those count that it has
-        passed for an update. A `refused` reading is that of a step that an exhausted scaler has
-        left out.
+        `scaled` says that a loss scaler handles overflows. Then only the gradients count that the
+        scaler has passed on to an update. A `refused` reading is that of a step that an exhausted
+        scaler has left out.
         """
-        adapter, stepping = self._parameters.adapter, _torch.stepping_optimizers()
+        stepping = _torch.stepping_optimizers()
         if refused is not None:
             name = self._parameters.names[np.flatnonzero(refused.bad)[0]]
             fault: Fault | None = Fault(name, f"the gradient of {name}", True, True)
@@ -84,11 +86,10 @@ class Guard:
             passed = [] if any(map(_has_own_check, stepping)) else stepping[-1:]
             fault = self._find(passed, {})
         else:
-            # All ranks ask for all gradients, because an adapter may have to communicate for one.
-            every = [(held, adapter.gradient(held.parameter)) for held in self._parameters.held]
+            every = [(held, self._parameters.gradient(held)) for held in self._parameters.held]
             gradients = {held.parameter: gradient for held, gradient in every if held.has_shard}
             fault = self._find(self._given(), gradients)
-        self._looked = True
+        self._checked = True
         return self._count(None, self._confer(fault))
 
     def is_skipping(self, key: int | None = None) -> bool:
@@ -106,8 +107,7 @@ class Guard:
         self._skipped |= {key, *map(id, _torch.stepping_optimizers())}
 
     def _given(self) -> list[Any]:
-        given = self._parameters.adapter.optimizer
-        optimizers = given if isinstance(given, list) else [given]
+        optimizers = self._parameters.optimizers.present
         return [each for each in optimizers if isinstance(each, torch.optim.Optimizer)]
 
     def _gate_for(self, optimizer: Any, *_: Any) -> StepHooks | None:
@@ -116,22 +116,24 @@ class Guard:
             if not (is_given or trains(optimizer, self._parameters.module)):
                 return None
             self._known.add(optimizer)
-        # One that another optimizer steps, or a hook in backward, may not step on every rank.
+        # An optimizer that another one steps, or that steps in backward, may not on every rank.
         outer = _torch.stepping_optimizers()[1:]
         inner = self._in_step() or any(each in self._known for each in outer)
-        self._looked = False
+        self._checked = False
         StepHooks.put_last(optimizer)
         check = functools.partial(weakly(self._check), weakref.ref(optimizer))
-        return _Gate(optimizer, check, not inner and _torch.backward_id() < 0, self._is_new())
+        return _Gate(
+            optimizer, check, not inner and _torch.backward_id() < 0, self._has_new_backward()
+        )
 
-    def _is_new(self) -> bool:
+    def _has_new_backward(self) -> bool:
         return self._backwards() != self._last_backward
 
     def _check(self, reference: Callable[[], Any], shared: bool) -> bool:
         """Returns whether to skip the update."""
         optimizer = reference()
-        if self._looked:
-            self._looked = False
+        if self._checked:
+            self._checked = False
             return False
         skips = self.is_skipping(id(optimizer))
         overflowed = any(
@@ -163,7 +165,7 @@ class Guard:
 
     @torch.no_grad()
     def _find(self, optimizers: Sequence[Any], gradients: dict[Any, Any]) -> Fault | None:
-        """In these gradients, and in the optimizers' other gradients and their settings."""
+        """The first fault in these gradients, or in the optimizers' other gradients or settings."""
         gradients = {p: p.grad for each in optimizers for p in members(each)} | gradients
         values = (None if each is None else values_of(each) for each in gradients.values())
         self._meter.grow(len(gradients))
@@ -223,7 +225,7 @@ def _groups(optimizers: Iterable[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _bad_settings(optimizers: Sequence[Any]) -> Iterator[Fault]:
-    """A schedule can make them. Other settings are infinite, or NaN, to say that they are off."""
+    """A schedule can spoil these three. Other settings may be infinite or NaN to mean "off"."""
     for name, group in _groups(optimizers):
         for key in ("lr", "weight_decay", "momentum"):
             value = group.get(key)

@@ -27,10 +27,10 @@ _ROUNDING = 0.02  # of a gradient's sum, as a share of its norm. It covers 16-bi
 class Figures(NamedTuple):
     table: Array
     types: Array
-    seen: Array  # for each row, whether it is not finite here
-    bad: Array  # the same, on any rank
-    agree: bool  # whether the replicas do
-    as_left: bool = False  # whether they were read as backward ended
+    seen: Array  # for each row, whether this rank has a NaN or an infinity in it
+    bad: Array  # for each row, whether any rank has
+    agree: bool  # whether all ranks' replicas have the same figures
+    as_left: bool = False  # whether the gradients were read as backward ended
 
 
 class Moment:
@@ -42,15 +42,13 @@ class Moment:
         self.versions: dict[Held, tuple[int, int] | None] | None = None  # None until it is read
 
     def read(self, parameters: list[Held], scale: Callable[[Tensor], float]) -> None:
-        """They fill the meter's rows in order, since the parameter table may lack them."""
+        """The parameters fill the meter's rows in order, as a new one has no row of its own yet."""
         self.drop()
         self._meter.grow(len(parameters))
-        adapter = self._parameters.adapter
-        # All ranks ask for all gradients, because an adapter may have to communicate for one.
         for factor, alike in itertools.groupby(
             enumerate(parameters), lambda p: scale(p[1].parameter)
         ):
-            gradients = ((at, held, adapter.gradient(held.parameter)) for at, held in alike)
+            gradients = ((at, held, self._parameters.gradient(held)) for at, held in alike)
             self._meter.add(((at, g) for at, held, g in gradients if held.has_shard), factor)
         self.versions = _versions(parameters)
 
@@ -75,7 +73,7 @@ class Hooked:
     def __init__(self, parameters: ParameterTable, scaling: Scaling, eps: float) -> None:
         self._peers = parameters.peers
         self._scaling = scaling
-        self.final_after_backward = parameters.adapter._final_after_backward
+        self.final_after_backward = parameters.optimizers.final_after_backward
         self.after_backward = Moment(parameters, eps)
         self.before_clipping = Moment(parameters, eps)
         self._now = Moment(parameters, eps)

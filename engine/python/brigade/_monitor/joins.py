@@ -48,7 +48,7 @@ class Relay:
 
 
 class Joins(JoinHook):
-    """It becomes the last of a Join's hooks when this rank's data runs out."""
+    """An object of this class becomes the last of a Join's hooks as the rank's data runs out."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Joins(JoinHook):
         end_step: Callable[[], None],
         catch_up: Callable[[], None],
     ) -> None:
-        """`end_step` finishes this rank's last step, and `catch_up` those that it has shadowed."""
+        """`end_step` finishes this rank's last step, and `catch_up` the steps that it shadowed."""
         self._peers = peers
         self._steps = steps
         self._times = times
@@ -71,7 +71,7 @@ class Joins(JoinHook):
 
     def close(self) -> None:
         _listeners.discard(self)
-        if self._peers.joined:  # the script may close it inside the Join
+        if self._peers.joined:  # the script may close the monitor inside the Join
             self._peers.board.close()
 
     def run_out(self, join: Join) -> None:
@@ -80,7 +80,7 @@ class Joins(JoinHook):
             self._join = join
             self._end_step()
             if self._peers.leads:
-                self._steps.next()  # the others wait for that, if this rank has had no data at all
+                self._steps.next()  # the peers wait for this count, even if this rank had no data
             self._peers.board.run_out(self._steps.taken or 0)
             _torch.join_hooks(join).append(self)
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from brigade import _C
-from brigade._monitor.adapters.base import Moments, local
+from brigade._monitor.adapters.base import Moments
 from brigade._monitor.records import COUNT, MAX, MIN, MISSING, TYPE_CODES, ZEROS, Array
+from brigade._monitor.tensors import in_memory_order, local
 
 _KERNEL_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -42,12 +43,12 @@ class Meter:
                 stored = tensor.detach().to_sparse_coo().coalesce().values()
                 self._unstored[row] = self._unstored.get(row, 0) + tensor.numel() - stored.numel()
                 tensor = stored
-            tensor = _dense(_numbers(tensor))
+            tensor = in_memory_order(_numbers(tensor)).contiguous()  # the order is no matter
             batch.add((row, tensor.data_ptr(), _KERNEL_TYPES[tensor.dtype], tensor.numel()), tensor)
         batch.send()
 
     def add_moments(self, states: Iterable[tuple[int, Moments | None, Tensor | None]]) -> None:
-        """Each comes with its gradient, or None."""
+        """Each item is a row, its moments, and its gradient or None."""
         batch = _Batch(self._survey.add_states)
         for row, moments, gradient in states:
             if moments is None:
@@ -147,14 +148,6 @@ def _numbers(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """Statistics do not depend on the order of the elements."""
-    if tensor.is_contiguous():
-        return tensor
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).contiguous()
-
-
 def _side_by_side(m: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """On one device, with their elements in the same order, in types that the kernel takes."""
     m, v = _numbers(local(m)), _numbers(local(v).to(m.device))
@@ -169,7 +162,7 @@ def _side_by_side(m: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tensor, Tenso
         given[:2] = (tensor.to(torch.float64 if wide else torch.float32) for tensor in given[:2])
     if not all(tensor.is_contiguous() for tensor in given):
         alike = all((t.shape, t.stride()) == (m.shape, m.stride()) for t in given)
-        given = [_dense(tensor) if alike else tensor.contiguous() for tensor in given]
+        given = [(in_memory_order(t) if alike else t).contiguous() for t in given]
     return given[0], given[1], None if g is None else given[2]
 
 

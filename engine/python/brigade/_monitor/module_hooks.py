@@ -16,7 +16,7 @@ class Hook:
     """A function that torch.compile leaves out of its graphs, and torch.export leaves out."""
 
     def __init__(self, function: Callable[..., None], traced: bool = False) -> None:
-        """torch.compile takes a `traced` one along instead, and so keeps its graph whole."""
+        """torch.compile traces a `traced` function instead, and so keeps its graph whole."""
         self._function = function if traced else torch.compiler.disable(function)
 
     def __call__(self, *args: Any) -> None:
@@ -32,8 +32,8 @@ class Hook:
 class ModuleHook:
     """Calls a function before or after each forward of a module.
 
-    It is an attribute of that module, which a copy or a pickle restores after the module's hooks.
-    There it takes its hook out again, and becomes None.
+    This object is an attribute of the module, so a copy or a pickle restores it after the module's
+    hooks. As it is restored, it takes its hook out of the copy, and becomes None.
     """
 
     def __init__(

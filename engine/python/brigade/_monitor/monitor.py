@@ -12,8 +12,8 @@ from torch.amp.grad_scaler import GradScaler
 from brigade import _logging
 from brigade._C import UsageError
 from brigade._ddp import wrapper as ddp
-from brigade._monitor.adapters import adapter_for, unknown_wrapper
-from brigade._monitor.adapters.succession import Succession
+from brigade._monitor.adapters import unknown_wrapper
+from brigade._monitor.optimizers import Optimizers, listed
 from brigade._monitor.options import Options, check_others
 from brigade._monitor.output import open_output
 from brigade._monitor.parameter_table import ParameterTable
@@ -82,32 +82,32 @@ class Monitor:
         module, wrapper, engine = find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
         fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
-        adapter: Any = adapter_for(optimizer)
-        options.require(adapter, fused is not None, unknown_wrapper(optimizer))
-        adapters_name = type(adapter).__name__
-        adapter = Succession(adapter) if Succession.suits(adapter) else adapter
+        given: list[Any] = []
+        if isinstance(optimizer, Optimizers):  # from `brigade run`
+            optimizers = optimizer
+        else:
+            optimizers, given = Optimizers(optimizer), listed(optimizer)
+        options.require(optimizers, fused is not None, unknown_wrapper(given))
         peers = Peers(process_group or getattr(wrapper, "process_group", None), wrapper)
         options.require_equal(peers)
         parameters = ParameterTable(
-            module, adapter, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
+            module, optimizers, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
         options.require_tensors(parameters)
         output = open_output(out, tensorboard, peers)
-        if peers.leads and optimizer is not None:
-            log.info("%s is read by %s", type(optimizer).__name__, adapters_name)
-
+        for each, adapter in zip(given, optimizers.adapters, strict=False) if peers.leads else ():
+            log.info("%s is read by %s", type(each).__name__, type(adapter).__name__)
         self._recorder = Recorder(options, parameters, fused, output, on_alert, on_records)
-        self._recorder.watch(model, fused, optimizer, scaler)
-        self._undo = self._recorder.undo
+        self._recorder.watch(model, fused, given, scaler)
 
     def log(self, /, **scalars: Any) -> None:
         """Stores numbers, such as `loss=loss`, with the step whose forward ran last.
 
         No peer takes part. The files get those of the group's first rank.
         """
-        if not self._undo:
+        if not self._recorder.undo:
             raise UsageError("the monitor has been closed, so it logs no more.")
-        self._recorder.log(scalars)
+        self._recorder.scalars.add(scalars)
 
     def latest(self) -> list[Record]:
         """The records of the last step that was recorded, which are the same on every rank."""

@@ -23,18 +23,16 @@ _MOST = 10
 
 
 class NoiseScale:
-    def __init__(self, peers: Peers, omissions: Omissions, wrapper: Any) -> None:
+    def __init__(self, peers: Peers, omissions: Omissions) -> None:
         self._peers = peers
-        self._ranks = dist.get_process_group_ranks(wrapper.process_group)
         self._omissions = omissions
-        self._averages = wrapper.reducer.options.average
         self._noise = self._signal = self._records = 0.0
 
-    def blocks(self, step: int, reading: Reading) -> list[Block]:
+    def blocks(self, step: int, reading: Reading, reducer: Any) -> list[Block]:
         """Collective."""
         if self._peers.alone:
             return self._omit("it compares several ranks' gradients, outside a Join")
-        if self._peers.ranks != self._ranks:
+        if self._peers.ranks != dist.get_process_group_ranks(reducer.group):
             return self._omit("the monitor's process_group is not the wrapper's")
         if reading.bad.any():
             return []
@@ -46,7 +44,7 @@ class NoiseScale:
         if not (rows := np.isfinite(own) & present(reading.types)).any():
             return self._omit("no gradient has gone through the wrapper's buckets")
         small = own[rows].sum() / ranks
-        big = reading.table[rows, SQUARES].sum() / (1 if self._averages else ranks**2)
+        big = reading.table[rows, SQUARES].sum() / (1 if reducer.options.average else ranks**2)
         most = _MOST * (self._noise + self._signal) / (self._records or 1)
         if small > most > 0:
             small, big = most, big * most / small

@@ -22,25 +22,25 @@ _PROBLEMS = {
 
 
 class Omissions:
-    def __init__(self, parameters: ParameterTable, speaks: bool) -> None:
+    def __init__(self, parameters: ParameterTable) -> None:
         self._parameters = parameters
-        self._speaks = speaks
         self._said: set[object] = set()
 
     def say(self, message: str, *values: object, cause: object = None) -> None:
         """The cause is the message itself, unless one is given."""
-        if self._speaks and (cause := cause or message) not in self._said:
+        if self._parameters.peers.leads and (cause := cause or message) not in self._said:
             self._said.add(cause)
             log.warning(f"{message} This is said once.", *values)
 
     def check(self, blocks: list[Block]) -> None:
-        """They are of one step. Those with the parameter table's rows are checked."""
-        if not self._speaks:
+        """The blocks are of one step. Those with the parameter table's rows are checked."""
+        if not self._parameters.peers.leads:
             return
         for target in self._parameters.unmatched:
             self.say('the target "%s" no longer matches anything.', target, cause=target)
         adams = any(b.kind in HISTOGRAM_KINDS and present(b.types).any() for b in blocks)
-        if adams and (optimizer := self._parameters.adapter._unlike_adam()):
+        parts = self._parameters.optimizers.parts() if adams else ()
+        if optimizer := next(filter(None, (part._unlike_adam() for part in parts)), None):
             self.say(_NOT_ADAM, optimizer)
         lacking: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(dict)
         for block in blocks:
@@ -55,7 +55,7 @@ class Omissions:
                 if rows.any():
                     lacking[cause][block.kind] = np.flatnonzero(rows).tolist()
         for (source, code), kinds in lacking.items():
-            # It needs the gradient too, whose absence has been told.
+            # direction needs the gradient too, and a warning has named that as missing.
             if list(kinds) == ["direction"] and (Options.source_of("grad"), code) in self._said:
                 continue
             first, *others = sorted(set().union(*kinds.values()))

@@ -12,8 +12,8 @@ from torch.amp.grad_scaler import GradScaler
 
 from brigade._C import MismatchError, UsageError
 from brigade._ddp.options import as_list
-from brigade._monitor.adapters.base import Adapter
 from brigade._monitor.files import STEP_LIMIT
+from brigade._monitor.optimizers import Optimizers
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import ACTIVATION_KINDS, KINDS, MOMENT_KINDS
@@ -22,7 +22,7 @@ from brigade._monitor.state import metrics
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Those that must be the same on every rank."""
+    """The arguments that must be the same on every rank."""
 
     watch: tuple[str, ...]
     targets: tuple[str, ...] | None
@@ -63,11 +63,11 @@ class Options:
         taken = None if self.steps_taken is None else int(self.steps_taken)
         return dataclasses.replace(self, eps=float(self.eps), spike=spike, steps_taken=taken)
 
-    def require(self, adapter: Adapter, has_wrapper: bool, around: str | None) -> None:
+    def require(self, optimizers: Optimizers, has_wrapper: bool, around: str | None) -> None:
         """`around` names what wraps the optimizer, and may change weights by itself."""
         for kind in self.watch:
             needs_optimizer = self.source_of(kind) == _STATE or kind == "delta"
-            if needs_optimizer and adapter.optimizer is None:
+            if needs_optimizer and not optimizers.present:
                 raise UsageError(f"{kind} comes from the optimizer, so give the monitor that too.")
         for kind in ("local_grad", "noise_scale"):
             if kind in self.watch and not has_wrapper:
@@ -75,8 +75,8 @@ class Options:
                     f"{kind} comes from brigade.DistributedDataParallel, so wrap the model in that "
                     "before making the monitor. grad works on any model."
                 )
-        if self.on_nonfinite == "skip" and not adapter._can_skip():
-            given = "none" if adapter.optimizer is None else type(adapter.optimizer).__name__
+        if self.on_nonfinite == "skip" and not optimizers.can_skip():
+            given = " and ".join(type(each).__name__ for each in optimizers.present) or "none"
             raise UsageError(
                 'on_nonfinite="skip" works on optimizers that step as torch\'s do, and the monitor '
                 f'was given {given}. Use "raise", and catch the error.'

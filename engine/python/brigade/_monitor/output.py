@@ -12,7 +12,7 @@ from typing import Any
 from brigade import _C
 from brigade._C import UsageError
 from brigade._files import path_of
-from brigade._hangs import fatal_error
+from brigade._hangs import fatal_error, summary_of
 from brigade._monitor.files import cell
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert, Block, Labels, NonFiniteError, Scalar
@@ -22,19 +22,20 @@ log = logging.getLogger("brigade.monitor")
 _FLUSH_SECONDS = 120
 _THREAD = "brigade-monitor"
 
-# The collector may close a monitor. Had it found the output too, the thread would be gone by then.
+# Keeps each open output from the garbage collector, which would otherwise end the output's thread
+# before it closes the monitor.
 _open: set["Output"] = set()
 
 
 class Output:
     """Rows are written at once, unless they have to wait for a GPU."""
 
-    def __init__(self, path: Any, tensorboard: bool, rank: int) -> None:
+    def __init__(self, path: Any, tensorboard: bool, peers: Peers) -> None:
         path = os.path.expanduser(path_of("out", path, "a folder"))
-        board = _tensorboard() if tensorboard else None
+        writer = _tensorboard() if tensorboard else None
         self.folder = _C.Folder(os.fsencode(path))
-        self._board = board and board(self.folder)
-        self._rank = rank
+        self._events = writer and writer(self.folder)
+        self._peers = peers
         self._handled = id(sys.exc_info()[1])  # a whole run may stand in an except block
         self._thread = futures.ThreadPoolExecutor(1, _THREAD)  # it starts when needed
         self._last_deferred: futures.Future[None] | None = None
@@ -44,8 +45,8 @@ class Output:
     def begin(self, taken: int) -> None:
         """Comes before any record: this run goes on after so many steps."""
         self.folder.begin(taken)
-        if self._board and taken:
-            self._board.resume(taken)
+        if self._events and taken:
+            self._events.resume(taken)
         self._warn()
 
     def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
@@ -56,14 +57,11 @@ class Output:
         """`read` waits for a GPU. The rows are written even if the next step hangs."""
         self.in_order(lambda: self._write(read(), ()), True)
 
-    def add_timings(self, rows: str) -> None:
-        self.add_rows("timings", rows)
-
     def add_alert(self, alert: Alert) -> None:
         texts = (alert.kind, alert.name, str(list(alert.ranks)), alert.message)
         self.add_rows("alerts", f"{alert.step},{','.join(map(cell, texts))}\n")
-        if self._board:
-            self._board.write(alerts=[alert])
+        if self._events:
+            self._events.write(alerts=[alert])
 
     def add_error(self) -> None:
         """An alert of the exception that is ending the script, if there is one."""
@@ -74,9 +72,9 @@ class Output:
             error = error.__context__
         no_news = isinstance(error, NonFiniteError | StopIteration | GeneratorExit)
         if error is not None and not no_news and id(error) != self._handled:
-            words = f"rank {self._rank} ended the run with {type(error).__name__}: {error}"
-            text = words.partition("\n")[0].removesuffix(": ").encode(errors="backslashreplace")
-            self.folder.add_error(text, self._rank)
+            rank = self._peers.rank
+            words = f"rank {rank} ended the run with {summary_of(error)}"
+            self.folder.add_error(words.encode(errors="backslashreplace"), rank)
 
     def add_rows(self, table: str, rows: str) -> None:
         if rows:
@@ -117,8 +115,8 @@ class Output:
         self.add_rows("histograms", "".join(map(_histogram_rows, blocks)))
         rows = (f"{step},{cell(name)},{float(value):.9g}\n" for step, name, value in scalars)
         self.add_rows("scalars", "".join(rows))
-        if self._board:
-            self._board.write(blocks, scalars)
+        if self._events:
+            self._events.write(blocks, scalars)
 
     def _warn(self) -> None:
         for warning in self.folder.take_warnings():
@@ -130,7 +128,7 @@ def open_output(path: Any, tensorboard: bool, peers: Peers) -> Output | None:
     output = error = None
     if peers.leads and path is not None:
         try:
-            output = Output(path, tensorboard, peers.rank)
+            output = Output(path, tensorboard, peers)
         except UsageError as refusal:
             error = refusal
     if error := next(iter(peers.gather(error).values())):

@@ -9,7 +9,8 @@ from torch.nn.modules import module as modules
 
 from brigade import _torch
 from brigade._monitor.module_hooks import Hook
-from brigade._monitor.weak import SharedHooks, weakly
+from brigade._monitor.weak import SharedHooks
+from brigade._patches import weakly
 
 
 def hook_parameter(
@@ -34,8 +35,8 @@ def hook_parameter(
 class Newcomers:
     """Calls a function with each parameter that is assigned to a model, before it has a name.
 
-    That is in time for its first backward. It misses those that bypass `Module.__setattr__`, as
-    `Sequential.insert` does.
+    The call comes in time for the parameter's first backward. There is no call for a parameter that
+    bypasses `Module.__setattr__`, as one from `Sequential.insert` does.
     """
 
     def __init__(self, function: Callable[[Tensor], None]) -> None:
@@ -83,12 +84,12 @@ class EndOfBackward:
         """Call it inside that backward, as often as is convenient."""
         if (task := _torch.backward_id()) not in self._tasks and task >= 0:
             self._tasks.add(task)
-            # Wrappers finish in such callbacks too, and one queued by another comes after those.
+            # Wrappers finish in such callbacks too, and a callback's callback runs after theirs.
             queue = getattr(*_torch.AUTOGRAD_ENGINE).queue_callback
             queue(lambda: queue(self._ended))
 
     def _ended(self) -> None:
-        if (node := _torch.running_node()) is not None:  # a reentrant checkpoint's
+        if (node := _torch.running_node()) is not None:  # a reentrant checkpoint's inner backward
             node.register_hook(self.expect)
         else:
             self._tasks.clear()

@@ -13,7 +13,7 @@ from torch import nn
 
 from brigade import _C, _torch
 from brigade._C import MismatchError, UsageError
-from brigade._monitor.adapters.base import Adapter
+from brigade._monitor.optimizers import Optimizers
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import WHOLE_MODEL, Array, Block
 from brigade._monitor.wrappers import plain
@@ -31,7 +31,7 @@ class Held:
     elements: int  # of this rank's shard
     has_shard: bool
     row: int = -1  # until the ranks have agreed on one
-    counts: bool = False  # of the ranks that have this shard, whether this is the one to count it
+    counts: bool = False  # whether this rank counts the shard, for all ranks that have it
     split: bool = False  # whether other ranks have other shards of it
     everywhere: bool = False  # whether all ranks have this same shard
 
@@ -39,21 +39,21 @@ class Held:
 class ParameterTable:
     """A row for each parameter that any rank has. Making one is collective.
 
-    It follows the model in two steps. `look` finds this rank's parameters, at any time. If that
+    It follows the model in two steps. `rescan` finds this rank's parameters, at any time. If that
     leaves any rank's parameter table `outdated`, all ranks `agree` on new rows.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        adapter: Adapter,
+        optimizers: Optimizers,
         peers: Peers,
         targets: Sequence[str] | None,
         unaveraged: Collection[str],
     ) -> None:
         """Each rank's copy of a parameter in `unaveraged` is a parameter of its own."""
         self.module = module
-        self.adapter = adapter
+        self.optimizers = optimizers
         self.peers = peers
         self._targets = targets
         self._unaveraged = unaveraged
@@ -63,12 +63,12 @@ class ParameterTable:
         self.outdated = False
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise UsageError("a lazy module has no parameters yet. Run one forward first.")
-        self.look()
+        self.rescan()
         self.agree()
         for target in self.unmatched:
             _refuse(target, [*(held.name for held in self.held), *layers_of(module)])
 
-    def look(self) -> bool:
+    def rescan(self) -> bool:
         """Whether `held` has changed. A lazy parameter counts from when it has values."""
         fingerprint = _C.fingerprint(self.module)
         if fingerprint == self._fingerprint:
@@ -82,7 +82,7 @@ class ParameterTable:
         return self.held != list(before.values())
 
     def agree(self) -> None:
-        """Collective. The lists and arrays are new ones, as records refer to the old."""
+        """Collective. It makes new lists and arrays, since earlier records refer to the old."""
         name_of = {id(held.parameter): held.name for held in self.held}
         # A target may be any name of a tied parameter, or that of a module that contains it.
         known: dict[str, list[str]] = defaultdict(list)
@@ -96,7 +96,7 @@ class ParameterTable:
         labels = [*known, *layers_of(self.module)]
         matches = {target: _matching(target, labels) for target in self._targets or ()}
         chosen = {name for found in matches.values() for at in found for name in known.get(at, ())}
-        told: dict[int, dict[str, Any]] = self.peers.gather(
+        by_rank: dict[int, dict[str, Any]] = self.peers.gather(
             {
                 "shapes": {held.name: held.shape for held in self.held},
                 "chosen": chosen,
@@ -104,17 +104,17 @@ class ParameterTable:
                 "modules": any(map(can_be_hooked, self.modules().values())),
             }
         )
-        shapes = _union_of_shapes({rank: theirs["shapes"] for rank, theirs in told.items()})
+        shapes = _union_of_shapes({rank: theirs["shapes"] for rank, theirs in by_rank.items()})
         if WHOLE_MODEL in shapes:
             raise UsageError(f'the name "{WHOLE_MODEL}" is taken. Rename that parameter.')
-        chosen = set().union(*(theirs["chosen"] for theirs in told.values()))
+        chosen = set().union(*(theirs["chosen"] for theirs in by_rank.values()))
         self.names = list(shapes)
         self.shapes = list(shapes.values())
         self.wanted: Array = np.array([not matches or name in chosen for name in shapes], bool)
         self.unmatched = [
-            t for t in matches if all(t in each["unmatched"] for each in told.values())
+            t for t in matches if all(t in each["unmatched"] for each in by_rank.values())
         ]
-        self.any_modules = any(theirs["modules"] for theirs in told.values())
+        self.any_modules = any(theirs["modules"] for theirs in by_rank.values())
         rows = {name: row for row, name in enumerate(self.names)}
         for held in self.held:
             held.row = rows[held.name]
@@ -140,12 +140,19 @@ class ParameterTable:
         matched = {owners[label] for target in self._targets for label in _matching(target, labels)}
         return {name: layer for name, layer in layers.items() if name in matched}
 
-    def block(self, step: int, kind: str, rank: int | None, table: Array, types: Array) -> Block:
-        """Figures of the whole model, in these rows."""
-        return Block(step, kind, rank, self.names, self.shapes, table, types, self.wanted, True)
+    def block(
+        self, step: int, kind: str, rank: int | None, table: Array, types: Array, whole: bool = True
+    ) -> Block:
+        """Figures in this table's rows. Unless they are `whole`, only wanted rows were measured."""
+        whole = whole or bool(self.wanted.all())
+        return Block(step, kind, rank, self.names, self.shapes, table, types, self.wanted, whole)
+
+    def gradient(self, held: Held) -> torch.Tensor | None:
+        """All ranks must ask for the same ones, because an adapter may communicate to get one."""
+        return self.optimizers.of(held.parameter).gradient(held.parameter)
 
     def trainable(self) -> Array:
-        """For each row. That of another rank's parameter is as it was when it got its row."""
+        """A flag for each row. For another rank's parameter it dates from the last `assign`."""
         trainable = self._trainable.copy()
         for held in self.held:
             trainable[held.row] = held.parameter.requires_grad
@@ -157,8 +164,9 @@ class ParameterTable:
         if before and mesh is not None and getattr(parameter, "device_mesh", None) != mesh:
             return before
         name = f"rank{self.peers.rank}." * (path in self._unaveraged)
-        name += self.adapter.name(plain(path), parameter)
-        shard = self.adapter.shard(parameter)
+        adapter = self.optimizers.of(parameter)
+        name += adapter.name(plain(path), parameter)
+        shard = adapter.shard(parameter)
         form = (tuple(shard.shape), parameter.dtype)
         if before and before.parameter is parameter and (before.shape, before.dtype) == form:
             return before
@@ -169,7 +177,7 @@ class ParameterTable:
 
     def assign(self) -> None:
         """Gives each shard to one of the ranks that have it, so that they share the work."""
-        shards = [self.adapter.shard(held.parameter) for held in self.held]
+        shards = [self.optimizers.of(held.parameter).shard(held.parameter) for held in self.held]
         pieces = [(h.row, s.part, s.start, s.stop) for h, s in zip(self.held, shards, strict=True)]
         mine = {
             piece: (shard.has_state, held.parameter.requires_grad)
@@ -199,6 +207,7 @@ class ParameterTable:
         self._agreed = {held.name: held for held in self.held}
 
     def counted(self, held: Held) -> bool:
+        """Whether this rank measures the shard."""
         return held.counts or (held.has_shard and self.peers.apart)
 
 

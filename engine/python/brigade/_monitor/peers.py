@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Peers:
-    """Every method is collective.
+    """The one home of the monitor's rank and members. Methods that exchange are collective.
 
     Ranks are `apart` where one may take a step that another does not. Each then measures the whole
     model by itself, and only `confer`, `any_rank` and `ask` reach the others, through the board.
@@ -27,17 +27,22 @@ class Peers:
     def __init__(self, group: dist.ProcessGroup | None, wrapper: Any) -> None:
         self._group = group
         self.follow(wrapper)
-        started = dist.is_initialized()
-        self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if started else [0]
-        self.rank = dist.get_rank() if started else 0
-        self.leads = self.rank == self.ranks[0]
+        self.read_members()
         self.parted = False  # the monitor is ending, which the others may not know
         self.independent = False  # the script has not promised that its ranks step alike
         self._joined = self._started = False
         self.name = ""  # of the board, once there is one
         self._occasion: Hashable = None
-        self._questions = 0  # on that occasion
+        self._questions = 0  # calls of `ask` on that occasion
         self.speaks = self.leads  # whether this rank is the one to log that occasion's alert
+
+    def read_members(self) -> None:
+        """Keeps the group's global ranks, since a monitor may close after its group has ended."""
+        started = dist.is_initialized()
+        group: Any = self._group or dist.group.WORLD
+        self.ranks = dist.get_process_group_ranks(group) if started else [0]
+        self.rank = dist.get_rank() if started else 0
+        self.leads = self.rank == self.ranks[0]
 
     def start(self, independent: bool) -> None:
         """All ranks make the monitor together. Only from now on may they be apart."""
@@ -58,7 +63,7 @@ class Peers:
 
     @property
     def wrapper(self) -> Any:
-        """None also once the script has dropped it."""
+        """The model's wrapper. It is None if there is none, or once the script has dropped it."""
         return self._wrapper and self._wrapper()
 
     @property
@@ -77,7 +82,7 @@ class Peers:
         return len(self.ranks) == 1 or self.apart
 
     def of_wrapper(self, wrapper: Any) -> "Peers":
-        """Those that have the same averaged gradients as this rank, which may be fewer."""
+        """The peers that have the same averaged gradients as this rank, which may be fewer."""
         if wrapper is None or wrapper.process_group.size() >= len(self.ranks):
             return self
         return Peers(wrapper.process_group, wrapper)
@@ -91,11 +96,11 @@ class Peers:
         return dict(zip(self.ranks, everyone, strict=True))
 
     def confer(self, mine: T) -> dict[int, T]:
-        """Among all ranks that still train. It is for a decision that they must make alike."""
+        """Gathers from all ranks that still train, for a decision that they must make alike."""
         return self.board.require(mine, self.ranks) if self._uses_board else self.gather(mine)
 
     def any_rank(self, mine: bool) -> bool:
-        """The same, and quicker."""
+        """Whether any rank that still trains gives True. It is quicker than `confer`."""
         if self._uses_board:
             return any(self.confer(mine).values())
         self.reduce([found := np.array([mine])], dist.ReduceOp.MAX)
@@ -114,7 +119,7 @@ class Peers:
         self.speaks = self.leads or self.apart
 
     def ask(self, mine: T) -> dict[int, T]:
-        """Among those that ask too. It is for the words of an alert."""
+        """Gathers from the ranks that ask too, for the words of an alert."""
         if not self._uses_board:
             return self.gather(mine)
         self._questions += 1

@@ -1,7 +1,6 @@
 """Tells whether the step after the last update has begun, which it does with a training forward."""
 
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from brigade import _torch
 from brigade._monitor.gradients import Gradients
 from brigade._monitor.module_hooks import ModuleHook
-from brigade._monitor.parameter_table import can_be_hooked
+from brigade._monitor.parameter_table import ParameterTable, can_be_hooked
 
 
 @dataclasses.dataclass
@@ -25,18 +24,19 @@ class _Forwards:
 class Progress:
     """brigade's wrapper counts its forwards. Any other model gets hooks.
 
-    Those see nothing of TorchScript, or of a script that uses the weights without calling a module.
-    After such a step, all that autograd records counts as a forward.
+    The hooks see nothing of TorchScript, or of a script that uses the weights without calling a
+    module. After such a step, all that autograd records counts as a forward.
     """
 
-    def __init__(self, model: Any, wrapper: Any, module: nn.Module, gradients: Gradients) -> None:
-        """`model` is as the script gave it, and `module` is the script's own inside that."""
+    def __init__(self, model: Any, parameters: ParameterTable, gradients: Gradients) -> None:
+        """`model` is as the script gave it, with any wrappers."""
         self._gradients = gradients
-        self._wrapper: Any = None if wrapper is None else weakref.ref(wrapper)
+        self._peers = parameters.peers
         self._forwards = _Forwards()
         self._hooks: dict[str, list[ModuleHook]] = {"whole": [], "part": []}
         self._hooks_suffice = False
         if gradients.reducer is None:
+            module, wrapper = parameters.module, parameters.peers.wrapper
             outer = (model, module if wrapper is None else wrapper)
             self._hook("whole", {id(m): m for m in outer if isinstance(m, nn.Module)}.values())
             self._hook("part", parts_of(module) if wrapper is None else ())
@@ -63,10 +63,10 @@ class Progress:
         return not observed and _torch.next_node_number() != self._node
 
     def has_averaged(self) -> bool:
-        """Whether a backward that has just ended has. Without a wrapper, each counts."""
+        """Whether the backward that has just ended has averaged. Without a wrapper, all count."""
         if self._gradients.reducer is not None:
             return self._gradients.backwards()[0] != self._counts[0]
-        if (wrapper := self._wrapper and self._wrapper()) is None:
+        if (wrapper := self._peers.wrapper) is None:
             return True
         went_around = self._hooks_suffice and not self._forwards.any
         return bool(wrapper.require_forward_param_sync) and not went_around  # False under no_sync
@@ -95,7 +95,7 @@ class Progress:
 
 
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    """Its children that have parameters, and in place of a mere container that one's."""
+    """The module's children that have parameters. A mere container stands for its own children."""
     for child in module.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from parts_of(child)

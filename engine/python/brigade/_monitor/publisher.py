@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from brigade._monitor.omissions import Omissions
 from brigade._monitor.output import Output
+from brigade._monitor.peers import Peers
 from brigade._monitor.records import Block, Record, Scalar
 
 
@@ -13,13 +14,13 @@ class Publisher:
         output: Output | None,
         omissions: Omissions,
         on_records: Callable[[list[Record]], object] | None,
-        rank: int,
+        peers: Peers,
     ) -> None:
         self._output = output
         self._omissions = omissions
         self._on_records = on_records
-        self._rank = rank
-        self.blocks: list[Block] = []  # of the last step that was recorded
+        self._peers = peers
+        self.blocks: list[Block] = []  # those of the last step that was recorded
 
     def latest(self) -> list[Record]:
         return _records(self.blocks)
@@ -38,7 +39,7 @@ class Publisher:
             self._omissions.check(blocks)
         if self._on_records is not None:
             numbers = [
-                Block.of_number(step, "scalar", self._rank, name, float(value))
+                Block.of_number(step, "scalar", self._peers.rank, name, float(value))
                 for step, name, value in scalars
             ]
             self._on_records(_records(blocks + numbers))

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +15,6 @@ from torch import nn
 from brigade._C import Error
 from brigade._monitor import later
 from brigade._monitor.activations import Activations
-from brigade._monitor.adapters import unwrapped
-from brigade._monitor.adapters.any_optimizer import AnyOptimizer
-from brigade._monitor.adapters.several import ListAdapter
-from brigade._monitor.adapters.succession import Succession
 from brigade._monitor.alarm import Alarm
 from brigade._monitor.delta import Delta
 from brigade._monitor.forward import Forward
@@ -28,6 +23,7 @@ from brigade._monitor.guard import Fault, Guard
 from brigade._monitor.joins import Joins, Relay
 from brigade._monitor.noise import NoiseScale
 from brigade._monitor.omissions import Omissions
+from brigade._monitor.optimizers import StepEvents
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
@@ -39,7 +35,8 @@ from brigade._monitor.scaling import Scale, Scaling
 from brigade._monitor.state import State
 from brigade._monitor.steps import Steps
 from brigade._monitor.times import Times
-from brigade._monitor.weak import Anchor, in_finalizer, weakly
+from brigade._monitor.weak import Anchor, at_exit, in_finalizer
+from brigade._patches import weakly
 
 _EDITED = (
     "step %d: the script averages the gradients itself, and has changed them since. So grad comes "
@@ -48,15 +45,16 @@ _EDITED = (
 
 
 @dataclasses.dataclass
-class _Queued:
-    """A step that the host has left to the GPU. It is checked as the next one begins."""
+class _Step:
+    """What is needed to check a step. One that is left to the GPU is checked as the next begins."""
 
     step: int
     read: Callable[[], Reading]
     scale: Scale
     forward: Forward
-    occasion: object
-    unpublished: bool  # it is one to record, and has not been
+    occasion: object  # see Peers.begin
+    # The other fields matter only while the step is queued.
+    unpublished: bool  # the step is one to record, and its records are still to come
     updated: bool | later.Later = False
     written: bool = False  # the output's thread writes its rows, and may be first to read it
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
@@ -65,7 +63,7 @@ class _Queued:
 
 
 class Recorder:
-    """The model and the optimizer keep it alive, and it closes when they are freed."""
+    """The model and the optimizer keep the recorder alive, and it closes when they are freed."""
 
     def __init__(
         self,
@@ -77,89 +75,76 @@ class Recorder:
         on_records: Callable[[list[Record]], object] | None,
     ) -> None:
         """Collective. `fused` is the model's wrapper, if that is brigade's."""
-        self.undo: list[Callable[[], object]] = []  # empty unless it is open
+        self.undo: list[Callable[[], object]] = []  # empty unless the monitor is open
         self._pid = os.getpid()
         self._options = options
         self._parameters = parameters
-        self._adapter: Any = parameters.adapter
-        self._peers = peers = parameters.peers
+        self._optimizers = parameters.optimizers
+        self.peers = peers = parameters.peers
         self._output = output
         self.steps = Steps(options, parameters, self._output)
         self._due: list[Block] | None = None  # the records so far of the step that is under way
-        self._queued: _Queued | None = None
+        self._queued: _Step | None = None
         # The ranks confer about a NaN, so all must look for one at the same point.
         asks = on_alert is not None or options.on_nonfinite != "warn"
         behind = fused is not None and any(map(later.runs_behind, parameters.module.parameters()))
         self._runs_ahead = all(peers.gather(behind and not asks).values())
-        self._omissions = omissions = Omissions(parameters, peers.leads)
+        self._omissions = Omissions(parameters)
         writes = peers.gather(self._output is not None)[peers.ranks[0]]
         sink: Any = Relay(peers) if writes and not peers.leads else self._output
-        self.publisher = Publisher(sink, omissions, on_records, peers.rank)
+        self.publisher = Publisher(sink, self._omissions, on_records, peers)
         self._alarm = Alarm(options, parameters, peers.of_wrapper(fused), sink, on_alert)
         self._times = fused and Times(fused.reducer, peers, self._output)
-        # Under `brigade run` the script has asked for no monitor, so its ranks step as they like.
-        peers.start(independent=isinstance(self._adapter, AnyOptimizer))
+        peers.start(self._optimizers.independent)
 
-    def watch(self, model: Any, fused: Any, optimizer: Any, scaler: Any) -> None:
-        """Puts the hooks on. The parts refer to the recorder weakly, and so form no cycle."""
-        omissions, peers = self._omissions, self._peers
-        options, parameters, adapter = self._options, self._parameters, self._adapter
-        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self._scaling = scaling = Scaling(
-            adapter,
-            [unwrapped(each) for each in given],
-            scaler,
-            weakly(self._expect_backward),
-            weakly(self._left_out),
-        )
-        on_backward = weakly(self._step_without_optimizer) if optimizer is None else None
+    def watch(self, model: Any, fused: Any, given: Sequence[Any], scaler: Any) -> None:
+        """Puts the hooks on. `model` and the `given` optimizers are as the script passed them.
+
+        The parts refer to the recorder weakly, and so form no cycle.
+        """
+        omissions, peers = self._omissions, self.peers
+        options, parameters, optimizers = self._options, self._parameters, self._optimizers
+        has_optimizer = bool(given) or optimizers.independent
+        on_scale, on_skip = weakly(self._expect_backward), weakly(self._left_out)
+        self._scaling = scaling = Scaling(optimizers, given, scaler, on_scale, on_skip)
+        on_backward = None if has_optimizer else weakly(self._step_without_optimizer)
         self._gradients = gradients = Gradients(
             fused, parameters, scaling, options.eps, on_backward
         )
         self._state = State(options.watch, parameters, options.eps)
         self._delta = Delta(parameters, options.eps) if "delta" in options.watch else None
-        self._noise = None
-        if "noise_scale" in options.watch:
-            self._noise = NoiseScale(self._peers, omissions, fused)
+        self._noise = NoiseScale(peers, omissions) if "noise_scale" in options.watch else None
         may_record = weakly(self._may_record)
         self._activations = Activations(
             options.watch, parameters, omissions, options.eps, may_record, scaling.of_backward
         )
-        self._progress = progress = Progress(model, peers.wrapper, parameters.module, gradients)
-        self._scalars = Scalars(progress, functools.partial(self.publisher.publish, []))
+        self._progress = progress = Progress(model, parameters, gradients)
+        self.scalars = Scalars(progress, functools.partial(self.publisher.publish, []))
         self.undo += [scaling.close, gradients.close, self._activations.close, progress.close]
         if self._runs_ahead or peers.independent:
-            self._at_exit(self._finish if peers.independent else self._check_queued)
+            self.undo.append(at_exit(self._exit, priority=0))
         if peers.name:
             in_join = weakly(self._run_out), weakly(self._catch_up)
             self.undo.append(Joins(peers, self.steps, self._times, self._output, *in_join).close)
-        if isinstance(adapter, ListAdapter | AnyOptimizer | Succession):
-            adapter.has_new_gradients = weakly(gradients.are_new)
-        if isinstance(adapter, ListAdapter | Succession):
-            adapter.on_update = weakly(self._scalars.note_update)
-        if isinstance(adapter, AnyOptimizer | Succession):
-            adapter.on_found = weakly(scaling.add_optimizer)
-        if isinstance(adapter, AnyOptimizer):
-            scaling.await_optimizer()
-        else:  # `brigade run` keeps its own monitors
+        if not optimizers.independent:  # `brigade run` keeps its own monitors alive
             module = parameters.module
-            is_container = optimizer is None and isinstance(module, nn.ModuleList | nn.ModuleDict)
+            is_container = not given and isinstance(module, nn.ModuleList | nn.ModuleDict)
             keepers = parts_of(module) if is_container else [module]
             self.undo += [Anchor(keeper, self).remove for keeper in keepers]
-        if optimizer is not None:
-            self.undo.append(adapter.attach(self._before_update, self._after_update))
+        if has_optimizer:
+            events = StepEvents(
+                self._before_update,
+                self._after_update,
+                gradients.are_new,
+                self.scalars.note_update,
+                scaling.add_optimizer,
+            )
+            self.undo.append(optimizers.attach(events))
         self._guard = None
         if options.on_nonfinite != "warn":
             calls = weakly(self._in_foreign_step), weakly(self._stop_update)
             self._guard = Guard(parameters, gradients.backwards, *calls)
             self.undo.append(self._guard.close)
-
-    @property
-    def wrapper(self) -> Any:
-        return self._peers.wrapper
-
-    def log(self, scalars: dict[str, Any]) -> None:
-        self._scalars.add(scalars)
 
     def latest(self) -> list[Record]:
         self._publish_queued()
@@ -184,7 +169,7 @@ class Recorder:
         self.let_go()
 
     def let_go(self) -> None:
-        """Closes it, since the script has dropped the model. A forked child leaves it be."""
+        """Closes the monitor, as the script has dropped the model. A forked child does nothing."""
         if self.undo and not sys.is_finalizing() and os.getpid() == self._pid:
             with in_finalizer(), contextlib.suppress(Error):  # which is why the model was dropped
                 self.close(raised=False)
@@ -192,37 +177,32 @@ class Recorder:
     def _finish(self, raised: bool = True) -> None:
         while self.undo:
             self.undo.pop()()
-        self._peers.parted = True
+        self.peers.parted = True
         if self._output is not None:
             self._output.stop_deferring()
-        self._adapter._end_step()
+        self._optimizers.end_step()
         self._check_queued()
-        if self._scalars:
-            self.publisher.publish([], self._scalars.end_step(self.steps.next()))
+        if self.scalars:
+            self.publisher.publish([], self.scalars.end_step(self.steps.next()))
         if self._times and self.steps.settled:
             self._times.write(self.steps.next() - 1, at_once=True)
         self.steps.close(raised)
 
-    def _at_exit(self, action: Callable[[], None]) -> None:
-        """Has it run as the process ends, unless the monitor has been closed."""
-        run = functools.partial(weakly(self._exit), weakly(action))
-        # Unlike atexit, this also runs in a child that was forked.
-        self.undo.append(multiprocessing.util.Finalize(None, run, (), None, 0).cancel)
-
-    def _exit(self, action: Callable[[], None]) -> None:
-        self._peers.parted = True
+    def _exit(self) -> None:
+        """The process is ending, and the monitor has not been closed."""
+        self.peers.parted = True
         with contextlib.suppress(Error):  # which is why the script is ending
-            action()
+            self._finish() if self.peers.independent else self._check_queued()
 
     def _run_out(self) -> None:
-        """This rank's data has, in a Join."""
-        self._adapter._end_step()
+        """This rank's data has run out, in a Join."""
+        self._optimizers.end_step()
         self._check_queued()
 
     def _catch_up(self) -> None:
         """The rounds that this rank has shadowed were the peers' steps, and begin no new one."""
         self._gradients.forget()
-        self.publisher.publish([], self._scalars.end_step(self.steps.taken or 0))
+        self.publisher.publish([], self.scalars.end_step(self.steps.taken or 0))
 
     def _expect_backward(self) -> None:
         self._gradients.expect_backward()
@@ -248,19 +228,20 @@ class Recorder:
             if not records and step == steps.first:
                 self._activations.forget()
             reducer, rounds = self._gradients.reducer, self._gradients.backwards()[0]
-            occasion = rounds if self._peers.independent else step
+            occasion = rounds if self.peers.independent else step
             for alert in self._times.alerts(step, reducer) if self._times else ():
                 self._alarm.tell(alert)
+            begun = _Step(step, read, self._scaling.now(), forward, occasion, records)
             needs_peers = records and set(self._options.watch) != {"grad"}
             if self._runs_ahead and not needs_peers:
-                self._queued = _Queued(step, read, self._scaling.now(), forward, occasion, records)
+                self._queued = begun
                 return False
             if records:
                 self._due = self._gradient_blocks(step, read()) + self._activations.blocks(step)
                 self._state.before_update(self._scaling.of_step)
                 if self._delta is not None:
                     self._delta.before_update()
-        return self._check(step, read(), self._scaling.now(), forward, occasion, updates)
+        return self._check(begun, updates)
 
     def _after_update(self, updated: bool | later.Later) -> None:
         if (blocks := self._due) is None:
@@ -277,7 +258,7 @@ class Recorder:
         step = self.steps.next()
         if not self._may_record():
             blocks = []
-        elif not self._peers.parted or len(self._peers.ranks) == 1:  # each has only its share
+        elif not self.peers.parted or len(self.peers.ranks) == 1:  # each has only its share
             with torch.no_grad():
                 blocks = blocks + self._state.after_update(step)
                 blocks += self._delta.after_update(step) if self._delta else []
@@ -299,22 +280,23 @@ class Recorder:
         if self.steps.settled:
             if self._times:
                 self._times.write(step)
-            self.publisher.publish(blocks, self._scalars.end_step(step))
+            self.publisher.publish(blocks, self.scalars.end_step(step))
 
     def _left_out(self) -> None:
         """GradScaler has left out a step, or that of one of several optimizers."""
-        if (self._peers.independent and os.getpid() != self._pid) or self._adapter._end_step():
+        if (self.peers.independent and os.getpid() != self._pid) or self._optimizers.end_step():
             return
         if not self._scaling.now().handles_overflow():
             self._before_update(updates=False)
-        elif self._guard is not None and (fault := self._guard.look(True)) is not None:
+        elif self._guard is not None and (fault := self._guard.check_step(True)) is not None:
             self._stop_update(fault)  # on a rank that has not overflowed
         self._gradients.forget()
         self._activations.forget()
         self._activations.take_forward()
         self._end_without_update((self.steps.taken or 0) + 1)
 
-    # These wait for the GPU's last step. By the next one it has a backward to go on with.
+    # The next four methods wait for the GPU to finish the queued step. When the next step calls
+    # them, the GPU has another backward to go on with, so it does not stand idle.
 
     def _count_queued(self) -> None:
         if (queued := self._queued) and self.steps.taken != queued.step and queued.updated:
@@ -326,8 +308,8 @@ class Recorder:
             queued.unpublished = False
             self.publisher.publish(blocks, [], queued.written)
 
-    def _blocks_of(self, queued: _Queued) -> list[Block]:
-        """There are none if a loss scale has left the step out. Any thread may ask."""
+    def _blocks_of(self, queued: _Step) -> list[Block]:
+        """A step that a loss scale has left out has no blocks. Any thread may ask."""
         with queued.lock:
             if queued.error is not None:
                 raise queued.error
@@ -346,40 +328,33 @@ class Recorder:
         self._publish_queued()
         if queued := self._queued:
             self._queued = self._due = None
-            self._check(queued.step, queued.read(), queued.scale, queued.forward, queued.occasion)
+            self._check(queued)
             if not queued.updated:
                 self._alarm.leave_out(queued.step)
 
     def _gradient_blocks(self, step: int, reading: Reading) -> list[Block]:
-        block, blocks = self._parameters.block, []
+        block, reducer, blocks = self._parameters.block, self._gradients.reducer, []
         if "grad" in self._options.watch:
             blocks.append(block(step, "grad", None, reading.table, reading.types))
             if reading.edited:
                 blocks.append(Block.of_number(step, "grad_edited", None, WHOLE_MODEL, 1))
                 self._omissions.say(_EDITED, step)
         if "local_grad" in self._options.watch:
-            everyone = self._peers.confer((reading.local, reading.local_types))
+            everyone = self.peers.confer((reading.local, reading.local_types))
             blocks += [block(step, "local_grad", rank, *its) for rank, its in everyone.items()]
-        return blocks + (self._noise.blocks(step, reading) if self._noise else [])
+        return blocks + (self._noise.blocks(step, reading, reducer) if self._noise else [])
 
-    def _check(
-        self,
-        step: int,
-        reading: Reading,
-        scale: Scale,
-        forward: Forward,
-        occasion: object,
-        updates: bool = True,
-    ) -> bool:
-        """Returns whether to skip the update. One follows unless `updates` is False."""
-        self._peers.begin(occasion)
+    def _check(self, begun: _Step, updates: bool = True) -> bool:
+        """Returns whether to skip the update. An update follows unless `updates` is False."""
+        step, reading, forward = begun.step, begun.read(), begun.forward
+        self.peers.begin(begun.occasion)
         bad, guard = bool(reading.bad.any()), self._guard
-        scaled = (bad or guard is not None) and scale.handles_overflow()
+        scaled = (bad or guard is not None) and begun.scale.handles_overflow()
         fault = None
         if guard is not None:
             if guard.is_skipping():
                 return True
-            fault = guard.look(scaled, None if updates or not bad else reading)
+            fault = guard.check_step(scaled, None if updates or not bad else reading)
         if fault is None and not bad:
             self._alarm.check_finite(step, reading, forward)
             return False
@@ -397,18 +372,18 @@ class Recorder:
         return fault is not None
 
     def _in_foreign_step(self) -> bool:
-        return self._due is not None and not self._adapter._can_skip()
+        return self._due is not None and not self._optimizers.can_skip()
 
     def _stop_update(self, fault: Fault) -> None:
         """For an update that does not begin a step. If this returns, the update is skipped."""
         step = self.steps.next() if fault.shared else (self.steps.taken or 0) + 1
-        self._peers.begin(step)
-        self._peers.speaks |= not fault.shared
+        self.peers.begin(step)
+        self.peers.speaks |= not fault.shared
         if (words := self._alarm.check_update(step, fault)) is not None:
             self._raise(words, fault.shared)
 
     def _raise(self, words: str, shared: bool) -> None:
         self.flush()
         if shared:
-            self._peers.confer(None)  # a launcher kills all ranks as soon as one has ended
+            self.peers.confer(None)  # a launcher kills all ranks as soon as one has ended
         raise NonFiniteError(words)

@@ -29,7 +29,7 @@ _DTYPES = sorted({t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 UNSEEN = 0
 TYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
 MISSING = len(_DTYPES) + 1
-UNREADABLE = MISSING + 1  # it is there, in a form that the monitor cannot give figures of
+UNREADABLE = MISSING + 1  # the tensor exists, in a form that the monitor cannot give figures of
 _TYPE_NAMES = {code: str(dtype).removeprefix("torch.") for dtype, code in TYPE_CODES.items()}
 
 
@@ -94,7 +94,7 @@ def empty_table(rows: int) -> Array:
 
 
 def total_of(table: Array) -> Array:
-    """The figures of all its tensors together."""
+    """The figures of all the table's tensors together."""
     total = np.empty(8)
     total[SUM:] = table[:, SUM:].sum(0)
     total[MIN] = table[:, MIN].min(initial=math.inf)
@@ -142,14 +142,14 @@ class Block:
         return cls(step, kind, rank, [name], [()], table, types, np.ones(1, bool), False)
 
     def norm_of_whole(self) -> float | None:
-        """That of its record of the whole model, if it has one."""
+        """The norm in the record of the whole model, if the block has such a record."""
         if self._has_total(there := present(self.types)):
             return math.sqrt(self._total(there)[SQUARES])
         return math.sqrt(self.table[0, SQUARES]) if self.names == [WHOLE_MODEL] else None
 
     @functools.cached_property
     def labels(self) -> Labels:
-        """Equal ones are mostly the same object, so writers can keep what they make of them."""
+        """Equal labels are mostly the same object, so writers can cache what they make of them."""
         there = present(self.types)
         size = int(self._total(there)[COUNT]) if self._has_total(there) else None
         codes = tuple(self.types.tolist())

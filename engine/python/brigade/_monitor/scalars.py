@@ -9,9 +9,9 @@ from torch import Tensor
 
 from brigade._C import UsageError
 from brigade._monitor import later
-from brigade._monitor.adapters.base import local
 from brigade._monitor.progress import Progress
 from brigade._monitor.records import Scalar
+from brigade._monitor.tensors import local
 
 
 class Scalars:
@@ -20,9 +20,9 @@ class Scalars:
     def __init__(self, progress: Progress, emit: Callable[[list[Scalar]], None]):
         self._progress = progress
         self._emit = emit
-        self._step: int | None = None  # the last whose update has ended, or was left out
-        # These two wait for their step's number.
-        self._waiting: list[tuple[bool, str, SupportsFloat]] = []  # and whether it had begun
+        self._step: int | None = None  # the last step whose update has ended, or was left out
+        # Numbers that wait for their step's number, each with whether that step had begun.
+        self._waiting: list[tuple[bool, str, SupportsFloat]] = []
         self._updating: list[tuple[bool, str, SupportsFloat]] | None = None
 
     def add(self, values: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ class Scalars:
             self._waiting += [(begun, *pair) for pair in checked.items()]
 
     def __bool__(self) -> bool:
-        """Whether any are waiting for the end of a step."""
+        """Whether any numbers are waiting for the end of a step."""
         return bool(self._waiting)
 
     def note_update(self) -> None:
@@ -46,7 +46,7 @@ class Scalars:
         self._progress.mark()
 
     def end_step(self, step: int) -> list[Scalar]:
-        """Returns those that have waited for it."""
+        """Returns the numbers that have waited for this step to end."""
         if self._updating is None:
             self.note_update()
         ended, self._updating, self._step = self._updating or [], None, step

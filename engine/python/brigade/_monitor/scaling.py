@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch.amp.grad_scaler import GradScaler, OptState
 
 from brigade import _torch
 from brigade._monitor import later
-from brigade._monitor.adapters.base import Adapter
+from brigade._monitor.adapters import unwrapped
+from brigade._monitor.optimizers import Optimizers
 from brigade._patches import Listeners, Patch
 
 _listeners: "Listeners[Scaling]" = Listeners()
@@ -50,22 +51,21 @@ class Scale:
 class Scaling:
     def __init__(
         self,
-        adapter: Adapter,
-        optimizers: list[list[Any]],
+        optimizers: Optimizers,
+        given: Sequence[Any],
         scaler: GradScaler | None,
         on_scale: Callable[[], None],
         on_skip: Callable[[], None],
     ) -> None:
         """`on_scale` comes before a scaled backward, and `on_skip` after a step was left out.
 
-        Each of the `optimizers` comes with those that it wraps.
+        `given` are the optimizers as the script gave them, with any wrappers.
         """
-        self._adapter = adapter
+        self._optimizers = optimizers
         # A scaler knows an optimizer by the id of whichever layer it was given.
-        keys = [[id(layer) for layer in layers if layer is not None] for layers in optimizers]
+        keys = [[id(layer) for layer in unwrapped(optimizer)] for optimizer in given]
         self._keys = [key for own in keys for key in own]
         self._keys_of = {key: own for own in keys for key in own}
-        self._awaits_optimizer = False
         self._given = scaler
         self._on_scale = on_scale
         self._on_skip = on_skip
@@ -84,17 +84,14 @@ class Scaling:
             for method in _METHODS:
                 vars(self._given).pop(method, None)
 
-    def await_optimizer(self) -> None:
-        """For a monitor whose optimizers show themselves only by stepping."""
-        self._keys, self._awaits_optimizer = [], True
-
     def add_optimizer(self, optimizer: Any) -> None:
         """Call it in the optimizer's first step. A scaler may have been given a wrapper of it."""
         self._keys_of[id(optimizer)] = own = [id(optimizer), *_in_scaler_step.get()]
-        self._keys, self._awaits_optimizer = self._keys + own, False
+        self._keys += own
 
     def now(self) -> Scale:
-        return Scale(self._scale, self._adapter.loss_scale(), self._adapter.handles_overflow())
+        adapter = self._optimizers.adapters[0]
+        return Scale(self._scale, adapter.loss_scale(), adapter.handles_overflow())
 
     def of_backward(self) -> float:
         """How many times too large backward makes the gradients."""
@@ -106,9 +103,9 @@ class Scaling:
 
     def of_step(self, parameter: torch.Tensor) -> float:
         """How many times too large a parameter's gradient is as the optimizer's step begins."""
-        keys = self._keys_of.get(id(self._adapter._optimizer_of(parameter)), [])
+        keys = self._keys_of.get(id(self._optimizers.of(parameter).optimizer), [])
         unscaled = any(state["stage"] != OptState.READY for state in self._states(keys))
-        return self._adapter.loss_scale() if unscaled else self.of_backward()
+        return self.now().of_optimizer if unscaled else self.of_backward()
 
     def confirm(self) -> bool:
         """At a step. False if the latest scale turns out to be another model's."""
@@ -139,7 +136,8 @@ class Scaling:
             self._on_scale()
 
     def _before_update(self, scaler: GradScaler) -> None:
-        if self._awaits_optimizer or any(key in _torch.scaler_states(scaler) for key in self._keys):
+        awaits_optimizer = self._optimizers.independent and not self._keys
+        if awaits_optimizer or any(key in _torch.scaler_states(scaler) for key in self._keys):
             self._of_other_models.discard(scaler)
             if scaler is self._scaler:  # an update would have called reset()
                 self._on_skip()

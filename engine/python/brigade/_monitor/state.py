@@ -11,7 +11,7 @@ from torch import Tensor
 
 from brigade._C import UsageError
 from brigade._monitor import records
-from brigade._monitor.adapters.base import Moments, local
+from brigade._monitor.adapters.base import Moments
 from brigade._monitor.meter import Meter
 from brigade._monitor.parameter_table import Held, ParameterTable
 from brigade._monitor.records import (
@@ -22,7 +22,7 @@ from brigade._monitor.records import (
     Array,
     Block,
 )
-from brigade._monitor.tensors import is_readable, moment_of, values_of
+from brigade._monitor.tensors import is_readable, local, moment_of, values_of
 
 _SOURCES = ("grad", "param", "exp_avg", "exp_avg_sq")
 
@@ -59,7 +59,7 @@ def register_metric(name: str, function: Callable[[Tensor], Any], of: str = "gra
 class State:
     def __init__(self, kinds: Sequence[str], parameters: ParameterTable, eps: float) -> None:
         self._parameters = parameters
-        self._adapter, self._peers = parameters.adapter, parameters.peers
+        self._optimizers, self._peers = parameters.optimizers, parameters.peers
         self._fused = [kind for kind in kinds if kind in MOMENT_KINDS]
         self._plain = {kind: metrics[kind] for kind in kinds if kind in metrics}
         if "param" in kinds:
@@ -82,18 +82,18 @@ class State:
         if self._groups != (groups := self._count_groups()) and not self._peers.apart:
             self._groups = groups
             self._parameters.assign()
-        if self._fused:
-            self._adapter._measure_in_update(self._eps)
+        for part in self._optimizers.parts() if self._fused else ():
+            part._measure_in_update(self._eps)
         of_gradients = {kind: m for kind, m in self._plain.items() if m.of == "grad"}
         if not of_gradients and "direction" not in self._fused:
             return
         wanted = (held for held in self._parameters.held if self._parameters.wanted[held.row])
-        every = [(held, self._adapter.gradient(held.parameter)) for held in wanted]
+        every = [(held, self._parameters.gradient(held)) for held in wanted]
         mine = [(held, gradient) for held, gradient in every if self._parameters.counted(held)]
         for kind, metric in of_gradients.items():
             self._measure(kind, metric, iter(mine), scale)
         if "direction" in self._fused:
-            keeps = self._adapter._keeps_gradients
+            keeps = self._optimizers.keep_gradients
             self._gradients = {
                 held.row: gradient if keeps or gradient is None else gradient.detach().clone()
                 for held, gradient in mine
@@ -117,22 +117,23 @@ class State:
         tables, types = (np.stack(arrays) for arrays in zip(*self._tables.values(), strict=True))
         self.forget()
         self._peers.merge(tables, largest=(types,), sums=tuple(histograms.values()))
-        labels = (parameters.names, parameters.shapes)
-        chosen = (parameters.wanted, bool(parameters.wanted.all()))
-        return [
-            Block(step, kind, None, *labels, table, codes, *chosen, histograms.get(kind))
-            for kind, table, codes in zip(kinds, tables, types, strict=True)
-        ]
+        blocks = []
+        for kind, table, codes in zip(kinds, tables, types, strict=True):
+            blocks.append(block := parameters.block(step, kind, None, table, codes, whole=False))
+            block.histograms = histograms.get(kind)
+        return blocks
 
     def _count_groups(self) -> object:
         """A new group or a new optimizer may move the state between ranks."""
         moments = self._fused or any(metric.of in MOMENT_KINDS for metric in self._plain.values())
-        return moments and (self._adapter._count_groups(), self._adapter._generation)
+        groups = (part._count_groups() for part in self._optimizers.parts())
+        return moments and (sum(groups), self._optimizers.generation)
 
     def _source(self, held: Held, of: str) -> Tensor | None:
+        adapter = self._optimizers.of(held.parameter)
         if of == "param":
-            return self._adapter.master(held.parameter)
-        return getattr(self._adapter.moments(held.parameter), of, None)
+            return adapter.master(held.parameter)
+        return getattr(adapter.moments(held.parameter), of, None)
 
     def _measure(
         self,
@@ -173,7 +174,7 @@ class State:
         for held in parameters.held:
             if not parameters.wanted[held.row]:
                 continue
-            if (found := self._adapter._figures(held.parameter)) is None:
+            if (found := self._optimizers.of(held.parameter)._figures(held.parameter)) is None:
                 continue
             (figures, ranks), moment = found
             if sorted(ranks) == together if ranks else parameters.counted(held):
@@ -186,7 +187,7 @@ class State:
 
         def states() -> Iterator[tuple[int, Moments | None, Tensor | None]]:
             for held in mine:
-                if (moments := self._adapter.moments(held.parameter)) is None:
+                if (moments := self._optimizers.of(held.parameter).moments(held.parameter)) is None:
                     yield held.row, None, None
                     continue
                 moments, gradient, codes = _readable(held, moments, self._gradients.get(held.row))
@@ -211,7 +212,7 @@ def _values(held: Held, tensor: Tensor, of: str) -> Tensor | None:
 def _readable(
     held: Held, moments: Moments, gradient: Tensor | None
 ) -> tuple[Moments | None, Tensor | None, dict[str, int]]:
-    """What the kernel can take of these, and the code of each kind that they cannot give."""
+    """The moments and gradient as the kernel takes them, and a code for each kind left out."""
     m, v = (_values(held, getattr(moments, of), of) for of in ("exp_avg", "exp_avg_sq"))
     codes = {} if moments.complete else dict.fromkeys(HISTOGRAM_KINDS, MISSING)
     # The step came from the moments before they were quantized, and a small v may now be zero.

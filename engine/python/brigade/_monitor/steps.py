@@ -6,9 +6,6 @@ optimizer's state for one parameter. A later run looks for them among those of a
 
 import itertools
 import logging
-import multiprocessing.util
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +15,7 @@ from brigade._monitor.later import Later
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.weak import at_exit
 
 log = logging.getLogger("brigade.monitor")
 
@@ -33,11 +31,9 @@ class Steps:
         self.taken: int | None = None
         self.first = 1
         self._updated: int | None = None  # a step that is recorded, and not yet counted
-        self._lacks_state = False  # whether the last update's row does
-        self._last_row: tuple[int, str] | None = None  # its step and weights
-        # Unlike atexit, this also runs in a child that was forked. It comes after the monitor's.
-        close = weakref.WeakMethod(self.close)
-        self._at_exit = multiprocessing.util.Finalize(None, _call_if_alive, (close,), None, -1)
+        self._lacks_state = False  # whether the last update's row has no checksums of the state
+        self._last_row: tuple[int, str] | None = None  # the step and weights last written
+        self._cancel_at_exit = at_exit(self.close, priority=-1)  # after the recorder's handler
 
     @property
     def settled(self) -> bool:
@@ -64,7 +60,7 @@ class Steps:
     def after_update(self, step: int, updated: bool | Later) -> None:
         """For a step that is reached later, once a GPU has told whether it `updated`."""
         self._updated = step
-        if self._parameters.adapter.optimizer is not None:  # or else the update is yet to come
+        if self._parameters.optimizers.present:  # or else the update is yet to come
             self._record(step, at_update=True, updated=updated)
 
     def reach(self, step: int) -> None:
@@ -76,7 +72,7 @@ class Steps:
 
     def close(self, raised: bool = True) -> None:
         """The run ends. If an exception is being handled, `raised` says that it is the cause."""
-        self._at_exit.cancel()
+        self._cancel_at_exit()
         if self._output is None:
             return
         if raised:
@@ -96,7 +92,7 @@ class Steps:
         chosen = dict.fromkeys(trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:])
         weights = Checksums(_shard_of(held.parameter) for held in chosen)
         # A state that can be read only with a wait for its GPU is read before the next update.
-        states = self._parameters.adapter._states(may_wait=not at_update)
+        states = self._parameters.optimizers.states(may_wait=not at_update)
         values = next(states, ()) if at_update or self._lacks_state else ()
         state, is_new = Checksums(values), at_update or bool(values)
         self._lacks_state = at_update and not values
@@ -112,14 +108,15 @@ class Steps:
 
     def _find_start(self) -> int:
         """Collective. The folder's rank decides, so all ranks have the same step."""
-        adapter, peers = self._parameters.adapter, self._parameters.peers
-        told = peers.gather((adapter.steps_taken(), adapter._is_unused())).values()
-        counts, unused = zip(*told, strict=True)
+        parts, peers = self._parameters.optimizers.parts(), self._parameters.peers
+        own = max(part.steps_taken() for part in parts), any(part._is_unused() for part in parts)
+        counts, unused = zip(*peers.gather(own).values(), strict=True)
         start = max(counts) or self.of_framework or 0
         if self._output is not None:
             last, optimizer_steps, has_checksums = self._output.folder.stored()
             if has_checksums:
                 start = self._find_checkpoint(self._output, start)
+            # The rest is a migration, for folders of formats 1 and 2.
             elif optimizer_steps and max(counts):  # each of several counted only its own steps
                 start = round(start * last / optimizer_steps)
             elif last and not start and self.of_framework is None and not all(unused):
@@ -135,7 +132,7 @@ class Steps:
     def _find_checkpoint(self, output: Output, count: int) -> int:
         """The step whose weights or state this run starts from, or else `count`."""
         weights = Checksums(_shard_of(held.parameter) for held in self._parameters.held)
-        states = self._parameters.adapter._states(may_wait=True)
+        states = self._parameters.optimizers.states(may_wait=True)
         state = Checksums(itertools.chain.from_iterable(states))
         by_weights = output.folder.steps_with("weights", set(weights.read()))
         by_state = output.folder.steps_with("optimizer_state", set(state.read()))
@@ -149,8 +146,3 @@ class Steps:
 
 def _shard_of(parameter: Tensor) -> Any:
     return getattr(parameter, "ds_tensor", parameter)  # ZeRO 3 leaves the parameter itself empty
-
-
-def _call_if_alive(method: Callable[[], Callable[[], None] | None]) -> None:
-    if alive := method():
-        alive()

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from brigade import _C
+from brigade._files import printable
 from brigade._monitor import files
 from brigade._monitor.records import Alert, Array, Block, Labels, Record, Scalar
 
@@ -49,7 +50,7 @@ class TensorBoardWriter:
 
 
 def _framed(events: list[bytes]) -> bytes:
-    """TensorBoard's own writer takes the checksums byte by byte in Python."""
+    """As TensorBoard's own writer frames them, which is too slow: its checksums are in Python."""
     parts = (part for event in events for part in (struct.pack("<Q", len(event)), event))
     return b"".join(piece for part in parts for piece in (part, _checksum(part)))
 
@@ -60,12 +61,7 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _tag(kind: str, figure: str, name: str, rank: int | None) -> str:
-    return _text(f"{kind}.{figure}/{name}" + ("" if rank is None else f"/rank {rank}"))
-
-
-def _text(text: str) -> str:
-    """Protocol buffers refuse what is not UTF-8, as a name that was made of a path may be."""
-    return text.encode(errors="backslashreplace").decode()
+    return printable(f"{kind}.{figure}/{name}" + ("" if rank is None else f"/rank {rank}"))
 
 
 @functools.lru_cache(64)
@@ -103,7 +99,7 @@ def _add_counts(event: Any, block: Block) -> None:
                 add(tag=_tag(block.kind, figure, name, block.rank), simple_value=count)
     for name, bins in block.bins():
         if total := sum(bins):
-            record, histogram = found[name], add(tag=_text(f"{block.kind}/{name}")).histo
+            record, histogram = found[name], add(tag=printable(f"{block.kind}/{name}")).histo
             histogram.min, histogram.max, histogram.num = record.min, record.max, total
             histogram.sum, histogram.sum_squares = record.mean * total, record.norm * record.norm
             histogram.bucket_limit[:] = [*_EDGES[:-1], max(_EDGES[-1], record.max)]
@@ -112,7 +108,9 @@ def _add_counts(event: Any, block: Block) -> None:
 
 def _of_scalar(scalar: Scalar) -> bytes:
     event = Event(wall_time=time.time(), step=scalar.step)
-    event.summary.value.add(tag=_text(f"scalar/{scalar.name}"), simple_value=float(scalar.value))
+    event.summary.value.add(
+        tag=printable(f"scalar/{scalar.name}"), simple_value=float(scalar.value)
+    )
     return event.SerializeToString()
 
 
@@ -122,5 +120,5 @@ def _of_alert(alert: Alert) -> bytes:
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
     # Indented, it is no Markdown.
-    value.tensor.string_val.append(_text("    " + alert.message.replace("\n", " ")).encode())
+    value.tensor.string_val.append(printable("    " + alert.message.replace("\n", " ")).encode())
     return event.SerializeToString()

@@ -1,12 +1,28 @@
 """Which tensors hold values that the monitor can read."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from brigade import _torch
-from brigade._monitor.adapters.base import local
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor as it is."""
+    if type(tensor) is Tensor:
+        return tensor
+    part: Any = getattr(tensor, _torch.LOCAL_TENSOR, tensor)
+    return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view whose dimensions are sorted by stride. It is contiguous unless the tensor has gaps."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -36,7 +52,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
 
 
 def moment_of(moment: Tensor, parameter: Tensor, elements: int) -> Tensor | None:
-    """Its values, if there is one for each of the `elements` of the parameter's shard.
+    """The moment's values, if it has one for each of the `elements` of the parameter's shard.
 
     Integers and 8-bit floats are codes, whose scale only their optimizer knows.
     """

@@ -25,7 +25,7 @@ class Times:
         self._follow(reducer)
 
     def alerts(self, step: int, reducer: Any) -> list[Alert]:
-        """Of the stragglers that have been found since the last call."""
+        """The alerts for stragglers that have been found since the last call."""
         if reducer is not self._reducer:
             self._follow(reducer)
         found = self._reducer.native.stragglers(self._stragglers)
@@ -45,7 +45,7 @@ class Times:
             f"{step},{rank},{files.cell(self._hosts.get(rank, ''))}{',%.4g' * len(row) % (*row,)}\n"
             for rank, row in zip(self._ranks, means, strict=True)
         )
-        self._output.add_timings("".join(lines))
+        self._output.add_rows("timings", "".join(lines))
 
     def _follow(self, reducer: Any) -> None:
         self._reducer = reducer

@@ -2,11 +2,13 @@
 
 import contextlib
 import contextvars
-import weakref
+import multiprocessing.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+
+from brigade._patches import weakly
 
 _in_finalizer = contextvars.ContextVar("in_finalizer", default=False)
 
@@ -21,17 +23,19 @@ def in_finalizer() -> Iterator[None]:
         _in_finalizer.reset(token)
 
 
-def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Once the method's object has been freed, a call does nothing and gives None."""
-    reference = weakref.WeakMethod(method)
-    return lambda *args: alive(*args) if (alive := reference()) is not None else None
+def at_exit(method: Callable[[], None], priority: int) -> Callable[[], None]:
+    """Calls a method as the process ends, if its object lives. Returns what cancels that.
+
+    Unlike atexit, this also works in a child that was forked. Higher priorities run first.
+    """
+    return multiprocessing.util.Finalize(None, weakly(method), (), None, priority).cancel
 
 
 class SharedHooks:
     """Global hooks of torch's that are in place while there are listeners.
 
     The collector may close a monitor while torch is going through those hooks, when none may be
-    taken out. They then stay, with nobody to tell, until a later monitor closes.
+    taken out. The hooks then stay, with no listener, until a later monitor closes.
     """
 
     def __init__(self, register: Callable[[], list[Any]]) -> None:

@@ -1,4 +1,4 @@
-"""Finds the user's own module, and its own names, inside whatever wraps it."""
+"""Finds the user's own module, and the user's own names, inside whatever wraps the module."""
 
 import re
 from typing import Any
@@ -21,26 +21,24 @@ def find_wrappers(model: Any) -> tuple[nn.Module, Any, Any]:
     if strange := [chunk for chunk in chunks if not isinstance(chunk, nn.Module)]:
         raise UsageError(f"the model must be a torch.nn.Module, not {type(strange[0]).__name__}.")
     if len(chunks) > 1:
-        return nn.ModuleList(_layers_of(chunk)[-1] for chunk in chunks), None, None
-    layers = _layers_of(chunks[0])
-    wrapper = next((layer for layer in layers if isinstance(layer, TorchDDP)), None)
-    engine = next(
-        (layer for layer in layers if "deepspeed.DeepSpeedEngine" in lineage(layer)), None
-    )
-    wrapper = wrapper or ddp.wrapper_of(layers[-1])
+        return nn.ModuleList(_wrapping_chain(chunk)[-1] for chunk in chunks), None, None
+    chain = _wrapping_chain(chunks[0])
+    wrapper = next((layer for layer in chain if isinstance(layer, TorchDDP)), None)
+    engine = next((layer for layer in chain if "deepspeed.DeepSpeedEngine" in lineage(layer)), None)
+    wrapper = wrapper or ddp.wrapper_of(chain[-1])
     # The wrapper's reducer knows the parameters by their names in the module that it was given.
-    return layers[-1] if wrapper is None else wrapper.module, wrapper, engine
+    return chain[-1] if wrapper is None else wrapper.module, wrapper, engine
 
 
 def plain(path: str) -> str:
-    """The name that it had before torch.compile or a checkpoint wrapped a part of the model."""
+    """The name that a path had before torch.compile or a checkpoint wrapped a part of the model."""
     return _WRAPPER_PARTS.sub("", path).removesuffix(".")
 
 
-def _layers_of(model: nn.Module) -> list[nn.Module]:
+def _wrapping_chain(model: nn.Module) -> list[nn.Module]:
     """The model, what that wraps, and so on down to the user's own module."""
     if _torch.COMPILED in _torch.children(model):
-        return [model, *_layers_of(model.get_submodule(_torch.COMPILED))]
+        return [model, *_wrapping_chain(model.get_submodule(_torch.COMPILED))]
     if isinstance(model, TorchDDP | nn.DataParallel) or _WRAPPERS.intersection(lineage(model)):
-        return [model, *_layers_of(model.get_submodule("module"))]
+        return [model, *_wrapping_chain(model.get_submodule("module"))]
     return [model]

@@ -80,7 +80,7 @@ class Muon(Sharded, torch.optim.Muon):
             )
 
     def _custom(self, group: int, gradient: Tensor, factor: float, momentum: Tensor) -> Tensor:  # type: ignore[override]
-        """It changes nothing, since a signal handler may run at any of its lines."""
+        """Returns the change, and writes nothing, since a signal handler may run at any line."""
         gradient, change = gradient.to(momentum.dtype), torch.zeros_like(momentum)
         _torch.muon(
             [change],

@@ -26,7 +26,7 @@ class Engine:
     def __init__(self) -> None:
         self.stepper = _C.Stepper()
         self.states = States(dict)
-        # A monitor sets the first before a step, and finds the second after it.
+        # A monitor sets `figures_eps` before a step, and reads `figures` after it.
         self.figures_eps: float | None = None
         self.figures: dict[Tensor, Figures] = {}
 
@@ -63,10 +63,10 @@ class Sharded(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _check_gradient(self, parameter: Tensor, is_sparse: bool) -> None:
-        """Raises for a sparse or complex one, if torch's class does."""
+        """Raises for a sparse or complex gradient, if torch's class does."""
 
     def _states(self) -> States:
-        """A script may have put any dictionary in its place. That stays while it is held."""
+        """A script may assign any dictionary to `state`. That stays while the script holds it."""
         engine = self._engine
         if isinstance(self.state, States):
             engine.states = self.state
@@ -115,7 +115,7 @@ class Sharded(torch.optim.Optimizer):
             )
 
     def _take_over(self) -> None:
-        """Of a new or a loaded state."""
+        """Hands a new or a loaded state to the engine."""
         if not hasattr(self, "_engine"):
             self._engine, self.grad_norm = Engine(), None
         if not self._is_differentiable():
@@ -124,7 +124,7 @@ class Sharded(torch.optim.Optimizer):
             for key, entry in loaded.items():
                 if isinstance(key, Tensor) and isinstance(entry, dict):
                     states.load(key, entry)
-        # Frameworks refuse to clip for an optimizer that unscales, so it does only where it must.
+        # Frameworks refuse to clip for an optimizer that unscales, so it unscales only if it must.
         if self.max_grad_norm is not None or self.master_weights or self.defaults.get("fused"):
             setattr(self, _torch.UNSCALES, True)
 
@@ -160,7 +160,7 @@ class Sharded(torch.optim.Optimizer):
         scale, skip = getattr(self, "grad_scale", None), bool(getattr(self, "found_inf", False))
         updated = [item[0] for item in items]
         norm, figures = engine.stepper.step(
-            tracker.connected(),
+            [(each.native, each.joining) for each in tracker.connected()],
             parameters,
             items,
             states.idle(set(updated)),
@@ -235,7 +235,7 @@ class Sharded(torch.optim.Optimizer):
 
 
 def _options_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Those that were set. Version 1 has no such key, and only its entries show master weights."""
+    """The options that were set. Version 1 shows only master weights, by its entries."""
     saved = {name: value for name, (value,) in checkpoint.get("brigade", {}).items()}
     if saved.get("version", 1) > 2:
         raise _C.UsageError("a later release of brigade saved this optimizer. Upgrade to load it.")

@@ -97,14 +97,14 @@ class Snapshot:
 
     def __init__(self, of: Entry, copy: Entry, names: Keys) -> None:
         self.of, self._copy, self._names = of, copy, names
-        self._seen = self._look()
+        self._seen = self._fingerprints()
 
     def has_changed(self) -> bool:
-        return self._look()[1] != self._seen[1]
+        return self._fingerprints()[1] != self._seen[1]
 
     def apply_to(self, entry: Entry, device: Device) -> None:
-        """Repeats the script's changes there, with copies of the tensors."""
-        (old, old_marks), (new, marks) = self._seen, self._look()
+        """Repeats the script's changes in `entry`, with copies of the tensors."""
+        (old, old_marks), (new, marks) = self._seen, self._fingerprints()
         for name in old.keys() - new.keys():
             entry.pop(name, None)
         changed = {name: new[name] for name in new if marks[name] != old_marks.get(name)}
@@ -115,8 +115,8 @@ class Snapshot:
                 entry[name] = value
         self._seen = new, marks
 
-    def _look(self) -> tuple[Entry, dict[str, Any]]:
-        """The values, which so keep their ids, and a mark for each that any change alters."""
+    def _fingerprints(self) -> tuple[Entry, dict[str, Any]]:
+        """The values, which are kept so that their ids stay theirs, and a fingerprint of each."""
         values = dict(self._copy)
         return values, {
             name: (id(value), name in self._names.all and _checksum(value))
@@ -126,7 +126,7 @@ class Snapshot:
 
 @torch.inference_mode(False)
 def copy_of(entry: Entry, names: Keys, device: Device) -> Entry:
-    """With copies of the tensors that the engine keeps. The count of steps stays on the host."""
+    """The entry with copies of the engine's tensors. The count of steps stays on the host."""
     return entry | {
         name: values.detach().to("cpu" if name == names.steps else device, copy=True)
         for name, values in entry.items()
@@ -154,7 +154,7 @@ def _checksum(value: object) -> int | None:
 
 
 def _write(entry: Entry, name: str, values: Tensor) -> None:
-    """In place if it can, so that the script's aliases follow."""
+    """Writes in place if it can, so that the script's aliases follow."""
     old: Any = entry.get(name)
     if is_dense(old) and (old.shape, old.dtype) == (values.shape, values.dtype):
         with torch.inference_mode():

@@ -17,7 +17,6 @@ from typing import Any
 from torch import Tensor
 
 from brigade import _C, _torch
-from brigade._optim.entries import MASTER as MASTER
 from brigade._optim.entries import Entry, Kept, Keys, Snapshot, copy_of, is_dense, references
 
 
@@ -32,13 +31,13 @@ class States(defaultdict[Any, Any]):
         super().__init__(*args)
         self.names = Keys()
         self.master_weights = False
-        # A dictionary that the script has made the optimizer's state. It has the entries instead.
+        # A dictionary that the script has assigned to `optimizer.state`. It holds the entries then.
         self.given: dict[Any, Any] | None = None
         self.kept: dict[Tensor, Kept] = {}
-        self.stepped: list[Tensor] = []  # the engine adds those whose entries it has outdated
+        self.stepped: list[Tensor] = []  # the engine adds each parameter that it has updated
         self._snapshots: dict[Tensor, Snapshot] = {}
         self._gives_snapshots = False
-        self._on_gpus: list[Tensor] = []  # the last two of a GPU that the script has asked for
+        self._on_gpus: list[Tensor] = []  # the last two parameters on a GPU that were looked up
         self._lock = threading.RLock()
         _all[id(self)] = self
         # Unlike atexit, this also runs as a process of mp.spawn ends.
@@ -124,7 +123,7 @@ class States(defaultdict[Any, Any]):
             return copy_of(entry, self.names, place)
 
     def steps(self) -> float:
-        """The most that any parameter has taken."""
+        """The most steps that any parameter has taken."""
         with self._lock:
             self._catch_up()
             counts = (
@@ -146,7 +145,7 @@ class States(defaultdict[Any, Any]):
                 self._catch_up()
 
     def for_engine(self, parameter: Tensor) -> _C.OptimizerState:
-        """The engine's state, made equal to the entry. One that does not fit is a UsageError."""
+        """The engine's state, made equal to the entry. An entry that does not fit raises."""
         kept, form = self.kept.get(parameter), Kept.form_of(parameter, self.master_weights)
         if kept is None or kept.form != form:
             self._gather(parameter)
@@ -186,7 +185,7 @@ class States(defaultdict[Any, Any]):
         return snapshot if snapshot and snapshot.of is self._raw(key) else None
 
     def _replace(self, parameter: Tensor, entry: Entry) -> None:
-        """With the same entry in another condition."""
+        """Puts another form of the same entry, whole or cut, in its place."""
         if snapshot := self._snapshot_of(parameter):
             snapshot.of = entry
         self._entries[parameter] = entry
@@ -200,7 +199,7 @@ class States(defaultdict[Any, Any]):
         self._replace(parameter, Cut({k: v for k, v in entry.items() if k not in self.names.all}))
 
     def _cut_if_it_fits(self, parameter: Tensor) -> bool:
-        """The script may yet mend an entry that does not, so only a step raises."""
+        """The script may yet mend an entry that does not fit, so only a step raises."""
         with contextlib.suppress(_C.UsageError):
             self.for_engine(parameter)
             self._cut(parameter)
@@ -211,7 +210,7 @@ class States(defaultdict[Any, Any]):
             self._cut_if_it_fits(parameter)
 
     def _is_held(self, parameter: Tensor) -> bool:
-        """Whether the script can reach a whole entry, or its memory, other than through this."""
+        """Whether the script can reach a whole entry, or its memory, other than through `self`."""
         ours = 1 + bool(self._snapshot_of(parameter))
         if self.given is not None or references(self, parameter) > ours:
             return True
@@ -233,7 +232,7 @@ class States(defaultdict[Any, Any]):
             snapshot.apply_to(snapshot.of, key.device)
 
     def _catch_up(self) -> None:
-        """With the last step. It may begin anew at any line, as it does in a signal handler."""
+        """Updates the entries from the last step. A signal handler may re-enter at any line."""
         if not self.stepped:
             return
         self._snapshots.clear()

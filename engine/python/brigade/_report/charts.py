@@ -64,7 +64,7 @@ class Figure(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of one layer in one run. It comes from all the records, not from the thinned ones."""
+    """One layer in one run, from all the records and not from the thinned ones."""
 
     run: int
     last: float

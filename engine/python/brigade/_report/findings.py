@@ -37,7 +37,7 @@ def number(value: float) -> str:
 
 
 def longest_stretch(flags: Array) -> slice:
-    """Of flags that are all true. It is empty if none is."""
+    """The longest slice of flags that are all true. It is empty if no flag is true."""
     starts, stops = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).T
     if not starts.size:
         return slice(0, 0)

@@ -100,7 +100,7 @@ def _in_columns(series: Series, edges: Array) -> Array:
 
 
 def _usual(times: Array) -> Array:
-    """The median of the ranks. Of two it is the faster one's."""
+    """The median of the ranks. Of two ranks it is the faster one's time."""
     return np.nanquantile(times, 0.5, axis=0, method="lower")
 
 

@@ -43,7 +43,7 @@ class Run:
     # By kind and name. The values are norm, mean, zero_fraction, and the count of values that are
     # not finite. Of several ranks' rows, they are the one's with the largest norm.
     figures: dict[str, dict[str, Series]] = dataclasses.field(default_factory=dict)
-    per_rank: set[str] = dataclasses.field(default_factory=set)  # those kinds
+    per_rank: set[str] = dataclasses.field(default_factory=set)  # the kinds that have rows by rank
     histograms: dict[str, dict[str, Series]] = dataclasses.field(default_factory=dict)
     # By name. The values are the mean of a step's finite values, and the count of the others.
     scalars: dict[str, Series] = dataclasses.field(default_factory=dict)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from brigade import _torch
-from brigade._ddp.wrapper import wrappers
+from brigade._ddp import tracker
 from brigade._group import our_backends
 from brigade._patches import Patch
 from brigade._run.outcome import ALONE, events, note, say
@@ -31,7 +31,7 @@ class Averaging:
         self._process = os.getpid()
         register_optimizer_step_post_hook(self._after_step)
         for method in "send", "recv", "recv_anysource":
-            Patch(dist.ProcessGroup, method, self._trusting).hold(dist)
+            Patch(dist.ProcessGroup, method, self._settling).hold(dist)
 
     def begin(self) -> None:
         """The default group has been started."""
@@ -39,12 +39,12 @@ class Averaging:
             note("ranks")
             self._steps, self._exchanged, self._process = 0, 0, os.getpid()
 
-    def _trusting(self, message: Any) -> Any:
+    def _settling(self, transfer: Any) -> Any:
         """Ranks that send each other messages may be stages of one model."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._settle()
-            return message(*args, **kwargs)
+            return transfer(*args, **kwargs)
 
         return call
 
@@ -54,10 +54,10 @@ class Averaging:
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._steps < _STEPS and not self._settled:
-            self._look(optimizer)
+            self._check(optimizer)
 
     @_torch.not_compiled
-    def _look(self, optimizer: Any) -> None:
+    def _check(self, optimizer: Any) -> None:
         self._steps += 1
         if not dist.is_initialized() or dist.get_world_size() == 1:
             if self._steps == _STEPS and os.environ.get("RANK") == "0" and "ranks" not in events():
@@ -78,7 +78,7 @@ class Averaging:
         self._exchanged = sum(backend.exchanged for backend in backends.values())
         return (
             dist.group.WORLD not in backends  # so its calls are not seen
-            or any(one.reducer.native.rounds and one.process_group.size() > 1 for one in wrappers())
+            or any(one.native.rounds and one.group.size() > 1 for one in tracker.connected())
             or any(type(p) not in (torch.Tensor, torch.nn.Parameter) for p in weights)
             or 2 * (self._exchanged - before) >= sum(p.numel() for p in weights) > 0
         )

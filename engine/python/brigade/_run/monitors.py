@@ -14,9 +14,9 @@ from torch import nn
 
 from brigade import _torch
 from brigade._ddp.wrapper import DistributedDataParallel
-from brigade._monitor.adapters.any_optimizer import AnyOptimizer
+from brigade._monitor.any_optimizer import AnyOptimizer
 from brigade._monitor.callback import MonitorOwner
-from brigade._monitor.weak import weakly
+from brigade._patches import weakly
 from brigade._run.outcome import events, note
 
 _OWNER = "monitor"  # the attribute by which a wrapper's reducer keeps its monitor alive
@@ -28,7 +28,7 @@ class _Model:
 
     folder: Path
     group: str = ""
-    steps: int = 0  # that its earlier monitors have counted
+    steps: int = 0  # how many the model's earlier monitors have counted
     wrappers: "weakref.WeakSet[Any]" = dataclasses.field(default_factory=weakref.WeakSet)
 
 
@@ -104,7 +104,7 @@ def _ancestors() -> Iterator[int]:
 
 
 def _is_first_writer(rank: int) -> bool:
-    """Of the script's processes that live and have that rank, such as the trials of a search."""
+    """Whether this is the first living process with that rank. A search may start several."""
     note(f"writer:{rank}:{time.monotonic_ns()}:{os.getpid()}")  # type: ignore[arg-type]
     notes = (event.split(":") for event in events() if event.startswith(f"writer:{rank}:"))
     pids = (pid for _, pid in sorted((int(when), int(pid)) for *_, when, pid in notes))

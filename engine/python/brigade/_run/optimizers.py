@@ -30,7 +30,11 @@ def replace() -> None:
 def _fusing(update: Callable[..., None], kernel: Callable[..., None], count: int) -> Any:
     @functools.wraps(update)
     def call(*columns: Any, **options: Any) -> None:
-        if torch.compiler.is_compiling() or len(columns) != count or not _is_open(columns, options):
+        if (
+            torch.compiler.is_compiling()
+            or len(columns) != count
+            or not _may_fuse(columns, options)
+        ):
             return update(*columns, **options)
         rows = list(zip(*filter(None, columns), strict=False))
         # Adam's last column holds the counts of steps.
@@ -53,7 +57,7 @@ def _fusing(update: Callable[..., None], kernel: Callable[..., None], count: int
     return call
 
 
-def _is_open(columns: Columns, options: dict[str, Any]) -> bool:
+def _may_fuse(columns: Columns, options: dict[str, Any]) -> bool:
     """Whether the script has chosen no way to do the update, and cannot tell which one is taken."""
     if options.get("fused"):
         note("optimizer")

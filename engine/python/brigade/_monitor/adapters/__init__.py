@@ -6,7 +6,6 @@ from typing import Any
 from brigade._C import UsageError
 from brigade._monitor.adapters import deepspeed, megatron, pytorch, sharded
 from brigade._monitor.adapters.base import Adapter, lineage
-from brigade._monitor.adapters.several import ListAdapter
 from brigade._optim.base import Sharded
 
 Factory = Callable[[Any], Adapter]
@@ -42,8 +41,6 @@ def register_adapter(optimizer_class: type, adapter: Factory) -> None:
 
 def adapter_for(optimizer: Any) -> Adapter:
     """The most derived class that has an adapter decides. Unknown wrappers are unwrapped."""
-    if isinstance(optimizer, list | tuple):
-        return _adapter_for_all(optimizer)
     for layer in (layers := unwrapped(optimizer)):
         if (factory := _factory_for(layer)) is not None:
             if not isinstance(adapter := factory(layer), Adapter):
@@ -58,20 +55,20 @@ def adapter_for(optimizer: Any) -> Adapter:
     return pytorch.TorchAdapter(layers[-1])
 
 
-def _adapter_for_all(optimizers: Sequence[Any]) -> Adapter:
+def adapters_for(optimizers: Sequence[Any]) -> list[Adapter]:
     if not optimizers:
         raise UsageError(
             "the list of optimizers is empty. Leave it out to monitor the model alone."
         )
-    children = [adapter_for(optimizer) for optimizer in optimizers]
-    if len({id(child.optimizer) for child in children}) < len(children):
+    adapters = [adapter_for(optimizer) for optimizer in optimizers]
+    if len({id(adapter.optimizer) for adapter in adapters}) < len(adapters):
         raise UsageError("the list of optimizers has one of them twice.")
-    for given, child in zip(optimizers, children, strict=True):
-        if given is None or (len(children) > 1 and not isinstance(child, pytorch.TorchAdapter)):
+    for given, adapter in zip(optimizers, adapters, strict=True):
+        if given is None or (len(adapters) > 1 and not isinstance(adapter, pytorch.TorchAdapter)):
             raise UsageError(f"a list takes optimizers that step as torch's do, not {given!r:.80}.")
-        if len(children) > 1 and not hasattr(child.optimizer, "param_groups"):
+        if len(adapters) > 1 and not hasattr(adapter.optimizer, "param_groups"):
             raise UsageError(f"an optimizer in a list needs param_groups, unlike {given!r:.80}.")
-    return ListAdapter(children) if len(children) > 1 else children[0]
+    return adapters
 
 
 def unwrapped(optimizer: Any) -> list[Any]:
@@ -85,10 +82,9 @@ def unwrapped(optimizer: Any) -> list[Any]:
     return layers
 
 
-def unknown_wrapper(optimizers: Any) -> str | None:
-    """The name of one around an optimizer, unless it is known to leave the weights to that."""
-    given = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
-    wrappers = (layer for optimizer in given for layer in unwrapped(optimizer)[:-1])
+def unknown_wrapper(optimizers: Sequence[Any]) -> str | None:
+    """The name of a wrapper around an optimizer, unless it is known to change no weight itself."""
+    wrappers = (layer for optimizer in optimizers for layer in unwrapped(optimizer)[:-1])
     names = ([kind.__name__ for kind in type(wrapper).__mro__] for wrapper in wrappers)
     return next((own[0] for own in names if _PLAIN_WRAPPERS.isdisjoint(own)), None)
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from brigade import _torch
 from brigade._monitor.adapters.step_hooks import StepHooks, Undo, surround
 
 # torch's optimizers whose state has a count, from their first step on.
@@ -75,7 +74,6 @@ class Adapter:
     # Whether gradient() is final as backward ends, and has the same signs after the update.
     _final_after_backward = False
     _keeps_gradients = False
-    _generation = 0  # how often the script has changed its optimizers
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -93,23 +91,23 @@ class Adapter:
         return parameter
 
     def moments(self, parameter: nn.Parameter) -> Moments | None:
-        """They are asked for just after the update."""
+        """The moments are asked for just after the update."""
         return self._moments_of(parameter)
 
     def name(self, name: str, parameter: nn.Parameter) -> str:
-        """Its name in the whole job, where ranks use one name for different parameters."""
+        """The name in the whole job, for ranks that use one name for different parameters."""
         return name
 
     def loss_scale(self) -> float:
-        """The optimizer's own. That of a torch GradScaler is found without it."""
+        """The optimizer's own loss scale. That of a torch GradScaler is found without it."""
         return 1.0
 
     def handles_overflow(self) -> bool:
-        """Whether a gradient that is not finite only makes it skip a step and lower its scale."""
+        """Whether a gradient that is not finite only skips a step and lowers the scale."""
         return False
 
     def steps_taken(self) -> int:
-        """0 if it has taken none, or keeps no count."""
+        """0 if the optimizer has taken none, or keeps no count."""
         inner = self._inner()
         holders = [*getattr(inner, "state", {}).values(), *getattr(inner, "param_groups", ())]
         steps = (_number(holder.get("step")) for holder in holders if isinstance(holder, dict))
@@ -129,9 +127,13 @@ class Adapter:
         is_torchs = isinstance(self.optimizer, torch.optim.Optimizer)
         return is_torchs and type(self).attach is Adapter.attach
 
-    def _end_step(self) -> bool:
-        """Calls `after` if a step is still waiting for one of several optimizers, and says so."""
-        return False
+    def _parts(self) -> list["Adapter"]:
+        """The adapters that answer for this one. Only a chain of optimizers has others."""
+        return [self]
+
+    def _owner(self, parameter: Tensor) -> "Adapter":
+        """The one of `_parts` whose optimizer updates the parameter."""
+        return self
 
     def _states(self, may_wait: bool) -> Iterator[Iterable[Any]]:
         """The values that this rank keeps for each parameter, the last parameter's first.
@@ -143,11 +145,8 @@ class Adapter:
                 if entry and isinstance(entry, dict):
                     yield entry.values()
 
-    def _optimizer_of(self, parameter: Tensor) -> Any:
-        return self.optimizer
-
     def _is_unused(self) -> bool:
-        """Whether it is known to be, given that `steps_taken()` is 0."""
+        """Whether the optimizer is known to have taken no step, given that `steps_taken()` is 0."""
         inner = self._inner()
         if isinstance(inner, torch.optim.SGD | torch.optim.Muon):
             return any(group["momentum"] for group in inner.param_groups) and not inner.state
@@ -235,13 +234,5 @@ def _number(value: Any) -> float | None:
 
 
 def lineage(instance: object) -> list[str]:
-    """Its class and that one's bases, each as "package.Class"."""
+    """The object's class and all of its bases, each as "package.Class"."""
     return [f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(instance).__mro__]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, and any other tensor as it is."""
-    if type(tensor) is Tensor:
-        return tensor
-    part: Any = getattr(tensor, _torch.LOCAL_TENSOR, tensor)
-    return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part

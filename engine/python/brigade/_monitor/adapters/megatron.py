@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from brigade._monitor.adapters.base import Adapter, Moments, Shard, moments_in
-from brigade._monitor.adapters.several import Delegating
 from brigade._monitor.adapters.step_hooks import Undo, surround
 
 
@@ -121,16 +120,23 @@ def distributed_adapter(optimizer: Any) -> Adapter:
     return SwapAdapter(optimizer) if swaps else DistributedAdapter(optimizer)
 
 
-class ChainedAdapter(Delegating):
+class ChainedAdapter(Adapter):
     def __init__(self, optimizer: Any, children: list[Adapter]) -> None:
-        flat: list[Adapter] = []
-        for child in children:
-            flat += child._children if isinstance(child, ChainedAdapter) else [child]
-        super().__init__(optimizer, flat)
+        super().__init__(optimizer)
+        self._children = [part for child in children for part in child._parts()]
         self._owners: dict[Tensor, Adapter] = {}
+
+    def loss_scale(self) -> float:
+        return self._children[0].loss_scale()
+
+    def handles_overflow(self) -> bool:
+        return self._children[0].handles_overflow()
 
     def attach(self, before: Callable[[], None], after: Callable[[bool], None]) -> Undo:
         return _attach([child.optimizer for child in self._children], before, after)
+
+    def _parts(self) -> list[Adapter]:
+        return self._children
 
     def _owner(self, parameter: Any) -> Adapter:
         if parameter not in self._owners:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from brigade import _torch
 from brigade._C import UsageError
-from brigade._monitor.adapters.base import Adapter, Shard, local
+from brigade._monitor.adapters.base import Adapter, Shard
+from brigade._monitor.tensors import local
 
 
 class TorchAdapter(Adapter):

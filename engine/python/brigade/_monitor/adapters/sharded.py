@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from brigade._monitor.adapters.base import Moments, moments_in
 from brigade._monitor.adapters.pytorch import TorchAdapter
 from brigade._optim.base import Figures, Sharded
-from brigade._optim.states import MASTER
+from brigade._optim.entries import MASTER
 
-_LARGE = 2048  # elements, from which on the first rank has the start of a state
+_LARGE = 2048  # with at least so many elements, the start of a state is on the first rank
 
 
 class ShardedAdapter(TorchAdapter):
@@ -31,7 +31,7 @@ class ShardedAdapter(TorchAdapter):
         return int(self.optimizer._states().steps())
 
     def _states(self, may_wait: bool) -> Iterator[list[Tensor]]:
-        """The starts of two parameters' states. That of a small one may lie on a peer's GPU."""
+        """The starts of two parameters' states. A small state may lie on a peer's GPU."""
         state, groups = self.optimizer.state, self.optimizer.param_groups
         stepped = (p for group in reversed(groups) for p in reversed(group["params"]) if p in state)
         chosen = heapq.nlargest(2, stepped, key=lambda p: min(p.numel(), _LARGE))

@@ -37,7 +37,7 @@ def surround(
 
     def undo() -> None:
         nonlocal active
-        active = False  # someone else may have wrapped it since
+        active = False  # someone else may have wrapped the method since
         if vars(owner).get(method) is bound:
             setattr(owner, method, original) if was_own else delattr(owner, method)
 
@@ -47,7 +47,7 @@ def surround(
 
 
 class StepHooks:
-    """torch's step hooks. A step that calls its base class's runs them twice.
+    """torch's step hooks. A `step` that calls that of a base class runs the hooks twice.
 
     If `before` returns True the step is skipped: it finds no gradients, and so has nothing to do.
     """
@@ -71,7 +71,7 @@ class StepHooks:
 
     @staticmethod
     def put_last(optimizer: Any) -> None:
-        """Has all of these that it has run after the script's own hooks."""
+        """Moves all of the optimizer's StepHooks behind the script's own hooks."""
         hooks = _torch.step_pre_hooks(optimizer)
         for key, hook in list(hooks.items()):
             if isinstance(getattr(hook, "__self__", None), StepHooks):
@@ -111,12 +111,12 @@ class StepHooks:
         return args, {**kwargs, "closure": watched}
 
     def _on_closure(self, optimizer: Any, calls: int) -> None:
-        """With a closure, the gradients come inside the step. The first call's are monitored."""
+        """With a closure, the gradients come inside the step. Its first call is monitored."""
         if calls == 1 or self.skips:
             self._begin(optimizer)
 
     def _on_reentry(self, optimizer: Any, has_closure: bool) -> None:
-        """The step has called its base class's."""
+        """The step has called the `step` of a base class."""
 
     def _begin(self, optimizer: Any) -> None:
         if self.skips or self._before():
@@ -198,7 +198,7 @@ _all_steps: SharedHooks = SharedHooks(
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Of a step's arguments, the first of which is the optimizer."""
+    """The closure among a step's arguments, the first of which is the optimizer."""
     return args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
 
 
