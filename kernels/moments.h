@@ -29,7 +29,7 @@ struct AdamTerms {
   }
 };
 
-// A run of a parameter's elements, with the constants of the step that left them so.
+// Adam's moments for a run of a parameter's elements, with the constants of the latest step.
 struct Moments {
   const void* exp_avg = nullptr;
   const void* exp_avg_sq = nullptr;
@@ -73,7 +73,7 @@ BRIGADE_HOST_DEVICE R agreement(R a, R b) {
 // the commonest values, which are 0 and the first step's 1 and -1, lie on no edge.
 constexpr int kBins = 31;
 
-// kBins for a value that is not finite.
+// The index of a value's bin, or kBins for a value that is not finite.
 template <class R>
 BRIGADE_HOST_DEVICE int bin_of(R value) {
   R place = value * 10 + R{kBins} / 2;
@@ -88,7 +88,7 @@ struct DeriveJob {
   void* updates = nullptr;
   void* ratios = nullptr;
   void* directions = nullptr;  // written only if there is a gradient
-  // kBins counts of updates and then as many of ratios, which it adds to.
+  // kBins counts of updates and then as many of ratios. The job adds to these counts.
   std::uint64_t* histograms = nullptr;
 };
 
@@ -100,7 +100,8 @@ BRIGADE_HOST_DEVICE R element_of(const void* data, DType type, std::size_t at) {
                              : widen(static_cast<const BFloat*>(data)[at]);
 }
 
-// Does the elements first, first + stride, ..., and calls `count` with indices into `histograms`.
+// Derives the elements first, first + stride, ..., and calls `count` with indices into
+// `histograms`.
 template <class R, class Count>
 BRIGADE_HOST_DEVICE void derive_elements(const DeriveJob& job, const AdamTerms<R>& terms,
                                          std::size_t first, std::size_t stride, Count count) {
@@ -120,7 +121,7 @@ BRIGADE_HOST_DEVICE void derive_elements(const DeriveJob& job, const AdamTerms<R
   }
 }
 
-// The same on one thread of the host.
+// Runs a whole DeriveJob on one thread of the host.
 inline void derive_all(const DeriveJob& job) {
   const auto count = [&](int bin) { ++job.histograms[bin]; };
   if (job.moments.type == DType::fp64) {

@@ -91,8 +91,8 @@ BRIGADE_HOST_DEVICE Half to_half(float value) {
 #endif
 }
 
-// Truncates, and sets the last bit if anything was lost. Rounding that to 16 bits gives the same
-// as rounding the double itself, which rounding to nearest twice would not.
+// Truncates, and sets the last bit if anything was lost. Rounding the result to 16 bits gives the
+// same as rounding the double itself, which rounding to nearest twice would not.
 BRIGADE_HOST_DEVICE float round_to_odd(double value) {
   const auto nearest = static_cast<float>(value);
   const double size = fabs(static_cast<double>(nearest));
@@ -131,7 +131,7 @@ struct Divisor {
   BRIGADE_HOST_DEVICE R divide(R x) const { return exact ? x * reciprocal : x / value; }
 };
 
-// The bound for which |x| < bound says of any R what |x| < eps does.
+// `eps` in type R, rounded up, so that |x| < bound exactly when |x| < eps, for every x of type R.
 template <class R>
 BRIGADE_HOST_DEVICE R zero_bound(double eps) {
   const auto bound = static_cast<R>(eps);

@@ -48,18 +48,19 @@ struct Update {
   std::size_t count = 0;
   void* weights = nullptr;
   const void* gradient = nullptr;
-  // Each of these may be null, but Adam needs the first two.
+  // Each of these may be null, but Adam needs `first` and `second`.
   void* first = nullptr;    // Adam's exp_avg, or SGD's momentum buffer
   void* second = nullptr;   // Adam's exp_avg_sq
-  void* largest = nullptr;  // AMSGrad's maximum of that
+  void* largest = nullptr;  // AMSGrad's maximum of exp_avg_sq
   void* master = nullptr;   // 16-bit weights in fp32
   void* copy = nullptr;     // gets the new weights too
   // Whether `copy` gets the direction in place of the new weights. The type is then fp32 or fp64.
-  // Plain SGD with that as its gradient, and the same decay and rate, gives the same weights.
+  // Plain SGD with the direction as its gradient, and the same decay and rate, gives the same
+  // weights.
   bool copies_direction = false;
   UpdateTerms<double> terms{};
 
-  // It has no copy.
+  // The same update for some of the elements, with no `copy`.
   Update part(std::size_t begin, std::size_t size) const {
     const auto advance = [begin](auto*& data, DType of) {
       if (data != nullptr) data = static_cast<char*>(const_cast<void*>(data)) + begin * size_of(of);
@@ -96,10 +97,11 @@ struct Element {
 };
 
 // Leaves the new weight in `weight`, not yet rounded, and returns the direction.
-// kernels/cpu/update.cpp has this in vectors.
+// kernels/cpu/update.cpp has the same arithmetic in vectors.
 template <class R>
 BRIGADE_HOST_DEVICE R apply(const Update& job, const UpdateTerms<R>& terms, Element<R>& x) {
-  // A master that no longer rounds to its weight is new, or the script has written the weight.
+  // A master weight that does not round to its weight is ignored: either the master has not been
+  // set yet, or the script has written the weight.
   if (job.master != nullptr && rounded_to(job.type, x.master) == x.weight) x.weight = x.master;
   R gradient = x.gradient * terms.factor;
   if (terms.l2 != 0) gradient += x.weight * terms.l2;

@@ -1,5 +1,5 @@
 // The threads that make a rank's collectives, and whether all of them are blocked. A deadlock is
-// certain only then (trace/deadlock.h).
+// certain only if they all are (trace/deadlock.h).
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace brigade {
 
-// While one lives, its thread can go on only when an operation that an OpLog lists has ended.
+// While a Blocked lives, its thread can go on only when an operation that an OpLog lists has ended.
 // A wait that is in no such scope, as for a GPU or for buffers, is never part of a deadlock.
 class Blocked {
  public:
@@ -24,7 +24,8 @@ class Blocked {
   // A wait calls this every 50 ms, having just found that it cannot go on. It throws a TimeoutError
   // if the wait has been found to be in a deadlock.
   static void still_waiting();
-  // That error, or null. It explains a wait's end better than a peer that has left because of it.
+  // That TimeoutError, or null if there is no deadlock. It explains the end of a wait better than
+  // the loss of a peer that has left because of the same deadlock.
   static std::exception_ptr deadlock();
 
  private:
@@ -34,25 +35,26 @@ class Blocked {
 namespace callers {
 
 enum class Role : std::uint8_t {
-  caller,  // it may make a collective at any time, unless it is blocked
-  helper,  // brigade's own, and it only carries out operations that are listed already
-  deputy,  // a framework's, which works only while a caller waits for it
+  caller,  // a thread that may make a collective at any time, unless it is blocked
+  helper,  // brigade's own thread, which only carries out operations that an OpLog lists already
+  deputy,  // a framework's thread, such as autograd's, which works only while a caller waits for it
 };
 
 // This thread makes collectives as that global rank, for as long as it lives. Costs a few loads.
 void enrol(int rank);
 // Returns the role that this thread had. Every thread starts as a caller.
 Role take_role(Role role);
-// A thread is asked this as it enrols.
+// `is_deputy` is called on each thread that enrols, and says whether that thread is a deputy.
 void recognise_deputies(bool (*is_deputy)());
 
 // For each blocked thread, how often its present wait has called still_waiting().
 using Polls = std::map<const void*, std::int64_t>;
-// Nothing, unless all of the rank's callers are blocked, but for one that a blocked deputy serves.
+// The polls of the rank's blocked threads, or nothing if some caller is not blocked. One caller is
+// excused if a deputy is blocked, since that caller is waiting for the deputy.
 std::optional<Polls> all_blocked(int rank);
-// The rank's blocked threads are in a deadlock, which the message describes. They wait on.
+// Marks the rank's blocked threads as in the deadlock that `message` describes. They keep waiting.
 void mark_deadlocked(int rank, std::string message);
-// Ends the waits that are marked so.
+// Makes the waits that mark_deadlocked() has marked throw.
 void end_waits(int rank);
 
 }  // namespace callers

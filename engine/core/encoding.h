@@ -6,8 +6,8 @@
 
 namespace brigade {
 
-// The whole file as UTF-8, without its byte order mark. Nothing is guessed: a file that its mark
-// does not declare as UTF-16 keeps its bytes. Throws a UsageError for damaged UTF-16, whose message
+// The whole file as UTF-8, without its byte order mark. Nothing is guessed: unless the mark
+// says UTF-16, the bytes stay as they are. Throws a UsageError for damaged UTF-16, whose message
 // begins with "it is".
 std::string text_of(std::string_view bytes);
 

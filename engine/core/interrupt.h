@@ -3,8 +3,9 @@
 
 namespace brigade {
 
-// While one lives, Ctrl-C does not end the waits of its thread. The signal stays pending, and ends
-// a later wait or is raised when the call returns. A deadline or a lost peer still ends a wait.
+// While an Uninterrupted lives, Ctrl-C does not end the waits of its thread. The signal stays
+// pending, and ends a later wait or is raised when the call returns. A deadline or a lost peer
+// still ends a wait.
 class Uninterrupted {
  public:
   Uninterrupted() { ++depth(); }

@@ -24,11 +24,12 @@ struct Launch {
   std::optional<int> size = 1;  // absent if only MPI can tell
   std::optional<int> local_rank{};
 
-  // Where rank 0 serves the store. What is absent is for rank 0 to choose.
+  // Where rank 0 serves the store. Rank 0 chooses an address or port that is absent.
   std::optional<std::string> address{};
   std::optional<int> port{};
   // If it is not known which host has rank 0, the store at `address` is a directory, in which rank
-  // 0 publishes the real one's. Only then has this a value: whether this rank serves the directory.
+  // 0 publishes the real store's address. Only then does this field have a value, which says
+  // whether this rank serves the directory.
   std::optional<bool> serves_directory{};
   // torchrun serves the store itself.
   bool store_is_served = false;

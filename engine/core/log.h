@@ -1,6 +1,6 @@
 // The engine's log. It keeps spdlog out of every header, because torch bundles another fmt.
 //
-// Any thread may write to it. Only making one can fail, with a UsageError for a bad
+// Any thread may write to a Log. Only its constructor can fail, with a UsageError for a bad
 // BRIGADE_LOG_FILE.
 #pragma once
 

@@ -18,17 +18,19 @@ struct Process {
   static Process self();
   static Process decode(std::string_view text);
   std::string encode() const;
-  // Only for a process in the caller's space. One that cannot be looked at counts as running.
+  // Only for a process whose `space` is the caller's. If /proc cannot be read, the process counts
+  // as running.
   State look() const;
 
   std::string space;  // equal for processes that see each other under the same pids
   std::string host;
   int pid = 0;
-  std::string birth;  // tells the process from a later one with its pid
+  std::string birth;  // its start time, which tells it from a later process with the same pid
 };
 
-// A forked child has none of its parent's threads, and shares its parent's peers. If it tore an
-// object down it would hang on the first and confuse the second, so it leaves the object be.
+// A forked child has none of its parent's threads, and shares its parent's peers. If the child
+// destroyed an object, it would hang on those threads and confuse those peers. So only the process
+// that called this function ever destroys the object.
 template <class T>
 std::shared_ptr<T> owned_by_this_process(std::unique_ptr<T> object) {
   return std::shared_ptr<T>(object.release(), [owner = getpid()](T* pointer) {

@@ -7,7 +7,7 @@
 namespace brigade {
 
 std::string host_name();
-// Differs between machines that have one name.
+// The kernel's id for this boot. It tells apart machines that have the same host name.
 std::string boot_id();
 
 // 64 random bits, in hexadecimal.
@@ -17,8 +17,8 @@ std::string random_token();
 // a file of shared memory too.
 std::size_t file_size_limit();
 
-// Replaces the file in one step, so that several ranks may write the same one and a reader never
-// finds half of it. Throws a UsageError.
+// Replaces the file in one step, so that several ranks may write the same file and a reader
+// never finds half a file. Throws a UsageError.
 void write_file(const std::string& path, const std::string& text);
 
 }  // namespace brigade

@@ -27,13 +27,13 @@ std::string describe_seconds(std::chrono::duration<double> time);
 // What the system calls this errno value.
 std::string describe_errno(int error);
 
-// As one word of a shell command.
+// The text as one word of a shell command, quoted if need be.
 std::string shell_word(const std::string& text);
 
 // FNV-1a, which unlike std::hash is the same in every build.
 std::uint64_t digest(std::string_view text);
 
-// Any strings as one string, and back.
+// Packs any strings into one string, and unpacks them.
 std::string join_fields(std::span<const std::string> fields);
 std::vector<std::string> split_fields(std::string_view joined);
 

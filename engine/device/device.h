@@ -22,19 +22,22 @@ class Event {
   virtual ~Event() = default;
   // Whether the work has finished. Never waits.
   virtual bool done() = 0;
-  // Holds back what `consumer` is given from now on. On a GPU the calling thread goes on.
+  // Makes the work that `consumer` is given from now on wait for this event.
+  // On a GPU the calling thread goes on.
   virtual void block(Stream consumer) = 0;
-  // Holds back the calling thread. It throws a TimeoutError after `timeout`, or else the group's.
+  // Makes the calling thread wait. Throws a TimeoutError after `timeout`, which by default is the
+  // group's timeout.
   virtual void synchronize(Timeout timeout = {}) = 0;
 };
 using EventPtr = std::shared_ptr<Event>;
 
-// A point in a stream's work that a GPU takes the time of. Unlike an Event it ignores the fault.
+// A point in a stream's work that a GPU takes the time of. Unlike an Event, a Timer does not
+// throw the device's fault.
 class Timer {
  public:
   virtual ~Timer() = default;
   virtual bool passed() = 0;
-  // Both must have passed.
+  // Both timers must have passed.
   virtual std::chrono::nanoseconds since(Timer& earlier) = 0;
 };
 
@@ -45,7 +48,7 @@ struct Span {
   std::size_t count = 0;
 };
 
-// Where a kernel puts one Statistics for each span. They are valid once its work is done.
+// Where a kernel puts one Statistics for each span. They are valid once the kernel has run.
 struct Readings {
   std::shared_ptr<Statistics> table;  // from Device::allocate_statistics; null: none are taken
   double eps = 0;
@@ -90,28 +93,30 @@ struct SumJob {
   double divisor = 1;
 };
 
-// Only reads.
+// Takes the statistics of each span, and writes no tensor.
 struct MeasureJob {
   std::vector<Span> spans;  // their offsets are not used, and every one has a source
   DType type{};
   Readings readings{};
 };
 
-// A framework's source of GPU memory, so that brigade's counts in its accounts and can come from
-// its cache. It throws an Error if there is none left. Without one, memory comes from cudaMalloc.
+// A framework's source of GPU memory, so that brigade's memory shows in the framework's accounts
+// and can come from its cache. A GpuAllocator throws an Error if no memory is left. Without an
+// allocator, memory comes from cudaMalloc.
 struct GpuBlock {
   std::shared_ptr<void> memory;
-  Stream stream = nullptr;  // it is free once the work that this has now is done
+  Stream stream = nullptr;  // the memory is free once this stream's present work is done
 };
 using GpuAllocator = std::function<GpuBlock(int gpu, std::size_t bytes)>;
 
-// Calls that take a stream queue their work on it. Their memory must outlive that work.
+// Calls that take a stream queue their work on it. The memory that a call names must outlive that
+// work.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual DeviceId id() const = 0;
-  // Of a slot, in bytes.
+  // The alignment of a bucket's slots, in bytes.
   virtual std::size_t alignment() const = 0;
   // Where this address is, as far as this device can tell.
   virtual DeviceId locate(const void* /*data*/) const { return id(); }
@@ -124,7 +129,7 @@ class Device {
   // A stream for communication. The pointer is the Stream; dropping it waits for its work.
   virtual std::shared_ptr<void> make_stream() = 0;
   virtual EventPtr record(Stream stream) = 0;
-  // Whether its work goes into a CUDA graph. record() refuses such a stream.
+  // Whether the stream's work goes into a CUDA graph. record() refuses such a stream.
   virtual bool is_capturing(Stream /*stream*/) { return false; }
   // Null on the host, whose clock will do.
   virtual std::shared_ptr<Timer> time(Stream /*stream*/) { return nullptr; }

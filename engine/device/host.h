@@ -14,7 +14,8 @@ class HostDevice final : public Device {
  public:
   explicit HostDevice(const WaitPolicy& wait_policy);
 
-  // Once it is set, streams skip their work and events throw it. Work that throws sets it.
+  // Once the fault is set, streams skip their work and events throw the fault. Work that throws
+  // sets the fault.
   Fault& fault() { return state_->fault; }
   // Sets the fault, and waits until no stream is at work.
   void halt(std::exception_ptr error);
@@ -41,7 +42,7 @@ class HostDevice final : public Device {
   struct State {
     WaitPolicy wait_policy;
     Fault fault;
-    std::shared_mutex working;  // streams share it while they work
+    std::shared_mutex working;  // each stream holds a shared lock while it works
     std::atomic<bool> keeps_memory{false};
   };
   class Queue;

@@ -32,8 +32,8 @@ class MomentTally {
                  Tally<R>({&into.of[2], eps}), Tally<R>({&into.of[3], eps}),
                  Tally<R>({&into.of[4], eps})} {}
 
-  // Takes whole steps, a block at most. `ahead` is called with each, to prefetch while this
-  // computes.
+  // Takes whole steps, a block at most. `ahead` is called for each step, so that the caller can
+  // prefetch during the arithmetic.
   template <class Ahead>
   HWY_INLINE void add(const Update& job, std::size_t begin, std::size_t end, const Ahead& ahead) {
     const AdamTerms<R> terms = job.terms.adam.as<R>();
@@ -79,7 +79,7 @@ class MomentTally {
   using Whole = hn::RebindToSigned<Tag<R>>;
   static constexpr Tag<R> kTag{};
   // Counting is the one step without vectors, so both histograms share one count of pairs of bins.
-  // Neighbours use different copies of it, as they often hit the same pair.
+  // Neighbouring elements use different copies of that count, as they often hit the same pair.
   static constexpr std::size_t kSide = 32;
   static constexpr std::size_t kCopies = 4;
   static_assert(kBins < kSide);

@@ -42,7 +42,7 @@ struct Block {
   }
 
   HWY_INLINE void add(Pair<R> x, Vec<R> zero_bound) { add(x, x, zero_bound); }
-  // For values that are often too small to square: `scaled` is them times a power of two.
+  // For values that are often too small to square: `scaled` is `x` times a power of two.
   HWY_INLINE void add(Pair<R> x, Pair<R> scaled, Vec<R> zero_bound) {
     min = hn::Min(min, hn::Min(x.a, x.b));
     max = hn::Max(max, hn::Max(x.a, x.b));
@@ -80,8 +80,8 @@ class Tally {
 
   HWY_INLINE Vec<R> bound() const { return bound_; }
 
-  // `data` holds the `count` elements that went into `block`, whose squares were of `scale` times
-  // them.
+  // `data` holds the `count` elements that went into `block`, which were multiplied by `scale`
+  // before they were squared.
   template <class Format>
   HWY_INLINE void add(const Block<R>& block, const typename Format::Element* data,
                       std::size_t count, double scale = 1) {

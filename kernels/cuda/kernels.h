@@ -15,10 +15,11 @@ namespace brigade::cuda {
 struct CastJob {
   std::span<const Segment> segments;  // sorted by offset
   DType source_type{};
-  void* destination = nullptr;  // null: each source is its own
+  void* destination = nullptr;  // null: each source is cast in place
   DType destination_type{};
   double divisor = 1;
-  // Unless this is 0, what no segment covers, from the first one up to this element, is zeroed.
+  // Unless this is 0, the gaps between the segments are zeroed, and so is the rest up to this
+  // element.
   std::uint64_t zero_until = 0;
 
   Measure measure = Measure::nothing;
@@ -36,8 +37,8 @@ cudaError_t sum(cudaStream_t stream, std::span<const void* const> inputs, void* 
 
 cudaError_t derive(cudaStream_t stream, const DeriveJob& job);
 
-// The next two write one result for each block, and the host merges those. An item has as many
-// blocks as this says, in a row.
+// update() and checksums() write one result for each block, and the host merges the results. An
+// item of `count` elements has results_for(count) consecutive blocks.
 constexpr std::uint64_t kResultElements = 1 << 16;
 constexpr std::uint64_t results_for(std::uint64_t count) {
   return (count + kResultElements - 1) / kResultElements;

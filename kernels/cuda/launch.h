@@ -7,7 +7,8 @@
 
 namespace brigade::cuda {
 
-// Runs first_block[size] blocks, and then, if it measures, one block a segment to merge.
+// Runs first_block[size] blocks, and then, if it measures, one block for each segment, which
+// merges that segment's statistics.
 template <unsigned kCapacity>
 cudaError_t launch(cudaStream_t stream, const Cast<kCapacity>& work);
 cudaError_t launch(cudaStream_t stream, const Sum& work, unsigned blocks);

@@ -18,7 +18,7 @@ constexpr unsigned kVectorBytes = 16;
 constexpr unsigned kTileBytes = kThreads * kLoads * kVectorBytes;
 
 // Arguments are copied at every launch, so most launches use the table that fits in 4 KB. The
-// other one is near the limit of 32 KB.
+// larger table is near the limit of 32 KB.
 constexpr unsigned kFewSegments = 128;
 constexpr unsigned kManySegments = 1024;
 // Past this many tiles a block takes several, which bounds the memory for partial statistics.
@@ -36,7 +36,7 @@ enum class Measure : std::uint8_t { nothing, source, result };
 
 struct CastOptions {
   DType source_type{};
-  void* destination = nullptr;  // null: each source is its own
+  void* destination = nullptr;  // null: each source is cast in place
   DType destination_type{};
   Divisor<float> divisor{};
   Divisor<double> wide_divisor{};  // for fp64 sources
@@ -55,7 +55,7 @@ template <unsigned kCapacity>
 struct Cast : CastOptions {
   std::uint32_t size = 0;
   std::uint64_t block_elements = 0;
-  // Each has one more entry, which says where the last segment's gap and blocks end.
+  // Both arrays have one more entry, which says where the last segment's gap and blocks end.
   Segment segments[kCapacity + 1];
   std::uint32_t first_block[kCapacity + 1];
 };
@@ -73,7 +73,7 @@ struct Sum {
   Divisor<double> wide_divisor{};
 };
 
-// If the host has set `*flag`, fills the data with ones, which is a NaN in every type.
+// If the host has set `*flag`, sets every bit of the data, which gives a NaN in every type.
 struct Spoil {
   const std::uint32_t* flag = nullptr;
   void* data = nullptr;
@@ -99,7 +99,7 @@ struct BlockFigures {
   std::uint32_t bins[2 * kBins];  // of updates, and then of ratios
 };
 
-// Either all of its weights are fp64, or none is.
+// Either all weights of a batch are fp64, or none is.
 struct Updates : Batch<Update> {
   BlockFigures* figures = nullptr;  // one for each block; null: none are taken
   float zero_bound = 0;

@@ -1,7 +1,7 @@
-// One GPU as a device. Only allocating and freeing memory make the host wait for it.
+// One GPU as a device. Only allocating and freeing memory make the host wait for the GPU.
 //
-// Any thread may call it. A CUDA call that fails throws an Error that names the GPU and the cure.
-// Freeing has a deadline like any other wait, and after that goes on in the background.
+// Any thread may call a Gpu. A CUDA call that fails throws an Error that names the GPU and the
+// cure. Freeing has a deadline like any other wait, and after that goes on in the background.
 #pragma once
 
 #include <functional>
@@ -20,12 +20,13 @@ class Gpu final : public Device {
  public:
   Gpu(int index, const WaitPolicy& wait_policy, GpuAllocator allocator = {});
 
-  // Once it is set, a look at an event throws it: what the streams do from then on cannot be
-  // trusted. Streams can still be made to wait for each other.
+  // Once the fault is set, querying an event throws it, since what the streams do from then on
+  // cannot be trusted. Streams can still be made to wait for each other.
   Fault& fault();
   // Zeroed host memory that kernels can reach at the same address.
   std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
-  // While it is held, no memory or stream is freed. It is for a thread that may be given up on.
+  // While the lock is held, no memory or stream is freed. This protects a thread that may go on
+  // after its caller has stopped waiting for it.
   std::unique_lock<std::mutex> pin();
 
   DeviceId id() const override { return DeviceId::cuda(index_); }

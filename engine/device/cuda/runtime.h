@@ -21,8 +21,8 @@ std::string uuid_of(int gpu);
 
 // Makes a GPU the calling thread's current one for a while. A failure shows in the next call.
 //
-// It puts back the driver's context, and not the runtime's device. A thread that has chosen none
-// reads 0 for that, and cudaSetDevice(0) would make a context there.
+// The destructor restores the driver's context, and not the runtime's device. A thread that has
+// chosen no device reports device 0, and cudaSetDevice(0) would make a context on that GPU.
 class Current {
  public:
   explicit Current(int gpu);
@@ -39,8 +39,8 @@ struct SharedAddress {
   cudaIpcMemHandle_t allocation;
   std::size_t offset;
 };
-// Each gives nothing where CUDA cannot do it: for memory that is not cudaMalloc's, or from a GPU
-// that cannot reach the other.
+// Both return nothing where CUDA cannot share: if the memory is not from cudaMalloc, or if the
+// opening GPU cannot reach the GPU that has the memory.
 std::optional<SharedAddress> share(int gpu, const void* data);
 std::shared_ptr<const std::byte> open_shared(int gpu, const SharedAddress& address);
 

@@ -16,8 +16,8 @@ enum class Reduce : std::uint8_t { sum, mean, min, max };
 //
 //   {&loss, 1}    a_vector    {weights, count, DeviceId::cuda(0)}    {halves, count, DType::bf16}
 struct Buffer {
-  // It begins as DType does. Whatever is none of the others counts as `bytes`, which can be moved
-  // but not reduced.
+  // The first four are in DType's order. An element of any other C++ type counts as `bytes`, which
+  // can be moved but not reduced.
   enum class Type : std::uint8_t { fp32, fp64, fp16, bf16, int32, int64, uint32, uint64, bytes };
 
   template <class T>
@@ -51,7 +51,7 @@ struct Buffer {
   Buffer(Container&& all) : Buffer(all.data(), all.size()) {}
 
   const void* data;
-  std::size_t count;  // of `type`
+  std::size_t count;  // of elements of `type`
   Type type;
   DeviceId device;
   bool writable;

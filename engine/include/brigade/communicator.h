@@ -37,23 +37,25 @@ class BRIGADE_API Communicator {
 
   int rank() const;
   int size() const;
-  // Its place among this communicator's ranks on its host, as for choosing a GPU.
+  // This rank's place among the communicator's ranks on its host, as for choosing a GPU.
   int local_rank() const;
 
   // Every rank makes these calls in the same order, from one thread at a time. If the ranks' calls,
   // counts, types, roots or kinds of device differ, all throw a MismatchError before any data
   // moves.
   //
-  // Each waits until all ranks have called it. In host memory the result is there on return. On a
-  // GPU the work is queued on `stream`, and is refused from a reducer's first ready() of a GPU
-  // tensor until its finish(). A rank's buffers are all on one GPU, or on the host.
+  // A call waits until all ranks have made it. In host memory the result is there on return. On a
+  // GPU the work is queued on `stream`, and the call is refused between a reducer's first ready()
+  // of a GPU tensor and that reducer's finish(). A rank's buffers are all on one GPU, or on the
+  // host.
 
   // Gives every rank the values of `root`.
   void broadcast(Buffer data, int root = 0, Stream stream = nullptr) const;
   // In place, and with the same bits on every rank. 16-bit values are added in fp32. Integers wrap
-  // around, and have no mean. On the host a NaN wins a minimum or maximum; NCCL may pass it over.
+  // around, and have no mean. On the host a NaN wins a minimum or maximum; NCCL may skip a NaN.
   void allreduce(Buffer data, Reduce reduce = Reduce::sum, Stream stream = nullptr) const;
-  // `all` gets each rank's `mine`, in rank order. `mine` is this rank's part of it, or lies apart.
+  // `all` gets each rank's `mine`, in rank order. `mine` is either this rank's part of `all`, or
+  // does not overlap `all`.
   void allgather(Buffer mine, Buffer all, Stream stream = nullptr) const;
   // Also waits until the GPUs have done the calls above.
   void barrier() const;
@@ -63,11 +65,12 @@ class BRIGADE_API Communicator {
   std::shared_ptr<Group> group_;
 };
 
-// Joins the job, and returns all its ranks. Collective the first time; later calls return the same.
+// Joins the job, and returns a communicator of all its ranks. The first call is collective, and
+// later calls return the same communicator.
 //
-// Under a launcher it starts MPI, and finalises it when the process exits with status 0. If the
-// program has started MPI, it uses that, and leaves the end to the program. With neither, the job
-// is this one rank. One of several ranks that cannot join the others throws a UsageError.
+// Under a launcher init() starts MPI, and finalises MPI when the process exits with status 0. If
+// the program has started MPI itself, the program also finalises it. With no launcher and no MPI,
+// the job is this one rank. A rank of a larger job that cannot join the others throws a UsageError.
 BRIGADE_API Communicator init(Timeout timeout = {});
 
 }  // namespace brigade

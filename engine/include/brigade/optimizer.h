@@ -6,7 +6,7 @@
 //     optimizer.step();
 //   }
 //
-// It is for the thread that uses the reducer.
+// Call an optimizer from the thread that uses its reducer.
 #pragma once
 
 #include <brigade/reducer.h>
@@ -18,7 +18,7 @@
 
 namespace brigade {
 
-// They mean what PyTorch's do.
+// Each field means what it does in torch.optim.
 struct Hyperparameters {
   enum class Algorithm : std::uint8_t { adamw, adam, sgd };
 
@@ -40,47 +40,52 @@ struct Hyperparameters {
 };
 
 struct OptimizerOptions {
-  // Gradients count as if scaled down to this norm, if theirs is larger. They are not rewritten.
+  // If the gradients' total norm is larger, the update uses them scaled down to this norm. The
+  // gradients themselves are not rewritten.
   std::optional<double> max_grad_norm{};
   // 16-bit weights are updated in an fp32 copy, and their state is in fp32.
   bool master_weights = false;
 };
 
-// All of one tensor's state, in host memory. An array is empty if there is none. Its elements have
-// the tensor's type, or are fp32 if there are master weights.
+// All of one tensor's state, in host memory. An array that the algorithm does not use is empty. The
+// elements have the tensor's type, or are fp32 if there are master weights.
 struct OptimizerState {
   std::uint64_t steps = 0;           // that Adam has taken
   std::vector<std::byte> first{};    // Adam's first moment, or SGD's momentum
   std::vector<std::byte> second{};   // Adam's second moment
-  std::vector<std::byte> largest{};  // AMSGrad's maximum of that
+  std::vector<std::byte> largest{};  // AMSGrad's maximum of the second moment
   std::vector<std::byte> master{};
 };
 
 class BRIGADE_API Optimizer {
  public:
   // `weights` has an address for each of the reducer's tensors, or null for one that this optimizer
-  // leaves alone. They must not overlap. They and the reducer must outlast every step().
+  // leaves alone. The weights must not overlap. They and the reducer must outlast every step().
   Optimizer(const Reducer& reducer, std::vector<void*> weights,
             const Hyperparameters& hyperparameters = {}, const OptimizerOptions& options = {});
   Optimizer(Optimizer&& other) noexcept;
   Optimizer& operator=(Optimizer&& other) noexcept;
   ~Optimizer();
 
-  // One tensor's. They may change between steps, on all ranks alike, but for the algorithm.
+  // One tensor's hyperparameters. All but the algorithm may change between steps, on all ranks
+  // alike.
   Hyperparameters& hyperparameters(std::size_t index);
 
   // Collective, after the reducer's finish(). It updates each tensor that has a result, and returns
-  // the norm of all those if there is a max_grad_norm. On a GPU the work is queued on `stream`.
+  // the norm of all those results if there is a max_grad_norm. On a GPU the work is queued on
+  // `stream`.
+  //
   // If the ranks' hyperparameters, weights, results or loaded states differ, all throw a
-  // MismatchError and nothing changes. Of results it compares only a sample. An edit to
-  // weights that it does not find stays on its rank. If a peer is lost during the update, a step on
-  // the host is completed before it throws.
+  // MismatchError and nothing changes. Only a sample of the results is compared. An edit to one
+  // rank's weights that the comparison misses stays on that rank. If a peer is lost during an
+  // update on the host, step() completes the update before it throws.
   std::optional<double> step(Stream stream = nullptr);
 
-  // Any one rank may ask, also when its peers have ended. On GPUs, they must have destroyed their
-  // optimizers before they did.
+  // Any one rank may ask, also after its peers have exited. On GPUs, the peers must have destroyed
+  // their optimizers before they exited.
   OptimizerState state(std::size_t index) const;
-  // Every rank must load the same before the next step. Any number of ranks may have saved it.
+  // Every rank must load the same state before the next step. The job that saved the state may have
+  // had any number of ranks.
   void load_state(std::size_t index, OptimizerState state);
 
  private:

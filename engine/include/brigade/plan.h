@@ -13,7 +13,7 @@ namespace brigade {
 struct TransportCost {
   double latency = 0;  // in seconds
   double seconds_per_byte = 0;
-  bool overlaps = true;  // false if that time is taken out of backward's own
+  bool overlaps = true;  // false if backward stands still while a bucket is reduced
 };
 
 struct BRIGADE_API ReducerPlan {
@@ -21,7 +21,8 @@ struct BRIGADE_API ReducerPlan {
     std::string name;
     std::size_t count = 0;
   };
-  // What the cuts were chosen by. Times count from a step's first gradient, in seconds.
+  // The measurements by which the buckets were cut.
+  // Times count from a step's first gradient, in seconds.
   struct Estimate {
     TransportCost cost;
     double backward = 0;  // measured

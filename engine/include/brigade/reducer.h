@@ -59,17 +59,18 @@ struct Options {
 
 struct GradientStatistics {
   Statistics reduced;  // of the result; the same on every rank
-  // Of this rank's own gradient. What it accumulated after ready() counts as further values.
+  // Of this rank's own gradient. Parts that were accumulated after ready() count as further values.
   Statistics local;
 };
 
-// Leave its memory alone until `release` is called, or the round ends.
+// A gradient, or a part of one. Leave its memory alone until `release` is called, or the round
+// ends.
 struct Gradient {
   void* data = nullptr;
   std::size_t count = 0;
   DType type = DType::fp32;
-  Stream stream = nullptr;  // whose work so far produces it
-  // The lazy free: called once, when work on `stream` may reuse the memory. It runs inside a
+  Stream stream = nullptr;  // the work that is queued here so far produces the gradient
+  // Frees the gradient. Called once, when work on `stream` may reuse the memory. It runs inside a
   // call to the reducer, and must neither throw nor call the reducer.
   std::function<void()> release{};
   // Also copy the result into `data`, in wait() or finish(). It cannot go with `release`.
@@ -86,23 +87,23 @@ class BRIGADE_API Reducer {
   ~Reducer();
 
   // Where this round's gradient may be written directly, to be passed to ready() without a copy.
-  // It holds nothing of use at first, and it can move between rounds.
+  // The slot holds nothing of use at first, and its address can change between rounds.
   void* slot(std::size_t index);
-  // Adds to a tensor's gradient without communicating, as for all micro-batches but the last. After
-  // ready() it still counts, at the cost of a second reduction in finish().
+  // Adds to a tensor's gradient without communicating, as for all micro-batches but the last. A
+  // part that comes after ready() still counts, at the cost of a second reduction in finish().
   void accumulate(std::size_t index, Gradient gradient);
   // Adds the last part of a tensor's gradient, and launches the buckets that are due. It does not
   // wait for peers.
   void ready(std::size_t index, Gradient gradient);
 
-  // Waits for one tensor, whose bucket and all before it must be full, and returns its result.
-  // Only finish() can tell that no rank has added to it late, or abandoned the round.
+  // Waits for one tensor and returns its result. Its bucket and all earlier buckets must be full.
+  // Only finish() can tell that no rank has added to the tensor late, or abandoned the round.
   void* wait(std::size_t index, Stream consumer = nullptr);
   // Collective. Ends the round, counting missing gradients as zero. On a GPU it is `consumer` that
   // waits for the results. Throws RoundAborted if a peer abandoned the round.
   void finish(Stream consumer = nullptr);
-  // Takes the place of finish() after a failure, so that the peers throw rather than wait. In the
-  // handler of what finish() threw it does nothing, as that round is over.
+  // Takes the place of finish() after a failure, so that the peers throw rather than wait. If
+  // finish() has thrown, the round is over, and abandon() in the error's handler does nothing.
   void abandon();
 
   // The result of the round that has just finished, or null if no rank had a gradient. It is valid
@@ -113,7 +114,7 @@ class BRIGADE_API Reducer {
   GradientStatistics statistics(std::size_t index) const;
   // The indices of each bucket's tensors, in the order of launch.
   std::vector<std::vector<std::size_t>> buckets() const;
-  // The same by name, and what Options::bucket_auto has measured.
+  // The buckets by their tensors' names, and what Options::bucket_auto has measured.
   ReducerPlan plan() const;
   // Times the next round on this rank, and has its finish() write a file for brigade-bench --model.
   void record_profile(std::string path);
