@@ -1,12 +1,13 @@
 #include "core/caller.h"
 
 #include <brigade/error.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <mutex>
 #include <utility>
 #include <vector>
+
+#include "core/forks.h"
 
 namespace brigade {
 namespace {
@@ -33,26 +34,19 @@ struct Thread {
 };
 thread_local Thread this_thread;
 
-// A fork handler takes no argument, so this is global.
 struct Registry {
   std::mutex mutex;
   std::vector<Thread*> threads;
   bool (*is_deputy)() = nullptr;
   std::string message;  // of the latest deadlock
+
+  void reset_in_child() {
+    threads.clear();
+    this_thread.rank = no_rank;
+  }
 };
 
-Registry& registry() {
-  static Registry* const instance = [] {  // never destroyed, as threads may outlive static objects
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] {
-                     registry().threads.clear();
-                     this_thread.rank = no_rank;
-                     registry().mutex.unlock();
-                   });
-    return new Registry;
-  }();
-  return *instance;
-}
+Registry& registry() { return process_wide<Registry>(); }
 
 struct Resignation {
   ~Resignation() {

@@ -39,20 +39,22 @@ Enum choose(const char* variable, const std::string& value, std::span<const char
   throw UsageError(cat(variable, "=", value, " is not valid. Use one of: ", choices, "."));
 }
 
+}  // namespace
+
 template <class Number>
-Number number(const char* variable, const std::string& value, Number least, Number most,
-              const char* expected) {
+Number parse_variable(const char* name, const std::string& value, Number least, Number most,
+                      const char* expected) {
   Number parsed{};
   const char* end = value.data() + value.size();
   const auto [stop, error] = std::from_chars(value.data(), end, parsed);
   if (error != std::errc{} || stop != end || !(parsed >= least && parsed <= most)) {
-    throw UsageError(cat(variable, "=", value, " is not valid. Use ", expected, " from ", least,
-                         " to ", most, "."));
+    throw UsageError(
+        cat(name, "=", value, " is not valid. Use ", expected, " from ", least, " to ", most, "."));
   }
   return parsed;
 }
-
-}  // namespace
+template std::int64_t parse_variable(const char*, const std::string&, std::int64_t, std::int64_t,
+                                     const char*);
 
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
@@ -66,7 +68,7 @@ Environment Environment::read() {
     result.transport = choose<TransportChoice>("BRIGADE_TRANSPORT", *value, transport_names);
   }
   if (const auto value = environment_variable("BRIGADE_THREADS")) {
-    result.threads = number("BRIGADE_THREADS", *value, 0, 256, "a number of threads");
+    result.threads = parse_variable("BRIGADE_THREADS", *value, 0, 256, "a number of threads");
   }
   if (const auto value = environment_variable("BRIGADE_MPI_THREADS")) {
     result.mpi_serialized =
@@ -74,7 +76,7 @@ Environment Environment::read() {
   }
   if (const auto value = environment_variable("BRIGADE_TIMEOUT")) {
     const std::chrono::duration<double> seconds(
-        number("BRIGADE_TIMEOUT", *value, 0.001, 1e9, "a number of seconds"));
+        parse_variable("BRIGADE_TIMEOUT", *value, 0.001, 1e9, "a number of seconds"));
     result.timeout = std::chrono::round<std::chrono::milliseconds>(seconds);
   }
   if (auto value = environment_variable("BRIGADE_LOG")) {

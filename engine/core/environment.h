@@ -26,7 +26,7 @@ struct Environment {
   bool log_all_ranks = false;
   // BRIGADE_LOG_FILE: the log is appended here as well.
   std::string log_file;
-  // BRIGADE_TRACE_DIR: where dumps go. If it is set they are written at exit too.
+  // BRIGADE_TRACE_DIR: where dumps go. If the variable is set, dumps are written at exit too.
   std::string trace_folder = "brigade-trace";  // empty: nowhere
   bool trace_at_exit = false;
   // BRIGADE_* names that are set and mean nothing.
@@ -39,7 +39,13 @@ struct Environment {
 const char* name_of(TransportChoice choice);
 const char* name_of(LogLevel level);
 
-// A launcher's variable. One that is empty counts as unset.
+// The value of any variable, such as a launcher's. An empty variable counts as unset.
 std::optional<std::string> environment_variable(const char* name);
+
+// A variable's value as a number. If it is no number of that type, or is out of range,
+// this throws a UsageError that asks for what is `expected`, such as "a number of threads".
+template <class Number>
+Number parse_variable(const char* name, const std::string& value, Number least, Number most,
+                      const char* expected);
 
 }  // namespace brigade

@@ -3,7 +3,6 @@
 #include <brigade/error.h>
 
 #include <array>
-#include <charconv>
 #include <limits>
 
 #include "core/text.h"
@@ -162,15 +161,7 @@ class Detector {
   }
 
   std::uint64_t number(const char* name, std::int64_t least, std::int64_t most) const {
-    const auto value = text(name);
-    std::int64_t parsed = 0;
-    const char* end = value.data() + value.size();
-    const auto [stop, error] = std::from_chars(value.data(), end, parsed);
-    if (error != std::errc{} || stop != end || parsed < least || parsed > most) {
-      throw UsageError(
-          cat(name, "=", value, " is not valid. Use a number from ", least, " to ", most, "."));
-    }
-    return parsed;
+    return parse_variable(name, text(name), least, most, "a number");
   }
 
   const Variables& get_;

@@ -47,7 +47,7 @@ class Scoped {
 };
 
 // Runs a call that may never return, such as one to a frozen store or a hung file system, on a
-// thread of its own. If the result is not ready on return the call goes on, so it must own all
+// thread of its own. If the result is not ready on return, the call goes on, so `call` must own all
 // that it uses.
 template <class Result>
 std::future<Result> run_with_timeout(std::function<Result()> call,
@@ -63,20 +63,20 @@ std::future<Result> run_with_timeout(std::function<Result()> call,
   return result;
 }
 
-// The same for a destructor, which may not throw. If no thread can be had, this one makes the call.
+template <class Result>
+bool is_ready(const std::future<Result>& result) {
+  return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+// run_with_timeout() for a destructor, which may not throw. Returns whether the call has finished.
+// If no thread can be started, the calling thread makes the call.
 inline bool finish_within(std::chrono::milliseconds limit, const std::function<void()>& call) {
   try {
-    return run_with_timeout<void>(call, limit).wait_for(std::chrono::seconds(0)) ==
-           std::future_status::ready;
+    return is_ready(run_with_timeout<void>(call, limit));
   } catch (const Error&) {
     call();
     return true;
   }
-}
-
-template <class Result>
-bool is_ready(const std::future<Result>& result) {
-  return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 }  // namespace brigade

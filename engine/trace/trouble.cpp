@@ -1,30 +1,21 @@
 #include "trace/trouble.h"
 
-#include <pthread.h>
-
 #include <mutex>
 #include <utility>
+
+#include "core/forks.h"
 
 namespace brigade::trace {
 namespace {
 
-// A fork handler takes no argument, so this is global.
 struct Listeners {
   std::mutex mutex;
   std::vector<const TroubleListener*> all;
+
+  void reset_in_child() { all.clear(); }
 };
 
-Listeners& listeners() {
-  static Listeners* const instance = [] {  // never destroyed, as a listener may be a static object
-    pthread_atfork([] { listeners().mutex.lock(); }, [] { listeners().mutex.unlock(); },
-                   [] {
-                     listeners().all.clear();
-                     listeners().mutex.unlock();
-                   });
-    return new Listeners;
-  }();
-  return *instance;
-}
+Listeners& listeners() { return process_wide<Listeners>(); }
 
 }  // namespace
 
