@@ -76,6 +76,7 @@ void bind_trace(pybind11::module_& module) {
   module.def("end_python", &end_python, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("counted_as_waiting", &counted_as_waiting);
   module.def("request_dumps", &trace::request_dumps);
+  module.def("dump_schema", &trace::dump_schema);
   module.def("check_state", [](const std::string& state) { trace::decode(state); });
   module.def("diagnose", [](const std::vector<std::string>& lines) {
     std::vector<trace::RankState> states;

@@ -1,14 +1,8 @@
 #include "trace/deadlock.h"
 
-#include <brigade/error.h>
-
 #include <algorithm>
-#include <array>
 #include <set>
-#include <sstream>
 #include <utility>
-
-#include "core/text.h"
 
 namespace brigade::trace {
 namespace {
@@ -65,21 +59,6 @@ class Sieve {
 };
 
 }  // namespace
-
-std::string Standstill::encode() const {
-  std::string counts;
-  for (const auto& [op_log, count] : ended) counts += cat(op_log, " ", count, " ");
-  return join_fields(std::array{id, trace::encode(state), counts});
-}
-
-Standstill Standstill::decode(std::string_view note) {
-  const auto fields = split_fields(note);
-  if (fields.size() != 3) throw UsageError("a note is not that of a standstill");
-  Standstill standstill{fields[0], trace::decode(fields[1]), {}};
-  std::istringstream counts(fields[2]);
-  for (int op_log = 0; counts >> op_log;) counts >> standstill.ended[op_log];
-  return standstill;
-}
 
 std::vector<Standstill> deadlocked(std::vector<Standstill> standstills) {
   while (true) {

@@ -44,8 +44,8 @@ void DeadlockSearch::advance(const Report& report) {
     const bool asleep = have_polled(own_->first_polls, own_->polls, 2);
     if (own_->lasted.elapsed() >= time_before_posting && asleep) post();
   } else if (!own_->deadlocked) {
-    if (Clock::now() - own_->looked >= period) look_for_verdict(report);
-  } else if (Clock::now() - own_->looked >= period + time_to_hear) {
+    if (Clock::now() - own_->last_read >= period) look_for_verdict(report);
+  } else if (Clock::now() - own_->last_read >= period + time_to_hear) {
     // The others have read the verdict by now, so the store's server may end.
     callers::end_waits(recorder_.rank());
   }
@@ -68,7 +68,7 @@ void DeadlockSearch::observe() {
 void DeadlockSearch::post() {
   const Standstill standstill{random_token(), recorder_.state(), recorder_.ended()};
   if (recorder_.progress() != own_->progress) return;
-  board_.statuses.post(board_.first_cell + standstill_cell(board_.self), standstill.encode());
+  board_.statuses.post(board_.first_cell + standstill_cell(board_.self), encode(standstill));
   board_.statuses.post(board_.first_cell + judge_cell, standstill.id);
   own_->id = standstill.id;
   offer_ = {standstill.id, Clock::now()};
@@ -88,7 +88,7 @@ void DeadlockSearch::judge() {
 
   std::vector<Standstill> standstills;
   for (const std::string& note : *notes) {
-    if (!note.empty()) standstills.push_back(Standstill::decode(note));
+    if (!note.empty()) standstills.push_back(decode<Standstill>(note));
   }
   std::vector<std::string> ids;
   std::vector<int> ranks;
@@ -104,18 +104,19 @@ void DeadlockSearch::judge() {
       cat("a deadlock holds ", describe_ranks(ranks), ", so their waits can never end.\n",
           diagnose(std::move(states)).text);
   board_.statuses.post(board_.first_cell + verdict_cell,
-                       join_fields(std::array{join_fields(ids), encode_runs(ranks), text}));
+                       Verdict{text, ranks}.encode(join_fields(ids)));
 }
 
 void DeadlockSearch::look_for_verdict(const Report& report) {
   const auto notes = board_.statuses.read(std::array{board_.first_cell + verdict_cell});
-  own_->looked = Clock::now();
+  own_->last_read = Clock::now();
   if (!notes || notes->front().empty()) return;
-  const auto fields = split_fields(notes->front());
-  if (std::ranges::count(split_fields(fields.at(0)), own_->id) == 0) return;
+  const std::string& note = notes->front();
+  if (std::ranges::count(split_fields(note.substr(0, note.find('\n'))), own_->id) == 0) return;
   own_->deadlocked = true;
-  callers::mark_deadlocked(recorder_.rank(), fields.at(2));  // the report may take a second
-  std::string message = report({fields.at(2), decode_runs(fields.at(1))});
+  const Verdict verdict = Verdict::decode(note);
+  callers::mark_deadlocked(recorder_.rank(), verdict.text);  // the report may take a second
+  std::string message = report(verdict);
   if (recorder_.progress() != own_->progress) return;
   callers::mark_deadlocked(recorder_.rank(), std::move(message));
 }

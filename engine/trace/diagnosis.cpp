@@ -367,6 +367,16 @@ class Analysis {
 
 }  // namespace
 
+std::string Verdict::encode(const std::string& addressee) const {
+  return cat(addressee, "\n", encode_runs(culprits), "\n", text);
+}
+
+Verdict Verdict::decode(const std::string& note) {
+  const std::size_t ranks = note.find('\n') + 1;
+  const std::size_t text = note.find('\n', ranks) + 1;
+  return {note.substr(text), decode_runs(note.substr(ranks, text - ranks))};
+}
+
 Verdict diagnose(std::vector<RankState> states) { return Analysis(std::move(states)).verdict(); }
 
 std::string describe_rank(const RankState& state) {

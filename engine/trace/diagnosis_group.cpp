@@ -11,32 +11,20 @@
 
 #include "core/system.h"
 #include "trace/dump_request.h"
-#include "trace/recorder.h"
 
 namespace brigade::trace {
 namespace {
 
 using namespace std::chrono_literals;
 
-// The other cells of a status store.
+// The cells that follow a status store's request_cell.
 constexpr int verdict_cell = 1;
 constexpr int state_cell(int member) { return 2 + member; }
 
-// How long a live rank may take to answer, beyond the time between its looks.
+// How long a live rank may take to answer, beyond the time between its polls.
 constexpr Clock::duration answer_time = 3s;
 constexpr Clock::duration answer_time_after_loss = 400ms;
 constexpr Clock::duration time_for_verdict = 10s;
-
-// A verdict's note begins with the request that it answers.
-std::string note_of(const std::string& request, const Verdict& verdict) {
-  return cat(request, "\n", encode_runs(verdict.culprits), "\n", verdict.text);
-}
-
-Verdict verdict_in(const std::string& note) {
-  const std::size_t ranks = note.find('\n') + 1;
-  const std::size_t text = note.find('\n', ranks) + 1;
-  return {note.substr(text), decode_runs(note.substr(ranks, text - ranks))};
-}
 
 std::optional<RankState> state_in(const std::string& note) {
   try {
@@ -100,45 +88,50 @@ DiagnosisGroup::DiagnosisGroup(const Membership& members, Rendezvous& rendezvous
 
   job_.statuses = job_status_store(open_store(), token_);
   // Other hosts learn who this rank is from here, should it never answer.
-  job_.statuses->post(state_cell(self_), encode(blank(self_, Fate::unknown)));
+  job_.statuses->post(state_cell(self_), encode(blank_state(self_, Fate::unknown)));
   job_.members.resize(members_.size());
   std::iota(job_.members.begin(), job_.members.end(), 0);
-  // The store sees a thousand looks a second at most, however large the job.
+  // The store sees a thousand polls a second at most, however large the job.
   job_.period = std::max<Clock::duration>(500ms, members.size() * 1ms);
 }
 
-std::optional<DiagnosisGroup::Board> DiagnosisGroup::board() {
+void DiagnosisGroup::search_for_deadlock(const Recorder& recorder,
+                                         const DeadlockSearch::Report& report) {
   const Scope& scope = job_.statuses ? job_ : host_;
-  if (!scope.statuses) return std::nullopt;
+  if (!scope.statuses) return;
   const int size = static_cast<int>(members_.size());
-  return Board{*scope.statuses, state_cell(size), size, self_, scope.period};
+  if (!search_)
+    search_.emplace(
+        DeadlockSearch::Board{*scope.statuses, state_cell(size), size, self_, scope.period},
+        recorder);
+  search_->advance(report);
 }
 
 std::optional<std::string> DiagnosisGroup::new_request() {
   const std::lock_guard lock(mutex_);
   for (Scope* scope : {&host_, &job_}) {
-    if (!scope->statuses || Clock::now() - scope->looked < scope->period) continue;
+    if (!scope->statuses || Clock::now() - scope->last_poll < scope->period) continue;
     const auto notes = scope->statuses->read(std::array{request_cell});
-    scope->looked = Clock::now();
-    if (scope->looks_for_verdict > 0) look_for_verdict(*scope);
-    if (!notes || notes->front().empty() || notes->front() == scope->seen) continue;
-    scope->seen = notes->front();
-    if (!as_dump_request(scope->seen)) {
-      scope->looks_for_verdict = static_cast<int>(time_for_verdict / scope->period) + 4;
+    scope->last_poll = Clock::now();
+    if (scope->polls_for_verdict > 0) poll_for_verdict(*scope);
+    if (!notes || notes->front().empty() || notes->front() == scope->request) continue;
+    scope->request = notes->front();
+    if (!as_dump_request(scope->request)) {
+      scope->polls_for_verdict = static_cast<int>(time_for_verdict / scope->period) + 4;
     }
-    if (scope == &host_ && job_.statuses && as_dump_request(host_.seen))
-      job_.statuses->post(request_cell, host_.seen);
-    return scope->seen;
+    if (scope == &host_ && job_.statuses && as_dump_request(host_.request))
+      job_.statuses->post(request_cell, host_.request);
+    return scope->request;
   }
   return std::nullopt;
 }
 
-void DiagnosisGroup::look_for_verdict(Scope& scope) {
-  --scope.looks_for_verdict;
+void DiagnosisGroup::poll_for_verdict(Scope& scope) {
+  --scope.polls_for_verdict;
   const auto notes = scope.statuses->read(std::array{verdict_cell});
-  if (!notes || !notes->front().starts_with(scope.seen)) return;
-  scope.looks_for_verdict = 0;
-  scope.verdict = verdict_in(notes->front());
+  if (!notes || !notes->front().starts_with(scope.request)) return;
+  scope.polls_for_verdict = 0;
+  scope.verdict = Verdict::decode(notes->front());
 }
 
 std::optional<Verdict> DiagnosisGroup::new_verdict() {
@@ -153,12 +146,12 @@ void DiagnosisGroup::post(const RankState& state) {
   }
 }
 
-RankState DiagnosisGroup::blank(int member, Fate fate) const {
+RankState DiagnosisGroup::blank_state(int member, Fate fate) const {
   const Member& who = members_[member];
   return {.rank = who.rank, .host = who.process.host, .pid = who.process.pid, .fate = fate};
 }
 
-Fate DiagnosisGroup::look_at(int member) const {
+Fate DiagnosisGroup::fate_of(int member) const {
   const auto state = members_[member].process.look();
   if (state == Process::State::gone) return Fate::dead;
   return state == Process::State::stopped ? Fate::frozen : Fate::alive;
@@ -167,7 +160,7 @@ Fate DiagnosisGroup::look_at(int member) const {
 std::vector<Sighting> DiagnosisGroup::sightings() const {
   std::vector<Sighting> sightings;
   for (const int member : host_.members) {
-    const Fate fate = member == self_ ? Fate::alive : look_at(member);
+    const Fate fate = member == self_ ? Fate::alive : fate_of(member);
     if (fate != Fate::alive)
       sightings.push_back({members_[member].rank, members_[member].process.pid, fate});
   }
@@ -179,9 +172,9 @@ std::vector<RankState> DiagnosisGroup::neighbours(std::span<const int> ranks) {
   for (const int member : host_.members) {
     if (member == self_ || !std::ranges::binary_search(ranks, members_[member].rank)) continue;
     // A rank posts its last state before it ends, so the process is looked at first.
-    const Fate fate = look_at(member);
+    const Fate fate = fate_of(member);
     const auto notes = host_.statuses->read(std::array{state_cell(member)});
-    RankState state = state_in(notes ? notes->front() : "").value_or(blank(member, fate));
+    RankState state = state_in(notes ? notes->front() : "").value_or(blank_state(member, fate));
     if (!is_final(state.fate)) state.fate = fate;
     states.push_back(std::move(state));
   }
@@ -202,15 +195,15 @@ class DiagnosisGroup::StatusRequest {
   std::optional<Finding> run() {
     if (!scope_.statuses || !look()) return std::nullopt;
     const std::string old_verdict = verdict_;
-    if (current_.empty() || as_dump_request(current_) || verdict_.starts_with(current_)) lead();
+    if (request_.empty() || as_dump_request(request_) || verdict_.starts_with(request_)) lead();
     // The second leader is for when the first has died or frozen.
     for (const auto start = Clock::now(); Clock::now() - start < 4 * window_;) {
       if (!pause_(scope_.period / (loss_ ? 5 : 1)) || !look()) return std::nullopt;
-      if (current_ == own_) {
+      if (request_ == own_request_) {
         if (!collect()) return std::nullopt;
-        if (unheard_.empty() || Clock::now() - asked_ > window_) return conclude();
+        if (unanswered_.empty() || Clock::now() - asked_ > window_) return conclude();
       } else if (verdict_ != old_verdict && !verdict_.empty()) {
-        return Finding{verdict_in(verdict_), false};
+        return Finding{Verdict::decode(verdict_), false};
       } else if (Clock::now() - asked_ > 2 * window_) {
         lead();
       }
@@ -222,38 +215,38 @@ class DiagnosisGroup::StatusRequest {
   bool look() {
     const auto notes = scope_.statuses->read(std::array{request_cell, verdict_cell});
     if (!notes) return false;
-    current_ = notes->front();
+    request_ = notes->front();
     verdict_ = notes->back();
     return true;
   }
 
   void lead() {
-    own_ = random_token();
+    own_request_ = random_token();
     asked_ = Clock::now();
-    unheard_ = scope_.members;
+    unanswered_ = scope_.members;
     states_.clear();
     for (std::size_t member = 0; member < group_.members_.size(); ++member) {
-      states_.push_back(group_.blank(static_cast<int>(member), Fate::unknown));
+      states_.push_back(group_.blank_state(static_cast<int>(member), Fate::unknown));
     }
-    scope_.statuses->post(request_cell, own_);
+    scope_.statuses->post(request_cell, own_request_);
   }
 
   // There is no need to wait for a rank that a neighbour has found dead or frozen.
   bool collect() {
     std::vector<int> cells;
-    for (const int member : unheard_) cells.push_back(state_cell(member));
+    for (const int member : unanswered_) cells.push_back(state_cell(member));
     const auto notes = scope_.statuses->read(cells);
     if (!notes) return false;
-    for (std::size_t i = 0; i < unheard_.size(); ++i) {
-      RankState& state = states_[unheard_[i]];
+    for (std::size_t i = 0; i < unanswered_.size(); ++i) {
+      RankState& state = states_[unanswered_[i]];
       if (auto posted = state_in((*notes)[i])) state = std::move(*posted);
-      if (state.inquiry != own_) {
+      if (state.inquiry != own_request_) {
         state.sightings.clear();
         if (!is_final(state.fate)) state.fate = Fate::silent;
       }
       for (const Sighting& sighting : state.sightings) sighted_.insert(sighting.rank);
     }
-    std::erase_if(unheard_, [&](int member) {
+    std::erase_if(unanswered_, [&](int member) {
       return states_[member].fate != Fate::silent || sighted_.contains(states_[member].rank);
     });
     return true;
@@ -265,7 +258,7 @@ class DiagnosisGroup::StatusRequest {
       if (loss_ && loss_->peer == state.rank && state.fate == Fate::silent) state.fate = Fate::dead;
     }
     Finding finding{diagnose(std::move(states_)), true};
-    scope_.statuses->post(verdict_cell, note_of(own_, finding.verdict));
+    scope_.statuses->post(verdict_cell, finding.verdict.encode(own_request_));
     return finding;
   }
 
@@ -274,11 +267,11 @@ class DiagnosisGroup::StatusRequest {
   const Pause& pause_;
   const std::optional<Loss> loss_;
   const Clock::duration window_;
-  std::string current_;  // the status store's status request and verdict, at the last look
+  std::string request_;  // the status store's status request and verdict, at the last look
   std::string verdict_;
-  std::string own_ = "none";
+  std::string own_request_ = "none";
   Clock::time_point asked_ = Clock::now();
-  std::vector<int> unheard_;
+  std::vector<int> unanswered_;
   std::set<int> sighted_;
   std::vector<RankState> states_;
 };

@@ -1,7 +1,7 @@
 // Ranks that can ask after each other when their transport is stuck.
 //
-// One that wants a diagnosis posts a status request, unless one is open already. Every rank's
-// watchdog looks for status requests, and answers by posting its state. If several ranks ask at
+// A rank that wants a diagnosis posts a status request, unless one is open already. Every rank's
+// watchdog polls for status requests, and answers by posting its state. If several ranks ask at
 // once the last to post leads: it alone reads all the states, and posts the verdict, which is all
 // that the others read. So a status request costs the leader and the store a number of requests
 // that is linear in the ranks, and every other rank a constant number.
@@ -19,6 +19,7 @@
 
 #include "core/process.h"
 #include "core/rendezvous.h"
+#include "trace/deadlock_search.h"
 #include "trace/diagnosis.h"
 #include "trace/state.h"
 #include "trace/status_store.h"
@@ -37,19 +38,11 @@ class DiagnosisGroup {
  public:
   struct Finding {
     Verdict verdict;
-    bool led = false;  // by this rank
+    bool led = false;  // whether this rank led the status request
   };
-  // Answers any open status request and sleeps for that long. False ends the status request.
+  // Answers any open status request and sleeps for that long. Returning false ends the caller's
+  // own status request.
   using Pause = std::function<bool(Clock::duration)>;
-
-  // Cells that are left to the search for deadlocks: two, and one for each member.
-  struct Board {
-    StatusStore& statuses;
-    int first_cell = 0;
-    int members = 0;
-    int self = 0;
-    Clock::duration period{};  // the least time between two looks
-  };
 
   // Collective. All pass the same `token`. The store is opened only if the ranks do not all share
   // a host's status store.
@@ -60,14 +53,15 @@ class DiagnosisGroup {
   const std::vector<int>& ranks() const { return ranks_; }  // global, in ascending order
   std::size_t neighbour_count() const { return host_.members.size(); }
 
-  // In the store that reaches most members, if there is any. It lasts as long as this group.
-  std::optional<Board> board();
+  // One step of the search, in the store that reaches most members. For the watchdog's thread.
+  void search_for_deadlock(const Recorder& recorder, const DeadlockSearch::Report& report);
 
   // A status request that has not been returned before. The store is asked only now and then.
   std::optional<std::string> new_request();
-  // The verdict on that request, once, when there is one.
+  // The verdict on the request that new_request() returned last. It is returned only once.
   std::optional<Verdict> new_verdict();
   void post(const RankState& state);
+  // Asks all members that can be reached for their states, and returns the diagnosis.
   Finding ask_why(const std::function<RankState()>& own_state, const Pause& pause,
                   std::optional<Loss> loss);
 
@@ -85,17 +79,17 @@ class DiagnosisGroup {
   struct Scope {
     std::unique_ptr<StatusStore> statuses;
     std::vector<int> members;
-    Clock::duration period{};  // between two looks
-    Clock::time_point looked{};
-    std::string seen{};         // the latest status request
-    int looks_for_verdict = 0;  // how many more
+    Clock::duration period{};  // between two polls
+    Clock::time_point last_poll{};
+    std::string request{};      // the latest status request
+    int polls_for_verdict = 0;  // how many more polls will look for its verdict
     std::optional<Verdict> verdict{};
   };
   class StatusRequest;
 
-  static void look_for_verdict(Scope& scope);
-  RankState blank(int member, Fate fate) const;
-  Fate look_at(int member) const;
+  static void poll_for_verdict(Scope& scope);
+  RankState blank_state(int member, Fate fate) const;
+  Fate fate_of(int member) const;
 
   std::string token_;
   std::vector<Member> members_;  // those of other hosts are known by their rank alone
@@ -104,6 +98,7 @@ class DiagnosisGroup {
   std::mutex mutex_;  // for what the scopes have seen
   Scope host_;
   Scope job_;
+  std::optional<DeadlockSearch> search_;
 };
 
 }  // namespace brigade::trace

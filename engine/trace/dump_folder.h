@@ -14,9 +14,9 @@ std::string new_attempt();
 std::filesystem::path folder_of_attempt(const std::filesystem::path& folder,
                                         const std::string& attempt);
 
-// Removes the dumps and the timelines of all but the last ten attempts, and nothing else. Those
-// written to after `spared_from` stay too: they are of this job's other groups, or of jobs that run
-// beside it. What cannot be removed is left.
+// Removes the dumps and the timelines of all but the last ten attempts, and nothing else. Attempts
+// that were written to after `spared_from` stay too: they belong to this job's other groups, or of
+// jobs that run beside it. What cannot be removed is left.
 void remove_old_attempts(const std::filesystem::path& folder,
                          std::filesystem::file_time_type spared_from);
 

@@ -9,16 +9,16 @@
 
 namespace brigade::trace {
 
-// Has every rank of the job that process `pid` is a rank of write its dump into `folder`, which is
-// absolute. It does not wait. Returns the `inquiry` that those dumps will have, or
-// nothing if that process is no rank that this user can reach.
+// Asks the job that process `pid` belongs to for every rank's dump, in `folder`, which is absolute.
+// It does not wait. Returns the `inquiry` that those dumps will have, or nothing if that process is
+// no rank that this user can reach.
 std::optional<std::string> request_dumps(int pid, const std::string& folder);
 
 struct DumpRequest {
   std::string inquiry;
   std::string folder;
 };
-// Nothing for a status request.
+// Reads the note in a request cell. Returns nothing if the note is a status request.
 std::optional<DumpRequest> as_dump_request(const std::string& request);
 
 }  // namespace brigade::trace

@@ -5,10 +5,12 @@
 
 namespace brigade::trace {
 
-// Opens a range in a framework's profiler, which lasts as long as the result. Null if that is off.
+// Opens a range in a framework's profiler, which lasts as long as the result. Returns null if that
+// profiler is off.
 using Profiler = std::shared_ptr<void> (*)(const char* name);
 
-// From its making to its end: in NVTX, in a build with CUDA, and in the `profiler`, if any.
+// A range that lasts as long as this object. It shows in NVTX if the build has CUDA, and in
+// `profiler` if that is not null.
 class Range {
  public:
   // `name` must be a literal.

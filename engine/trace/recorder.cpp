@@ -184,11 +184,11 @@ void Recorder::dump(const RankState& state, const std::string& occasion,
   if (stacks_.size() > stacks_kept) stacks_.erase(stacks_.begin());
   try {
     auto written = run_with_timeout<void>(
-        [folder, own = own_folder, born = born_, name = cat("rank-", rank_, ".jsonl"),
+        [folder, own = own_folder, created = created_, name = cat("rank-", rank_, ".jsonl"),
          text = encode_dump(state, stacks_, ring.tasks(false))] {
           const bool first = std::filesystem::create_directories(own);
           write_file(own / name, text);
-          if (first) remove_old_attempts(folder, born);
+          if (first) remove_old_attempts(folder, created);
         },
         10s);
     if (!is_ready(written)) throw Error("the file system does not answer");

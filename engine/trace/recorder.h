@@ -19,20 +19,21 @@
 
 namespace brigade::trace {
 
+// What an OpLog (watch.h) shares with the Recorder.
 struct OpLogEntry {
   // Counts of tasks, which the op log moves without a lock.
   std::atomic<std::uint64_t> queued{0};
   std::atomic<std::uint64_t> started{0};
   std::atomic<std::uint64_t> ended{0};
   // On a pair's op log only a wait shows that a task has ended, so just that task counts as
-  // pending. This is one more than its sequence number, or zero.
+  // pending. `awaited` is one more than that task's sequence number, or zero.
   std::atomic<std::uint64_t> awaited{0};
   // For how long tasks have been pending and none has ended.
   std::atomic<Clock::duration> stalled{};
 
   // Under the recorder's lock.
   OpLogState state;
-  std::string group;
+  std::string group;  // the token of its diagnosis group
   Clock::duration warn_after{};
   std::uint64_t ended_before = 0;  // at the last tick
   bool was_pending = false;
@@ -58,8 +59,8 @@ class Recorder {
   void remove_reducer(std::list<RoundProbe>::iterator probe);
   void take_stacks_with(std::function<std::string()> take);
 
-  // Counts `elapsed` against the op logs that are stuck. If it is time to warn of one, returns its
-  // diagnosis group.
+  // Counts `elapsed` against the op logs that are stuck. If it is time to warn of one, returns the
+  // token of its diagnosis group.
   std::optional<std::string> tick(Clock::duration elapsed);
   // No op log that is stuck now will be warned of again.
   void mark_warned();
@@ -68,17 +69,19 @@ class Recorder {
   RankState state() const;
   // How many tasks of each open op log have ended, by its id.
   std::map<int, std::uint64_t> ended() const;
-  // It changes whenever a task is queued or ends, and whenever an op log opens, closes or fails.
+  // A number that changes whenever a task is queued or ends, and whenever an op log opens, closes
+  // or fails.
   std::uint64_t progress() const;
 
   // The dumps from now on belong to that attempt (dump_folder.h).
   void begin_attempt(std::string attempt);
-  // Adds the stacks as they are now, if there is an `occasion`. A failure is only a warning.
+  // Writes the dump, with the threads' present stacks if there is an `occasion`.
+  // A failure is only a warning.
   void dump(const RankState& state, const std::string& occasion) { dump(state, occasion, folder_); }
   void dump(const RankState& state, const std::string& occasion, const std::string& folder);
-  // Why the latest dump failed: empty if it did not, and nothing before the first.
+  // Why the latest dump failed: empty if it succeeded, and nothing before the first dump.
   std::optional<std::string> dump_failure();
-  // That of the present attempt, or empty if dumps go nowhere.
+  // The folder of the present attempt, or empty if dumps go nowhere.
   std::string folder() const;
   bool dumps_at_exit() const { return dumps_at_exit_; }
 
@@ -89,11 +92,11 @@ class Recorder {
   const std::string folder_;
   const bool dumps_at_exit_;
   const Log log_;
-  const std::filesystem::file_time_type born_ = std::filesystem::file_time_type::clock::now();
+  const std::filesystem::file_time_type created_ = std::filesystem::file_time_type::clock::now();
 
   mutable std::mutex mutex_;
   std::vector<Entry> open_;
-  std::deque<Entry> closed_;  // the last few, which the ring may still speak of
+  std::deque<Entry> closed_;  // the last few, whose tasks the ring may still hold
   int next_id_ = 0;
   std::uint64_t closed_progress_ = 0;  // what the closed op logs count for
   std::string attempt_;

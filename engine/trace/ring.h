@@ -18,7 +18,7 @@
 
 namespace brigade::trace {
 
-// What a task is.
+// Describes a task as it is queued.
 struct Call {
   const char* operation = "";  // a literal: only the pointer is kept
   std::uint64_t count = 0;
@@ -30,8 +30,8 @@ class Ring {
  public:
   static constexpr std::size_t capacity = 4096;
 
-  // Returns the record's number. A pending task is never overwritten, so with a ring full of those
-  // a new one goes unrecorded, and its number means nothing to the calls below.
+  // Returns the record's number. A pending task is never overwritten, so if the ring is full of
+  // pending tasks a new task goes unrecorded, and its number means nothing to the calls below.
   std::uint64_t add(int op_log, std::uint64_t sequence, std::int64_t step, const Call& call);
   void start(std::uint64_t number, Clock::time_point when);
   void end(std::uint64_t number, Outcome outcome, Clock::time_point when);

@@ -9,21 +9,23 @@
 
 #include "core/text.h"
 
-namespace nlohmann {
-
+// An op log without a head has null in its place.
 template <>
-struct adl_serializer<std::optional<brigade::trace::OpRecord>> {
-  static void to_json(json& value, const std::optional<brigade::trace::OpRecord>& task);
-  static void from_json(const json& value, std::optional<brigade::trace::OpRecord>& task);
+struct nlohmann::adl_serializer<std::optional<brigade::trace::OpRecord>> {
+  static void to_json(auto& value, const std::optional<brigade::trace::OpRecord>& task) {
+    if (task) value = *task;
+  }
+  static void from_json(const auto& value, std::optional<brigade::trace::OpRecord>& task) {
+    if (!value.is_null()) value.get_to(task.emplace());
+  }
 };
-
-}  // namespace nlohmann
 
 namespace brigade::trace {
 namespace {
 
 using Json = nlohmann::json;
 
+constexpr const char* dump_format = "brigade-trace";
 constexpr int dump_version = 1;
 
 // In the order of their enums.
@@ -42,6 +44,30 @@ std::string line_of(const Json& value) {
   return value.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
+// The form of the field with this `key`. Each record has an overload of its own, further down.
+template <class Value>
+Json form_of(const Value&, std::string_view key) {
+  if (std::is_same_v<Value, int>) return key == "rank" ? "rank" : "int32";
+  if (std::is_same_v<Value, std::int64_t>)
+    return key == "bucket" || key == "step" ? "int64" : "time";
+  if (std::is_same_v<Value, std::uint64_t>) return "uint64";
+  if (std::is_same_v<Value, double>) return "seconds";
+  if (std::is_same_v<Value, bool>) return "boolean";
+  return "string";
+}
+
+Json form_of(const Runs&, std::string_view) { return "runs"; }
+
+template <class Value>
+Json form_of(const std::vector<Value>&, std::string_view key) {
+  return Json::array({form_of(Value{}, key)});
+}
+
+template <class Value>
+Json form_of(const std::optional<Value>&, std::string_view key) {
+  return Json::array({form_of(Value{}, key), nullptr});
+}
+
 }  // namespace
 
 // NOLINTBEGIN(misc-use-internal-linkage): the library finds these in the types' own namespace
@@ -52,14 +78,26 @@ void from_json(const Json& value, Outcome& result) {
 }
 void from_json(const Json& value, Fate& result) { result = named<Fate>(fate_names, value); }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpRecord, lane, sequence, operation, count, detail, bucket, step,
-                                   queued, started, ended, outcome)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpLogState, id, key, group, carrier, ranks, pair, closed, queued,
-                                   started, head, waited, error, failed)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RoundState, step, open, bucket, lacking, lacking_count)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sighting, rank, pid, fate)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankState, rank, host, pid, fate, time, last_words, inquiry,
-                                   circles, peers, lanes, rounds, sightings)
+// One list of a record's fields gives its writer, its reader and its form.
+#define BRIGADE_FORM(field) form[#field] = form_of(record.field, #field);
+#define BRIGADE_RECORD(Record, ...)                       \
+  NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, __VA_ARGS__) \
+  Json form_of(const Record& record, std::string_view) {  \
+    Json form;                                            \
+    NLOHMANN_JSON_PASTE(BRIGADE_FORM, __VA_ARGS__)        \
+    return form;                                          \
+  }
+
+BRIGADE_RECORD(OpRecord, lane, sequence, operation, count, detail, bucket, step, queued, started,
+               ended, outcome)
+BRIGADE_RECORD(OpLogState, id, key, group, carrier, ranks, pair, closed, queued, started, head,
+               waited, error, failed)
+BRIGADE_RECORD(RoundState, step, open, bucket, lacking, lacking_count)
+BRIGADE_RECORD(Sighting, rank, pid, fate)
+BRIGADE_RECORD(RankState, rank, host, pid, fate, time, last_words, inquiry, circles, peers, lanes,
+               rounds, sightings)
+BRIGADE_RECORD(Stacks, stacks, occasion, time)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Standstill, id, state, ended)
 // NOLINTEND(misc-use-internal-linkage)
 
 Time wall_time() {
@@ -116,43 +154,43 @@ const OpLogState* RankState::op_log(const std::string& key) const {
   return found == lanes.end() ? nullptr : &*found;
 }
 
-std::string encode(const RankState& state) { return line_of(state); }
+template <class Record>
+std::string encode(const Record& record) {
+  return line_of(record);
+}
+template std::string encode(const RankState&);
+template std::string encode(const Standstill&);
 
-RankState decode(std::string_view line) {
+template <class Record>
+Record decode(std::string_view line) {
   try {
-    return Json::parse(line).get<RankState>();
+    return Json::parse(line).get<Record>();
   } catch (const Json::exception& error) {
     throw UsageError(error.what());
   }
 }
+template RankState decode(std::string_view);
+template Standstill decode(std::string_view);
 
 // What matters most comes first, in case the file is cut short.
 std::string encode_dump(const RankState& state, std::span<const Stacks> stacks,
                         std::span<const OpRecord> tasks) {
   std::string text;
   const auto add = [&](const Json& value) { (text += line_of(value)) += '\n'; };
-  add({{"format", "brigade-trace"}, {"version", dump_version}, {"rank", state.rank}});
+  add({{"format", dump_format}, {"version", dump_version}, {"rank", state.rank}});
   add({{"state", state}});
-  for (const auto& [occasion, time, frames] : stacks) {
-    add({{"stacks", frames}, {"occasion", occasion}, {"time", time}});
-  }
+  for (const Stacks& moment : stacks) add(moment);
   for (const OpRecord& task : tasks) add(task);
   add({{"end", true}});
   return text;
 }
 
+std::string dump_schema() {
+  return line_of({{"format", dump_format},
+                  {"version", dump_version},
+                  {"state", form_of(RankState{}, "")},
+                  {"stacks", form_of(Stacks{}, "")},
+                  {"task", form_of(OpRecord{}, "")}});
+}
+
 }  // namespace brigade::trace
-
-namespace nlohmann {
-
-using OptionalRecord = std::optional<brigade::trace::OpRecord>;
-
-void adl_serializer<OptionalRecord>::to_json(json& value, const OptionalRecord& task) {
-  if (task) value = *task;
-}
-
-void adl_serializer<OptionalRecord>::from_json(const json& value, OptionalRecord& task) {
-  if (!value.is_null()) task = value.get<brigade::trace::OpRecord>();
-}
-
-}  // namespace nlohmann

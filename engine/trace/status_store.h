@@ -11,6 +11,7 @@
 
 namespace brigade::trace {
 
+// The cell for a status request (diagnosis_group.h) or a request for dumps (dump_request.h).
 constexpr int request_cell = 0;
 
 // Numbered cells for one note each. Thread-safe, and no call waits for more than a few seconds.
@@ -18,7 +19,7 @@ class StatusStore {
  public:
   virtual ~StatusStore() = default;
   virtual void post(int cell, const std::string& note) = 0;
-  // A cell that has no note gives an empty one. Nothing at all means the status store is out of
+  // A cell that has no note gives an empty string. Returns nothing if the status store is out of
   // reach.
   virtual std::optional<std::vector<std::string>> read(std::span<const int> cells) = 0;
 };
@@ -32,7 +33,7 @@ class HostStatusStore final : public StatusStore {
   static std::unique_ptr<HostStatusStore> open(const std::string& token, const std::string& address,
                                                int cells);
 
-  // Those that a process has open. Each has only its first cell.
+  // The status stores that a process has open. Only the first cell of each can be used.
   static std::vector<std::unique_ptr<HostStatusStore>> of_process(int pid);
 
   HostStatusStore(int descriptor, std::size_t cell_bytes)
@@ -52,7 +53,8 @@ class HostStatusStore final : public StatusStore {
   std::size_t cell_bytes_;
 };
 
-// The store must allow calls from any thread, one at a time.
+// A status store for ranks on any host, in the job's `store`. That store must allow calls from any
+// thread, one at a time.
 std::unique_ptr<StatusStore> job_status_store(std::shared_ptr<Store> store,
                                               const std::string& token);
 

@@ -13,13 +13,14 @@ struct Trouble {
   std::vector<int> ranks{};  // the global ranks that caused it, where those are known
 };
 
-// "death" if the text says that a rank has died or exited, and else the other kind.
+// "death" if the text says that a rank has died or exited, and else `otherwise`.
 std::string kind_of_trouble(const std::string& text, std::string otherwise);
 
-// While one lives, its function hears of the first fault of each channel, before the error is
-// thrown, and of each diagnosis of a long wait, whichever rank asked for that. So it may hear of
-// one cause several times. Any thread may call the function, one at a time, but none in a forked
-// child or after the destructor has returned. The function must not make or destroy a listener.
+// While a listener lives, its function is called with the first fault of each channel, before the
+// error is thrown, and with each diagnosis of a long wait, whichever rank asked for the diagnosis.
+// So one cause may come several times. Any thread may call the function, one at a time, but none in
+// a forked child or after the destructor has returned. The function must not make or destroy a
+// listener.
 class TroubleListener {
  public:
   using Function = std::function<void(const Trouble&)>;

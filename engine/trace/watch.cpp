@@ -25,7 +25,7 @@ Clock::duration time_between_checks(const DiagnosisGroup& group) {
   return 250ms + static_cast<int>(group.neighbour_count()) * 5ms;
 }
 
-// Who is meeting.
+// What a wait's checks need to know of its group.
 struct Party {
   int rank;
   std::string name;
@@ -43,7 +43,8 @@ std::string describe_gone(const Party& party) {
     return state.fate != Fate::dead && state.fate != Fate::exited;
   });
   if (gone.empty()) return {};
-  // A rank that saw another go has probably ended because of that. This one is about to be such.
+  // A rank that saw another go has probably ended because of that. This rank is about to end in
+  // the same way, so it posts what it has seen.
   const auto cause = std::ranges::min_element(
       gone, {}, [](const RankState& state) { return !state.sightings.empty(); });
   watchdog->post_state();
@@ -71,10 +72,8 @@ std::string explain_loss(const Membership& members, std::optional<int> peer) {
   return group ? watchdog->explain(*group, Loss{peer}) : "";
 }
 
-void note_exit_error(const std::string& words) { Watchdog::note_exit_error(words); }
-
-// A group whose members are all in one diagnosis group already uses that, so a job mostly has just
-// one, and a diagnosis sees across its groups.
+// A group whose members are all in one diagnosis group already uses that one, so a job mostly has
+// just one, and a diagnosis sees across its groups.
 Watch::Watch(const Membership& members, const Environment& environment, Rendezvous& rendezvous,
              const Surroundings& surroundings)
     : watchdog_(Watchdog::of(members.global_ranks[members.rank], environment, members.log)),
@@ -82,30 +81,20 @@ Watch::Watch(const Membership& members, const Environment& environment, Rendezvo
       process_(getpid()) {
   callers::enrol(members.global_ranks[members.rank]);
   if (surroundings.take_stacks) watchdog_->recorder().take_stacks_with(surroundings.take_stacks);
-  // The membership is taken before the meeting, so that the diagnosis group cannot be left in the
-  // meantime.
-  if (group_) watchdog_->join(group_);
-  try {
-    const std::string offer = group_ ? group_->token() : "";
-    const auto decide = [](std::span<const std::string> all) {
-      const auto first = split_fields(all.front());
-      const auto agrees = [&](const auto& other) { return split_fields(other).at(0) == first[0]; };
-      const auto answer = std::array{first.at(1), cat(std::ranges::all_of(all, agrees))};
-      return std::vector(all.size(), join_fields(answer));
-    };
-    const auto answer = split_fields(rendezvous.consult(
-        join_fields(std::array{offer, members.rank == 0 ? new_attempt() : ""}), decide));
-    key_ = answer.at(0);
-    if (group_ && answer.at(1) == "1") return;
-
-    auto fresh =
-        std::make_shared<DiagnosisGroup>(members, rendezvous, key_, surroundings.open_store);
-    watchdog_->join(fresh);
-    if (const auto old = std::exchange(group_, fresh)) watchdog_->leave(old);
-  } catch (const std::exception&) {
-    if (group_) watchdog_->leave(group_);
-    throw;
-  }
+  // `group_` is held before the meeting, so that this rank cannot leave the group in the meantime.
+  const std::string offer = group_ ? group_->token() : "";
+  const auto decide = [](std::span<const std::string> all) {
+    const auto first = split_fields(all.front());
+    const auto agrees = [&](const auto& other) { return split_fields(other).at(0) == first[0]; };
+    const auto answer = std::array{first.at(1), cat(std::ranges::all_of(all, agrees))};
+    return std::vector(all.size(), join_fields(answer));
+  };
+  const auto answer = split_fields(rendezvous.consult(
+      join_fields(std::array{offer, members.rank == 0 ? new_attempt() : ""}), decide));
+  key_ = answer.at(0);
+  if (group_ && answer.at(1) == "1") return;
+  group_ = watchdog_->join(
+      std::make_shared<DiagnosisGroup>(members, rendezvous, key_, surroundings.open_store));
 }
 
 Watch::Watch(const Membership& members, Watch& parent)
@@ -113,10 +102,7 @@ Watch::Watch(const Membership& members, Watch& parent)
   const auto kind = cat(members.name, "/", encode_runs(members.global_ranks));
   const std::lock_guard lock(parent.mutex_);
   key_ = cat(std::hex, digest(cat(parent.key_, "/", kind, "/", parent.opened_[kind]++)));
-  watchdog_->join(group_);
 }
-
-Watch::~Watch() { watchdog_->leave(group_); }
 
 OpLog::OpLog(const Membership& members, const std::string& carrier)
     : OpLog(members, carrier, members.global_ranks, false) {}

@@ -8,10 +8,12 @@
 #include <map>
 #include <utility>
 
+#include "core/forks.h"
 #include "core/process.h"
 #include "core/thread.h"
 #include "trace/dump_request.h"
 #include "trace/trouble.h"
+#include "trace/watch.h"
 
 namespace brigade::trace {
 namespace {
@@ -28,12 +30,17 @@ Trouble trouble_of(const std::exception_ptr& error, const std::vector<Sighting>&
   return trouble;
 }
 
-}  // namespace
-
-// Exit and fork handlers take no argument, so this is global.
-struct Watchdog::Registry {
+// The process's watchdogs. Those that still run when it exits leave their last states then.
+struct Registry {
   std::mutex mutex;
   std::map<int, std::weak_ptr<Watchdog>> by_rank;
+
+  Registry() {
+    std::atexit([] {
+      for (const auto& watchdog : process_wide<Registry>().all()) watchdog->stop(Fate::exited);
+    });
+  }
+  void reset_in_child() { by_rank.clear(); }
 
   std::vector<std::shared_ptr<Watchdog>> all() {
     const std::lock_guard lock(mutex);
@@ -45,20 +52,9 @@ struct Watchdog::Registry {
   }
 };
 
-Watchdog::Registry& Watchdog::registry() {
-  static Registry* const instance = [] {  // never destroyed, as groups may outlive static objects
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] {
-                     registry().by_rank.clear();
-                     registry().mutex.unlock();
-                   });
-    std::atexit([] {
-      for (const auto& watchdog : registry().all()) watchdog->stop(Fate::exited);
-    });
-    return new Registry;
-  }();
-  return *instance;
-}
+Registry& registry() { return process_wide<Registry>(); }
+
+}  // namespace
 
 std::shared_ptr<Watchdog> Watchdog::of(int rank, const Environment& environment, const Log& log) {
   const std::lock_guard lock(registry().mutex);
@@ -75,16 +71,18 @@ std::shared_ptr<Watchdog> Watchdog::find(int rank) {
   return registry().by_rank[rank].lock();
 }
 
-void Watchdog::note_exit_error(const std::string& words) {
-  if (words.empty()) return;
-  for (const auto& watchdog : registry().all()) {
-    {
-      const std::lock_guard lock(watchdog->mutex_);
-      watchdog->exit_error_ = words;
-    }
-    // The peers notice when its channels close, which is before the process ends.
-    watchdog->post_state();
+void note_exit_error(const std::string& error) {
+  if (error.empty()) return;
+  for (const auto& watchdog : registry().all()) watchdog->set_exit_error(error);
+}
+
+void Watchdog::set_exit_error(const std::string& error) {
+  {
+    const std::lock_guard lock(mutex_);
+    exit_error_ = error;
   }
+  // The peers notice when this rank's channels close, which is before the process ends.
+  post_state();
 }
 
 Watchdog::Watchdog(int rank, const Environment& environment, const Log& log)
@@ -110,52 +108,50 @@ void Watchdog::stop(Fate fate) {
 
 std::vector<std::shared_ptr<DiagnosisGroup>> Watchdog::groups() {
   const std::lock_guard lock(mutex_);
-  auto groups = memberships_;
-  std::ranges::sort(groups);
-  groups.erase(std::unique(groups.begin(), groups.end()), groups.end());
+  std::vector<std::shared_ptr<DiagnosisGroup>> groups;
+  for (const Joined& joined : joined_) groups.push_back(joined.group);
   return groups;
 }
 
 std::shared_ptr<DiagnosisGroup> Watchdog::group_around(std::vector<int> ranks) {
   std::ranges::sort(ranks);
-  const auto key = [](const auto& group) {
-    return std::pair(group->ranks().size(), group->token());
+  const auto key = [](const Joined& joined) {
+    return std::pair(joined.group->ranks().size(), joined.group->token());
   };
-  std::shared_ptr<DiagnosisGroup> widest;
-  for (const auto& group : groups()) {
-    if (!std::ranges::includes(group->ranks(), ranks)) continue;
-    if (!widest || key(group) > key(widest)) widest = group;
+  const std::lock_guard lock(mutex_);
+  const Joined* widest = nullptr;
+  for (const Joined& joined : joined_) {
+    if (joined.handle.expired() || !std::ranges::includes(joined.group->ranks(), ranks)) continue;
+    if (widest == nullptr || key(joined) > key(*widest)) widest = &joined;
   }
-  return widest;
+  return widest == nullptr ? nullptr : widest->handle.lock();
 }
 
 std::shared_ptr<DiagnosisGroup> Watchdog::newest_group_around(const std::vector<int>& ranks) {
-  const std::lock_guard lock(mutex_);
   std::shared_ptr<DiagnosisGroup> newest;
-  for (auto membership = memberships_.begin(); membership != memberships_.end(); ++membership) {
-    const bool first = std::ranges::find(memberships_, *membership) == membership;
-    if (first && std::ranges::includes((*membership)->ranks(), ranks)) newest = *membership;
+  for (const auto& group : groups()) {
+    if (std::ranges::includes(group->ranks(), ranks)) newest = group;
   }
   return newest;
 }
 
-void Watchdog::join(const std::shared_ptr<DiagnosisGroup>& group) {
+std::shared_ptr<DiagnosisGroup> Watchdog::join(const std::shared_ptr<DiagnosisGroup>& group) {
+  std::shared_ptr<DiagnosisGroup> handle(group.get(), [this, group](auto*) { leave(group); });
   const std::lock_guard lock(mutex_);
-  const bool known = std::ranges::count(memberships_, group) > 0;
-  memberships_.push_back(group);
-  if (known) return;
+  joined_.push_back({group, handle});
   job_.circles.push_back(group->token());
   if (job_.circles.size() > groups_remembered) job_.circles.erase(job_.circles.begin() + 1);
   const std::size_t widest = ranks_in(job_.peers).size();
   if (group->ranks().size() > widest) job_.peers = runs_of(group->ranks());
   if (group->ranks().size() >= widest) recorder_.begin_attempt(group->token());
+  return handle;
 }
 
 void Watchdog::leave(const std::shared_ptr<DiagnosisGroup>& group) {
   {
     const std::lock_guard lock(mutex_);
-    memberships_.erase(std::ranges::find(memberships_, group));
-    if (stopped_ || std::ranges::count(memberships_, group) > 0) return;
+    std::erase_if(joined_, [&](const Joined& joined) { return joined.group == group; });
+    if (stopped_) return;
   }
   const std::lock_guard lock(posting_);
   group->post(state(Fate::left));
@@ -206,7 +202,10 @@ void Watchdog::run() {
           if (led && !verdict.text.empty()) log_.warning(verdict.text, where_dumps_are());
         }
       }
-      search_for_deadlocks();
+      for (const auto& group : groups()) {
+        group->search_for_deadlock(recorder_,
+                                   [&](const Verdict& found) { return report_deadlock(found); });
+      }
       count_time(60s);
     } catch (const std::exception& error) {
       log_.debug("a round of the watchdog failed: ", error.what());
@@ -241,19 +240,6 @@ void Watchdog::answer() {
     if (Clock::now() - dumped_ < 3 * tick) continue;
     recorder_.dump(now, "a long wait");
     dumped_ = Clock::now();
-  }
-}
-
-void Watchdog::search_for_deadlocks() {
-  const auto joined = groups();
-  std::erase_if(searches_, [&](const auto& search) {
-    return std::ranges::count(joined, search.first, &DiagnosisGroup::token) == 0;
-  });
-  for (const auto& group : joined) {
-    const auto board = group->board();
-    if (!board) continue;
-    DeadlockSearch& search = searches_.try_emplace(group->token(), *board, recorder_).first->second;
-    search.advance([this](const Verdict& verdict) { return report_deadlock(verdict); });
   }
 }
 

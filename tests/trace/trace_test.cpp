@@ -197,7 +197,7 @@ TEST_CASE("a deadlock is certain only if all that its ranks have pending is stuc
   };
   const auto found = [&] {
     std::vector<Standstill> posted;
-    for (const Standstill& rank : job) posted.push_back(Standstill::decode(rank.encode()));
+    for (const Standstill& rank : job) posted.push_back(decode<Standstill>(encode(rank)));
     std::vector<int> ranks;
     for (const Standstill& rank : deadlocked(posted)) ranks.push_back(rank.state.rank);
     return ranks;

@@ -11,8 +11,7 @@ from typing import Any
 from brigade import _C, _files
 from brigade._trace import schema
 
-_FORMAT = "brigade-trace"
-_VERSION = 1
+_VERSION = schema.DUMP["version"]
 _DAMAGE = None  # a key that no JSON has
 
 # A rank writes at most 4,103 lines, in about 1 MiB.
@@ -22,37 +21,17 @@ _MOST_LINES = 1 << 16
 _MOST_MEMBERS = 1 << 23
 _MOST_NAMED = 200  # characters
 
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class OpRecord:
-    """Times are nanoseconds by the rank's own clock, and zero means never."""
-
-    lane: int
-    sequence: int
-    operation: str
-    count: int
-    detail: str
-    bucket: int
-    step: int
-    queued: int
-    started: int
-    ended: int
-    outcome: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Stacks:
-    stacks: str
-    occasion: str
-    time: int
+# Their fields are those of engine/trace/state.h, which says what each means.
+_OpRecord = dataclasses.make_dataclass("OpRecord", schema.DUMP["task"], frozen=True, slots=True)
+_Stacks = dataclasses.make_dataclass("Stacks", schema.DUMP["stacks"], frozen=True)
 
 
 @dataclasses.dataclass
 class Dump:
     path: Path
     state: dict[str, Any]  # as engine/trace/state.h has it
-    stacks: list[Stacks] = dataclasses.field(default_factory=list)
-    tasks: list[OpRecord] = dataclasses.field(default_factory=list)
+    stacks: list[Any] = dataclasses.field(default_factory=list)
+    tasks: list[Any] = dataclasses.field(default_factory=list)
     whole: bool = False
     damage: str = ""  # of the first entry that could not be used
 
@@ -153,7 +132,7 @@ def _read(path: Path) -> Dump:
     if path.exists() and not path.is_file():
         raise _Unusable("it is not a file")
     entries = list(_entries(path))
-    head = next((entry for entry in entries if entry.get("format") == _FORMAT), None)
+    head = next((entry for entry in entries if entry.get("format") == schema.DUMP["format"]), None)
     if head is None:
         raise _Unusable("it is not a brigade dump" if path.stat().st_size else "it is empty")
     if head.get("version") != _VERSION:
@@ -167,7 +146,7 @@ def _read(path: Path) -> Dump:
         damage = next((f" ({entry[_DAMAGE]})" for entry in entries if _DAMAGE in entry), "")
         raise _Unusable(f"it is cut short before the rank's state, or that is damaged{damage}")
     try:
-        state = schema.checked(state, schema.STATE, "state")
+        state = schema.checked(state, schema.DUMP["state"], "state")
         if any(lane["pair"] and schema.size_of(lane["ranks"]) > 2 for lane in state["lanes"]):
             raise schema.Damaged("a pair has over two ranks")
         _C.check_state(json.dumps(state))
@@ -181,9 +160,11 @@ def _read(path: Path) -> Dump:
             if _DAMAGE in entry:
                 raise schema.Damaged(entry[_DAMAGE])
             if "stacks" in entry:
-                dump.stacks.append(Stacks(**schema.checked(entry, schema.STACKS, "stacks")))
+                dump.stacks.append(
+                    _Stacks(**schema.checked(entry, schema.DUMP["stacks"], "stacks"))
+                )
             elif "state" not in entry and "end" not in entry:
-                task = OpRecord(**schema.checked(entry, schema.TASK, "task"))
+                task = _OpRecord(**schema.checked(entry, schema.DUMP["task"], "task"))
                 if task.lane in lanes:  # a rank remembers only its last few closed lanes
                     dump.tasks.append(task)
         except schema.Damaged as error:
@@ -192,7 +173,7 @@ def _read(path: Path) -> Dump:
 
 
 def _entries(path: Path) -> Iterator[dict[Any, Any]]:
-    """The file's objects. A line that is none gives one that says why, under _DAMAGE."""
+    """The file's objects. A line that is no object gives {_DAMAGE: the reason}."""
     text = _files.as_text(_files.read_bytes(path, _MOST_MIB)).read()
     lines = list(itertools.islice(re.finditer(r"\S[^\r\n]*", text), _MOST_LINES + 1))
     if len(lines) > _MOST_LINES:

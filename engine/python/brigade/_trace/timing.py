@@ -9,8 +9,9 @@ import dataclasses
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
-from brigade._trace.dump import Dump, OpRecord, ranks_in
+from brigade._trace.dump import Dump, ranks_in
 
 _PERIODS = 9
 _LEAST_SHARE = 0.1
@@ -20,13 +21,13 @@ _TRIP = 10**6
 
 @dataclasses.dataclass(slots=True)
 class Stay:
-    """One rank's time in one task, from when its lane was free for it. In nanoseconds."""
+    """One rank's time in one task, from when the task's lane was free. In nanoseconds."""
 
     rank: int
-    task: OpRecord
+    task: Any  # an entry of Dump.tasks
     begin: int
     end: int
-    moving: int = 0  # the last part of that
+    moving: int = 0  # the last part of the stay, in which the data moved
     awaited: int | None = None  # the rank that came last to the task
 
 

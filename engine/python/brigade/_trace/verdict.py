@@ -70,7 +70,7 @@ def _slow(dumps: list[Dump], stragglers: dict[int, float]) -> str:
 
 
 def _current_states(dumps: list[Dump]) -> Iterator[dict[str, Any]]:
-    """A dump from an earlier warning tells nothing of the latest wait, but for who wrote it."""
+    """A dump from an earlier warning says nothing of the latest wait, so its fate is unknown."""
     waiting = [dump for dump in dumps if _starts_of_waits(dump)]
     start = min(_starts_of_waits(max(waiting, key=lambda dump: dump.time))) if waiting else 0
     for dump in dumps:
