@@ -35,6 +35,7 @@ add_library(brigade_engine STATIC
   monitor/round_log.cpp
   monitor/spikes.cpp
   monitor/stats_form.cpp
+  monitor/stored_run.cpp
   monitor/stragglers.cpp
   monitor/survey.cpp
   monitor/table.cpp
@@ -97,7 +98,7 @@ target_link_libraries(brigade_engine
   PRIVATE brigade_warnings nlohmann_json::nlohmann_json spdlog::spdlog)
 # None of this runs often enough to be worth the time that optimising it takes.
 set_source_files_properties(
-  monitor/folder.cpp monitor/table.cpp
+  core/encoding.cpp monitor/folder.cpp monitor/stored_run.cpp monitor/table.cpp
   bucket/saved_plan.cpp trace/diagnosis_group.cpp trace/diagnosis.cpp trace/state.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

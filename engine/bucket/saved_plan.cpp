@@ -30,7 +30,8 @@ Json encode(const Tensors& tensors) {
   return list;
 }
 
-// Follows the text's syntax and depth, and builds nothing.
+// Follows the text's syntax and depth, and builds nothing. The parser's own callback could check
+// the depth too, but with a callback the parser takes quadratic time over a long list of objects.
 struct SyntaxCheck final : Json::json_sax_t {
   bool null() override { return true; }
   bool boolean(bool) override { return true; }

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <memory>
+#include <nlohmann/json.hpp>
 
 #include "core/text.h"
 
@@ -25,6 +26,11 @@ std::string text_of(std::string_view bytes) {
     throw UsageError(cat("it is damaged UTF-16 at byte ", bytes.size() - left));
   }
   return {text.data(), to};
+}
+
+std::string as_utf8(const std::string& text) {
+  using Json = nlohmann::json;
+  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 }  // namespace brigade

@@ -11,4 +11,7 @@ namespace brigade {
 // begins with "it is".
 std::string text_of(std::string_view bytes);
 
+// The text with a replacement character for each byte that is not UTF-8.
+std::string as_utf8(const std::string& text);
+
 }  // namespace brigade

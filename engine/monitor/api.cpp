@@ -54,7 +54,7 @@ struct Monitor::Parts {
   }
 
   void append(const char* table, std::uint64_t step, std::string_view rows) {
-    folder->append(monitor::table_named(table), rows);
+    folder->append(table, rows);
     folder->reach(step);
     warn();
   }

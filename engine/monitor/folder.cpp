@@ -1,40 +1,31 @@
 #include "monitor/folder.h"
 
 #include <brigade/error.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
 #include <mutex>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <thread>
 #include <utility>
 
-#include "core/system.h"
-#include "core/text.h"
+#include "core/encoding.h"
+#include "monitor/file.h"
 
 namespace brigade::monitor {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using Json = nlohmann::ordered_json;
 
 constexpr auto time_to_unlock = 3s;  // a job that has just been killed may take a moment to end
 constexpr const char* lock_file = ".lock";  // it names the writer until that has ended well
 
-// It guards all folders of the process, since one may take over from another.
+// One mutex guards all Folders of the process, since a Folder may take over from another.
 auto* mutex = new std::recursive_mutex;
-
-[[noreturn]] void fail_on(const fs::path& path, int cause = errno) {
-  throw fs::filesystem_error("", path, {cause, std::generic_category()});
-}
 
 std::string cause_of(const std::exception& error) {
   const auto* refusal = dynamic_cast<const fs::filesystem_error*>(&error);
@@ -42,39 +33,10 @@ std::string cause_of(const std::exception& error) {
   return cat("cannot write to ", refusal->path1().string(), ": ", refusal->code().message(), ".");
 }
 
-bool is_there(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
-
-std::string start_of(const fs::path& path) {
-  std::string text(fs::is_regular_file(path) ? 4096 : 0, '\0');
-  if (!text.empty()) text.resize(std::ifstream(path).read(text.data(), std::ssize(text)).gcount());
-  return text;
-}
-
-// With a replacement character for each byte that is not UTF-8.
-std::string as_utf8(const std::string& text) {
-  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
-}
-
-// STEM-1, or STEM-2 if that is taken, and so on.
-fs::path unused_path(const fs::path& stem, const char* extension = "") {
-  for (int number = 1;; ++number) {
-    if (fs::path path = cat(stem.string(), "-", number, extension); !is_there(path)) return path;
-  }
-}
-
 // Empty if the lock's file names no process.
 std::string holder_of(const fs::path& folder) {
   const std::string text = start_of(folder / lock_file);
   return text.starts_with("process ") ? as_utf8(text.substr(0, text.find('\n'))) : "";
-}
-
-// Whether it belongs to a run, though it is no table.
-bool goes_with_tables(const fs::path& path) {
-  const std::string name = path.filename();
-  if (name == "report.html") return start_of(path).find("brigade report") != name.npos;
-  if (name.starts_with("events.out.tfevents.")) return name.find(".brigade.") != name.npos;
-  return name.starts_with("superseded-") && fs::is_directory(path) &&
-         std::ranges::any_of(all_tables(), [&](auto& t) { return !parts_of(path, t).empty(); });
 }
 
 template <class Visit>
@@ -86,78 +48,6 @@ void for_each_row(const fs::path& folder, const char* stem, const Visit& visit) 
 }
 
 }  // namespace
-
-StoredRun read_run(const fs::path& folder) {
-  // Without a table of records, a run.json is the script's own, whatever it says.
-  if (parts_of(folder, table_named("stats")).empty()) return {};
-  for (const char* name : {"run.brigade.json", "run.json"}) {
-    const std::string text = start_of(folder / name);
-    const Json run = Json::parse(text, nullptr, false);
-    const auto has = [&](const char* key) -> std::size_t {
-      return run.contains(key) && run[key].is_number_unsigned() && run[key] < step_limit;
-    };
-    if (!has("version") || !has("step") || run.size() != 2 + has("optimizer_steps")) continue;
-    if (run["version"] > format_version) {
-      throw UsageError(cat(folder.string(), " is in format ", run["version"], ", and this brigade ",
-                           "knows formats up to ", format_version, ". Upgrade brigade."));
-    }
-    return {run["version"], run["step"], run.value("optimizer_steps", std::uint64_t{0}), text};
-  }
-  return {};
-}
-
-// A file that is open for appending. It trusts neither its path nor its descriptor, since a script
-// may replace the first and close the second.
-class Folder::File {
- public:
-  explicit File(fs::path path)
-      : path_(std::move(path)),
-        number_(open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
-    if (number_ < 0) fail_on(path_);
-    std::tie(id_, size_) = look(number_, "");
-  }
-  File(const File&) = delete;
-  ~File() {
-    if (look(number_, "").first == id_) ::close(number_);
-  }
-
-  int number() const { return number_; }
-  bool is_unchanged() const {
-    return look(number_, "").first == id_ && look(AT_FDCWD, path_.c_str()) == std::pair(id_, size_);
-  }
-
-  // Adds all of the text, or none. A new file gets the header too, or is removed.
-  void append(std::string_view header, std::string_view text) {
-    const std::string all = std::string(size_ > 0 ? "" : header).append(text);
-    int cause = size_ + all.size() > file_size_limit() ? EFBIG : 0;  // and not by SIGXFSZ
-    for (std::string_view rest = all; cause == 0 && !rest.empty();) {
-      const ssize_t written = write(number_, rest.data(), rest.size());
-      if (written >= 0) rest.remove_prefix(written);
-      if (written < 0 && errno != EINTR) cause = errno;
-    }
-    if (cause != 0) {
-      [[maybe_unused]] const int undone =
-          size_ == 0 && !header.empty() ? unlink(path_.c_str()) : cut(size_);
-      fail_on(path_, cause);
-    }
-    size_ += all.size();
-  }
-  int cut(std::size_t size) { return ftruncate(number_, static_cast<off_t>(size_ = size)); }
-
- private:
-  using Id = std::tuple<unsigned, unsigned, std::uint64_t>;  // the device and the inode
-  // Unlike stat(), this does not make a network's file system write out what it has cached.
-  static std::pair<Id, std::size_t> look(int number, const char* path) {
-    struct statx found {};
-    statx(number, path, AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO | STATX_SIZE, &found);
-    return {{found.stx_dev_major, found.stx_dev_minor, found.stx_ino}, found.stx_size};
-  }
-
-  const fs::path path_;
-  const int number_;
-  Id id_;
-  std::size_t size_ = 0;
-};
 
 // A forked child drops the lock, or a loader's worker could hold it after its rank has died.
 std::set<Folder*>& Folder::all() {
@@ -229,7 +119,8 @@ void Folder::reach(std::uint64_t step) {
   if (Clock::now() - run_written_ > 1s) flush();
 }
 
-void Folder::append(const Table& table, std::string_view rows) {
+void Folder::append(std::string_view stem, std::string_view rows) {
+  const Table& table = table_named(stem);
   attempt([&] { add_rows(table, rows); });
 }
 
@@ -246,10 +137,10 @@ void Folder::add_trouble(const trace::Trouble& trouble) {
   // A diagnosis comes again with each longer wait, and for each channel that it breaks.
   const std::string start = cat(std::to_string(step_), ",", trouble.kind, ",,");
   const std::string ranks = text_cell(Json(trouble.ranks).dump());
-  if (phase_ >= Phase::taken_over || !said_.insert(start + ranks).second) return;
+  if (phase_ >= Phase::taken_over || !reported_.insert(start + ranks).second) return;
   const std::string message = text_cell(as_utf8(trouble.text.substr(0, 20'000)));
-  append(table_named("alerts"), cat(start, ranks, ",", message, "\n"));
-  append(table_named("stats"), "");  // which the report needs
+  append("alerts", cat(start, ranks, ",", message, "\n"));
+  append("stats", "");  // which the report needs
   flush();
 }
 
@@ -288,13 +179,13 @@ void Folder::attempt(const std::function<void()>& write) {
     if (phase_ == Phase::making_way && Clock::now() >= next_try_) make_way();
     if (phase_ == Phase::opened || phase_ == Phase::begun) write();
   } catch (const std::exception& error) {
-    if (!said_.insert("failure").second) return;
+    if (!reported_.insert("failure").second) return;
     warnings_.push_back(cause_of(error) + " Training goes on, and this monitor's records are " +
                         "lost for as long as this lasts. This is said once.");
   }
 }
 
-// Takes the lock unless it holds it. The folder may have been deleted since.
+// Takes the lock, unless this Folder holds it already. The folder may have been deleted since.
 void Folder::lock(Clock::duration patience) {
   if (lock_ && lock_->is_unchanged()) return;
   lock_.reset();
@@ -305,7 +196,7 @@ void Folder::lock(Clock::duration patience) {
   const fs::path path = path_ / lock_file;
   auto file = std::make_unique<File>(path);
   const auto deadline = Clock::now() + patience;
-  while (flock(file->number(), LOCK_EX | LOCK_NB) != 0) {
+  while (flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) {
       warnings_.push_back(path_.string() + " has no file locks to keep a second job out.");
       break;
@@ -336,12 +227,16 @@ void Folder::make_way() {
   const auto start = Clock::now();
   try {
     lock();
-    if (steps_taken_ == 0) set_aside();
+    if (steps_taken_ == 0 && has_rows(path_)) {
+      const fs::path previous = set_aside(path_, path_of(nullptr));
+      warnings_.push_back(cat("this run starts at step 1, so the one that was in ", path_.string(),
+                              " is now in ", previous.string(), "."));
+    }
     fs::path aside;
     for (const Table& table : all_tables()) prepare(table, steps_taken_, aside);
     if (!aside.empty()) {
       warnings_.push_back(cat("this run goes on after step ", steps_taken_,
-                              ", so the rows of later ", "steps are now in ", aside.string(), "."));
+                              ", so the rows of later steps are now in ", aside.string(), "."));
     }
   } catch (const std::exception&) {
     next_try_ = Clock::now() + 10 * (Clock::now() - start - 10ms);  // a try reads every row
@@ -351,74 +246,12 @@ void Folder::make_way() {
   add_rows(table_named("stats"), "");
 }
 
-// Moves the run into a subfolder, unless it has recorded nothing.
-void Folder::set_aside() {
-  std::vector<fs::path> run;
-  bool recorded = false;
-  std::string row;
-  for (const Table& table : all_tables()) {
-    for (const fs::path& part : parts_of(path_, table)) {
-      run.push_back(part);
-      recorded = recorded || TableReader(part, table).next(row);
-    }
-  }
-  if (!recorded) return;
-  for (const fs::path& path : fs::directory_iterator(path_)) {
-    if (goes_with_tables(path) || (path.extension() == ".json" && path == path_of(nullptr)))
-      run.push_back(path);
-  }
-  const fs::path aside = unused_path(path_ / "previous");
-  fs::create_directory(aside);
-  for (const fs::path& path : run) fs::rename(path, aside / path.filename());
-  warnings_.push_back(cat("this run starts at step 1, so the one that was in ", path_.string(),
-                          " is now in ", aside.string(), "."));
-}
-
-// Opens the table for appending, if it has a file. Rows after `last_step`, and one that a kill has
-// cut short, first move into `aside`, which is made if it is still empty.
+// Opens the table for appending, if it has a file. Its files are first trimmed to `last_step`.
 void Folder::prepare(const Table& table, std::uint64_t last_step, fs::path& aside) {
   files_.erase(table.stem);
   const fs::path current = path_of(&table);
   for (const fs::path& part : parts_of(path_, table)) {
-    TableReader reader(part, table);
-    bool appendable = !reader.is_decoded();
-    // The file keeps its first `end` bytes, and then gets the `rest`.
-    std::size_t end = appendable ? reader.head().size() : 0;
-    std::string rest = appendable ? "" : reader.head();
-    std::optional<File> later;
-    try {
-      for (std::string row; reader.next(row);) {
-        if (reader.step_of(row) > last_step || !(reader.is_decoded() || reader.is_whole(row))) {
-          if (aside.empty()) aside = unused_path(path_ / "superseded");
-          if (!later) {
-            fs::create_directory(aside);
-            later.emplace(aside / part.filename());
-          }
-          later->append(reader.head(), row);
-          continue;
-        }
-        const bool ascii = std::ranges::all_of(row, [](unsigned char byte) { return byte < 128; });
-        appendable = appendable && (ascii || as_utf8(row) == row);
-        if (later || reader.is_decoded()) {
-          rest += row;
-        } else {
-          end += row.size();
-        }
-        if (!row.ends_with('\n')) rest += '\n';
-      }
-      if (later && fsync(later->number()) != 0) fail_on(aside);
-      if (later && reader.is_decoded()) write_file(part, rest);
-    } catch (const std::exception&) {
-      std::error_code kept;
-      if (later) fs::remove(aside / part.filename(), kept);
-      fs::remove(aside, kept);
-      throw;
-    }
-    if (!reader.is_decoded() && (later || !rest.empty())) {
-      File file(part);
-      if (file.cut(end) != 0) fail_on(part);
-      file.append("", rest);
-    }
+    const bool appendable = trim(part, table, last_step, aside);
     if (part != current) continue;
     if (appendable) {
       files_[table.stem] = std::make_unique<File>(part);
@@ -448,8 +281,8 @@ void Folder::write_run() {
   stored_.text = std::move(text);
 }
 
-// Of a table, or with null of run.json. Once a file of someone else's has had the usual name, it is
-// STEM.brigade.csv or run.brigade.json.
+// The path of a table, or with null of run.json. Once someone else's file has had the usual name,
+// the monitor uses STEM.brigade.csv or run.brigade.json.
 fs::path Folder::path_of(const Table* table) {
   const auto is_own = [&](const fs::path& path) {
     return table ? TableReader(path, *table).is_table() : start_of(path) == stored_.text;
@@ -459,7 +292,7 @@ fs::path Folder::path_of(const Table* table) {
   if (is_own(other)) return other;
   if (!is_there(usual) || is_own(usual)) return usual;
   if (is_there(other)) fail_on(other, EEXIST);
-  if (said_.insert(usual).second) {
+  if (reported_.insert(usual).second) {
     warnings_.push_back(cat(usual.string(), " is not a monitor's, so it stays as it is. This ",
                             "monitor uses the name ", other.filename().string(), "."));
   }

@@ -2,8 +2,8 @@
 // format. One job writes at a time, nothing of an earlier run is lost, and a file that is someone
 // else's is left alone. Rows go to the kernel at once, so no death of the process loses any.
 //
-// Any thread may call it. The constructor throws a UsageError, but not for a full disk. After that,
-// a write that fails is a warning, once.
+// Any thread may call a Folder. The constructor throws a UsageError if the folder cannot be used,
+// though not for a full disk. After that, only the first write that fails gives a warning.
 #pragma once
 
 #include <cstdint>
@@ -11,29 +11,18 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/wait.h"
-#include "monitor/table.h"
+#include "monitor/stored_run.h"
 #include "trace/trouble.h"
 
 namespace brigade::monitor {
 
-inline constexpr std::uint64_t format_version = 3;
-
-struct StoredRun {
-  std::uint64_t version = 1;
-  std::uint64_t step = 0;
-  std::uint64_t optimizer_steps = 0;  // format 2 has it, for a list of optimizers
-  std::optional<std::string> text{};  // of the monitor's own run.json
-  bool has_checksums = false;
-};
-// What run.json says. Throws a UsageError if the format is a newer one.
-StoredRun read_run(const std::filesystem::path& folder);
+class File;
 
 class Folder {
  public:
@@ -49,28 +38,28 @@ class Folder {
 
   // Comes before any row. Moves later steps into a subfolder, or with 0 the whole run.
   void begin(std::uint64_t steps_taken);
+  // The run has come to this step. run.json follows within about a second.
   void reach(std::uint64_t step);
-  // Each adds all of the bytes, or none. `header` goes into a file that is new.
-  void append(const Table& table, std::string_view rows);
+  // Both add all of the bytes, or none. `stem` names a table, and `name` a file of TensorBoard's
+  // events, which gets the `header` if it is new.
+  void append(std::string_view stem, std::string_view rows);
   void append_events(const std::string& name, std::string_view header, std::string_view events);
-  // An alert of what has stopped the job, at the last step that it reached.
+  // Adds an alert of what has stopped the job, at the last step that the job reached.
   void add_trouble(const trace::Trouble& trouble);
   void flush();   // brings run.json up to date
   void finish();  // also marks that the process was not killed
   void close();
 
-  // The caller logs them, since Python's log cannot be written from every thread.
+  // The caller logs the warnings, since Python's log cannot be written from every thread.
   std::vector<std::string> take_warnings();
 
  private:
-  class File;
   static std::set<Folder*>& all();
 
   void attempt(const std::function<void()>& write);
   void lock(Clock::duration patience = {});
   bool is_open(const std::string& name);
   void make_way();
-  void set_aside();
   void prepare(const Table& table, std::uint64_t last_step, std::filesystem::path& aside);
   void add_rows(const Table& table, std::string_view rows);
   void write_run();
@@ -83,11 +72,11 @@ class Folder {
   Phase phase_ = Phase::closed;
   std::uint64_t steps_taken_ = 0;
   std::uint64_t step_ = 0;      // the latest
-  Clock::time_point next_try_;  // to make way
+  Clock::time_point next_try_;  // when make_way() may be tried again
   Clock::time_point run_written_;
   std::map<std::string, std::unique_ptr<File>> files_;
   std::unique_ptr<File> lock_;
-  std::set<std::string> said_;  // what is told only once
+  std::set<std::string> reported_;  // keys of the warnings and alerts that are given only once
   std::vector<std::string> warnings_;
   const trace::TroubleListener listener_;
 };

@@ -1,7 +1,7 @@
 // Times one rank's steps. A step runs from the end of one round to the end of the next.
 //
 // On a GPU the times are those of events in its stream, and are ready some steps later. Nothing
-// here ever waits for one. It is for one thread at a time.
+// here ever waits for a GPU. One thread at a time may use a Laps.
 #pragma once
 
 #include <array>
@@ -20,7 +20,7 @@ struct Lap {
   float before = 0;     // its own work until the round opens: the optimizer, data and forward
   float backward = 0;   // its own work in the round
   float in_round = 0;   // communicating or waiting for peers, in the round and its close
-  float elsewhere = 0;  // the same before the round, as for buffers or in a collective
+  float elsewhere = 0;  // communicating before the round, as for buffers or in a collective
 
   float own() const { return before + backward; }
   float communicating() const { return in_round + elsewhere; }
@@ -29,7 +29,7 @@ struct Lap {
 
 class Laps {
  public:
-  // A round calls each in turn, with the stream that runs its backward.
+  // A round calls these three in turn, with the stream that runs its backward.
   void open(Device& device, Stream stream) { marks_[opened] = mark(device, stream); }
   void flush(Device& device, Stream stream) { marks_[flushed] = mark(device, stream); }
   void close(Device& device, Stream stream);
@@ -38,14 +38,14 @@ class Laps {
   // In place of close(), for a round that failed. It has no lap, and the next lap has no start.
   void abandon() { marks_ = {}; }
 
-  // Of the oldest round that has not been dropped, if its times are ready.
+  // The lap of the oldest round that has not been dropped, if its times are ready.
   std::optional<Lap> oldest();
   void drop_oldest() { pending_.pop_front(); }
 
  private:
   struct Mark {
     std::optional<DeviceId> device{};  // none: the mark was not made
-    std::shared_ptr<Timer> timer{};    // a GPU's. The rest is the host's.
+    std::shared_ptr<Timer> timer{};    // null on the host, which uses the fields below
     Clock::time_point time{};
     Clock::duration communicating{};
     std::thread::id thread{};

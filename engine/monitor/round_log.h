@@ -1,6 +1,6 @@
 // The statistics of the rounds since the last optimizer step, by the monitor's rows.
 //
-// Autograd's threads add to it, and the monitor's thread takes from it. take() throws the
+// Autograd's threads add to the log, and the monitor's thread takes from it. take() throws the
 // transport's error if a round has failed.
 #pragma once
 
@@ -30,7 +30,7 @@ class RoundLog {
   // The names of the rows that take() returns, also for the rounds that have been added already.
   void set_rows(const std::vector<std::string>& names);
 
-  // Any thread may call it.
+  // Any thread may add a round.
   void add(RoundStatistics round);
 
   bool empty() {
@@ -47,8 +47,8 @@ class RoundLog {
   // After take(): the first row, in backward order, in which this rank's own gradient was not
   // finite.
   //
-  // A NaN that one backward has averaged into the gradients is in all ranks' own at the next. So
-  // this is about the first of the backwards that ended in one.
+  // A NaN that one backward has averaged into the gradients is in every rank's own gradient at the
+  // next backward. So the origin is sought in the first of the backwards that ended with a NaN.
   struct Origin {
     std::size_t row = 0;
     std::size_t arrival = 0;
@@ -56,9 +56,9 @@ class RoundLog {
   std::optional<Origin> origin() const { return origin_; }
   // After take(): how many backwards it covered.
   std::size_t backwards() const { return taken_.size(); }
-  // After take(): the norm of this rank's own gradient of a row, or of all. A spike that one
-  // backward has averaged is in all ranks' own at the next, so this too is about the first that had
-  // it.
+  // After take(): the norm of this rank's own gradient of a row, or of all rows. A spike that one
+  // backward has averaged is in every rank's own gradient at the next backward. So this norm is
+  // from the first backward that had the spike.
   double own_norm(std::optional<std::size_t> row);
 
  private:
@@ -69,8 +69,9 @@ class RoundLog {
   bool finite(const Backward& backward);
   void find_origin(const Backward& backward);
 
-  std::shared_ptr<const std::unordered_map<std::string, std::size_t>> rows_;
-  // The row of each of those names, which change only with the model.
+  std::shared_ptr<const std::unordered_map<std::string, std::size_t>> rows_;  // by name
+  // The tensors' names in the latest round that was read, and the row of each name. They change
+  // only with the model.
   std::shared_ptr<const std::vector<std::string>> names_;
   std::vector<std::size_t> rows_of_names_;
 

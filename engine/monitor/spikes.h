@@ -1,4 +1,4 @@
-// Finds norms that jump. It is for the monitor's thread.
+// Finds norms that jump. Only the monitor's thread uses a detector.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ class SpikeDetector {
   // that is zero or not finite is ignored.
   std::vector<Spike> observe(std::span<const double> values);
 
-  // Series i goes on from what was series `earlier[i]`. With none, it starts afresh.
+  // Series i goes on from what was series `earlier[i]`. Without such an entry it starts afresh.
   void renumber(const std::vector<std::optional<std::size_t>>& earlier);
 
  private:

@@ -1,4 +1,4 @@
-// Writes rows of stats.csv, which Python takes ten times as long for. Any thread may use one.
+// Formats rows of stats.csv, ten times as fast as Python does. Any thread may use a StatsForm.
 #pragma once
 
 #include <cstdint>

@@ -1,12 +1,12 @@
 // Finds the ranks that keep the others waiting. Every rank has the same laps, and so the same
-// answer at the same step. It is for one thread at a time.
+// answer at the same step. One thread at a time may use a detector.
 //
 // Steps are taken in blocks of ten, and the longest step of a block is left out: that is a
 // checkpoint or a validation. Blocks make up windows of a second or more. In a window a rank is
 // late if its own work takes a tenth of a step longer than that of the reference, the rank at the
-// lower quartile. A streak lasts while that holds over the whole of it, through a few windows in
-// which a loader did not stall. A rank is named once its streak has three late windows, and a lead
-// far larger than its jitter explains.
+// lower quartile. A streak is a run of windows over which the rank is late on the whole, so it
+// survives a few windows in which a loader did not stall. A rank is named once its streak has three
+// late windows, and a lead far larger than its jitter explains.
 #pragma once
 
 #include <span>
@@ -34,11 +34,11 @@ class StragglerDetector {
   explicit StragglerDetector(std::size_t ranks) : ranks_(ranks) {}
 
   // Takes each rank's lap of one step. Returns the ranks that have just turned out to be
-  // stragglers: apart, those that are late before backward and those that are late in it.
+  // stragglers, in up to two entries: those that are late before backward, and those late in it.
   std::vector<Stragglers> add(std::span<const Lap> laps);
 
  private:
-  // Over one rank's steps. In a streak the first three are its lead over the reference.
+  // Sums over one rank's steps. In a streak the first three are the rank's lead over the reference.
   struct Sums {
     double before = 0;
     double backward = 0;
@@ -51,13 +51,13 @@ class StragglerDetector {
   };
   struct Streak {
     Sums lead;
-    // The lead over the others' mean. Jitter alone gives every rank one over the reference.
+    // The lead over the others' mean. Jitter alone gives every rank a lead over the reference.
     double excess = 0;
     double most_excess = 0;  // in one window, which alone proves nothing
     double steps = 0;
     double waiting = 0;  // for any rank
     int late_windows = 0;
-    int pause = 0;  // windows since the last of those
+    int pause = 0;  // windows since the last late window
   };
   struct Rank {
     Sums worst;  // in this block's longest step

@@ -34,7 +34,8 @@ class Survey {
     std::size_t row = 0;
     Moments moments;
   };
-  // The memory may be reused by later work on the stream. On the host that is at once.
+  // Where the tensors are. Later work on the stream may reuse their memory, and on the host the
+  // caller may reuse it as soon as add() returns.
   struct Where {
     std::shared_ptr<Device> device;  // null: the host
     Stream stream = nullptr;

@@ -22,7 +22,7 @@ struct Table {
 const std::vector<Table>& all_tables();
 const Table& table_named(std::string_view stem);
 
-// Quoted if need be, and never a formula to a spreadsheet.
+// The text as a CSV cell: quoted if need be, and never a formula to a spreadsheet.
 std::string text_cell(std::string_view text);
 
 // The files that hold the table's rows: STEM.csv, STEM-1.csv and so on, and STEM.brigade.csv.
@@ -30,7 +30,7 @@ std::vector<std::filesystem::path> parts_of(const std::filesystem::path& folder,
                                             const Table& table);
 
 // A file with the monitor's exact header is read row by row, since it may be larger than memory.
-// Any other is decoded whole, and may have title lines, another separator and other columns.
+// Any other file is decoded whole, and may have title lines, another separator and other columns.
 class TableReader {
  public:
   TableReader(const std::filesystem::path& path, const Table& table);
@@ -40,10 +40,11 @@ class TableReader {
   // The header, and the lines before it.
   const std::string& head() const { return head_; }
 
-  // With its line break, unless the file ends first. A quoted cell may hold more line breaks.
+  // Reads the next row, with its line break, unless the file ends first. A quoted cell may hold
+  // more line breaks.
   bool next(std::string& row);
   std::string cell(std::string_view row, std::string_view column) const;
-  // 0 if the row has none.
+  // 0 if the row has no step.
   std::uint64_t step_of(std::string_view row) const;
   // False if a kill has cut the row short.
   bool is_whole(std::string_view row) const;

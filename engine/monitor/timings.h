@@ -1,7 +1,7 @@
 // Where every rank's time goes. Each rank's lap rides on the flags of a later round, so this costs
 // no message, and only durations are compared, so the hosts' clocks need not agree.
 //
-// All ranks call write() and read() in the same rounds. It is for one thread at a time.
+// All ranks call write() and read() in the same rounds. One thread at a time may use a Timings.
 #pragma once
 
 #include <deque>
@@ -41,14 +41,14 @@ class Timings {
 
   Laps laps;
 
-  // Into this rank's place, before the ranks' bytes are ORed.
+  // Writes this rank's lap into its place in `bytes`, before the ranks' bytes are ORed.
   void write(std::span<std::uint8_t> bytes);
-  // Takes the result. It is collective when it finds a straggler, which it also logs.
+  // Takes the ORed bytes. It is collective when it finds a straggler, which it also logs.
   void read(std::span<const std::uint8_t> bytes);
 
-  // This rank's, over the last steps. Nothing until one has been timed.
+  // This rank's medians over the last steps. Nothing until a step has been timed.
   std::optional<Recent> recent() const;
-  // Each rank's sums, over so many steps.
+  // Each rank's sums, over steps() steps.
   const std::vector<Split>& totals() const { return totals_; }
   std::uint64_t steps() const { return steps_; }
   const std::vector<Finding>& findings() const { return findings_; }

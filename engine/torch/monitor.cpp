@@ -27,7 +27,7 @@ using monitor::SpikeDetector;
 using monitor::StatsForm;
 using monitor::Survey;
 
-// The order of brigade._monitor.records.
+// Writes one row of a table, in the order of brigade._monitor.records, and returns the next row.
 constexpr py::ssize_t columns = 8;
 double* put(double* row, const Statistics& s) {
   for (const double figure : {s.min, s.max, s.sum, s.sum_of_squares}) *row++ = figure;
@@ -35,8 +35,7 @@ double* put(double* row, const Statistics& s) {
   return row;
 }
 
-template <class Result, class Call>
-Result without_gil(const Call& call) {
+auto without_gil(const auto& call) {
   const py::gil_scoped_release unlocked;
   return call();
 }
@@ -88,7 +87,7 @@ void add_states(Survey& survey, const std::vector<State>& items, const Where& wh
 }
 
 py::array_t<double> take_values(Survey& survey) {
-  const auto rows = without_gil<std::vector<Statistics>>([&] { return survey.take_values(); });
+  const auto rows = without_gil([&] { return survey.take_values(); });
   py::array_t<double> table({py::ssize_t_cast(rows.size()), columns});
   double* next = table.mutable_data();
   for (const Statistics& row : rows) next = put(next, row);
@@ -97,8 +96,7 @@ py::array_t<double> take_values(Survey& survey) {
 
 // A table for each kind, and the histograms of updates and of ratios.
 py::tuple take_states(Survey& survey) {
-  const auto rows =
-      without_gil<std::vector<MomentStatistics>>([&] { return survey.take_states(); });
+  const auto rows = without_gil([&] { return survey.take_states(); });
   const auto size = py::ssize_t_cast(rows.size());
   py::array_t<double> tables({py::ssize_t{MomentStatistics::kinds}, size, columns});
   double* next = tables.mutable_data();
@@ -113,9 +111,10 @@ py::tuple take_states(Survey& survey) {
   return py::make_tuple(tables, histograms);
 }
 
-// The reduced and the local table, and the rows that are absent from both and from the second.
+// The reduced and the local table, the rows that are absent from both, and the rows whose local
+// figures lack a late part.
 py::object take_rounds(RoundLog& log, double scale) {
-  const auto rows = without_gil<std::vector<RoundLog::Row>>([&] { return log.take(); });
+  const auto rows = without_gil([&] { return log.take(); });
   if (rows.empty()) return py::none();
   py::array_t<double> reduced({py::ssize_t_cast(rows.size()), columns});
   py::array_t<double> local({py::ssize_t_cast(rows.size()), columns});
@@ -154,7 +153,6 @@ void bind_folder(py::module_& module) {
   py::dict headers;
   for (const auto& table : monitor::all_tables()) headers[table.stem.c_str()] = table.header;
   module.attr("TABLE_HEADERS") = headers;
-  module.attr("FOLDER_VERSION") = monitor::format_version;
   module.attr("STEP_LIMIT") = monitor::step_limit;
   module.def("text_cell", &monitor::text_cell);
   module.def("check_folder",
@@ -176,12 +174,7 @@ void bind_folder(py::module_& module) {
       .def("steps_with", &Folder::steps_with, no_gil)
       .def("begin", &Folder::begin, no_gil)
       .def("reach", &Folder::reach)
-      .def(
-          "append",
-          [](Folder& folder, std::string_view stem, std::string_view rows) {
-            folder.append(monitor::table_named(stem), rows);
-          },
-          no_gil)
+      .def("append", &Folder::append, no_gil)
       .def("append_events", &Folder::append_events, no_gil)
       .def(
           "add_error",
