@@ -48,7 +48,7 @@ class Delta:
         squares = weights[:, SQUARES].copy()
         parameters.peers.merge(changes, largest=(types,), sums=(squares,))
 
-        delta = parameters.block(step, "delta", None, changes, types, whole=False)
+        delta = parameters.block(step, "delta", None, changes, types, all_rows=False)
         there = records.present(types)
         ratio = dataclasses.replace(
             delta,

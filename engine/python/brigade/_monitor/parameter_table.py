@@ -141,10 +141,16 @@ class ParameterTable:
         return {name: layer for name, layer in layers.items() if name in matched}
 
     def block(
-        self, step: int, kind: str, rank: int | None, table: Array, types: Array, whole: bool = True
+        self,
+        step: int,
+        kind: str,
+        rank: int | None,
+        table: Array,
+        types: Array,
+        all_rows: bool = True,
     ) -> Block:
-        """Figures in this table's rows. Unless they are `whole`, only wanted rows were measured."""
-        whole = whole or bool(self.wanted.all())
+        """Figures in this table's rows. Without `all_rows`, only the wanted rows were measured."""
+        whole = all_rows or bool(self.wanted.all())
         return Block(step, kind, rank, self.names, self.shapes, table, types, self.wanted, whole)
 
     def gradient(self, held: Held) -> torch.Tensor | None:

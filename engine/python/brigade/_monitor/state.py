@@ -119,7 +119,7 @@ class State:
         self._peers.merge(tables, largest=(types,), sums=tuple(histograms.values()))
         blocks = []
         for kind, table, codes in zip(kinds, tables, types, strict=True):
-            blocks.append(block := parameters.block(step, kind, None, table, codes, whole=False))
+            blocks.append(block := parameters.block(step, kind, None, table, codes, all_rows=False))
             block.histograms = histograms.get(kind)
         return blocks
 
