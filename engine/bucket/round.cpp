@@ -101,7 +101,6 @@ void Round::ready(std::size_t tensor, Gradient gradient) {
     if (stopwatch_) stopwatch_->pause_at(tensor, slot.bucket->device(), gradient.stream);
     entry.missed = slot.bucket->id() < ops_.size();
     if (entry.missed) {
-      flags().set(tensor, GradFlag::late);
       late_.emplace_back(tensor, std::move(gradient));
     } else if (entry.status == Entry::Status::accumulating) {
       add_to_sum(tensor, slot, gradient);
@@ -109,7 +108,6 @@ void Round::ready(std::size_t tensor, Gradient gradient) {
       entry.gradient = std::move(gradient);
     }
     entry.status = Entry::Status::ready;
-    flags().set(tensor, GradFlag::used);
     arrivals_.push_back(tensor);
     reducer_.view_.ready(tensor);
     advance();
@@ -120,14 +118,12 @@ void Round::ready(std::size_t tensor, Gradient gradient) {
 void Round::accumulate(std::size_t tensor, Gradient gradient) {
   const SlotRef slot = reducer_.slot(tensor, gradient);
   if (entries_[tensor].status != Entry::Status::ready) {
-    flags().set(tensor, GradFlag::used);
     return guarded([&] { add_to_sum(tensor, slot, gradient); });
   }
   if (gradient.data == slot.address() && gradient.count > 0) {
     throw UsageError(
         cat(reducer_.tensors_[tensor].name, " is ready, so its slot must be left alone."));
   }
-  flags().set(tensor, GradFlag::late);
   late_.emplace_back(tensor, std::move(gradient));
 }
 
@@ -224,10 +220,19 @@ void Round::flush(bool abandon) {
     state_ = abandon ? State::abandoned : State::flushed;
     if (stopwatch_) result_.seconds = stopwatch_->stop();
     advance();
-    if (abandon) flags().set_failed(channel_.members().rank);
+    write_flags();
     channel_.write_op_digest(flags().op_digest());
     flags_exchanged_ = channel_.host().allreduce_or(flags().bytes());
   });
+}
+
+// The entries, the late parts and the state are this rank's record. The flags only report it.
+void Round::write_flags() {
+  for (std::size_t tensor = 0; tensor < entries_.size(); ++tensor) {
+    if (entries_[tensor].status != Entry::Status::absent) flags().set(tensor, GradFlag::used);
+  }
+  for (const auto& [tensor, gradient] : late_) flags().set(tensor, GradFlag::late);
+  if (state_ == State::abandoned) flags().set_failed(channel_.members().rank);
 }
 
 void Round::fence(const Readers& readers) {

@@ -77,7 +77,7 @@ class Round {
   void launch_early();
 
   bool has_launched_all() const { return ops_.size() == buckets_.size(); }
-  // This rank's, until flush() sends them.
+  // For the caller's own flags. flush() adds what this rank has given, and sends them all.
   Flags& flags() { return result_.flags; }
 
   // The close has two halves, so that a caller with several reducers can start them all before it
@@ -104,6 +104,7 @@ class Round {
   void advance();
   void launch(Bucket& bucket);
   void release(const Bucket& bucket);
+  void write_flags();
   void wait_for_peers(const Readers& readers);
   void wait_for_flags();
   void reduce_late(const Readers& readers);

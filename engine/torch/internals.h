@@ -48,7 +48,7 @@ constexpr const char* gloo_threads = "_threads";
 using Identity = const c10::TensorImpl*;
 inline Identity identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
 
-// It grows with each write in place that autograd sees.
+// A tensor's version grows with each write in place that autograd sees.
 inline std::int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
@@ -89,7 +89,7 @@ inline c10::Stream pooled_cuda_stream(c10::Device device) {
 
 // Has the current stream wait for NCCL's work, with no other effect, and says whether it could.
 // The future of a batch holds no tensor, and that of a gather or a scatter an error on all ranks
-// but the root. Those order nothing.
+// but the root. Such futures order nothing.
 inline bool follow_future(c10d::Work& work) {
   const auto future = work.getFuture();
   if (!future || !future->completed() || future->hasError() || future->storages().empty()) {
@@ -124,17 +124,18 @@ inline void record_stream_below_select(c10::DispatchKeySet keys, at::Tensor& ten
   at::_ops::record_stream::redispatch(keys & below_select, tensor, stream);
 }
 
-// Whether something follows this storage without owning it, as CUDA graph trees do their outputs.
-inline bool is_followed(const c10::Storage& storage) {
+// Whether something watches this storage without owning it, as CUDA graph trees do their outputs.
+inline bool is_weakly_referenced(const c10::Storage& storage) {
   using Pointer = c10::intrusive_ptr<c10::StorageImpl>;
   return Pointer::reclaim_copy(storage.unsafeGetStorageImpl()).weak_use_count() > 1;
 }
 
-// While it lives, nothing counts versions or minds a tensor from inference mode.
+// While this guard lives, nothing counts versions or minds a tensor from inference mode.
 using Unversioned = at::AutoDispatchBelowADInplaceOrView;
 
-// While it lives, this thread's tensors are ordinary ones, and nothing records what is done with
-// them: not autograd, inference mode, torch.func, the tracer or a dispatch mode of the script's.
+// While this guard lives, this thread's tensors are ordinary ones, and nothing records what is done
+// with them: not autograd, inference mode, torch.func, the tracer or a dispatch mode of the
+// script's.
 class NoModesGuard {
  public:
   NoModesGuard() { Modes::set_state({}); }
@@ -151,7 +152,7 @@ class NoModesGuard {
   Modes modes_ = Modes::get_state();
 };
 
-// Autograd. It calls one backward a graph task.
+// Autograd, whose word for one backward is a graph task.
 
 using torch::autograd::Engine;
 using torch::autograd::get_current_graph_task_id;
@@ -160,8 +161,9 @@ using torch::autograd::get_current_graph_task_nodes_in_graph;
 using torch::autograd::get_current_node;
 using torch::autograd::Node;
 using torch::autograd::impl::grad_accumulator;
-// Autograd copies these from the caller of a backward to whichever thread runs a node.
-using Carried = at::impl::ThreadLocalPythonObjects;
+// Thread-local objects, which autograd copies from the caller of a backward to whichever thread
+// runs a node.
+using BackwardLocals = at::impl::ThreadLocalPythonObjects;
 
 // A torch.autograd.Function of Python's or of an extension's. torch does not export their classes.
 inline bool is_custom(const Node& node) {
@@ -181,8 +183,8 @@ inline bool is_wanted(Node& node) {
 inline bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
 // Whether this process has ever set hooks for saved tensors, as a non-reentrant checkpoint does. A
-// node does not show them. But until then torch ignores its stack of hooks, so this asks it with a
-// stack that holds a dummy.
+// node does not show such hooks. But torch ignores its stack of them until the first has been set,
+// so this function puts a dummy on the stack, and asks torch for it.
 inline bool has_used_saved_tensor_hooks() {
   using Hooks = at::SavedTensorDefaultHooks;
   if (!Hooks::get_tls_state().stack.empty()) return true;
@@ -196,7 +198,8 @@ inline bool has_used_saved_tensor_hooks() {
 }
 
 // An accumulator remembers its parameter's shape, and whatever keeps it alive makes the parameter
-// unusable once `.data` has resized it. If that has happened, this gives it a new one.
+// unusable once `.data` has resized it. If that has happened, this gives the parameter a new
+// accumulator.
 inline void renew_accumulator(const at::Tensor& parameter) {
   const auto node = torch::autograd::impl::try_get_grad_accumulator(parameter);
   if (!node || node->input_metadata(0).is_same_shape(parameter)) return;

@@ -38,7 +38,7 @@ bool Arming::is_crossed_by(const Graph& graph) const {
                              [&](const NodeSpan& span) { return graph.crosses(span); });
 }
 
-void Arming::spend(const Graph& graph) {
+void Arming::forget_freed(const Graph& graph) {
   if (graph.is_retained()) return;
   std::erase_if(synchronized_, [&](const NodeSpan& span) { return graph.crosses(span); });
   has_spans_ = !synchronized_.empty();

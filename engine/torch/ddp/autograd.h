@@ -14,7 +14,7 @@
 
 namespace brigade::ddp {
 
-// What made an output.
+// The forward that made an output.
 struct Forward {
   enum class Kind : std::uint8_t {
     unsynchronized,  // under no_sync()
@@ -23,8 +23,8 @@ struct Forward {
     frozen,          // with all frozen
     borrowed,        // with other tensors in the places of some
   } kind;
-  // The parameters that it ran with, if those were not the tracked ones. Unless they are the
-  // module's when backward comes, they were borrowed.
+  // The parameters that the forward ran with, if those were not the tracked ones. Unless they are
+  // the module's when backward comes, they were borrowed.
   std::shared_ptr<const std::vector<Identity>> candidates{};
 };
 
@@ -44,7 +44,7 @@ class Listener {
   virtual void after_accumulation(Identity parameter, const Arrival& arrival) = 0;
   // A backward, or autograd.grad, has reached an output that was given to watch_output().
   virtual void on_output(const Forward& forward) = 0;
-  // Whether it may yet take part in a backward without another forward.
+  // Whether the listener may yet take part in a backward without another forward.
   virtual bool engaged() const = 0;
 
   // The two halves of the close. All listeners of a backward are flushed, then all finished, the
@@ -74,24 +74,25 @@ class AccumulatorHooks {
   std::unordered_map<Identity, internals::HookPair> hooks_;
 };
 
-// The hook holds `keep_alive` for as long as the output's graph lives.
+// Has backward call on_output() as it reaches the output. The hook for that holds `keep_alive` for
+// as long as the output's graph lives.
 void watch_output(const at::Tensor& output, const Forward& forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& keep_alive);
 
-// A listener's place in the backward that will close it. It lives until that has happened.
+// A listener's place in the backward that will close it. It lives until the close.
 struct PendingClose {
   const std::shared_ptr<Listener> listener;
   // Whether the close is sure to come before the backward's caller gets control back. It is not if
-  // C++ started the backward: after an error, that closes only once autograd frees it.
+  // C++ started the backward: after an error, such a backward closes only once autograd frees it.
   std::atomic<bool> guaranteed{false};
   // The listener has taken the backward for failed, and closed by itself. If the backward ends well
-  // after all, it throws.
+  // after all, its close throws.
   std::atomic<bool> cancelled{false};
 };
 
 // Has the listener closed when the running backward ends; if that is nested, as under reentrant
-// checkpointing, when the outermost one ends. A backward that raises closes it as abandoned, and
-// one that has raised already makes this throw.
+// checkpointing, when the outermost one ends. If the backward raises, the close abandons
+// the round. If the backward has raised already, this call throws.
 std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener);
 
 }  // namespace brigade::ddp

@@ -52,8 +52,6 @@ namespace {
 namespace py = pybind11;
 using namespace ddp;
 
-using Named = std::vector<NamedTensor>;
-
 // A reducer's destructor joins threads. A forked child has none of them, so it never destroys the
 // reducer. One of those threads runs Python, and so may be the one that drops the reducer.
 std::shared_ptr<AutogradReducer> make_reducer(const std::vector<ParameterInfo>& parameters,
@@ -149,6 +147,7 @@ void bind_reducer(py::module_& module) {
       .def("track", &Self::track, no_gil)
       .def("take_buffers", &Self::take_buffers, no_gil)
       .def("take_buffers_together", &Self::take_buffers_together, no_gil)
+      .def("add_forward", &Self::add_forward, no_gil)
       .def("has_grown", &Self::has_grown, no_gil)
       .def("close_stale_round", &Self::close_stale_round, no_gil)
       .def("disarm", &Self::disarm)
@@ -157,20 +156,11 @@ void bind_reducer(py::module_& module) {
       .def_property_readonly("has_run_alone", &Self::has_run_alone)
       .def_property_readonly("rounds", &Self::rounds);
 
-  reducer.def("set_comm_hook", [](Self& self, py::object function) {
-    const CommHook hook(std::move(function));
-    const py::gil_scoped_release unlocked;
-    self.with_replica([&](Replica& replica) { replica.comm_hook = hook; });
-  });
-
-  const auto def = [&](const char* name, auto function) { reducer.def(name, function, no_gil); };
-  def("adopt_model", [](Self& self) { self.run_empty_round(Cause::changed_model); });
-  def("shadow_round", [](Self& self) { self.run_empty_round(Cause::join); });
-  def("add_forward", [](Self& self, const std::vector<at::Tensor>& outputs,
-                        std::optional<std::uint64_t> first_node, bool synchronizes, bool trains,
-                        const std::optional<Named>& candidates) {
-    self.add_forward({outputs, first_node, synchronizes, trains, candidates});
-  });
+  reducer
+      .def(
+          "adopt_model", [](Self& self) { self.run_empty_round(Cause::changed_model); }, no_gil)
+      .def(
+          "shadow_round", [](Self& self) { self.run_empty_round(Cause::join); }, no_gil);
 
   const auto def_locked = [&](const char* name, auto function) {
     reducer.def(name, locked(+function));
@@ -179,10 +169,12 @@ void bind_reducer(py::module_& module) {
   def_locked("renew_accumulators", [](Replica& self) {
     for (const Parameter& one : self.model->parameters()) internals::renew_accumulator(one.tensor);
   });
-  def_locked("broadcast", [](Replica& self, const Named& tensors, int root) {
+  def_locked("broadcast", [](Replica& self, const std::vector<NamedTensor>& tensors, int root) {
     sync_tensors(*self.channel, tensors, root);
   });
 
+  def_locked("set_comm_hook",
+             [](Replica& self, const CommHook::Function& hook) { self.comm_hook.emplace(hook); });
   def_locked("observe", [](Replica& self, const Log& log, double eps,
                            const std::optional<at::Tensor>& factor) {
     self.monitoring.logs.insert(log);

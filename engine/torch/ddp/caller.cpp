@@ -12,18 +12,18 @@
 namespace brigade::ddp {
 namespace {
 
-using internals::Carried;
+using internals::BackwardLocals;
 constexpr const char* call_key = "brigade";
 
-// One call of run_backward. It poses as a Python object to be carried, but holds none, so any
-// thread can free it without the GIL.
+// One call of run_backward. It poses as a Python object to be kept in BackwardLocals, but holds
+// none, so any thread can free it without the GIL.
 class BackwardCall : public c10::SafePyObject {
  public:
   BackwardCall() : SafePyObject(nullptr, nullptr) {}
 
   static std::shared_ptr<BackwardCall> current() {
-    if (!Carried::contains(call_key)) return nullptr;
-    return std::static_pointer_cast<BackwardCall>(Carried::get(call_key));
+    if (!BackwardLocals::contains(call_key)) return nullptr;
+    return std::static_pointer_cast<BackwardCall>(BackwardLocals::get(call_key));
   }
 
   int depth() const { return outer_ ? outer_->depth() + 1 : 1; }
@@ -59,9 +59,10 @@ pybind11::cpp_function with_cleanup(pybind11::object run_backward) {
   return {
       [run = std::move(run_backward)](const pybind11::args& args, const pybind11::kwargs& kwargs) {
         const auto call = std::make_shared<BackwardCall>();
-        const auto restore = c10::make_scope_exit(
-            [before = Carried::get_state()]() mutable { Carried::set_state(std::move(before)); });
-        Carried::set(call_key, call);
+        const auto restore = c10::make_scope_exit([before = BackwardLocals::get_state()]() mutable {
+          BackwardLocals::set_state(std::move(before));
+        });
+        BackwardLocals::set(call_key, call);
         try {
           return run(*args, **kwargs);
         } catch (const pybind11::error_already_set&) {

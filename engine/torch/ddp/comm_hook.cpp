@@ -3,39 +3,34 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <brigade/error.h>
+#include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/comm.hpp>
 #include <utility>
 
 namespace brigade::ddp {
 namespace {
 
-// Any thread may drop it.
-std::shared_ptr<pybind11::object> share(pybind11::object object) {
-  return {new pybind11::object(std::move(object)), [](pybind11::object* owned) {
-            if (Py_IsInitialized() == 0) return;
-            const pybind11::gil_scoped_acquire gil;
-            delete owned;
-          }};
-}
+// Waits for a hook's future, and returns its tensor. Any thread may call it or drop it.
+using HookResult = std::function<at::Tensor()>;
 
-// These two need the GIL.
-pybind11::object call_hook(const pybind11::object& hook, c10d::GradBucket bucket) {
-  pybind11::object future = hook(std::move(bucket));
-  if (pybind11::hasattr(future, "wait")) return future;
-  throw UsageError(cat("a communication hook must return a torch.futures.Future, not ",
-                       std::string(pybind11::str(pybind11::type::of(future))), "."));
-}
-
-at::Tensor result_of(const pybind11::object& future) {
-  const pybind11::object value = future.attr("wait")();
-  try {
-    return value.cast<at::Tensor>();
-  } catch (const pybind11::cast_error&) {
-    throw UsageError(cat("the future of a communication hook must give a tensor, not ",
-                         std::string(pybind11::str(pybind11::type::of(value))), "."));
+HookResult call_hook(const CommHook::Function& hook, c10d::GradBucket bucket) {
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::object future = hook(std::move(bucket));
+  if (!pybind11::hasattr(future, "wait")) {
+    throw UsageError(cat("a communication hook must return a torch.futures.Future, not ",
+                         std::string(pybind11::str(pybind11::type::of(future))), "."));
   }
+  return [wait = future.attr("wait").cast<std::function<pybind11::object()>>()] {
+    const pybind11::gil_scoped_acquire waiting;
+    const pybind11::object value = wait();
+    try {
+      return value.cast<at::Tensor>();
+    } catch (const pybind11::cast_error&) {
+      throw UsageError(cat("the future of a communication hook must give a tensor, not ",
+                           std::string(pybind11::str(pybind11::type::of(value))), "."));
+    }
+  };
 }
 
 }  // namespace
@@ -43,7 +38,7 @@ at::Tensor result_of(const pybind11::object& future) {
 // The post event of a hook's bucket. The first to wait for it copies the result into the slots.
 class CommHook::Pending final : public Event {
  public:
-  Pending(const Reduction& job, Device& device, std::shared_ptr<pybind11::object> future)
+  Pending(const Reduction& job, Device& device, HookResult future)
       : job_(job), block_(job.memory->block()), device_(device), future_(std::move(future)) {}
 
   bool done() override { return copied_ && copied_->done(); }
@@ -55,7 +50,7 @@ class CommHook::Pending final : public Event {
     if (copied_) return *copied_;
     std::int64_t count = 0;
     for (const Span& span : job_.spans) count += static_cast<std::int64_t>(span.count);
-    const at::Tensor result = await();
+    const at::Tensor result = future_();
     if (result.numel() != count) {
       throw UsageError(cat("the communication hook gave ", result.numel(), " elements for bucket ",
                            job_.bucket, ", which has ", count, "."));
@@ -69,24 +64,17 @@ class CommHook::Pending final : public Event {
       device_.copy(stream, block_.get() + span.offset * width, place, span.count * width);
       place += span.count * width;
     }
-    future_.reset();
+    future_ = nullptr;
     return *(copied_ = device_.record(stream));
   }
 
  private:
-  at::Tensor await() const {
-    const pybind11::gil_scoped_acquire gil;
-    return result_of(*future_);
-  }
-
   Reduction job_;
   std::shared_ptr<std::byte> block_;
   Device& device_;
-  std::shared_ptr<pybind11::object> future_;
+  HookResult future_;
   EventPtr copied_;
 };
-
-CommHook::CommHook(pybind11::object hook) : hook_(share(std::move(hook))) {}
 
 std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model,
                                                          const BucketReducer& reducer) {
@@ -111,10 +99,10 @@ std::function<EventPtr(Reduction)> CommHook::reducer_for(Model& model,
 
 at::Tensor CommHook::reduce_sparse(const at::Tensor& parameter, const at::Tensor& gradient,
                                    std::size_t index, bool is_last) {
-  const pybind11::gil_scoped_acquire gil;
-  const at::Tensor result =
-      result_of(call_hook(*hook_, c10d::GradBucket(index, index + (is_last ? 1 : 2), gradient, {},
-                                                   {}, {}, {parameter}, std::nullopt)));
+  const HookResult future =
+      call_hook(hook_, c10d::GradBucket(index, index + (is_last ? 1 : 2), gradient, {}, {}, {},
+                                        {parameter}, std::nullopt));
+  const at::Tensor result = future();
   if (result.sizes() == parameter.sizes())
     return result.to(parameter.device(), gradient.scalar_type());
   throw UsageError(cat("the communication hook gave a tensor of shape ", result.sizes(),
@@ -153,11 +141,10 @@ EventPtr CommHook::reduce(const Reduction& job, Device& device, std::vector<at::
     }
   }
 
-  const pybind11::gil_scoped_acquire gil;
-  pybind11::object future =
-      call_hook(*hook_, c10d::GradBucket(job.bucket, buckets, flat, offsets, lengths, shapes,
-                                         std::move(parameters), std::nullopt));
-  auto pending = std::make_shared<Pending>(job, device, share(std::move(future)));
+  HookResult future =
+      call_hook(hook_, c10d::GradBucket(job.bucket, buckets, flat, offsets, lengths, shapes,
+                                        std::move(parameters), std::nullopt));
+  auto pending = std::make_shared<Pending>(job, device, std::move(future));
   last_ = pending;
   return pending;
 }

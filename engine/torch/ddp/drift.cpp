@@ -40,7 +40,7 @@ std::string describe_odd_ranks(Channel& channel, std::uint64_t mine) {
 
 void compare_whole(Channel& channel, const Model& model, std::uint64_t step) {
   std::vector<NamedTensor> parameters;
-  for (const Parameter* one : model.by_name()) parameters.push_back({one->name, one->tensor});
+  for (const Parameter* one : model.listed()) parameters.push_back({one->name, one->tensor});
   parameters = unwrapped(std::move(parameters));
   std::vector<std::uint64_t> words;  // a bit that differs between ranks ends up set in both
   for (const NamedTensor& parameter : parameters) {
@@ -79,7 +79,7 @@ void DriftCheck::on_connect(Replica& replica) {
 // One launch gathers values of one type on one GPU. So where a model has several of either, a
 // sample leaves out those parameters that are not like its first on a GPU.
 void DriftCheck::take_sample(Model& model, Channel& channel, std::uint64_t number) {
-  const std::span<Parameter* const> all = model.by_name();
+  const std::span<Parameter* const> all = model.listed();
   const std::size_t count = std::min(all.size(), most_sampled);
   const std::uint64_t random = digest(cat(number));
   names_.assign(count, {});

@@ -26,7 +26,7 @@ class DriftCheck final : public Participant {
 
   std::uint64_t whole_every = 0;  // rounds; 0 is never
 
-  // Takes memory for the plan's GPUs now. In a round that could wait for a peer's collective.
+  // Takes memory for the plan's GPUs now. In a round, taking it could wait for a peer's collective.
   void on_connect(Replica& replica) override;
   std::size_t extra_bytes(const Replica&) const override { return sizeof(Checksums); }
   // Sends the sample. A GPU's values go in a later round, if they have reached the host by then.

@@ -14,8 +14,8 @@ namespace brigade::ddp {
 // The engine may be reading a gradient that was handed over, so what comes late must go elsewhere:
 // into a tensor of its own, or, where the script could tell, into a copy of the whole.
 void Grad::before_accumulation() {
-  if (!accumulated_) fresh_ = !parameter.grad().defined();
-  if (!handed_over() || std::exchange(grew_, true)) return;
+  if (!accumulated_) made_by_backward_ = !parameter.grad().defined();
+  if (!handed_over() || std::exchange(has_late_part_, true)) return;
   if (!baseline_.defined()) {
     parameter.tensor.mutable_grad().reset();
   } else if (baseline_.is_same(parameter.grad())) {
@@ -28,8 +28,8 @@ void Grad::after_accumulation(const at::Tensor& part, bool part_was_seen) {
   if (!part.defined() || !parameter.tensor.requires_grad()) return;
   accumulated_ = true;
   // Where it can, autograd makes the first part the gradient.
-  shown_ |= part_was_seen && parameter.has_dense_grad() && is_plain(part) &&
-            parameter.grad().is_alias_of(part);
+  seen_by_hook_ |= part_was_seen && parameter.has_dense_grad() && is_plain(part) &&
+                   parameter.grad().is_alias_of(part);
 }
 
 Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
@@ -48,9 +48,10 @@ Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
   }
   // The engine gets a copy of what the script could still write to. It also gets one of a visible
   // gradient that lives in its slot, which would otherwise change under the script's eyes.
-  const bool has_older_views = !fresh_ && gradient.storage().use_count() > 1;
-  const bool exposed = visible && (shown_ || has_older_views || internals::was_seen(gradient) ||
-                                   gradient.const_data_ptr() == slot.address());
+  const bool has_older_views = !made_by_backward_ && gradient.storage().use_count() > 1;
+  const bool exposed =
+      visible && (seen_by_hook_ || has_older_views || internals::was_seen(gradient) ||
+                  gradient.const_data_ptr() == slot.address());
   const bool direct = !exposed && !shared && fits_slot(gradient);
   const at::Tensor source = direct ? gradient : slot_shaped_copy(gradient);
   handed_ = gradient;
@@ -60,7 +61,7 @@ Gradient Grad::hand_over(SlotRef slot, bool visible, bool shared) {
 }
 
 std::optional<Gradient> Grad::late_part() {
-  if (!grew_ || !parameter.grad().defined()) return std::nullopt;
+  if (!has_late_part_ || !parameter.grad().defined()) return std::nullopt;
   late_ = slot_shaped_copy(parameter.grad());
   if (baseline_.defined()) late_.sub_(baseline_.detach());
   return describe(late_);
@@ -70,14 +71,14 @@ void Grad::try_swap(SlotRef slot, std::uint64_t round) {
   if (!source_ || !source_.is_alias_of(handed_.storage())) return;
   // A gradient that the script zeroed in place is in its slot since an earlier round.
   if (handed_.data_ptr() != slot.address()) {
-    if (!fresh_ || shown_ || internals::was_seen(handed_)) return;
+    if (!made_by_backward_ || seen_by_hook_ || internals::was_seen(handed_)) return;
     // Only the gradient and `source_` may refer to the storage, and the gradient must be all of it.
     // One that cannot be resized belongs to NumPy, a file or another process.
     if (source_.use_count() != 2 || !source_.resizable() || handed_.storage_offset() != 0 ||
         source_.nbytes() != handed_.nbytes() || handed_.numel() == 0) {
       return;
     }
-    if (internals::is_followed(source_)) return;
+    if (internals::is_weakly_referenced(source_)) return;
     Lease lease = parameter.try_lease(slot, round);
     if (!lease) return;
     point_at(slot, std::move(lease), source_);
@@ -87,7 +88,7 @@ void Grad::try_swap(SlotRef slot, std::uint64_t round) {
 
 void Grad::deliver(SlotRef slot, std::uint64_t round) {
   // The script may have views of the gradient that a copy has replaced.
-  if (grew_ && baseline_.defined()) baseline_.variable_data().copy_(view_of(slot));
+  if (has_late_part_ && baseline_.defined()) baseline_.variable_data().copy_(view_of(slot));
   baseline_.reset();
   if (handed_over()) try_swap(slot, round);
   const auto takes_no_copy = [&] {
@@ -96,10 +97,10 @@ void Grad::deliver(SlotRef slot, std::uint64_t round) {
   };
   if (!handed_over() || (source_ && takes_no_copy())) {
     const Lease lease = parameter.try_lease(slot, round);
-    handed_ = lease ? view_of(slot) : view_of(slot).clone();
-  } else if (source_) {
-    handed_.variable_data().copy_(view_of(slot));
+    parameter.tensor.mutable_grad() = lease ? view_of(slot) : view_of(slot).clone();
+    return;
   }
+  if (source_) handed_.variable_data().copy_(view_of(slot));
   parameter.tensor.mutable_grad() = handed_;
 }
 

@@ -8,7 +8,7 @@
 //   copy   the slot is copied into `.grad`
 //   view   if this rank had no gradient, `.grad` becomes a new tensor on the slot
 //
-// It is used under its reducer's lock. A gradient that cannot be averaged is a UsageError.
+// A Grad is used under its reducer's lock. A gradient that cannot be averaged is a UsageError.
 #pragma once
 
 #include <optional>
@@ -21,25 +21,25 @@ class Grad {
  public:
   explicit Grad(Parameter& parameter) : parameter(parameter) {}
 
-  // Around each part that autograd adds to `.grad`. The second is also called for a null `part`.
+  // Around each part that autograd adds to `.grad`. `part` may be undefined.
   void before_accumulation();
   void after_accumulation(const at::Tensor& part, bool part_was_seen);
-  // How often that has been.
+  // How many parts have come, the undefined ones included.
   int parts() const { return parts_; }
 
-  // Returns the dense `.grad` for the engine to read, and keeps its memory alive. It is `visible`
-  // if the script may read or write it before backward ends, and `shared` if another reducer has it
-  // too.
+  // Returns the dense `.grad` for the engine to read, and keeps its memory alive. The gradient is
+  // `visible` if the script may read or write it before backward ends, and `shared` if another
+  // reducer has it too.
   Gradient hand_over(SlotRef slot, bool visible, bool shared);
   bool handed_over() const { return handed_.defined(); }
   bool lives_in(SlotRef slot) const { return handed_.const_data_ptr() == slot.address(); }
-  // What `.grad` has gained since.
+  // What `.grad` has gained since the hand-over.
   std::optional<Gradient> late_part();
 
   // Swaps if that is safe. The engine must have released the gradient. `round` is the round's
   // number.
   void try_swap(SlotRef slot, std::uint64_t round);
-  // Makes `.grad` the slot's result, in whichever way is left.
+  // Makes `.grad` the slot's result, by a swap if one is still possible.
   void deliver(SlotRef slot, std::uint64_t round);
 
   Parameter& parameter;
@@ -51,16 +51,17 @@ class Grad {
   at::Tensor view_of(SlotRef slot) const;
 
   int parts_ = 0;
-  bool accumulated_ = false;  // one of those parts was not null
-  bool fresh_ = false;        // autograd made `.grad` in this backward
-  bool shown_ = false;        // a hook was given the tensor that became `.grad`
+  bool accumulated_ = false;       // one of the parts was defined
+  bool made_by_backward_ = false;  // autograd made `.grad` in this backward
+  bool seen_by_hook_ = false;      // a hook was given the tensor that became `.grad`
 
   at::Tensor handed_;  // `.grad` as it was handed over. It will hold the result.
-  c10::Storage
-      source_;  // what the engine reads: its memory or a copy. Null once it has the result.
-  at::Tensor baseline_;  // the same as a tensor, if `.grad` is visible
-  bool grew_ = false;    // autograd has added to `.grad` since
-  at::Tensor late_;      // what it added
+  // What the engine reads: the memory of `handed_`, or a copy. Null once `handed_` lives in the
+  // slot.
+  c10::Storage source_;
+  at::Tensor baseline_;         // `source_` as a tensor, if `.grad` is visible
+  bool has_late_part_ = false;  // autograd has added to `.grad` since the hand-over
+  at::Tensor late_;             // what autograd added
 };
 
 }  // namespace brigade::ddp

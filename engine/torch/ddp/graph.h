@@ -1,6 +1,6 @@
 // What can be seen of the graph that a backward is running.
 //
-// These are values, and making one cannot fail.
+// NodeSpan and Graph are values, and making one cannot fail.
 #pragma once
 
 #include <cstdint>
@@ -27,13 +27,14 @@ class Graph {
   // Tells the backwards apart without reading them. It is -1 outside any.
   static int running_id();
 
+  // Whether one of the graph's nodes lies in the span.
   bool crosses(const NodeSpan& span) const;
   bool is_retained() const { return retained_; }
-  // Whether it may run the script's code: hooks that are not brigade's, on nodes or on saved
-  // tensors, a dispatch mode, or autograd functions that torch.compile did not make. That code can
-  // read and change any gradient or weight while backward runs.
+  // Whether this backward may run the script's code: hooks that are not brigade's, on nodes or on
+  // saved tensors, a dispatch mode, or autograd functions that torch.compile did not make. That
+  // code can read and change any gradient or weight while backward runs.
   bool runs_user_code() const { return runs_user_code_; }
-  // Whether torch.compile made part of it.
+  // Whether torch.compile made part of the graph.
   bool is_compiled() const { return compiled_; }
 
  private:

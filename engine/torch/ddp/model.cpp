@@ -1,7 +1,6 @@
 #include "torch/ddp/model.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "bucket/precision.h"
@@ -36,19 +35,18 @@ Model::Model(const std::vector<ParameterInfo>& parameters, Options options, bool
     if (rule == LateRule::compared && !parameter.tensor.requires_grad())
       parameter.standing = Parameter::Standing::frozen;
   }
-  list();
+  update_listed();
   if (changed) refit(options_, entries);
   BucketReducer::check(entries, options_);
   assign_wire_types(entries, options_);
   for (std::size_t i = 0; i < entries.size(); ++i) parameters_[i].entry.wire = entries[i].wire;
 }
 
-void Model::list() {
+void Model::update_listed() {
   listed_.clear();
-  for (Parameter& parameter : parameters_) {
-    if (parameter.is_listed()) listed_.push_back(&parameter);
+  for (const auto& [name, parameter] : by_name_) {
+    if (parameter->is_listed()) listed_.push_back(parameter);
   }
-  std::ranges::sort(listed_, {}, &Parameter::name);
 }
 
 std::vector<NamedTensor> Model::named() const {
@@ -84,9 +82,9 @@ bool Model::is_outgrown_by(const std::vector<NamedTensor>& tensors) {
   });
 }
 
-void Model::follow(Model& earlier) {
+void Model::inherit_from(Model& earlier) {
   using enum Parameter::Standing;
-  judged_ = earlier.judged_;
+  warned_about_ = earlier.warned_about_;
   for (Parameter& parameter : parameters_) {
     const Parameter* before = earlier.counterpart(parameter.name, parameter.tensor);
     const bool same = before != nullptr && before->tensor.is_same(parameter.tensor);
@@ -98,7 +96,7 @@ void Model::follow(Model& earlier) {
       parameter.standing = late;
     }
   }
-  list();
+  update_listed();
 }
 
 void Model::sync_new(Channel& channel, int source) {
@@ -116,7 +114,7 @@ void Model::sync_new(Channel& channel, int source) {
 
 void Model::judge_late(Channel& channel) {
   std::vector<std::string> facts;  // a name and a description in turn
-  for (const auto& [name, parameter] : std::map(by_name_.begin(), by_name_.end())) {
+  for (const auto& [name, parameter] : by_name_) {
     if (!parameter->awaits_verdict()) continue;
     std::string description = parameter->entry.arrangement;
     for (const NamedTensor& part : unwrapped({{parameter->name, parameter->tensor}}))
@@ -135,10 +133,10 @@ void Model::judge_late(Channel& channel) {
   for (Parameter& parameter : parameters_) {
     if (names.contains(parameter.name)) parameter.standing = equal ? averaged : own;
   }
-  list();
+  update_listed();
   // A script may replace a parameter in every step.
-  if (equal && std::ranges::includes(judged_, names)) return;
-  judged_.insert(names.begin(), names.end());
+  if (equal && std::ranges::includes(warned_about_, names)) return;
+  warned_about_.insert(names.begin(), names.end());
   if (channel.members().rank != 0 || channel.members().size() == 1) return;
   channel.members().log.warning(
       describe_names(names), " became trainable after the model was wrapped. ",

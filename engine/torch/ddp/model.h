@@ -1,9 +1,10 @@
 // A module's parameters as they are now, matched to the plan that the ranks agreed on. When the
-// script changes the module, a new Model takes this one's place. It is used under its reducer's
-// lock.
+// script changes the module, a new Model takes this one's place. A Model is used under its
+// reducer's lock.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <unordered_map>
@@ -24,33 +25,34 @@ enum class LateRule : std::uint8_t {
 class Model {
  public:
   // Makes no call to a peer. Bad options are a UsageError. If the model may have `changed` since
-  // they were given, they are fitted to it first.
+  // the options were given, they are first fitted to the model.
   Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed, LateRule rule);
 
   std::span<Parameter> parameters() { return parameters_; }
-  // Those that the plan knows, in the order of their names. The list is the same on all ranks.
-  std::span<Parameter* const> by_name() const { return listed_; }
+  // The parameters that the plan knows, in the order of their names. The list is the same on all
+  // ranks.
+  std::span<Parameter* const> listed() const { return listed_; }
   std::vector<NamedTensor> named() const;
   LateRule late_rule() const { return late_rule_; }
   const Options& options() const { return options_; }
-  // Null for a tensor that is not among them.
+  // Null for a tensor that is no parameter of this model.
   Parameter* find(Identity tensor);
 
-  // Whether these are still the parameters, each of the same type and shape.
+  // Whether `tensors` are still the parameters, each of the same type and shape.
   bool is(const std::vector<NamedTensor>& tensors) const;
-  // Whether one of these trains, and was added or resized. One of a known name and shape does not
-  // count, as it may be only borrowed for a forward.
+  // Whether one of `tensors` trains, and was added or resized. A tensor of a known name and shape
+  // does not count, as it may be only borrowed for a forward.
   bool is_outgrown_by(const std::vector<NamedTensor>& tensors);
 
   // For a model that takes the place of `earlier`: marks the parameters that are new.
-  void follow(Model& earlier);
-  // Collective. What is new on any rank takes the values of `source`.
+  void inherit_from(Model& earlier);
+  // Collective. A parameter that is new on any rank takes its values from the rank `source`.
   void sync_new(Channel& channel, int source);
 
   // Collective. Stock DDP leaves a parameter that became trainable after wrapping to its rank. That
-  // may be a mistake, or a private expert. So those that await a verdict are averaged from now on
-  // if all ranks have the same ones with the same values. Otherwise they all stay each rank's own.
-  // The plan no longer fits afterwards.
+  // may be a mistake, or a private expert. So the parameters that await a verdict are averaged from
+  // now on if all ranks have the same ones with the same values. Otherwise they all stay each
+  // rank's own. The plan no longer fits afterwards.
   void judge_late(Channel& channel);
 
   // Finds the parameters in a plan that may have been made for another state of the model.
@@ -68,16 +70,16 @@ class Model {
 
  private:
   const Parameter* counterpart(const std::string& name, const at::Tensor& tensor);
-  void list();
+  void update_listed();
 
   Options options_;
   const LateRule late_rule_;
   std::vector<Parameter> parameters_;
   std::unordered_map<Identity, Parameter*> by_identity_;
-  std::unordered_map<std::string_view, Parameter*> by_name_;
+  std::map<std::string_view, Parameter*> by_name_;
   std::vector<Parameter*> listed_;
-  std::set<std::string> judged_;  // names that a warning has had
-  bool matched_ = false;
+  std::set<std::string> warned_about_;  // by judge_late()
+  bool matched_ = false;                // the plan fits these parameters
 };
 
 }  // namespace brigade::ddp

@@ -1,4 +1,5 @@
-// What brigade knows of one parameter from round to round. It is used under its reducer's lock.
+// What brigade knows of one parameter from round to round. A Parameter is used under its reducer's
+// lock.
 #pragma once
 
 #include <limits>
@@ -14,14 +15,14 @@ namespace brigade::ddp {
 // A parameter, with what its module says of it.
 struct ParameterInfo : NamedTensor {
   bool normalization = false;
-  bool sparse = false;  // its gradient is expected to be
+  bool sparse = false;  // its gradient is expected to be sparse
 };
 
 class Parameter {
  public:
   static constexpr std::size_t unknown = std::numeric_limits<std::size_t>::max();
 
-  // Throws a UsageError if it trains, and its gradient cannot be averaged.
+  // Throws a UsageError if the parameter trains, and its gradient cannot be averaged.
   explicit Parameter(const ParameterInfo& info);
 
   const at::Tensor& grad() const { return tensor.grad(); }
@@ -33,7 +34,7 @@ class Parameter {
   void require_averageable() const;
 
   bool is_averaged() const { return standing == Standing::averaged; }
-  // Whether the plan knows it. One that the plan does not know may be on this rank alone.
+  // Whether the plan knows this parameter. If not, it may be on this rank alone.
   bool is_listed() const { return standing == Standing::averaged || standing == Standing::frozen; }
   // Whether the ranks have yet to decide if it is averaged: see Model::judge_late().
   bool awaits_verdict() const {
@@ -51,11 +52,11 @@ class Parameter {
   const std::vector<std::int64_t> sizes;
   const std::vector<std::int64_t> strides;
 
-  TensorEntry entry;            // the same, in the engine's terms
+  TensorEntry entry;            // the fields above, in the engine's terms
   std::size_t index = unknown;  // in the engine; unknown if it is new or has changed since the plan
   bool has_slot = false;
   bool is_new = false;  // it came after wrapping, and must yet take rank 0's values
-  // Only LateRule::compared uses the last three.
+  // Only LateRule::compared uses any but `averaged`.
   enum class Standing : std::uint8_t {
     averaged,
     frozen,  // it was not trainable at wrapping
@@ -63,13 +64,13 @@ class Parameter {
     own,     // it stays this rank's own
   } standing = Standing::averaged;
   // In how many parts its last gradient came, or 0 before the first. A layer that runs twice under
-  // reentrant checkpointing is handed over after the second, so that no part is late.
+  // reentrant checkpointing is handed over after the second part, so that no part is late.
   int expected_parts = 0;
 
  private:
   bool sparse_;
   std::weak_ptr<void> lease_;  // of the last gradient that was put into a slot
-  std::uint64_t pause_ = 1;    // in rounds
+  std::uint64_t pause_ = 1;    // in rounds: see try_lease()
   std::uint64_t paused_until_ = 0;
 };
 

@@ -92,7 +92,7 @@ void AutogradReducer::track(const std::vector<ParameterInfo>& parameters, const 
   const std::lock_guard lock(mutex_);
   auto model = std::make_unique<Model>(parameters, options, true, replica_.model->late_rule());
   if (round_) return;  // another thread has begun a backward since tracks()
-  model->follow(*replica_.model);
+  model->inherit_from(*replica_.model);
   replica_.model = std::move(model);
   if (replica_.bucket_reducer) replica_.model->match(*replica_.bucket_reducer);
 }
@@ -128,37 +128,39 @@ void AutogradReducer::with_buffers(const ModuleState& state,
   take(unwrapped(state.buffers));
 }
 
-void AutogradReducer::add_forward(const ForwardRecord& record) {
+void AutogradReducer::add_forward(const std::vector<at::Tensor>& outputs,
+                                  std::optional<std::uint64_t> first_node, bool synchronizes,
+                                  bool trains, const Candidates& candidates) {
   const std::lock_guard lock(mutex_);
   // On a GPU, autograd's threads make this thread's collectives.
   if (const auto& channel = replica_.channel) {
     callers::enrol(channel->members().global_ranks[channel->members().rank]);
   }
   close_stale_round();
-  const auto candidates = record.candidates.value_or(std::vector<NamedTensor>{});
-  if (record.trains && replica_.model->is_outgrown_by(candidates)) grew_after_ = rounds();
-  if (record.first_node) {
-    arming_.add_forward(*record.first_node, record.synchronizes);
+  const auto untracked = candidates.value_or(std::vector<NamedTensor>{});
+  if (trains && replica_.model->is_outgrown_by(untracked)) grew_after_ = rounds();
+  if (first_node) {
+    arming_.add_forward(*first_node, synchronizes);
   } else {
     arming_.arm_by_hand();
   }
   if (!arming_.follows_no_sync()) return;
   if (arming_.armed()) {
-    if (!round_) model_in_doubt_ = record.candidates.has_value();
-    attach_hooks(candidates);
+    if (!round_) model_in_doubt_ = candidates.has_value();
+    attach_hooks(untracked);
   }
 
+  Forward forward{Forward::Kind::unsynchronized};
   std::shared_ptr<KeepAlive> keep_alive;
-  if (record.synchronizes) {
+  if (synchronizes) {
+    forward = describe_synchronized(candidates);
+    any_trainable_ |= forward.kind != Forward::Kind::frozen;
     if (!(keep_alive = keep_alive_.lock()))
       keep_alive_ = keep_alive = std::make_shared<KeepAlive>(engagements_);
     keep_alive->reducer = shared_from_this();
   }
-  const Forward forward = describe(record);
-  any_trainable_ |= record.synchronizes && forward.kind != Forward::Kind::frozen;
-  for (const at::Tensor& output : record.outputs) {
+  for (const at::Tensor& output : outputs)
     watch_output(output, forward, weak_from_this(), keep_alive);
-  }
 }
 
 // Hooks the tracked parameters and the candidates, and no others.
@@ -175,28 +177,27 @@ void AutogradReducer::attach_hooks(const std::vector<NamedTensor>& candidates) {
       [&](Identity id) { return replica_.model->find(id) == nullptr && !others.contains(id); });
 }
 
-Forward AutogradReducer::describe(const ForwardRecord& record) {
+Forward AutogradReducer::describe_synchronized(const Candidates& candidates) {
   using enum Forward::Kind;
-  if (!record.synchronizes) return {unsynchronized};
   bool any_trains = false;
   bool any_frozen = false;
   const auto look_at = [&](const at::Tensor& tensor) {
     any_trains |= tensor.requires_grad();
     any_frozen |= !tensor.requires_grad() && (tensor.is_floating_point() || tensor.is_complex());
   };
-  std::shared_ptr<std::vector<Identity>> candidates;
-  if (record.candidates) {
-    candidates = std::make_shared<std::vector<Identity>>();
-    for (const NamedTensor& candidate : *record.candidates) {
+  std::shared_ptr<std::vector<Identity>> identities;
+  if (candidates) {
+    identities = std::make_shared<std::vector<Identity>>();
+    for (const NamedTensor& candidate : *candidates) {
       look_at(candidate.tensor);
-      candidates->push_back(identity_of(candidate.tensor));
+      identities->push_back(identity_of(candidate.tensor));
     }
   } else {
     for (const Parameter& parameter : replica_.model->parameters()) {
       if (parameter.standing != Parameter::Standing::own) look_at(parameter.tensor);
     }
   }
-  return {!any_trains ? frozen : any_frozen ? partial : whole, candidates};
+  return {!any_trains ? frozen : any_frozen ? partial : whole, identities};
 }
 
 void AutogradReducer::drop_keep_alive() {
@@ -204,8 +205,8 @@ void AutogradReducer::drop_keep_alive() {
   if (const auto keep_alive = std::exchange(keep_alive_, {}).lock()) keep_alive->reducer.reset();
 }
 
-// During a backward. It gets a round where it crosses the output of a synchronised forward, or else
-// where it first reaches a parameter, if `arming_` admits it.
+// During a backward. The backward gets a round where it crosses the output of a synchronised
+// forward, or else where it first reaches a parameter, if `arming_` admits it.
 
 void AutogradReducer::on_output(const Forward& forward) {
   const std::lock_guard lock(mutex_);
@@ -257,7 +258,8 @@ void AutogradReducer::follow_model() {
 
 // Several reducers in one backward launch their GPU buckets in the order of the close, so that all
 // ranks call their communicators in one order. The last to be wrapped goes first, since it usually
-// is nearest to the loss. These two do not wait for a reducer that another thread is using.
+// is nearest to the loss. may_take_part() and has_launched_all() do not wait for a reducer that
+// another thread is using.
 
 bool AutogradReducer::may_take_part(const Graph& graph) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -272,7 +274,7 @@ bool AutogradReducer::has_launched_all() {
   return lock && round_ && round_->has_launched_all();
 }
 
-std::function<bool()> AutogradReducer::turn_in(const Graph& graph) {
+std::function<bool()> AutogradReducer::waits_for_turn_in(const Graph& graph) {
   auto ahead = connected_after(order_);
   std::erase_if(ahead, [&](const auto& weak) {
     const auto other = weak.lock();
@@ -306,7 +308,7 @@ void AutogradReducer::enter(const Graph& graph) {
     replica_.owner.connect(shared_from_this());
   }
   pending_close_ = close_after_backward(shared_from_this());
-  start_round(Cause::backward, turn_in(graph));
+  start_round(Cause::backward, waits_for_turn_in(graph));
   minds_collectives_ = participants_.overlap.minds_collectives();
   add_graph(graph);
 }
@@ -317,7 +319,7 @@ void AutogradReducer::start_round(Cause cause, std::function<bool()> waits_for_t
 }
 
 void AutogradReducer::add_graph(const Graph& graph) {
-  arming_.spend(graph);
+  arming_.forget_freed(graph);
   round_->read(graph);
 }
 

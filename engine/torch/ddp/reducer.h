@@ -1,8 +1,9 @@
 // The C++ half of the PyTorch wrapper. It follows the module's forwards, decides which backward
 // averages (arming.h), and makes an AutogradRound for that (round.h).
 //
-// Any thread may call it, without the GIL: Python does around a forward, and autograd's threads do
-// during a backward. One lock keeps them apart. An error in a round goes to the caller of backward.
+// Any thread may call a reducer, without the GIL: Python does around a forward, and autograd's
+// threads do during a backward. One lock keeps them apart. An error in a round goes to the caller
+// of backward.
 #pragma once
 
 #include <memory>
@@ -13,20 +14,6 @@
 #include "torch/ddp/round.h"
 
 namespace brigade::ddp {
-
-// What Python reports about one forward that ran with gradients enabled.
-struct ForwardRecord {
-  std::vector<at::Tensor> outputs;
-  // Autograd's sequence number from before it. Without one, a framework is arming by hand.
-  std::optional<std::uint64_t> first_node;
-  bool synchronizes = true;  // false under no_sync()
-  bool trains = true;        // the module is in training mode
-  // Set if the module's parameters were not the tracked ones: either the script has changed the
-  // model, or torch.func.functional_call has lent it other tensors for this forward. These are the
-  // nn.Parameters that it held. Backward tells the two cases apart, by whether they are still
-  // there.
-  std::optional<std::vector<NamedTensor>> candidates;
-};
 
 class AutogradReducer final : public Listener,
                               public std::enable_shared_from_this<AutogradReducer> {
@@ -50,17 +37,17 @@ class AutogradReducer final : public Listener,
   void connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state);
   // Collective. From now on the buffers are synchronised.
   void connect_buffers(const TorchStore& store);
-  // The same for a copy, with no call to a peer. False if the original has no buffers to
-  // share.
+  // For a copy of a wrapper: its buffers use the original's connection, with no call to a peer.
+  // False if the original has none.
   bool share_buffers(AutogradReducer& original);
-  // These two do not take the lock: see Buffers.
+  // Buffers::has_run_alone() and Buffers::leave(), which need no lock.
   bool has_run_alone() const {
     return participants_.buffers && participants_.buffers->has_run_alone();
   }
   void leave(const ModuleState& state);
 
-  // Whether the parameters are the tracked ones. In a round they count as such: a forward there
-  // recomputes a checkpoint, with the model that the round opened on.
+  // Whether the module's parameters are the tracked ones. Always true during a round: a forward
+  // there recomputes a checkpoint, with the model that the round opened on.
   bool tracks(const ModuleState& state);
   // For a module that has changed. If the plan no longer fits, the next close makes another.
   void track(const std::vector<ParameterInfo>& parameters, const Options& options);
@@ -76,10 +63,19 @@ class AutogradReducer final : public Listener,
   // and would not take part.
   void take_buffers(const ModuleState& state, bool wanted, bool trains);
   void take_buffers_together(const ModuleState& state, bool wanted);
-  // As a forward ends.
-  void add_forward(const ForwardRecord& record);
+  // As a forward that ran with gradients enabled ends.
+  //   first_node    Autograd's sequence number from before the forward. Without one, a framework is
+  //                 arming the reducer by hand.
+  //   synchronizes  False under no_sync().
+  //   trains        The module is in training mode.
+  //   candidates    The nn.Parameters that the module held, if they were not the tracked ones.
+  //                 Either the script has changed the model, or torch.func.functional_call has lent
+  //                 it other tensors. Backward tells which, by whether they are still there.
+  using Candidates = std::optional<std::vector<NamedTensor>>;
+  void add_forward(const std::vector<at::Tensor>& outputs, std::optional<std::uint64_t> first_node,
+                   bool synchronizes, bool trains, const Candidates& candidates);
 
-  // These two do not take the lock.
+  // follows_no_sync(), rounds() and disarm() do not take the lock.
   bool follows_no_sync() const { return arming_.follows_no_sync(); }
   std::uint64_t rounds() const { return replica_.rounds_completed; }
   // For when the script drops the wrapper. The backward of its last synchronised forward still
@@ -89,8 +85,8 @@ class AutogradReducer final : public Listener,
   void drop_keep_alive();
 
   // Outside backward: abandons a round that a failed backward has left open, and throws
-  // RoundAborted. Only one that C++ started can do so. A round whose backward is known to run on
-  // another thread is left alone.
+  // RoundAborted. Only a backward that C++ started can leave one. A round whose backward is known
+  // to run on another thread is left alone.
   void close_stale_round();
 
   // For an optimizer, whose step uses the channel. Throws a UsageError if a round is open.
@@ -112,11 +108,11 @@ class AutogradReducer final : public Listener,
   void with_buffers(const ModuleState& state,
                     const std::function<void(const Buffers::List&)>& take);
   void attach_hooks(const std::vector<NamedTensor>& candidates);
-  Forward describe(const ForwardRecord& record);
+  Forward describe_synchronized(const Candidates& candidates);
   void follow_model();
   bool may_take_part(const Graph& graph);
   bool has_launched_all();
-  std::function<bool()> turn_in(const Graph& graph);
+  std::function<bool()> waits_for_turn_in(const Graph& graph);
   void enter(const Graph& graph);
   void add_graph(const Graph& graph);
   void start_round(Cause cause, std::function<bool()> waits_for_turn);
@@ -125,7 +121,7 @@ class AutogradReducer final : public Listener,
   std::recursive_mutex mutex_;  // the owner and a communication hook may call back
   Replica replica_;
   Participants participants_;
-  std::uint64_t order_ = 0;
+  std::uint64_t order_ = 0;  // among the reducers of the process, by their first connect()
 
   // What the forwards have shown.
   Arming arming_;
@@ -149,8 +145,9 @@ class AutogradReducer final : public Listener,
   std::weak_ptr<KeepAlive> keep_alive_;
 
   std::optional<AutogradRound> round_;
-  std::atomic<bool> minds_collectives_{false};  // the round may: to be asked without the lock
-  std::weak_ptr<PendingClose> pending_close_;   // it expires as the round closes
+  // Lets before_collective() pass over a reducer without taking its lock.
+  std::atomic<bool> minds_collectives_{false};
+  std::weak_ptr<PendingClose> pending_close_;  // it expires as the round closes
 };
 
 }  // namespace brigade::ddp

@@ -37,13 +37,13 @@ bool is_flat(const at::Tensor& tensor);
 
 // Throws a UsageError unless the tensor is strided, and on a CPU or a CUDA device.
 void require_dense(const NamedTensor& named);
-// A list in the order of its names, with each subclass that shows its inner tensors replaced by
-// those. Quantized weights are such, and copying one as a whole would round it again. It may take
-// the GIL.
+// Replaces each tensor subclass that shows its inner tensors by those tensors. Quantized weights
+// are such subclasses, and copying one as a whole would round it again. Both lists are in the order
+// of their names. It may take the GIL.
 std::vector<NamedTensor> unwrapped(std::vector<NamedTensor> tensors);
-// Leaves the target's version alone.
+// Copies `values` into `target`, and leaves the target's version alone.
 void overwrite(const at::Tensor& target, at::Tensor values);
-// Of all its values. Those on a GPU are copied to the host.
+// Of all the tensor's values. Values on a GPU are copied to the host.
 std::uint64_t checksum_of(const at::Tensor& tensor);
 
 DeviceId device_id(c10::Device device);
@@ -52,15 +52,15 @@ Stream current_stream(DeviceId device);
 
 // Collective. Overwrites the tensor with that of `root`, and leaves its version alone.
 void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root);
-// The same, once the ranks have checked that they hold the same names, types and shapes. The list
-// is in the order of its names.
+// Collective. Overwrites each tensor likewise, once the ranks have checked that they hold the same
+// names, types and shapes. The list is in the order of its names.
 void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root);
 
 // Collective. This rank's sparse gradient for `parameter`, or else an empty one like its peers'.
 at::Tensor sparse_or_empty(Channel& channel, const at::Tensor& parameter,
                            const at::Tensor& gradient);
 // Collective. The sum of the ranks' sparse gradients for `parameter`, over `divisor`. This rank's
-// may be undefined, but some rank has one.
+// gradient may be undefined, but some rank has one.
 at::Tensor sparse_mean(Channel& channel, const at::Tensor& parameter, const at::Tensor& gradient,
                        int divisor);
 

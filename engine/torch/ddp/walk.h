@@ -20,7 +20,7 @@ struct ModuleState {
 // passes through.
 ModuleState walk(pybind11::handle module, const pybind11::set& ignored);
 
-// Changes with any parameter's name, identity, shape or type. It is cheaper still.
+// Bytes that change with any parameter's name, identity, shape or type. They cost less than a walk.
 std::string fingerprint(pybind11::handle module);
 
 }  // namespace brigade::ddp
