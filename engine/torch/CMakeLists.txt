@@ -82,7 +82,7 @@ brigade_part(ddp
   ddp/bindings.cpp
   ddp/buffer_source.cpp
   ddp/buffers.cpp
-  ddp/caller.cpp
+  ddp/closing.cpp
   ddp/comm_hook.cpp
   ddp/drift.cpp
   ddp/gpu_calls.cpp

@@ -1,32 +1,11 @@
 #include "torch/ddp/autograd.h"
 
-#include <brigade/error.h>
-
 #include <algorithm>
-#include <map>
-#include <mutex>
-#include <utility>
-
-#include "torch/ddp/caller.h"
-#include "torch/ddp/tensors.h"
-#include "torch/gil.h"
 
 namespace brigade::ddp {
 namespace {
 
 using internals::Gradients;
-
-// torch turns any C++ exception that crosses autograd into a RuntimeError. A Python exception
-// keeps its type, so ours are translated first.
-template <class Function>
-void keeping_error_types(const Function& function) {
-  try {
-    function();
-  } catch (const Error&) {
-    const pybind11::gil_scoped_acquire gil;
-    pybind11::cpp_function([error = std::current_exception()] { std::rethrow_exception(error); })();
-  }
-}
 
 template <class Function>
 void tell(const std::weak_ptr<Listener>& listener, const Function& function) {
@@ -37,91 +16,6 @@ bool reached_python(const at::Tensor& tensor) {
   return internals::was_seen(tensor) ||
          (tensor.is_view() && internals::was_seen(internals::base_of(tensor)));
 }
-
-// The listeners that one backward must close. An error makes autograd skip the callback that does
-// so, and the backward's caller abandons them. If Python did not call it, the destructor does.
-class Backward {
- public:
-  ~Backward() {
-    if (!pending_.empty()) abandon();
-  }
-
-  static void add_to_running(std::shared_ptr<PendingClose> pending) {
-    // Autograd offers no place to keep something for one backward.
-    static std::mutex mutex;
-    static std::map<int, std::weak_ptr<Backward>> running;
-    const std::lock_guard lock(mutex);
-    std::erase_if(running, [](const auto& entry) { return entry.second.expired(); });
-
-    auto& entry = running[internals::get_current_graph_task_id()];
-    auto backward = entry.lock();
-    if (!backward) {
-      entry = backward = std::make_shared<Backward>();
-      internals::Engine::get_default_engine().queue_callback([backward] { end(backward); });
-    }
-    const std::lock_guard adding(backward->mutex_);
-    // Only a thread that lags behind a failure gets this error, and autograd drops it.
-    if (!on_failure([backward] { backward->abandon(); })) throw Error("backward has failed.");
-    pending->guaranteed = python_call_depth() > 0;
-    backward->pending_.push_back(std::move(pending));
-  }
-
- private:
-  void abandon() {
-    const WithoutGil unlocked;
-    const std::lock_guard lock(abandoning_);  // two callers can fail at once, and both must wait
-    // An error here must not hide the one that is on its way to the user. If it has broken the
-    // channel, the wrapper's next use throws it.
-    close(true);
-  }
-
-  std::vector<std::shared_ptr<PendingClose>> take() {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(pending_, {});
-  }
-
-  static void end(const std::shared_ptr<Backward>& backward) {
-    if (auto* const outer = starting_node()) {
-      // That node started this backward. Its hooks run in the outer one, unless it raises first.
-      const std::lock_guard lock(backward->mutex_);
-      for (const auto& pending : backward->pending_) pending->guaranteed = python_call_depth() > 1;
-      internals::add_post_hook(*outer, [backward](const Gradients&) {
-        for (auto& pending : backward->take()) add_to_running(std::move(pending));
-      });
-    } else if (const auto error = backward->close(false)) {
-      keeping_error_types([&] { std::rethrow_exception(error); });
-    }
-  }
-
-  // Every listener is closed, whatever befalls the others. Returns the first error.
-  std::exception_ptr close(bool abandon) {
-    auto all = take();
-    std::ranges::sort(all, std::greater(),
-                      [](const auto& pending) { return pending->listener->order(); });
-    std::exception_ptr first;
-    const auto each = [&](const auto& step) {
-      for (const auto& pending : all) {
-        try {
-          if (pending->cancelled) {
-            throw UsageError(
-                "a backward that C++ started was still running when another thread called the "
-                "wrapper, so its gradients were not averaged. Let the backward end first.");
-          }
-          step(*pending->listener);
-        } catch (const std::exception&) {
-          if (!first) first = std::current_exception();
-        }
-      }
-    };
-    each([&](Listener& listener) { listener.flush(abandon); });
-    each([](Listener& listener) { listener.finish(); });
-    return first;
-  }
-
-  std::mutex abandoning_;
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<PendingClose>> pending_;
-};
 
 }  // namespace
 
@@ -185,12 +79,6 @@ void watch_output(const at::Tensor& output, const Forward& forward,
   internals::add_pre_hook(*output.grad_fn(), [forward, listener, keep_alive] {
     tell(listener, [&](Listener& alive) { alive.on_output(forward); });
   });
-}
-
-std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener) {
-  const std::shared_ptr<PendingClose> pending(new PendingClose{std::move(listener)});
-  Backward::add_to_running(pending);
-  return pending;
 }
 
 }  // namespace brigade::ddp

@@ -2,9 +2,8 @@
 // reaches its caller with its type.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <pybind11/pybind11.h>
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
@@ -13,6 +12,18 @@
 #include "torch/ddp/tensors.h"
 
 namespace brigade::ddp {
+
+// torch turns any C++ exception that crosses autograd into a RuntimeError. A Python exception
+// keeps its type, so ours are translated first.
+template <class Function>
+void keeping_error_types(const Function& function) {
+  try {
+    function();
+  } catch (const Error&) {
+    const pybind11::gil_scoped_acquire gil;
+    pybind11::cpp_function([error = std::current_exception()] { std::rethrow_exception(error); })();
+  }
+}
 
 // The forward that made an output.
 struct Forward {
@@ -78,21 +89,5 @@ class AccumulatorHooks {
 // as long as the output's graph lives.
 void watch_output(const at::Tensor& output, const Forward& forward,
                   const std::weak_ptr<Listener>& listener, const std::shared_ptr<void>& keep_alive);
-
-// A listener's place in the backward that will close it. It lives until the close.
-struct PendingClose {
-  const std::shared_ptr<Listener> listener;
-  // Whether the close is sure to come before the backward's caller gets control back. It is not if
-  // C++ started the backward: after an error, such a backward closes only once autograd frees it.
-  std::atomic<bool> guaranteed{false};
-  // The listener has taken the backward for failed, and closed by itself. If the backward ends well
-  // after all, its close throws.
-  std::atomic<bool> cancelled{false};
-};
-
-// Has the listener closed when the running backward ends; if that is nested, as under reentrant
-// checkpointing, when the outermost one ends. If the backward raises, the close abandons
-// the round. If the backward has raised already, this call throws.
-std::weak_ptr<PendingClose> close_after_backward(std::shared_ptr<Listener> listener);
 
 }  // namespace brigade::ddp

@@ -10,7 +10,7 @@
 #include "bucket/saved_plan.h"
 #include "core/system.h"
 #include "core/thread.h"
-#include "torch/ddp/caller.h"
+#include "torch/ddp/closing.h"
 #include "torch/ddp/gpu_calls.h"
 #include "torch/ddp/leased.h"
 #include "torch/ddp/reducer.h"

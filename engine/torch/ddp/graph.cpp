@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "torch/ddp/caller.h"
+#include "torch/ddp/closing.h"
 #include "torch/internals.h"
 
 namespace brigade::ddp {

@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "torch/ddp/arming.h"
+#include "torch/ddp/closing.h"
 #include "torch/ddp/round.h"
 
 namespace brigade::ddp {

@@ -248,7 +248,7 @@ def _group_names() -> list[str]:
 
 
 def _wrap_engine(engine: Any) -> Any:
-    """See engine/torch/ddp/caller.h."""
+    """See engine/torch/ddp/closing.h."""
 
     class Engine(_torch.AutogradEngine):
         run_backward = staticmethod(_C.with_cleanup(engine.run_backward))
