@@ -44,7 +44,6 @@ add_library(brigade_engine STATIC
   optimizer/api.cpp
   optimizer/arena.cpp
   optimizer/host_worker.cpp
-  optimizer/neighbours.cpp
   optimizer/schedule.cpp
   optimizer/state.cpp
   optimizer/step.cpp
@@ -66,14 +65,12 @@ add_library(brigade_engine STATIC
   trace/watchdog.cpp
   transport/array_collectives.cpp
   transport/channel.cpp
+  transport/codec.cpp
   transport/communicator.cpp
-  transport/exact.cpp
   transport/group.cpp
   transport/header.cpp
-  transport/hierarchical/arrays.cpp
   transport/hierarchical/buffers.cpp
-  transport/hierarchical/gradients.cpp
-  transport/hierarchical/hosts.cpp
+  transport/hierarchical/cells.cpp
   transport/hierarchical/pass.cpp
   transport/hierarchical/rail.cpp
   transport/hierarchical/schedule.cpp
@@ -81,10 +78,12 @@ add_library(brigade_engine STATIC
   transport/launch_order.cpp
   transport/network.cpp
   transport/op_tracker.cpp
+  transport/payload.cpp
   transport/shm/collectives.cpp
   transport/shm/control_block.cpp
   transport/shm/fd_exchange.cpp
   transport/shm/fused_pass.cpp
+  transport/shm/helper.cpp
   transport/shm/node.cpp
   transport/shm/pipeline.cpp
   transport/shm/placement.cpp

@@ -1,4 +1,5 @@
-add_library(brigade_kernels STATIC cpu/kernels.cpp cpu/scalars.cpp cpu/update.cpp cpu/vectors.cpp)
+add_library(brigade_kernels STATIC
+  cpu/kernels.cpp cpu/reduce.cpp cpu/scalars.cpp cpu/update.cpp cpu/vectors.cpp)
 target_include_directories(brigade_kernels PUBLIC
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/engine/include)
 target_link_libraries(brigade_kernels PRIVATE brigade_warnings hwy::hwy)

@@ -21,7 +21,8 @@ brigade_test(kernels kernels/cpu_test.cpp LIBRARIES brigade_kernels hwy::hwy)
 
 # The cases that run on every device. A program adds them to its own definition of platforms().
 add_library(brigade_device_cases OBJECT support/rig.cpp bucket/reducer_test.cpp
-  monitor/statistics_test.cpp optimizer/optimizer_test.cpp transport/communicator_test.cpp)
+  monitor/statistics_test.cpp optimizer/optimizer_test.cpp transport/codec_test.cpp
+  transport/communicator_test.cpp transport/group_test.cpp)
 # Catch2 is slow to read.
 set_target_properties(brigade_device_cases PROPERTIES UNITY_BUILD ON)
 target_include_directories(brigade_device_cases PRIVATE .)

@@ -51,8 +51,8 @@ Allreduce plain_nccl() {
   check(nccl.init_rank_config(&opened, ranks, id, rank, &config));
   const std::shared_ptr<ncclComm> communicator(opened, nccl.abort);
   return [=](void* data, std::size_t count, DType type) {
-    check(nccl.all_reduce(data, data, count, nccl::type_of(type), ncclSum, communicator.get(),
-                          nullptr));
+    check(nccl.all_reduce(data, data, count, nccl::type_of(Buffer::type_for(type)), ncclSum,
+                          communicator.get(), nullptr));
   };
 }
 

@@ -21,7 +21,8 @@ using Bytes = std::vector<std::byte>;
 std::vector<std::size_t> resnet50() {
   std::vector<std::size_t> counts;
   const auto layer = [&](std::size_t in, std::size_t out, std::size_t side) {
-    counts.insert(counts.end(), {in * out * side * side, out, out});  // with its BatchNorm
+    // With its BatchNorm.
+    for (const std::size_t count : {in * out * side * side, out, out}) counts.push_back(count);
   };
   layer(3, 64, 7);
   std::size_t in = 64;

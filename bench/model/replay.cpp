@@ -115,7 +115,7 @@ std::vector<Load> loads_of(const Profile& profile, const Options& options) {
   assign_wire_types(entries, options);
   std::vector<Load> loads(entries.size());
   for (std::size_t i = 0; i < loads.size(); ++i) {
-    loads[i] = {profile.ready[i], entries[i].count * size_of(entries[i].wire)};
+    loads[i] = {profile.ready[i], entries[i].codec->bytes(entries[i].count)};
   }
   return loads;
 }

@@ -93,12 +93,11 @@ BucketOp::BucketOp(Bucket& bucket, std::vector<Span> gradients, std::vector<Stre
   for (Stream stream : bucket.readers()) job.pre.push_back(bucket.device().record(stream));
   bucket.readers_.clear();
 
-  bucket.post_ =
-      settings.reduce ? settings.reduce(std::move(job)) : bucket.transport_->reduce(std::move(job));
+  start(std::move(job), settings.reduce);
   if (!bucket.log_.shows(LogLevel::debug)) return;
   bucket.log_.debug("bucket ", bucket.id(), " launched: ", plan.slots.size(), " tensors, ",
                     describe_bytes(plan.shape().bytes()), " of ", name_of(plan.type), " as ",
-                    name_of(plan.wire), ", ", microseconds_since(launched_at_),
+                    plan.codec->name(), ", ", microseconds_since(launched_at_),
                     " us in the caller");
 }
 
@@ -128,14 +127,20 @@ void BucketOp::reduce_again(std::size_t slot, const LaunchSettings& settings, St
   Reduction job =
       reduction(slot, {{bucket_->address(slot), planned.offset, planned.count}}, settings);
   job.pre = {bucket_->device().record(stream)};
-  bucket_->post_ = bucket_->transport_->reduce(std::move(job));
+  start(std::move(job), {});
+}
+
+void BucketOp::start(Reduction job, const std::function<EventPtr(Reduction)>& reduce) {
+  const Header header = job.header();
+  bucket_->post_ =
+      reduce ? reduce(std::move(job)) : bucket_->transport_->run(header, std::move(job));
 }
 
 Reduction BucketOp::reduction(std::size_t first_slot, std::vector<Span> spans,
                               const LaunchSettings& settings) const {
   const BucketPlan& plan = bucket_->plan();
   Reduction job{bucket_->memory_.get(), bucket_->id(),   first_slot,
-                std::move(spans),       plan.type,       plan.wire,
+                std::move(spans),       plan.type,       plan.codec,
                 settings.accumulate,    settings.divisor};
   if (reduced.table) job.reduced = {reduced.at(first_slot), reduced.eps, reduced.eps_factor};
   return job;

@@ -84,6 +84,7 @@ class BucketOp {
  private:
   Reduction reduction(std::size_t first_slot, std::vector<Span> spans,
                       const LaunchSettings& settings) const;
+  void start(Reduction job, const std::function<EventPtr(Reduction)>& reduce);
   void mark_done();
 
   Bucket* bucket_;

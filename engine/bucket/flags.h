@@ -22,13 +22,13 @@ enum class GradFlag : std::uint8_t {
 
 // About the round as a whole. The PyTorch wrapper sets these.
 enum class RoundFlag : std::uint8_t {
-  model_changed = 1,    // the plan no longer fits the parameters
-  new_parameters = 2,   // some have yet to take rank 0's values
-  late_parameters = 4,  // some have become trainable, and the ranks must compare them
-  buffers_differ = 8,   // a forward could not take the source's
-  no_gradient = 16,     // a backward has reached no trainable parameter
-  no_step = 32,      // for that reason, or because the round is there only to adopt a changed model
-  in_backward = 64,  // it is a training step. With `no_step` too, the ranks are out of step.
+  model_changed = 1,        // the plan no longer fits the parameters
+  new_parameters = 2,       // some have yet to take rank 0's values
+  unfrozen_parameters = 4,  // some have become trainable, and the ranks must compare them
+  buffers_differ = 8,       // a forward could not take the source's
+  no_gradient = 16,         // a backward has reached no trainable parameter
+  no_step = 32,             // for that reason, or because the round only adopts a changed model
+  training_step = 64,       // with `no_step` too, the ranks are out of step.
   other_collectives = 128,  // backward communicates by other means too
 };
 

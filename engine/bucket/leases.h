@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "transport/transport.h"
+#include "transport/payload.h"
 
 namespace brigade {
 
@@ -29,7 +29,7 @@ class Leases : public std::enable_shared_from_this<Leases> {
   std::vector<ByteRange> ranges();
   // Says that a GPU's stream reads the leased memory, and may still do so after the lease ends.
   static void add_reader(const Lease& lease, Stream stream);
-  // Those since the last call.
+  // The streams that add_reader() has named since the last call.
   std::set<Stream> take_readers();
   // Says that only the leases need the block. On the host, the pages that none of them covers go
   // back to the system, now and as each ends. So a lease costs about its own size.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "core/text.h"
@@ -72,20 +73,23 @@ void check_cuts(const Options& options, std::size_t tensors) {
 Plan make_plan(std::span<const TensorEntry> tensors, std::span<const std::size_t> order,
                const Options& options, const std::function<std::size_t(DeviceId)>& alignment) {
   std::vector<Draft> drafts;
-  std::map<std::tuple<DeviceId, DType, DType>, std::size_t> open;
+  std::map<std::tuple<DeviceId, DType, const Codec*>, std::size_t> open;
   for (std::size_t position = 0; position < order.size(); ++position) {
     const TensorEntry& tensor = tensors[order[position]];
     if (!tensor.planned) continue;
-    const auto [entry, first] = open.try_emplace({tensor.device, tensor.type, tensor.wire});
+    const auto [entry, first] = open.try_emplace({tensor.device, tensor.type, tensor.codec});
     if (first || cut_before(drafts[entry->second], tensor, position, order.size(), options)) {
       entry->second = drafts.size();
-      drafts.push_back({{tensor.device, tensor.type, tensor.wire}});
+      drafts.push_back({{tensor.device, tensor.type, tensor.codec}});
     }
 
     Draft& draft = drafts[entry->second];
-    // A slot is aligned in the wire's type too.
+    // A slot starts a block of its codec. If it travels as numbers, it is aligned in their type
+    // too.
+    const DType wire = tensor.codec->number_type().value_or(tensor.type);
     const std::size_t unit =
-        alignment(tensor.device) / std::min(size_of(tensor.type), size_of(tensor.wire));
+        std::lcm(alignment(tensor.device) / std::min(size_of(tensor.type), size_of(wire)),
+                 tensor.codec->block_values());
     draft.plan.slots.push_back({order[position], draft.plan.count, tensor.count});
     draft.plan.count += (tensor.count + unit - 1) / unit * unit;
     draft.bytes += tensor.count * size_of(tensor.type);

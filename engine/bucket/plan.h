@@ -24,11 +24,11 @@ struct Slot {
 struct BucketPlan {
   DeviceId device{};
   DType type{};
-  DType wire{};
+  const Codec* codec = nullptr;
   std::vector<Slot> slots{};
   std::size_t count = 0;  // of elements, padding included
 
-  BucketShape shape() const { return {count, slots.size(), type, wire}; }
+  BucketShape shape() const { return {count, slots.size(), type, codec}; }
   bool operator==(const BucketPlan&) const = default;
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "bucket/refit.h"
 #include "bucket/saved_plan.h"
 
 namespace brigade {
@@ -54,6 +55,18 @@ void Planner::adopt(const ReducerPlan& plan) {
   options_.bucket_splits = std::move(cuts.splits);
   estimate_ = plan.estimate;
   plan_for(std::move(cuts.order));
+}
+
+std::string Planner::settled() const {
+  return knows_order_ && !tuner_ ? encode_plan(describe()) : "";
+}
+
+void Planner::resume(const std::string& settled) {
+  if (settled.empty()) return;
+  Options saved{.plan = decode_plan(settled, "the earlier plan")};
+  refit(saved, tensors_);  // the model may have changed since
+  adopt(*saved.plan);
+  knows_order_ = true;
 }
 
 ReducerPlan Planner::describe() const {

@@ -30,6 +30,11 @@ class Planner {
   const std::shared_ptr<Layout>& layout() const { return layout_; }
   ReducerPlan describe() const;
 
+  // The plan as text, once no round will change it, and until then nothing.
+  std::string settled() const;
+  // Collective. Goes on with what settled() gave on another channel, if that was anything.
+  void resume(const std::string& settled);
+
   // Whether the next round should be timed.
   bool wants_times() const { return tuner_.has_value(); }
   // Collective, after a round that went well on every rank. `arrivals` lists the tensors that were

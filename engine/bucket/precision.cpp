@@ -73,11 +73,11 @@ void assign_wire_types(std::span<TensorEntry> tensors, const Options& options) {
     const bool deny =
         denied[i] != nullptr || (wire && tensor.normalization && allowed[i] == nullptr);
     if (deny) {
-      tensor.wire = tensor.type == DType::fp64 ? DType::fp64 : DType::fp32;
+      tensor.codec = &Codec::of(tensor.type == DType::fp64 ? DType::fp64 : DType::fp32);
     } else if (wire && (allowed[i] != nullptr || !options.wire_allow)) {
-      tensor.wire = *wire;
+      tensor.codec = &Codec::of(*wire);
     } else {
-      tensor.wire = tensor.type;
+      tensor.codec = &Codec::of(tensor.type);
     }
   }
 }

@@ -7,7 +7,7 @@
 
 namespace brigade {
 
-// Sets each tensor's wire type, by the policy that Options describes. A policy that contradicts
+// Sets each tensor's codec, by the policy that Options describes. A policy that contradicts
 // itself or names nothing is a UsageError.
 void assign_wire_types(std::span<TensorEntry> tensors, const Options& options);
 

@@ -47,12 +47,7 @@ BucketReducer::BucketReducer(std::shared_ptr<Channel> channel, std::vector<Tenso
       planner_(*channel_, tensors_, *index_, view_, options) {}
 
 void BucketReducer::reserve() {
-  try {
-    planner_.layout()->reserve();
-  } catch (const std::exception&) {
-    channel_->abort(std::current_exception());
-    throw;
-  }
+  channel_->guarded([&] { planner_.layout()->reserve(); });
 }
 
 SlotRef BucketReducer::slot(std::size_t tensor) const {
@@ -85,12 +80,9 @@ SlotRef BucketReducer::slot(std::size_t tensor, const Gradient& gradient) const 
                          "that tensor on the host."));
   }
   DeviceId found = spec.device;
-  try {
-    if (spec.count > 0) found = place.bucket->device().locate(gradient.data);
-  } catch (const Error&) {  // of the GPU, and not of the argument
-    channel_->abort(std::current_exception());
-    throw;
-  }
+  // An error here is of the GPU, and not of the argument.
+  if (spec.count > 0)
+    channel_->guarded([&] { found = place.bucket->device().locate(gradient.data); });
   if (found != spec.device) {
     throw UsageError(cat("the gradient of ", spec.name, " is on ", name_of(found),
                          ", but the plan has that tensor on ", name_of(spec.device),

@@ -30,6 +30,7 @@ class BucketReducer {
   std::span<const TensorEntry> tensors() const { return tensors_; }
   const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Planner& planner() const { return planner_; }
+  Planner& planner() { return planner_; }
 
   // The tensor's slot in the open round, or in the next. Both throw a UsageError if it has none,
   // and the second also if the gradient does not fit there.

@@ -222,7 +222,9 @@ void Round::flush(bool abandon) {
     advance();
     write_flags();
     channel_.write_op_digest(flags().op_digest());
-    flags_exchanged_ = channel_.host().allreduce_or(flags().bytes());
+    const auto bytes = flags().bytes();
+    flags_exchanged_ =
+        channel_.host().run({OpKind::allreduce_or, bytes.size()}, Arrays::bitwise_or(bytes));
   });
 }
 

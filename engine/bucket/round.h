@@ -62,8 +62,8 @@ class Round {
   Round& operator=(const Round&) = delete;
   ~Round();
 
-  // These mean what brigade::Reducer's do. None but wait() waits for a peer, and that
-  // refuses a bucket that has not been launched.
+  // ready() gives a tensor's gradient, and accumulate() a part of it: see <brigade/reducer.h>. Only
+  // wait() waits for a peer. It throws if the tensor's bucket has not been launched.
   void accumulate(std::size_t tensor, Gradient gradient);
   void ready(std::size_t tensor, Gradient gradient);
   void* wait(std::size_t tensor, const Readers& readers);

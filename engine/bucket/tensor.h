@@ -5,11 +5,13 @@
 
 #include <string>
 
+#include "transport/codec.h"
+
 namespace brigade {
 
 // What the engine knows of one tensor.
 struct TensorEntry : TensorSpec {
-  DType wire = type;
+  const Codec* codec = &Codec::of(type);  // how its gradient travels
   // Whatever else must be equal on all ranks for the elements to line up, in words: "shape [3, 4]".
   std::string arrangement{};
   // A tensor outside the plan has no slot, but the ranks can still agree on facts about it.

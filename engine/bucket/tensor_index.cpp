@@ -95,8 +95,8 @@ TensorIndex::TensorIndex(Channel& channel, std::span<const TensorEntry> tensors,
     facts.emplace(
         cat("tensor ", tensor.name),
         cat(tensor.count, " x ", name_of(tensor.type),
-            tensor.wire == tensor.type ? "" : cat(" sent as ", name_of(tensor.wire)), " on ",
-            describe_device(tensor.device, devices), tensor.arrangement.empty() ? "" : ", ",
+            tensor.codec->leaves_alone(tensor.type) ? "" : cat(" sent as ", tensor.codec->name()),
+            " on ", describe_device(tensor.device, devices), tensor.arrangement.empty() ? "" : ", ",
             tensor.arrangement, tensor.planned ? "" : ", not in a bucket"));
   }
   for (std::size_t id = 0; options.plan && id < options.plan->buckets.size(); ++id) {

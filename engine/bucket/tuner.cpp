@@ -30,7 +30,7 @@ double probe(Channel& channel, BucketPlan kind, std::size_t count, std::size_t b
   Layout layout(channel, Plan(buckets, kind), 1);
 
   std::vector<double> seconds;
-  try {
+  channel.guarded([&] {  // so that a failure aborts it before the memory goes
     for (std::size_t turn = 0; turn < 2 * buckets; ++turn) {
       Bucket& bucket = layout.buckets()[turn % buckets];
       const auto start = Clock::now();
@@ -39,20 +39,17 @@ double probe(Channel& channel, BucketPlan kind, std::size_t count, std::size_t b
       if (turn < buckets) continue;
       seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
     }
-  } catch (const std::exception&) {
-    channel.abort(std::current_exception());  // before the memory goes
-    throw;
-  }
+  });
   return median(seconds);
 }
 
 // A line through a small and a large bucket, of the kind that most of the model travels in.
 TransportCost measure_cost(Channel& channel, const Plan& plan, const LaunchSettings& settings) {
-  std::map<std::tuple<DeviceId, DType, DType>, std::size_t> counts;
+  std::map<std::tuple<DeviceId, DType, const Codec*>, std::size_t> counts;
   const BucketPlan* kind = &plan.front();
   std::size_t most = 0;
   for (const BucketPlan& bucket : plan) {
-    const std::size_t count = counts[{bucket.device, bucket.type, bucket.wire}] += bucket.count;
+    const std::size_t count = counts[{bucket.device, bucket.type, bucket.codec}] += bucket.count;
     if (count > most) std::tie(kind, most) = std::pair(&bucket, count);
   }
   constexpr std::size_t small = 1024;
@@ -61,7 +58,7 @@ TransportCost measure_cost(Channel& channel, const Plan& plan, const LaunchSetti
   const double slow = probe(channel, *kind, large, 3, settings);
 
   const auto bytes = [&](std::size_t count) {
-    return static_cast<double>(count * size_of(kind->wire));
+    return static_cast<double>(kind->codec->bytes(count));
   };
   const double per_byte = std::max(slow - quick, 0.0) / bytes(large - small);
   return {std::max(quick - per_byte * bytes(small), 0.0), per_byte,
@@ -93,7 +90,7 @@ ReducerPlan Tuner::choose(Channel& channel, std::span<const TensorEntry> tensors
   std::vector<Load> loads;
   loads.reserve(arrivals.size());
   for (const auto& [ready, tensor] : arrivals) {
-    loads.push_back({ready, tensors[tensor].count * size_of(tensors[tensor].wire)});
+    loads.push_back({ready, tensors[tensor].codec->bytes(tensors[tensor].count)});
   }
 
   const auto ends = best_cuts(loads, cost);

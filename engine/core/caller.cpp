@@ -94,6 +94,13 @@ void enrol(int rank) {
   if (is_deputy != nullptr && is_deputy()) take_role(Role::deputy);
 }
 
+void renumber(int old_rank, int new_rank) {
+  const std::lock_guard lock(registry().mutex);
+  for (auto* thread : registry().threads) {
+    if (thread->rank == old_rank) thread->rank = new_rank;
+  }
+}
+
 Role take_role(Role role) {
   const Role before = this_thread.role.load(std::memory_order_relaxed);
   this_thread.role.store(role, std::memory_order_relaxed);

@@ -42,6 +42,8 @@ enum class Role : std::uint8_t {
 
 // This thread makes collectives as that global rank, for as long as it lives. Costs a few loads.
 void enrol(int rank);
+// The threads that have enrolled as one rank go on as another.
+void renumber(int old_rank, int new_rank);
 // Returns the role that this thread had. Every thread starts as a caller.
 Role take_role(Role role);
 // `is_deputy` is called on each thread that enrols, and says whether that thread is a deputy.

@@ -14,20 +14,9 @@ class StoreRendezvous final : public Rendezvous {
   StoreRendezvous(std::shared_ptr<Store> store, Membership members)
       : store_(std::move(store)), members_(std::move(members)) {}
 
-  std::vector<std::string> all_gather(const std::string& mine) override {
-    begin_meeting();
-    return members_.while_meeting([&] {
-      store_->set(key(members_.rank), mine);
-      if (members_.rank != 0) return split_fields(fetch(key("all")));
-
-      auto all = collect();
-      store_->set(key("all"), join_fields(all));
-      return all;
-    });
-  }
-
   std::string consult(const std::string& mine, const Decide& decide) override {
-    begin_meeting();
+    if (token_.empty()) token_ = agree_on_token(store_, members_);
+    ++meeting_;
     return members_.while_meeting([&] {
       store_->set(key(members_.rank), mine);
       if (members_.rank != 0) return fetch(key(cat("for ", members_.rank)));
@@ -41,11 +30,6 @@ class StoreRendezvous final : public Rendezvous {
   }
 
  private:
-  void begin_meeting() {
-    if (token_.empty()) token_ = agree_on_token(store_, members_);
-    ++meeting_;
-  }
-
   std::vector<std::string> collect() {
     std::vector<std::string> all(members_.size());
     for (int rank = 0; rank < members_.size(); ++rank) all[rank] = fetch(key(rank));
@@ -82,6 +66,11 @@ class StoreRendezvous final : public Rendezvous {
 };
 
 }  // namespace
+
+std::vector<std::string> Rendezvous::all_gather(const std::string& mine) {
+  return split_fields(
+      consult(mine, [](auto texts) { return std::vector(texts.size(), join_fields(texts)); }));
+}
 
 std::vector<std::string> all_gather_texts(const Membership& members, const std::string& mine,
                                           std::string& blocks,

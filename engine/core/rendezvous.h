@@ -18,14 +18,12 @@ namespace brigade {
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
-  // Every rank's text, in rank order. Collective.
-  virtual std::vector<std::string> all_gather(const std::string& mine) = 0;
-
   // Makes an answer for each rank out of every rank's text. It must not throw.
   using Decide = std::function<std::vector<std::string>(std::span<const std::string>)>;
-  // This rank's answer. Collective. Through a store only rank 0 decides, and the store serves each
-  // text once, where all_gather has it serve each to every rank.
+  // Collective. Returns this rank's answer. Through a store only rank 0 decides.
   virtual std::string consult(const std::string& mine, const Decide& decide) = 0;
+  // Collective. Every rank's text, in rank order.
+  virtual std::vector<std::string> all_gather(const std::string& mine);
 };
 
 // Every rank's text, by two all-gathers of equal blocks: the sizes, and then the padded texts.

@@ -57,11 +57,7 @@ void poll_until_done(const Awaited& awaited, const WaitPolicy& wait_policy, cons
       if (idle < spin_time) {
         relax();
       } else if (idle >= wait_policy.timeout.now()) {
-        const std::string timeout_message = awaited.timeout_message();
-        throw TimeoutError(cat(timeout_message, " within ",
-                               describe_seconds(wait_policy.timeout.now()),
-                               ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
-                               wait_policy.explanation()));
+        throw wait_policy.timed_out(awaited.timeout_message());
       } else if (idle >= yield_time || !wait_policy.try_yield()) {
         awaited.sleep(idle, longest_sleep);
       }
@@ -88,6 +84,12 @@ bool WaitPolicy::try_yield() const {
   std::this_thread::yield();
   if (const auto end = Clock::now(); end - start > slow_yield) crowded_until = end + crowded_time;
   return true;
+}
+
+TimeoutError WaitPolicy::timed_out(const std::string& message) const {
+  return TimeoutError(cat(message, " within ", describe_seconds(timeout.now()),
+                          ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
+                          explanation()));
 }
 
 WaitPolicy WaitPolicy::checking(std::function<void()> check) const {
@@ -119,6 +121,11 @@ std::string message_of(const std::exception_ptr& error) {
   }
 }
 
+std::exception_ptr lasting(const std::exception_ptr& error) {
+  if (is_a<Error>(error)) return error;
+  return std::make_exception_ptr(Error(cat("a wait was cut short: ", message_of(error))));
+}
+
 Communicating::Communicating() {
   if (account.depth++ == 0 && account.wanted) account.since = Clock::now();
 }
@@ -145,8 +152,8 @@ void wait(const Awaited& awaited, const WaitPolicy& wait_policy, Fault& fault) {
     fault.set(deadlock ? deadlock : std::current_exception());
     if (deadlock) std::rethrow_exception(deadlock);
     throw;
-  } catch (const std::exception& error) {
-    fault.set(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+  } catch (const std::exception&) {
+    fault.set(lasting(std::current_exception()));
     throw;
   }
 }

@@ -1,6 +1,8 @@
 // The one way that brigade waits for a peer: abortable, with a deadline, and asleep when idle.
 #pragma once
 
+#include <brigade/error.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -69,9 +71,11 @@ struct WaitPolicy {
   // Lets other threads run for a moment. Returns false if the waiter had better sleep.
   bool try_yield() const;
   std::string explanation() const { return explain ? explain() : std::string(); }
-  // The same, but a long wait also calls `check` now and then.
+  // The error for a wait that has run out. `message` says what waited, and for whom.
+  TimeoutError timed_out(const std::string& message) const;
+  // The same policy, but a long wait also calls `check` now and then.
   WaitPolicy checking(std::function<void()> check) const;
-  // The same, with another timeout if one is given.
+  // The same policy, with another timeout if one is given.
   WaitPolicy within(const std::optional<WaitLimit>& limit) const {
     return {limit.value_or(timeout), interrupt, explain, beside_compute};
   }
@@ -92,6 +96,9 @@ class Fault {
 };
 
 std::string message_of(const std::exception_ptr& error);
+// What later calls are to throw for it. Any exception but an Error, such as Python's for Ctrl-C,
+// can be raised only once, and is put in words.
+std::exception_ptr lasting(const std::exception_ptr& error);
 
 template <class Kind>
 bool is_a(const std::exception_ptr& error) {

@@ -134,8 +134,9 @@ class Device {
   // Null on the host, whose clock will do.
   virtual std::shared_ptr<Timer> time(Stream /*stream*/) { return nullptr; }
 
-  virtual void pack(Stream stream, PackJob job) = 0;
-  virtual void mean(Stream stream, MeanJob job) = 0;
+  // Only a GPU has these two. The host's transports fuse that work with their sums.
+  virtual void pack(Stream /*stream*/, PackJob /*job*/) { throw Error("the host does not pack."); }
+  virtual void mean(Stream /*stream*/, MeanJob /*job*/) { throw Error("the host takes no mean."); }
   virtual void sum(Stream stream, SumJob job) = 0;
   virtual void measure(Stream stream, MeasureJob job) = 0;
   virtual void derive(Stream stream, const DeriveJob& job) = 0;

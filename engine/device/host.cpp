@@ -28,43 +28,6 @@ cpu::Probe probe(const Readings& readings, std::size_t index) {
   return {into, readings.eps};
 }
 
-void run(const PackJob& job) {
-  const std::size_t width = size_of(job.buffer_type);
-  auto* buffer = static_cast<std::byte*>(job.buffer);
-  std::size_t filled = 0;
-  for (std::size_t index = 0; index < job.spans.size(); ++index) {
-    const auto& [source, offset, count] = job.spans[index];
-    std::byte* slot = buffer + offset * width;
-    std::memset(buffer + filled * width, 0, (offset - filled) * width);
-    filled = offset + count;
-    if (source == nullptr) std::memset(slot, 0, count * width);
-    cpu::pack({.source = source != nullptr ? source : slot,
-               .source_type = source != nullptr ? job.source_type : job.buffer_type,
-               .destination = slot,
-               .destination_type = job.buffer_type,
-               .count = count,
-               .divisor = job.divisor,
-               .before = probe(job.readings, index)});
-  }
-  std::memset(buffer + filled * width, 0, (job.count - filled) * width);
-}
-
-void run(const MeanJob& job) {
-  for (std::size_t index = 0; index < job.spans.size(); ++index) {
-    const Span& span = job.spans[index];
-    cpu::pack({
-        .source =
-            static_cast<const std::byte*>(job.buffer) + span.offset * size_of(job.buffer_type),
-        .source_type = job.buffer_type,
-        .destination = static_cast<std::byte*>(job.result) + span.offset * size_of(job.result_type),
-        .destination_type = job.result_type,
-        .count = span.count,
-        .divisor = job.divisor,
-        .after = probe(job.readings, index),
-    });
-  }
-}
-
 }  // namespace
 
 // The host's event.
@@ -180,9 +143,7 @@ std::shared_ptr<std::byte> HostDevice::allocate(std::size_t bytes) {
     throw Error(cat("cannot allocate ", describe_bytes(bytes), ": ", describe_errno(errno)));
   }
   madvise(data, bytes, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(data), [bytes, state = state_](std::byte* start) {
-            if (!state->keeps_memory) munmap(start, bytes);
-          }};
+  return {static_cast<std::byte*>(data), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
 
 std::shared_ptr<Statistics> HostDevice::allocate_statistics(std::size_t count) {
@@ -197,14 +158,6 @@ EventPtr HostDevice::record(Stream stream) {
   auto mark = std::make_shared<Mark>(state_);
   enqueue(stream, [mark] { mark->pass(); });
   return mark;
-}
-
-void HostDevice::pack(Stream stream, PackJob job) {
-  enqueue(stream, [job = std::move(job)] { run(job); });
-}
-
-void HostDevice::mean(Stream stream, MeanJob job) {
-  enqueue(stream, [job = std::move(job)] { run(job); });
 }
 
 void HostDevice::sum(Stream stream, SumJob job) {

@@ -19,8 +19,6 @@ class HostDevice final : public Device {
   Fault& fault() { return state_->fault; }
   // Sets the fault, and waits until no stream is at work.
   void halt(std::exception_ptr error);
-  // From now on no allocation is freed, because a library may still write to one.
-  void keep_memory() { state_->keeps_memory = true; }
   // Work that waits for a peer must have a deadline of its own, and heed the fault.
   void enqueue(Stream stream, std::function<void()> work);
 
@@ -30,8 +28,6 @@ class HostDevice final : public Device {
   std::shared_ptr<Statistics> allocate_statistics(std::size_t count) override;
   std::shared_ptr<void> make_stream() override;
   EventPtr record(Stream stream) override;
-  void pack(Stream stream, PackJob job) override;
-  void mean(Stream stream, MeanJob job) override;
   void sum(Stream stream, SumJob job) override;
   void measure(Stream stream, MeasureJob job) override;
   void derive(Stream stream, const DeriveJob& job) override;
@@ -43,7 +39,6 @@ class HostDevice final : public Device {
     WaitPolicy wait_policy;
     Fault fault;
     std::shared_mutex working;  // each stream holds a shared lock while it works
-    std::atomic<bool> keeps_memory{false};
   };
   class Queue;
   class Mark;

@@ -28,7 +28,7 @@ struct Report {
   std::uint64_t placed = 0;  // a digest of which shares take part
   std::uint64_t held = 0;    // and one of all the optimizer's shares
   double squares = 0;
-  double others = 0;
+  double earlier_squares = 0;
   std::int32_t threads = 0;
   std::int32_t has_forked = 0;
 };
@@ -163,9 +163,8 @@ std::uint64_t digest_of(const Part& part, std::span<const Checksums> sums,
 
 std::vector<Report> exchange(Channel& channel, const Report& mine) {
   std::vector<Report> all(channel.members().size(), mine);
-  Transport& host = channel.host();
-  channel.await(host.all_gather(all.data(), sizeof mine, host.device().record(nullptr),
-                                OpKind::optimizer_step));
+  channel.run({OpKind::optimizer_step, sizeof mine},
+              Arrays::all_gather(all.data(), sizeof mine, channel.members()));
   return all;
 }
 
@@ -200,18 +199,22 @@ bool waste_memory(std::span<Share* const> shares) {
 
 }  // namespace
 
-Agreement agree(Part& part, double others, const StepOptions& options) {
+Agreement agree(Part& part, double earlier_squares, const StepOptions& options) {
   monitor::Survey survey(1, 0);
   if (options.max_grad_norm) measure_gradients(part, survey, options);
   auto held = shares_of(part, true);
   if (part.updater->ranks() == 1) {
     if (!waste_memory(held)) held.clear();
-    return {squares_of(survey.take_values()[0]), others, options.threads, held};
+    return {squares_of(survey.take_values()[0]), earlier_squares, options.threads, held};
   }
 
   auto sums = take_checksums(part, false, options);
-  Report mine{digest_of(part, sums, options),      0,      digest_of(held),
-              squares_of(survey.take_values()[0]), others, options.threads};
+  Report mine{digest_of(part, sums, options),
+              0,
+              digest_of(held),
+              squares_of(survey.take_values()[0]),
+              earlier_squares,
+              options.threads};
   for (const Tensor& tensor : part.tensors) {
     const bool placed = part.updater->has_placed(tensor);
     mine.placed = mix(mine.placed, placed ? tensor.share().serial : 0);
@@ -237,7 +240,7 @@ Agreement agree(Part& part, double others, const StepOptions& options) {
   bool has_forked = false;
   for (const Report& report : reports) {
     agreed.squares += report.squares;
-    agreed.others += report.others;
+    agreed.earlier_squares += report.earlier_squares;
     agreed.threads = std::max(agreed.threads, report.threads);
     has_forked |= report.has_forked != 0;
   }

@@ -11,13 +11,13 @@ namespace brigade::optimizer {
 
 struct Agreement {
   double squares = 0;            // the sum of the gradients' squares, if there is a max_grad_norm
-  double others = 0;             // the sum of the ranks' `others`
+  double earlier_squares = 0;    // the same for the step's earlier Parts, over all ranks
   int threads = 1;               // the most that any rank has
   std::vector<Share*> moving{};  // the states that must leave their arenas before the update
 };
 
 // Collective. Unless the ranks agree, all throw a MismatchError that names the first difference,
 // and the channel stays sound.
-Agreement agree(Part& part, double others, const StepOptions& options);
+Agreement agree(Part& part, double earlier_squares, const StepOptions& options);
 
 }  // namespace brigade::optimizer

@@ -14,25 +14,27 @@
 
 #include "core/forks.h"
 #include "transport/shm/control_block.h"
-#include "transport/transport.h"
+#include "transport/shm/segment.h"
 
 namespace brigade::optimizer {
 
 class Arena {
  public:
   // The start of each view. It is zeroed memory, and is never constructed.
-  struct Header {
+  struct alignas(64) Header {
     std::atomic<std::uint64_t> begun;  // updates of this block
-    // For a block on a GPU, whose view is a copy: after which update that was made, and after which
-    // a peer wants it. `owner` says whether anyone is left to make it.
+    // For a block on a GPU, whose view is a copy. `copied` is the update after which the copy was
+    // made, and `wanted` the update after which a peer wants one. `owner` says whether the owning
+    // rank is still there to make it.
     std::atomic<std::uint64_t> copied;
     std::atomic<std::uint64_t> wanted;
     // After which update a peer may read the block on its GPU, and the address for that.
     std::atomic<std::uint64_t> shown;
     std::array<std::byte, 72> address;
-    shm::ControlBlock owner;
+    shm::Presence owner;
+    shm::Futex request;  // which the owner's thread sleeps on
   };
-  using Views = std::vector<std::shared_ptr<std::byte>>;
+  using Views = shm::Views;
 
   // Each member has a view: a Header, and then its block.
   Arena(Membership members, Views views, std::size_t block_bytes);

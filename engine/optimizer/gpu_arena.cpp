@@ -24,7 +24,7 @@ GpuArena::GpuArena(Membership members, Views views, std::shared_ptr<cuda::Gpu> g
 
 GpuArena::~GpuArena() {
   server_.request_stop();
-  header(rank()).owner.helper.wake();
+  header(rank()).request.wake();
 }
 
 void GpuArena::download(ByteRange range, void* values) {
@@ -43,7 +43,7 @@ void GpuArena::end_update(Stream stream) {
   const std::lock_guard lock(mutex_);
   updated_ = gpu_->record(stream);
   ++updates_;
-  header(rank()).owner.helper.wake();  // a faster peer may have asked already
+  header(rank()).request.wake();  // a faster peer may have asked already
 }
 
 void GpuArena::leave_copy() {
@@ -82,17 +82,17 @@ void GpuArena::serve(const std::stop_token& stop) {
   mine.owner.arrive();
   try {
     while (true) {
-      mine.owner.helper.prepare();
+      const auto prepared = mine.request.prepare();
       if (stop.stop_requested()) break;
       if (mine.wanted == updates_) {
         show();
         leave_copy();
       }
-      mine.owner.helper.sleep(std::chrono::seconds(1));
+      mine.request.sleep(prepared, std::chrono::seconds(1));
     }
     leave_copy();
   } catch (const std::exception& error) {
-    mine.owner.fail(shm::PeerStatus::failed, error.what());
+    mine.owner.end(shm::PeerStatus::failed, error.what());
   }
   mine.owner.depart();
 }
@@ -103,7 +103,7 @@ void GpuArena::fetch(int rank, ByteRange range, void* values) {
   for (int peer = 0; peer < members_.size(); ++peer) {
     if (peer == this->rank() || header(peer).copied >= updates_) continue;
     header(peer).wanted = updates_.load();
-    header(peer).owner.helper.wake();
+    header(peer).request.wake();
   }
   Header& theirs = header(rank);
   const std::string need =

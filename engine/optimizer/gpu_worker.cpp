@@ -44,16 +44,17 @@ class GpuWorker final : public Worker {
     return sums;
   }
 
-  std::shared_ptr<Arena> allocate(std::size_t bytes, Neighbours* neighbours) override {
+  std::shared_ptr<Arena> allocate(std::size_t bytes, Channel* neighbours) override {
     constexpr std::size_t header = sizeof(Arena::Header);
-    auto views = neighbours != nullptr ? neighbours->share_memory(header + bytes)
+    auto views = neighbours != nullptr ? share_memory(*neighbours, header + bytes)
                                        : Arena::Views{HostDevice({}).allocate(header)};
     return owned_by_this_process(std::make_unique<GpuArena>(
-        neighbours != nullptr ? neighbours->members() : alone_, std::move(views), gpu_, bytes));
+        neighbours != nullptr ? neighbours->group().past_abort(neighbours->members()) : alone_,
+        std::move(views), gpu_, bytes));
   }
 
   // The state of a rank that is killed goes with its GPU's memory, so nobody can finish its part.
-  std::exception_ptr update(std::span<const Job> jobs, Neighbours* neighbours,
+  std::exception_ptr update(std::span<const Job> jobs, Channel* neighbours,
                             const StepOptions& options) override {
     Stream stream = begin(options);
     std::vector<Measured> measured;
@@ -125,10 +126,10 @@ class GpuWorker final : public Worker {
     }
   }
 
-  void exchange(std::span<const Job> jobs, Neighbours& neighbours, Stream stream,
+  void exchange(std::span<const Job> jobs, Channel& neighbours, Stream stream,
                 const StepOptions& options, std::vector<Measured>& measured) {
     const Membership& members = neighbours.members();
-    Transport& transport = neighbours.transport(gpu_->id());
+    Transport& transport = neighbours.transport(gpu_->id(), 0);
     const std::size_t stage_bytes =
         std::max<std::size_t>(2 * neighbours.group().scratch_bytes / members.size() / 64, 1) * 64;
     const Schedule schedule(jobs, members.size(), stage_bytes, stage_bytes);
@@ -144,8 +145,9 @@ class GpuWorker final : public Worker {
       if (step < schedule.steps()) {
         queue(schedule.send(members.rank, step, stage(members.rank, step)), stream, options,
               measured);
-        gathered[step % 2] = transport.all_gather(stage(0, step), schedule.bytes(step),
-                                                  gpu_->record(stream), OpKind::optimizer_update);
+        Arrays stages = Arrays::all_gather(stage(0, step), schedule.bytes(step), members);
+        stages.pre = gpu_->record(stream);
+        gathered[step % 2] = transport.run({OpKind::optimizer_update, stages.count}, stages);
       }
       if (step == 0) continue;
       std::vector<Job> copies;

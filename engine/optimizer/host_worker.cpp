@@ -1,5 +1,5 @@
-// The optimizer's work on CPUs. Results reach the peers through the stages of the shared-memory
-// pipeline, while they are still in a cache.
+// The optimizer's work on CPUs. Results reach the peers through stages in shared memory, in the
+// steps of the channel's pipeline, while they are still in a cache.
 //
 // If a peer fails during an update, this rank finishes it alone. It has the whole gradient, and can
 // read every rank's state. The peers' journals say which elements they have updated, and those
@@ -49,15 +49,22 @@ void run_jobs(std::span<const Job> jobs, ThreadPool& pool, const StepOptions& op
   }
 }
 
-// What each neighbour shows of an update under way: its journals, and then Muon's directions.
+// What each neighbour shows of an update under way: its ring of stages, its journals, and then
+// Muon's directions. The pipeline's own stages would be too small to keep several threads busy.
 struct Scratch {
-  cpu::Journal* journals(int rank) const {
-    return reinterpret_cast<cpu::Journal*>(views[rank].get());
+  static constexpr std::size_t ring = shm::ControlBlock::stage_ring;
+
+  std::size_t windows() const { return (stage_bytes - 1) / window_bytes + 1; }
+  std::byte* stage(int rank, std::size_t step) const {
+    return views[rank].get() + step % ring * stage_bytes;
+  }
+  std::span<cpu::Journal> journals(int rank) const {
+    return {reinterpret_cast<cpu::Journal*>(views[rank].get() + ring * stage_bytes), windows()};
   }
 
   Arena::Views views;
-  std::size_t windows = 0;
-  std::size_t bytes = 0;
+  std::size_t stage_bytes = 0;
+  std::size_t bytes = 0;  // of a view
 };
 
 class UpdateTask final : public shm::Task {
@@ -90,18 +97,20 @@ class UpdateTask final : public shm::Task {
  private:
   using Marks = std::vector<std::uint64_t>;  // by rank, and then by window
 
-  std::uint64_t start_of(std::size_t step) const { return step * scratch_.windows * window_bytes; }
+  std::uint64_t start_of(std::size_t step) const {
+    return step * scratch_.windows() * window_bytes;
+  }
 
   void publish(std::size_t step) override {
-    run_jobs(schedule_.send(rank(), step, stage(rank(), step)), pool_, options_,
-             scratch_.journals(rank()), start_of(step));
+    run_jobs(schedule_.send(rank(), step, scratch_.stage(rank(), step)), pool_, options_,
+             scratch_.journals(rank()).data(), start_of(step));
     published_ = step + 1;
   }
 
   void combine(std::size_t step) override {
     std::vector<Job> jobs;
     for (int peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank()) schedule_.receive(peer, step, stage(peer, step), jobs);
+      if (peer != rank()) schedule_.receive(peer, step, scratch_.stage(peer, step), jobs);
     }
     run_jobs(jobs, pool_, options_);
     combined_ = step + 1;
@@ -110,7 +119,7 @@ class UpdateTask final : public shm::Task {
   Marks take_marks() const {
     Marks marks;
     for (int peer = 0; peer < ranks(); ++peer) {
-      for (const cpu::Journal& journal : std::span(scratch_.journals(peer), scratch_.windows)) {
+      for (const cpu::Journal& journal : scratch_.journals(peer)) {
         marks.push_back(journal.mark());
       }
     }
@@ -127,12 +136,12 @@ class UpdateTask final : public shm::Task {
       for (std::size_t step = combined_; step < steps() && peer != rank(); ++step) {
         const auto sent = schedule_.send(peer, step, nullptr);
         std::vector<Job> received;
-        schedule_.receive(peer, step, stage(peer, step), received);
+        schedule_.receive(peer, step, scratch_.stage(peer, step), received);
         for (std::size_t i = 0; i < sent.size(); ++i) {
           const Update& update = sent[i].update;
           const std::size_t window = sent[i].offset / window_bytes;
           const std::size_t done = scratch_.journals(peer)[window].undo(
-              marks[peer * scratch_.windows + window], update, start_of(step) + sent[i].offset);
+              marks[peer * scratch_.windows() + window], update, start_of(step) + sent[i].offset);
           left.emplace_back(received[i].update).count = done;
           left.push_back(update.part(done, update.count - done));
         }
@@ -172,20 +181,22 @@ class HostWorker final : public Worker {
     return sums;
   }
 
-  std::shared_ptr<Arena> allocate(std::size_t bytes, Neighbours* neighbours) override {
+  std::shared_ptr<Arena> allocate(std::size_t bytes, Channel* neighbours) override {
     const std::size_t view_bytes = sizeof(Arena::Header) + bytes;
     if (neighbours == nullptr) {
       return std::make_shared<Arena>(alone_, Arena::Views{device_.allocate(view_bytes)}, bytes);
     }
-    return std::make_shared<Arena>(neighbours->members(), neighbours->share_memory(view_bytes),
+    return std::make_shared<Arena>(neighbours->members(), share_memory(*neighbours, view_bytes),
                                    bytes);
   }
 
-  void prepare(std::span<Tensor* const> tensors, Neighbours* neighbours) override {
+  void prepare(std::span<Tensor* const> tensors, Channel* neighbours, int threads) override {
     if (neighbours == nullptr) return;
     const Membership& members = neighbours->members();
-    scratch_.windows = (neighbours->pipeline().stage_bytes() - 1) / window_bytes + 1;
-    std::vector<std::size_t> ends(members.size(), scratch_.windows * sizeof(cpu::Journal));
+    // A stage must give each thread several times the work that it takes to wake it.
+    scratch_.stage_bytes = (threads > 1 ? 2 * threads : 1) * neighbours->group().chunk_bytes;
+    std::vector<std::size_t> ends(members.size(), Scratch::ring * scratch_.stage_bytes +
+                                                      scratch_.windows() * sizeof(cpu::Journal));
     std::vector<std::tuple<Tensor*, int, ByteRange>> directions;
     for (Tensor* tensor : tensors) {
       for (int rank = 0; tensor->custom && rank < members.size(); ++rank) {
@@ -195,7 +206,7 @@ class HostWorker final : public Worker {
       }
     }
     if (const std::size_t bytes = std::ranges::max(ends); bytes > scratch_.bytes) {
-      scratch_.views = neighbours->share_memory(bytes);
+      scratch_.views = share_memory(*neighbours, bytes);
       scratch_.bytes = bytes;
     }
     for (const auto& [tensor, rank, range] : directions) {
@@ -203,12 +214,12 @@ class HostWorker final : public Worker {
       if (rank == members.rank) std::memcpy(place, tensor->direction.get(), range.size);
       tensor->direction = {scratch_.views[rank], place};
     }
-    for (auto& journal : std::span(scratch_.journals(members.rank), scratch_.windows)) {
+    for (auto& journal : scratch_.journals(members.rank)) {
       journal.clear();
     }
   }
 
-  std::exception_ptr update(std::span<const Job> jobs, Neighbours* neighbours,
+  std::exception_ptr update(std::span<const Job> jobs, Channel* neighbours,
                             const StepOptions& options) override {
     std::size_t count = 0;
     for (const Job& job : jobs) count += job.tensor->count;
@@ -217,11 +228,11 @@ class HostWorker final : public Worker {
       run_jobs(Schedule(jobs, 1, SIZE_MAX, window_bytes).send(0, 0, nullptr), pool, options);
       return nullptr;
     }
-    const Schedule schedule(jobs, neighbours->members().size(),
-                            neighbours->pipeline().stage_bytes(), window_bytes);
+    const Schedule schedule(jobs, neighbours->members().size(), scratch_.stage_bytes, window_bytes);
     const auto task = std::make_shared<UpdateTask>(count, schedule, scratch_, pool, options);
     try {
-      neighbours->run(task);
+      neighbours->node()->pipeline->submit(task, shm::Driver::caller);
+      task->synchronize();
     } catch (const std::exception&) {
       task->finish_alone(jobs);
       return std::current_exception();

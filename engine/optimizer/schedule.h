@@ -1,8 +1,8 @@
 // The order in which neighbours update their slices and hand each other the results.
 //
-// It goes in steps. In each, every rank updates some pieces of its slices, and writes their
-// directions or new weights to its stage, a buffer that its peers read. Each rank works out the
-// same schedule by itself.
+// One optimizer step is cut into several exchanges, which steps() counts. In each, every rank
+// updates some pieces of its slices, and writes their directions or new weights to its stage, a
+// buffer that its peers read. Each rank works out the same schedule by itself.
 #pragma once
 
 #include <span>

@@ -19,9 +19,8 @@ void update(std::span<Part> parts, std::span<const Agreement> agreed, double fac
     for (std::size_t i = 0; i < parts.size(); ++i) {
       if (parts[i].tensors.empty()) continue;
       Updater& updater = *parts[i].updater;
-      updater.connect(agreed[i].threads);
       updater.move(agreed[i].moving, options);
-      updater.prepare(parts[i].tensors, factor, options);
+      updater.prepare(parts[i].tensors, factor, agreed[i].threads, options);
     }
     for (Part& part : parts) {
       if (auto error = part.updater->update(part.tensors, factor, options)) first.set(error);
@@ -56,7 +55,7 @@ std::optional<double> step(std::span<Part> parts, const StepOptions& given) {
   double factor = 1 / options.loss_scale;
   std::optional<double> norm;
   if (options.max_grad_norm) {
-    norm = std::sqrt(agreed.back().squares + agreed.back().others) * factor;
+    norm = std::sqrt(agreed.back().squares + agreed.back().earlier_squares) * factor;
     // As torch's clip_grad_norm_, so a NaN spreads to every weight.
     const double clip = *options.max_grad_norm / (*norm + 1e-6);
     if (!(clip >= 1) && std::isfinite(*options.max_grad_norm)) factor *= clip;

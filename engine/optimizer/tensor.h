@@ -18,7 +18,7 @@ struct Settings {
   std::string text;  // all hyperparameters, in the caller's words. The ranks compare this.
 };
 
-// A tensor that has a gradient. Both are runs of memory, with their elements in the same order.
+// A tensor that has a gradient. The weights and the gradient are contiguous, in the same order.
 struct Tensor {
   std::string name;
   DeviceId device{};
@@ -32,7 +32,7 @@ struct Tensor {
   std::shared_ptr<State> state{};  // null before its first step, which puts a Share here
   std::uint64_t layout = 0;        // stands for its shape and strides, for the ranks to compare
 
-  // The caller has reason to think that these were written, so the ranks compare all of them.
+  // The caller suspects an edit, so the ranks compare every element, and not only a sample.
   bool doubts_weights = false;
   bool doubts_gradient = false;
 
@@ -61,12 +61,12 @@ struct Tensor {
 
   // The rest are for a tensor whose state is a Share.
   Share& share() const { return static_cast<Share&>(*state); }
-  // For all of it, with a gradient that counts `factor` times. It lacks the state's arrays.
+  // For the whole tensor, with the gradient multiplied by `factor`. The state's arrays are not set.
   Update update(double factor) const;
   void count_step();
 };
 
-// The ranks check that their first three are equal.
+// The ranks check that max_grad_norm, loss_scale and skip are equal.
 struct StepOptions {
   std::optional<double> max_grad_norm{};
   double loss_scale = 1;  // the gradients are so many times too large

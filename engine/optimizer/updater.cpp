@@ -48,7 +48,7 @@ std::vector<std::vector<Tensor*>> by_device(std::span<Tensor> tensors, bool over
 Updater::Updater(std::shared_ptr<Channel> channel)
     : id_(new_id()),
       channel_(std::move(channel)),
-      alone_(channel_->members().part(std::array{rank()})),
+      alone_(channel_->group().past_abort(channel_->members().part(std::array{rank()}))),
       gpu_allocator_(channel_->group().gpu_allocator) {}
 
 Updater::Updater(WaitPolicy wait_policy, GpuAllocator gpu_allocator)
@@ -85,16 +85,15 @@ std::vector<Share*> Updater::shares_among(std::span<const std::shared_ptr<State>
   return shares;
 }
 
-Neighbours* Updater::neighbours_for(bool whole) const {
-  return neighbours_ && !whole ? neighbours_->get() : nullptr;
+Channel* Updater::neighbours_for(bool whole) const {
+  return channel_ && !whole ? channel_->within_host() : nullptr;
 }
 
-void Updater::connect(int threads) {
-  if (!neighbours_) neighbours_ = ranks() > 1 ? Neighbours::connect(*channel_, threads) : nullptr;
+void Updater::meet(Channel* neighbours) {
+  if (neighbours != nullptr) neighbours->run({OpKind::optimizer_update, 0}, {});
 }
 
 void Updater::abort(const std::exception_ptr& error) {
-  if (neighbours_ && *neighbours_) (*neighbours_)->abort(error);
   if (ranks() > 1) channel_->abort(error);
 }
 
@@ -109,18 +108,19 @@ void Updater::move(std::span<Share* const> shares, const StepOptions& options) {
     for (const Share* share : moved) {
       copies.emplace_back(share->form, purpose, share->serial, share->slices, ends);
     }
-    Neighbours* neighbours = neighbours_for(purpose.whole);
+    Channel* neighbours = neighbours_for(purpose.whole);
     const auto arena = worker(purpose.device).allocate(std::ranges::max(ends), neighbours);
     arena->begin_update();
     for (std::size_t i = 0; i < copies.size(); ++i) copies[i].fill(arena, moved[i]);
     arena->end_update(options.stream(purpose.device));
-    if (neighbours != nullptr) neighbours->meet();  // until then a peer's block may be empty
+    meet(neighbours);  // until then a peer's block may be empty
     for (std::size_t i = 0; i < copies.size(); ++i) moved[i]->move_to(copies[i]);
     left.resize(left.size() - moved.size());
   }
 }
 
-void Updater::prepare(std::span<Tensor> tensors, double factor, const StepOptions& options) {
+void Updater::prepare(std::span<Tensor> tensors, double factor, int threads,
+                      const StepOptions& options) {
   if (ranks() == 1 && options.may_be_cut_later) {
     for (Tensor& tensor : tensors) start_on_host(tensor, factor, options);
   }
@@ -128,11 +128,11 @@ void Updater::prepare(std::span<Tensor> tensors, double factor, const StepOption
     for (const Tensors& list : by_device(tensors, overlapping)) {
       place(list);
       for (Tensor* tensor : list) find_direction(*tensor, factor);
-      worker(list.front()->device).prepare(list, neighbours_for(overlapping));
+      worker(list.front()->device).prepare(list, neighbours_for(overlapping), threads);
     }
   }
   // A rank that has failed so far finds the state as it was, since no neighbour gets past this.
-  if (Neighbours* neighbours = neighbours_for(false)) neighbours->meet();
+  meet(neighbours_for(false));
 }
 
 std::exception_ptr Updater::update(std::span<Tensor> tensors, double factor,
@@ -175,7 +175,7 @@ void Updater::place(const Tensors& tensors) {
   // With the costly ones first, the loads end up close.
   std::ranges::stable_sort(fresh, std::greater(), &Tensor::cost);
   const Tensor& any = *fresh.front();
-  Neighbours* neighbours = neighbours_for(any.overlaps);
+  Channel* neighbours = neighbours_for(any.overlaps);
   std::vector<double> loads(neighbours != nullptr ? neighbours->members().size() : 1);
   std::vector<std::size_t> ends(loads.size());
   std::vector<std::shared_ptr<Share>> shares;
@@ -201,10 +201,11 @@ void Updater::find_direction(Tensor& tensor, double factor) const {
 
 std::exception_ptr Updater::run(const Tensors& tensors, double factor, const StepOptions& options) {
   const DeviceId device = tensors.front()->device;
-  Neighbours* neighbours = neighbours_for(tensors.front()->overlaps);
+  Channel* neighbours = neighbours_for(tensors.front()->overlaps);
   // Each host has the same state, so only the first takes figures.
+  const int first = (neighbours != nullptr ? neighbours->members() : alone_).global_ranks.front();
   const bool measures =
-      options.figures_eps && (neighbours != nullptr ? neighbours->lead() : rank() == 0);
+      options.figures_eps && (!channel_ || first == channel_->members().global_ranks.front());
   std::set<Arena*> arenas;
   std::vector<Job> jobs;
   for (Tensor* tensor : tensors) {

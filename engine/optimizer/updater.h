@@ -1,4 +1,4 @@
-// Updates tensors whose gradients were averaged over one channel. It keeps the connections for
+// Updates tensors whose gradients were averaged over one channel. It keeps the memory for
 // that, and no tensor's state, so any number of optimizers may share it.
 //
 // It is for the channel's thread. If a collective call fails, the caller must abort().
@@ -6,7 +6,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 
 #include "optimizer/worker.h"
@@ -32,12 +31,12 @@ class Updater {
   std::vector<Share*> shares_among(std::span<const std::shared_ptr<State>> states) const;
 
   // These are collective, once the ranks have agreed on their arguments.
-  void connect(int threads);
   // Takes the shares out of their arenas, into new ones that hold nothing else.
   void move(std::span<Share* const> shares, const StepOptions& options);
   // Places the states that need it, and does all else that comes before a step with gradients that
-  // count `factor` times. When it returns, all neighbours have come as far.
-  void prepare(std::span<Tensor> tensors, double factor, const StepOptions& options);
+  // count `factor` times. When it returns, all neighbours have come as far. `threads` is the most
+  // that any rank has.
+  void prepare(std::span<Tensor> tensors, double factor, int threads, const StepOptions& options);
   // Takes that step. It goes on after an error where it can, and returns the first.
   std::exception_ptr update(std::span<Tensor> tensors, double factor, const StepOptions& options);
 
@@ -47,7 +46,8 @@ class Updater {
  private:
   using Tensors = std::vector<Tensor*>;
 
-  Neighbours* neighbours_for(bool whole) const;
+  Channel* neighbours_for(bool whole) const;
+  static void meet(Channel* neighbours);
   void start_on_host(Tensor& tensor, double factor, const StepOptions& options);
   void place(const Tensors& tensors);
   void find_direction(Tensor& tensor, double factor) const;
@@ -58,8 +58,7 @@ class Updater {
   const Membership alone_;
   const GpuAllocator gpu_allocator_;
   std::uint64_t turns_ = 0;
-  std::uint64_t shares_ = 0;                               // that it has made
-  std::optional<std::unique_ptr<Neighbours>> neighbours_;  // empty until the first update
+  std::uint64_t shares_ = 0;  // that it has made
   std::map<DeviceId, std::unique_ptr<Worker>> workers_;
 };
 

@@ -45,7 +45,6 @@ endfunction()
 brigade_part(backend
   backend/arguments.cpp
   backend/backend.cpp
-  backend/between_hosts.cpp
   backend/ballot.cpp
   backend/bindings.cpp
   backend/calls_moving.cpp
@@ -72,8 +71,8 @@ brigade_part(backend
   trace.cpp
 )
 # Its loops are worth vectorising, and it needs few of torch's headers.
-target_sources(_C PRIVATE backend/reduce_kernel.cpp)
-set_source_files_properties(backend/reduce_kernel.cpp PROPERTIES
+target_sources(_C PRIVATE backend/operators.cpp)
+set_source_files_properties(backend/operators.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 brigade_part(ddp

@@ -42,46 +42,57 @@ GpuBlock allocate_on_gpu(int gpu, std::size_t bytes) {
   }
 }
 
-std::shared_ptr<Group> make_group(const TorchStore& store, std::string name, int rank,
-                                  std::vector<int> global_ranks, Timeout timeout,
-                                  const Group* parent) {
-  auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
-  group->members.wait_policy.interrupt = python_interrupt();
+std::shared_ptr<Group> make_group(std::string name, int rank, std::vector<int> global_ranks,
+                                  Timeout timeout) {
   callers::recognise_deputies(is_autograds_thread);
+  auto group = std::make_unique<Group>(std::move(name), rank, std::move(global_ranks), timeout);
   group->compute_threads = at::get_num_threads();
   group->gpu_allocator = allocate_on_gpu;
-
-  group->rendezvous = store_rendezvous(adapt_store(store, group->members), group->members);
-  if (parent != nullptr) {
-    group->watch_within(*parent);
-    group->connect_mpi = parent->connect_mpi;
-  } else {
-    group->watch(python_surroundings(store));
-  }
-  group->connect_gloo = [store](Group& whole, std::span<const int> part) {
-    const auto prefix = cat("part ", part.front(), " of ", part.size());
-    const Membership members = whole.members.part(part);
-    return gloo_network(
-        std::make_shared<Gloo>(c10::make_intrusive<c10d::PrefixStore>(prefix, store), members),
-        first_ranks(members.size()));
-  };
   return owned_by_this_process(std::move(group));
+}
+
+void meet(Group& group, const TorchStore& store, const Group* parent) {
+  Membership& members = group.members;
+  group.interrupt = python_interrupt();
+  members.wait_policy = members.wait_policy.checking(group.interrupt);
+  group.rendezvous = store_rendezvous(adapt_store(store, members), members);
+  if (parent != nullptr) {
+    group.watch_within(*parent);
+    group.connect_mpi = parent->connect_mpi;
+  } else {
+    group.watch(python_surroundings(store));
+  }
+  group.connect_gloo = [store](Group& whole, std::span<const int> ranks) {
+    const auto prefix = cat("part ", ranks.front(), " of ", ranks.size());
+    const Membership part = whole.members.part(ranks);
+    return gloo_network(
+        std::make_shared<Gloo>(c10::make_intrusive<c10d::PrefixStore>(prefix, store), part),
+        first_ranks(part.size()));
+  };
 }
 
 void bind_group(pybind11::module_& module) {
   namespace py = pybind11;
   using py::literals::operator""_a;
 
-  py::class_<GroupControls, std::shared_ptr<GroupControls>>(module, "GroupControls")
-      .def(py::init())
-      .def("set_timeout", [](GroupControls& controls,
-                             std::chrono::milliseconds timeout) { controls.timeout = timeout; })
-      .def("abort", [](GroupControls& controls, const std::string& name) {
-        controls.abort.set(
-            std::make_exception_ptr(Error(cat("group \"", name, "\" was aborted."))));
-      });
+  const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
-      .def("follow", &Group::follow)
+      .def(py::init(&make_group))
+      .def("meet", &meet, "store"_a, "parent"_a = nullptr, no_gil)
+      .def("regroup", &Group::regroup, no_gil)
+      .def("abort", &Group::abort, no_gil)
+      .def("set_timeout",
+           [](Group& group, std::chrono::milliseconds timeout) {
+             group.generation->timeout = timeout;
+           })
+      .def("expect_restores", [](Group& group) { group.generation->restores_weights = true; })
+      .def("read_settings",
+           [](Group& group) {
+             group.environment = Environment::read();
+             group.compute_threads = at::get_num_threads();
+           })
+      .def_property_readonly("generation",
+                             [](const Group& group) { return group.generation->number; })
       .def_property_readonly("name", [](const Group& group) { return group.members.name; })
       .def_property_readonly("rank", [](const Group& group) { return group.members.rank; })
       .def_property_readonly("global_ranks",
@@ -92,10 +103,6 @@ void bind_group(pybind11::module_& module) {
            [](Group& group, std::map<std::string, int> numbers, std::string net_name) {
              group.nccl_settings = {std::move(numbers), std::move(net_name)};
            })
-      .def(
-          "all_gather",
-          [](Group& group, const std::string& mine) { return group.rendezvous->all_gather(mine); },
-          py::call_guard<py::gil_scoped_release>())
       .def("consult", [](Group& group, const std::string& mine, const py::function& decide) {
         const py::gil_scoped_release released;
         return group.rendezvous->consult(mine, [&](std::span<const std::string> all) {
@@ -103,8 +110,6 @@ void bind_group(pybind11::module_& module) {
           return decide(std::vector(all.begin(), all.end())).cast<std::vector<std::string>>();
         });
       });
-  module.def("make_group", &make_group, "store"_a, "name"_a, "rank"_a, "global_ranks"_a,
-             "timeout"_a, "parent"_a = nullptr, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace brigade

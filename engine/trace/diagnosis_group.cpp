@@ -267,7 +267,7 @@ class DiagnosisGroup::StatusRequest {
   const Pause& pause_;
   const std::optional<Loss> loss_;
   const Clock::duration window_;
-  std::string request_;  // the status store's status request and verdict, at the last look
+  std::string request_;  // the store's request and verdict, at the last poll
   std::string verdict_;
   std::string own_request_ = "none";
   Clock::time_point asked_ = Clock::now();

@@ -3,6 +3,7 @@
 #include <brigade/error.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <utility>
 
@@ -10,6 +11,19 @@ namespace brigade {
 namespace {
 
 constexpr std::size_t most_elements = std::size_t{1} << 44;
+
+constexpr std::array all_types{DType::fp32, DType::fp64, DType::fp16, DType::bf16};
+
+bool is_floating(Buffer::Type type) {
+  return std::ranges::count(all_types, type, Buffer::type_for) > 0;
+}
+std::size_t size_of(Buffer::Type type) { return reduce_kernel(type, Operator::sum).element_bytes; }
+
+const char* name_of(Buffer::Type type) {
+  constexpr std::array names{"fp32",  "fp64",   "fp16",   "bf16", "int32",
+                             "int64", "uint32", "uint64", "bytes"};
+  return names.at(static_cast<std::size_t>(type));
+}
 
 bool on_gpu(const Buffer& buffer) { return buffer.device.kind != DeviceId::Kind::host; }
 std::size_t bytes_of(const Buffer& buffer) { return buffer.count * size_of(buffer.type); }
@@ -46,9 +60,9 @@ void ArrayCollectives::broadcast(const Buffer& data, int root, Stream stream) {
   }
   check_buffer("broadcast", data, true, stream);
   const auto detail = cat(name_of(data.type), " from ", members.global_ranks[root]);
-  run({OpKind::broadcast, detail, data, data, stream}, [&](Transport& transport) {
-    const EventPtr pre = transport.device().record(stream);
-    channel_->await(transport.broadcast(start_of(data), bytes_of(data), root, pre), stream);
+  run({OpKind::broadcast, detail, data, data, stream}, [&](Transport& /*transport*/) {
+    channel_->run(broadcast_header(members, bytes_of(data), root),
+                  Arrays::broadcast(start_of(data), bytes_of(data), root), data.device, stream);
   });
 }
 
@@ -63,13 +77,16 @@ void ArrayCollectives::allreduce(const Buffer& data, Reduce reduce, Stream strea
     throw UsageError(cat("the mean of ", name_of(data.type),
                          " values would be rounded. Take their sum, and divide that."));
   }
-  const Exact exact{data.type, reduce};
-  run({OpKind::allreduce, exact.name(), data, data, stream}, [&](Transport& transport) {
+  constexpr std::array names{"sum", "mean", "min", "max"};
+  constexpr std::array operators{Operator::sum, Operator::avg, Operator::min, Operator::max};
+  const auto detail = cat(name_of(data.type), ", ", names.at(static_cast<std::size_t>(reduce)));
+  const auto kernel = reduce_kernel(data.type, operators.at(static_cast<std::size_t>(reduce)));
+  run({OpKind::allreduce, detail, data, data, stream}, [&](Transport& transport) {
     if (is_floating(data.type) && (reduce == Reduce::sum || reduce == Reduce::mean)) {
       return sum(transport, data, reduce == Reduce::mean ? group_.members.size() : 1, stream);
     }
-    const EventPtr pre = transport.device().record(stream);
-    channel_->await(transport.allreduce(start_of(data), data.count, exact, pre), stream);
+    channel_->run({OpKind::allreduce, data.count, detail},
+                  Arrays::allreduce(start_of(data), data.count, kernel), data.device, stream);
   });
 }
 
@@ -93,19 +110,14 @@ void ArrayCollectives::allgather(const Buffer& mine, const Buffer& all, Stream s
   }
   run({OpKind::allgather, name_of(mine.type), mine, all, stream}, [&](Transport& transport) {
     if (apart) transport.device().copy(stream, own, mine.data, bytes);
-    const EventPtr pre = transport.device().record(stream);
-    channel_->await(transport.all_gather(start_of(all), bytes, pre, OpKind::allgather), stream);
+    channel_->run({OpKind::allgather, bytes}, Arrays::all_gather(start_of(all), bytes, members),
+                  all.device, stream);
   });
 }
 
 void ArrayCollectives::barrier() {
   const auto lock = enter();
-  try {
-    if (gpu_done_) gpu_done_->synchronize();
-  } catch (const std::exception&) {
-    channel_->abort(std::current_exception());
-    throw;
-  }
+  if (gpu_done_) channel_->guarded([&] { gpu_done_->synchronize(); });
   meet({OpKind::barrier, 0});
 }
 
@@ -131,7 +143,7 @@ void ArrayCollectives::run(const Call& call, const std::function<void(Transport&
   if (call.input.count == 0) return meet(header);
   if (gpu) check_gpu(call, header);
   meet(header);
-  try {
+  channel_->guarded([&] {
     Transport& transport = channel_->transport(call.input.device);
     // The last call may have been on another stream, and may still be using the bucket.
     if (gpu && gpu_done_) gpu_done_->block(call.stream);
@@ -139,10 +151,7 @@ void ArrayCollectives::run(const Call& call, const std::function<void(Transport&
     if (!gpu) return;
     gpu_done_ = transport.device().record(call.stream);
     transport.ops().take_unchecked();  // the meeting has compared all that they follow from
-  } catch (const std::exception&) {
-    channel_->abort(std::current_exception());
-    throw;
-  }
+  });
 }
 
 // Only an open GPU can check an address. So the first call meets twice: the ranks open their GPUs
@@ -185,29 +194,28 @@ void ArrayCollectives::meet(const Header& header) {
     closed_ = std::current_exception();
     throw;
   }
-  channel_->await(channel_->host().barrier(header));
+  channel_->run(header, {});
 }
 
 void ArrayCollectives::sum(Transport& transport, const Buffer& data, int divisor, Stream stream) {
   const std::size_t room = group_.scratch_bytes / 4;
   auto& bucket = buckets_[data.device];
   if (!bucket) {
-    const BucketShape shape{room / size_of(DType::fp32), 1, DType::fp32, DType::fp32};
+    const BucketShape shape{room / size_of(DType::fp32), 1, DType::fp32};
     bucket = std::move(transport.allocate({&shape, 1}).front());
   }
   const std::byte* result = bucket->block().get();
-  const auto type = static_cast<DType>(data.type);
+  const DType type = *std::ranges::find(all_types, data.type, Buffer::type_for);
   for (std::size_t done = 0; done < bytes_of(data); done += room) {
     std::byte* const piece = start_of(data) + done;
     const std::size_t bytes = std::min(room, bytes_of(data) - done);
-    channel_->await(transport.reduce({.memory = bucket.get(),
-                                      .spans = {{piece, 0, bytes / size_of(type)}},
-                                      .type = type,
-                                      .wire = type,
-                                      .accumulate = Accumulate::fp32,
-                                      .divisor = divisor,
-                                      .pre = {transport.device().record(stream)}}),
-                    stream);
+    const Reduction job{.memory = bucket.get(),
+                        .spans = {{piece, 0, bytes / size_of(type)}},
+                        .type = type,
+                        .accumulate = Accumulate::fp32,
+                        .divisor = divisor,
+                        .pre = {transport.device().record(stream)}};
+    transport.run(job.header(), job)->block(stream);
     transport.device().copy(stream, piece, result, bytes);
   }
 }

@@ -14,16 +14,14 @@
 namespace brigade {
 namespace {
 
-std::unique_ptr<Transport> open_host_transport(Group& group) {
+std::unique_ptr<shm::Node> find_neighbours(Group& group) {
   group.watch();
-  const Membership& members = group.members;
-  auto node = shm::connect(group, shm::Reach::many_hosts);
-  if (!node || node->hosts > 1) return hierarchical::make_transport(group, std::move(node));
-  if (group.environment.transport == TransportChoice::hierarchical) {
+  auto node = shm::connect(group);
+  if (node && node->hosts == 1 && group.environment.transport == TransportChoice::hierarchical) {
     throw UsageError(cat("BRIGADE_TRANSPORT=hierarchical needs several hosts, but the ranks of ",
-                         "group \"", members.name, "\" are all on one. Leave it unset."));
+                         "group \"", group.members.name, "\" are all on one. Leave it unset."));
   }
-  return shm::make_transport(std::move(node));
+  return node;
 }
 
 std::string_view bytes_of(const std::vector<Header>& headers) {
@@ -33,10 +31,32 @@ std::string_view bytes_of(const std::vector<Header>& headers) {
 
 }  // namespace
 
-Channel::Channel(std::shared_ptr<Group> group)
-    : group_(std::move(group)), host_(open_host_transport(*group_)) {
-  members().log.info("host tensors of group \"", members().name, "\" (",
-                     describe_ranks(members().global_ranks), ") go over ", host_->name());
+Channel::Channel(std::shared_ptr<Group> group, bool quiet)
+    : Channel(find_neighbours(*group), group) {
+  if (quiet) return;
+  members_.log.info("host tensors of group \"", members_.name, "\" (",
+                    describe_ranks(members_.global_ranks), ") go over ", host_->name());
+}
+
+Channel::Channel(std::unique_ptr<shm::Node> node, const std::shared_ptr<Group>& group)
+    : group_(group),
+      node_(std::move(node)),
+      host_(is_on_one_host() ? shm::make_transport(*node_)
+                             : hierarchical::make_transport(*group_, node_.get())) {
+  const std::lock_guard lock(generation_->mutex_);
+  generation_->check();
+  generation_->channels_.insert(this);
+}
+
+Channel::~Channel() {
+  const std::lock_guard lock(generation_->mutex_);
+  generation_->channels_.erase(this);
+}
+
+void Generation::abort(const std::exception_ptr& error) {
+  fault_.set(error);
+  const std::lock_guard lock(mutex_);
+  for (Channel* channel : channels_) channel->abort(error);
 }
 
 Transport& Channel::transport(DeviceId device, [[maybe_unused]] std::size_t largest) {
@@ -45,10 +65,11 @@ Transport& Channel::transport(DeviceId device, [[maybe_unused]] std::size_t larg
     if (gpu->device().id() == device) return *gpu;
   }
 #ifdef BRIGADE_HAS_CUDA
+  check();
   auto gpu = nccl::make_transport(*group_, device, largest,
                                   [this](const std::string& mine) { return all_gather(mine); });
-  members().log.info("GPU tensors of group \"", members().name, "\" go over ", gpu->name());
-  const std::lock_guard lock(gpus_mutex_);
+  members_.log.info("GPU tensors of group \"", members_.name, "\" go over ", gpu->name());
+  const std::lock_guard lock(mutex_);
   return *gpus_.emplace_back(std::move(gpu));
 #else
   throw UsageError(cat("a tensor is on ", name_of(device), ", but brigade was built without CUDA. ",
@@ -56,19 +77,49 @@ Transport& Channel::transport(DeviceId device, [[maybe_unused]] std::size_t larg
 #endif
 }
 
+Channel* Channel::within_host() {
+  if (!node_ || node_->pipeline->members().size() == 1) return nullptr;
+  if (is_on_one_host()) return this;
+  if (!within_host_) {
+    const auto host = std::make_shared<Group>(*group_);
+    host->members = members_.part(node_->neighbours);
+    host->collectives = nullptr;
+    std::unique_ptr<Channel> made(new Channel(node_->as_group(host->members), host));
+    const std::lock_guard lock(mutex_);
+    within_host_ = std::move(made);
+  }
+  // No round closes there, so nothing would compare these headers, or ever drop them.
+  for (const auto& gpu : within_host_->gpus_) gpu->ops().take_unchecked();
+  return within_host_.get();
+}
+
+void Channel::run(const Header& header, Arrays arrays, Timeout timeout) {
+  arrays.awaited = timeout ? WaitLimit(*timeout) : members_.wait_policy.timeout;
+  guarded([&] { host_->run(header, std::move(arrays))->synchronize(timeout); });
+}
+
+void Channel::run(const Header& header, Arrays arrays, DeviceId device, Stream stream) {
+  if (device.kind == DeviceId::Kind::host) return run(header, std::move(arrays));
+  Transport& gpu = transport(device);
+  arrays.pre = gpu.device().record(stream);
+  guarded([&] { gpu.run(header, std::move(arrays))->block(stream); });
+}
+
 std::vector<std::string> Channel::all_gather(const std::string& mine) {
   std::string blocks;
-  return all_gather_texts(members(), mine, blocks, [&](std::size_t bytes) {
-    await(host_->all_gather(blocks.data(), bytes, host_->device().record(nullptr),
-                            OpKind::allgather));
+  return all_gather_texts(members_, mine, blocks, [&](std::size_t bytes) {
+    run({OpKind::allgather, bytes}, Arrays::all_gather(blocks.data(), bytes, members_));
   });
 }
 
 std::string Channel::broadcast(std::string text, int root) {
+  const auto send = [&](void* data, std::size_t bytes) {
+    run(broadcast_header(members_, bytes, root), Arrays::broadcast(data, bytes, root));
+  };
   std::uint64_t size = text.size();
-  await(host_->broadcast(&size, sizeof size, root, host_->device().record(nullptr)));
+  send(&size, sizeof size);
   text.resize(size);
-  await(host_->broadcast(text.data(), size, root, host_->device().record(nullptr)));
+  send(text.data(), size);
   return text;
 }
 
@@ -95,35 +146,27 @@ void Channel::check_op_digest(Digest combined) {
   if ((words[0] & words[1]) == 0) return;
 
   const auto all = all_gather(std::string(bytes_of(digested_)));
-  for (int rank = 0; rank < members().size(); ++rank) {
+  for (int rank = 0; rank < members_.size(); ++rank) {
     const std::size_t count = all[rank].size() / sizeof(Header);
     for (std::size_t i = 0; i < std::min(count, digested_.size()); ++i) {
       Header theirs;
       std::memcpy(&theirs, &all[rank][i * sizeof theirs], sizeof theirs);
-      check_headers(members(), digested_[i], rank, theirs);
+      check_headers(members_, digested_[i], rank, theirs);
     }
     if (count == digested_.size()) continue;
-    throw MismatchError(cat("the ranks of group \"", members().name, "\" are out of step: ",
-                            members().describe(members().rank), " queued ", digested_.size(),
-                            " operations on its GPU, but ", members().describe(rank), " queued ",
+    throw MismatchError(cat("the ranks of group \"", members_.name, "\" are out of step: ",
+                            members_.describe(members_.rank), " queued ", digested_.size(),
+                            " operations on its GPU, but ", members_.describe(rank), " queued ",
                             count, ". Every rank must make the same calls in the same order."));
   }
 }
 
 void Channel::abort(const std::exception_ptr& error) {
-  fault_.set(error);
-  host_->abort(error);
-  const std::lock_guard lock(gpus_mutex_);
-  for (const auto& gpu : gpus_) gpu->abort(error);
-}
-
-void Channel::await(const EventPtr& event, Stream consumer) {
-  try {
-    event->block(consumer);
-  } catch (const std::exception&) {
-    abort(std::current_exception());
-    throw;
-  }
+  fault_.set(lasting(error));
+  host_->abort(fault_.error());
+  const std::lock_guard lock(mutex_);
+  for (const auto& gpu : gpus_) gpu->abort(fault_.error());
+  if (within_host_) within_host_->abort(fault_.error());
 }
 
 }  // namespace brigade

@@ -17,13 +17,6 @@ class TracedRendezvous final : public Rendezvous {
   TracedRendezvous(std::shared_ptr<Rendezvous> inner, const Membership& members)
       : inner_(std::move(inner)), op_log_(members, "set-up") {}
 
-  std::vector<std::string> all_gather(const std::string& mine) override {
-    const Blocked blocked;
-    std::vector<std::string> all;
-    op_log_.record({"set-up meeting"}, [&] { all = inner_->all_gather(mine); });
-    return all;
-  }
-
   std::string consult(const std::string& mine, const Decide& decide) override {
     const Blocked blocked;
     std::string answer;
@@ -36,20 +29,48 @@ class TracedRendezvous final : public Rendezvous {
   trace::OpLog op_log_;
 };
 
-}  // namespace
-
-Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout)
-    : environment(Environment::read()), members{std::move(name), rank, std::move(global_ranks)} {
+Membership members_of(const Group& group, std::string name, int rank,
+                      std::vector<int> global_ranks) {
+  Membership members{std::move(name), rank, std::move(global_ranks)};
   if (rank < 0 || rank >= members.size()) {
     throw UsageError(cat("rank ", rank, " is not in a group of ", members.size(), " ranks."));
   }
-  members.wait_policy.timeout = timeout.value_or(environment.timeout);
-  if (members.wait_policy.timeout.now().count() <= 0) {
-    throw UsageError(cat("the timeout must be positive, but it is ",
-                         members.wait_policy.timeout.now().count(), " ms."));
-  }
-  members.log = Log(environment, members.global_ranks[rank]);
+  const auto& generation = group.generation;
+  members.wait_policy = {WaitLimit({generation, &generation->timeout}),
+                         [generation] { generation->check(); }};
+  members.log = Log(group.environment, members.global_ranks[rank]);
   trace::assist(members);
+  return members;
+}
+
+}  // namespace
+
+Group::Group(std::string name, int rank, std::vector<int> global_ranks, Timeout timeout)
+    : environment(Environment::read()),
+      generation(std::make_shared<Generation>(0, timeout.value_or(environment.timeout), false)),
+      members(members_of(*this, std::move(name), rank, std::move(global_ranks))) {
+  if (const auto given = generation->timeout.load().count(); given <= 0) {
+    throw UsageError(cat("the timeout must be positive, but it is ", given, " ms."));
+  }
+}
+
+std::exception_ptr Group::abort_error() const {
+  return std::make_exception_ptr(Error(cat("group \"", members.name, "\" was aborted.")));
+}
+
+void Group::regroup(int rank, std::vector<int> global_ranks) {
+  abort();
+  generation = std::make_shared<Generation>(generation->number + 1, generation->timeout,
+                                            generation->restores_weights);
+  const int old_rank = members.global_ranks[members.rank];
+  members = members_of(*this, members.name, rank, std::move(global_ranks));
+  callers::renumber(old_rank, members.global_ranks[rank]);
+  rendezvous = nullptr;
+}
+
+Membership Group::past_abort(Membership some) const {
+  some.wait_policy.interrupt = interrupt;
+  return some;
 }
 
 void Group::watch(const trace::Surroundings& surroundings) {
@@ -63,13 +84,6 @@ void Group::watch_within(const Group& parent) {
   members.watch =
       owned_by_this_process(std::make_unique<trace::Watch>(members, *parent.members.watch));
   rendezvous = std::make_unique<TracedRendezvous>(std::move(rendezvous), members);
-}
-
-void Group::follow(const std::shared_ptr<GroupControls>& controls) {
-  WaitPolicy& policy = members.wait_policy;
-  controls->timeout = policy.timeout.now();
-  policy = policy.checking([controls] { controls->abort.check(); });
-  policy.timeout = WaitLimit({controls, &controls->timeout});
 }
 
 std::unique_ptr<Network> Group::open_network(std::span<const int> part) {

@@ -11,6 +11,11 @@ Header::Header(OpKind operation, std::uint64_t count, std::string_view detail)
   detail.copy(this->detail.data(), this->detail.size());
 }
 
+Header broadcast_header(const Membership& members, std::size_t bytes, int root,
+                        std::string_view note) {
+  return {OpKind::broadcast, bytes, cat("bytes from ", members.global_ranks.at(root), note)};
+}
+
 trace::Call call_of(const Header& header) {
   static constexpr std::array names{"bucket allreduce", "agreement",      "allreduce",
                                     "broadcast",        "allgather",      "reduce-scatter",

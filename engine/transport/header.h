@@ -44,7 +44,11 @@ struct Header {
   bool operator==(const Header&) const = default;
 };
 
-// As the trace records it. It refers to the header.
+// Its detail is "bytes from 3", and then the `note`.
+Header broadcast_header(const Membership& members, std::size_t bytes, int root,
+                        std::string_view note = {});
+
+// The operation as the trace records it. The result refers to the header.
 trace::Call call_of(const Header& header);
 
 // "allreduce #12 (1024 x fp32, sum)".

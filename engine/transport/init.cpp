@@ -24,7 +24,6 @@ namespace {
 // For a job of one rank.
 class OwnRendezvous final : public Rendezvous {
  public:
-  std::vector<std::string> all_gather(const std::string& mine) override { return {mine}; }
   std::string consult(const std::string& mine, const Decide& decide) override {
     return decide({&mine, 1}).front();
   }

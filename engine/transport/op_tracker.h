@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "device/host.h"
 #include "trace/watch.h"
 #include "transport/header.h"
 
@@ -62,33 +61,6 @@ class OpTracker {
   std::vector<Header> unchecked_;
   std::atomic<Clock::time_point> taken_{};
   std::atomic<bool> shut_down_{false};
-};
-
-// For a transport that works on a stream of the host. An operation is begin(), any number of
-// enqueue() and end(), all from one thread. If work throws, the rest of the stream is skipped, and
-// the device keeps its memory for good, since a network may still be writing there.
-class HostOpTracker : public OpTracker {
- public:
-  HostOpTracker(const Membership& members, const std::string& carrier, HeaderCheck when,
-                HostDevice& device)
-      : OpTracker(members, carrier, when, device.fault()), device(device) {}
-
-  void begin(Stream stream, const Header& header);
-  void enqueue(Stream stream, std::function<void()> work);
-  // Returns the operation's post event.
-  EventPtr end(Stream stream);
-
-  // For the work on the stream: the operation that it belongs to.
-  const Header& running() const { return running_.header; }
-  bool idle() const { return pending_ == 0; }
-  // Fails, and waits until the stream is no longer at work.
-  void abort(const std::exception_ptr& error);
-
-  HostDevice& device;
-
- private:
-  Op running_{};
-  std::atomic<int> pending_{0};
 };
 
 }  // namespace brigade

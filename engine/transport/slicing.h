@@ -33,16 +33,11 @@ class Slicing {
     steps_ = ceil_div(lines, most);
     width_ = ceil_div(lines, steps_) * line;
   }
-  // A single step, with the least padding.
-  static Slicing one_chunk(std::size_t count, int ranks) {
-    return {count, 1, ranks, count + ranks, 1};
-  }
 
   std::size_t steps() const { return steps_; }
   // Of every slice, padding included.
   std::size_t width() const { return width_; }
   std::size_t start(std::size_t step, int rank) const { return (step * ranks_ + rank) * width_; }
-  std::size_t padded_count() const { return start(steps_, 0); }
 
   // These two leave the padding out, so they are empty past the end.
   Slice slice(std::size_t step, int rank) const {

@@ -23,24 +23,13 @@ class DeviceBucket final : public BucketMemory {
 
 }  // namespace
 
-std::vector<std::unique_ptr<BucketMemory>> private_buckets(Device& device,
-                                                           std::span<const BucketShape> shapes) {
+std::vector<std::unique_ptr<BucketMemory>> Transport::allocate(
+    std::span<const BucketShape> shapes) {
   std::vector<std::unique_ptr<BucketMemory>> buckets;
   for (const BucketShape& shape : shapes) {
-    buckets.push_back(std::make_unique<DeviceBucket>(device, shape.bytes()));
+    buckets.push_back(std::make_unique<DeviceBucket>(device(), shape.bytes()));
   }
   return buckets;
-}
-
-// This runs for every bucket, so it keeps clear of streams.
-Header Reduction::header() const {
-  std::string detail = name_of(type);
-  if (wire != type) (detail += " as ") += name_of(wire);
-  (detail += ", /") += std::to_string(divisor);
-  if (reduced.table) detail += ", measured";
-  Header result(OpKind::bucket, count(), detail);
-  result.bucket = static_cast<std::int64_t>(bucket);
-  return result;
 }
 
 }  // namespace brigade

@@ -308,6 +308,23 @@ def test_a_dead_peer_fails_work_and_future(env):
     assert ranks.outcomes(work, 2, env=env) == [None, ranks.Died(-signal.SIGKILL)]
 
 
+@pytest.mark.parametrize("path", ["gloo", "hosts"])
+def test_after_a_failure_between_hosts_a_send_raises_the_same_error(path):
+    def work():
+        dist.barrier()
+        signal_peer(f"{dist.get_rank()} has met")
+        if dist.get_rank() == 2:
+            await_signal("0 has met"), await_signal("1 has met")
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(brigade.PeerError) as first:
+            total(1)
+        with pytest.raises(brigade.PeerError) as second:
+            dist.send(torch.ones(1), 1 - dist.get_rank())
+        assert str(second.value) == str(first.value)
+
+    assert ranks.outcomes(work, 3, env=ranks.PATHS[path])[:2] == [None, None]
+
+
 @on_every_path
 def test_a_calls_own_timeout_beats_the_groups(env):
     def work():

@@ -62,11 +62,11 @@ TEST_CASE("buckets are cut by count, or by bytes, where a large tensor stands al
 
 TEST_CASE("a bucket holds one type, and its slots are aligned in the wire type too") {
   auto entries = tensors(6, 33);
-  for (const int i : {0, 2, 4}) entries[i].wire = DType::bf16;
+  for (const int i : {0, 2, 4}) entries[i].codec = &Codec::of(DType::bf16);
   const Plan plan = plan_of(entries, {});
   REQUIRE(sizes(plan) == std::vector<std::size_t>{3, 3});
   REQUIRE(plan[0].slots[1].offset == 48);
-  REQUIRE(plan[1].wire == DType::bf16);
+  REQUIRE(plan[1].codec->number_type() == DType::bf16);
   REQUIRE(plan[1].slots[1].offset == 64);
 }
 
@@ -95,7 +95,10 @@ TEST_CASE("the precision policy: allowed, denied, or the tensor's own type") {
                                      {{"head[0]", 1, bf16}},
                                      {{"wide", 1, fp64}}};
     assign_wire_types(entries, options);
-    return std::vector{entries[0].wire, entries[1].wire, entries[2].wire, entries[3].wire};
+    std::vector<DType> types;
+    types.reserve(entries.size());
+    for (const TensorEntry& entry : entries) types.push_back(*entry.codec->number_type());
+    return types;
   };
   REQUIRE(wires({}) == std::vector{fp32, bf16, bf16, fp64});
   REQUIRE(wires({.wire_dtype = fp16}) == std::vector{fp16, fp32, fp16, fp16});

@@ -332,15 +332,14 @@ TEST_CASE("an all-gather gives every rank every block") {
   const std::size_t count = GENERATE(0, 1, 1501);
   run_everywhere(ranks, [&](Rank& rank) {
     Channel channel(rank.group);
-    Transport& transport = channel.transport(rank.device->id());
     Values mine(ranks * count, -1);
     Values all;
     for (int r = 0; r < ranks; ++r) std::ranges::copy(integers(count, r), std::back_inserter(all));
     std::ranges::copy(integers(count, rank.id()), mine.begin() + std::ptrdiff_t(count) * rank.id());
     void* blocks = rank.gradient(mine).data;
-    channel.await(transport.all_gather(blocks, count * 4, rank.device->record(rank.stream()),
-                                       OpKind::allgather),
-                  rank.stream());
+    channel.run({OpKind::allgather, count * 4},
+                Arrays::all_gather(blocks, count * 4, channel.members()), rank.device->id(),
+                rank.stream());
     rank.expect(rank.read(blocks, all.size()), all);
     channel.all_equal("");  // no rank closes its end while a peer still reads
   });

@@ -273,10 +273,14 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
   std::barrier ready(
       2, [&]() noexcept { troubled.emplace(simulation::Trouble{.nccl_rank = 1, .stuck = true}); });
   const auto accumulate = GENERATE(Accumulate::native, Accumulate::fp32);
+  const bool restores_weights = GENERATE(false, true);
+  std::atomic<bool> ended = false;
   run_everywhere(
       2,
       [&](Rank& rank) {
         rank.group->members.log = {};
+        rank.group->generation->restores_weights = restores_weights;
+        rank.group->on_broken_gradients = [&] { ended = true; };
         Reducer reducer(rank.communicator(), rank.specs({256}, DType::bf16),
                         {.accumulate = accumulate});
         const Gradient gradient = rank.gradient(Values(256, 1), DType::bf16);
@@ -290,6 +294,7 @@ TEST_CASE("a stuck peer's streams are freed at the deadline, with NaN for gradie
             {"is in bucket allreduce #6 (256 x bf16", "on its GPU within 2 s"});
       },
       2s);
+  CHECK(ended != restores_weights);
 }
 
 TEST_CASE("aborting a channel frees the GPU's stream without waiting for the deadline") {
@@ -302,7 +307,9 @@ TEST_CASE("aborting a channel frees the GPU's stream without waiting for the dea
         Transport& transport = channel.transport(rank.device->id());
         void* data = rank.gradient(Values(4, 1)).data;
         troubled.emplace(simulation::Trouble{.nccl_rank = 0, .stuck = true});
-        const EventPtr event = transport.broadcast(data, 16, 0, rank.device->record(rank.stream()));
+        Arrays arrays = Arrays::broadcast(data, 16, 0);
+        arrays.pre = rank.device->record(rank.stream());
+        const EventPtr event = transport.run({OpKind::broadcast, 16}, arrays);
         channel.abort(std::make_exception_ptr(Error("given up")));
         rank.expect_error<Error>([&] { event->synchronize(); }, {"given up"});
       },

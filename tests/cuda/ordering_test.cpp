@@ -128,9 +128,8 @@ TEST_CASE("one reducer takes tensors on the host and on a GPU, and a broadcast r
                 "the host's mean");
 
     void* data = rank.gradient(integers(count, rank.id())).data;
-    channel->transport(rank.device->id())
-        .broadcast(data, bytes, ranks - 1, rank.device->record(rank.stream()))
-        ->block(rank.stream());
+    channel->run({OpKind::broadcast, bytes}, Arrays::broadcast(data, bytes, ranks - 1),
+                 rank.device->id(), rank.stream());
     rank.expect(rank.read(data, count), integers(count, ranks - 1));
   });
 }

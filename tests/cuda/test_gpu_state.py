@@ -1,6 +1,9 @@
 """The optimizer's state on GPUs, as it is saved and loaded."""
 
 import copy
+import os
+import signal
+import threading
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import brigade
+from brigade._regroup import regroup
 
 pytestmark = gpus.MARKS
 
@@ -118,3 +122,23 @@ def test_one_rank_saves_while_its_peers_gpu_has_a_single_queue_and_waits_for_it(
         return total.item()
 
     assert on_gpus(rank, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, timeout=15) == [4, 4]
+
+
+def test_the_state_outlasts_a_regroup_while_a_peer_is_slow_to_give_it():
+    def rank():
+        (twin, again), (model, optimizer) = start(), start()
+        step(twin, again, 0)
+        expected = copy.deepcopy(again.state_dict()["state"])
+        dist.barrier()
+        step(model, optimizer, 0)
+        torch.cuda.synchronize()
+        dist.barrier()
+        regroup([0, 1])
+        dist.all_gather_object(pids := [0, 0], os.getpid())
+        if dist.get_rank() == 0:
+            os.kill(pids[1], signal.SIGSTOP)
+            threading.Timer(0.5, os.kill, (pids[1], signal.SIGCONT)).start()
+            torch.testing.assert_close(optimizer.state_dict()["state"], expected, rtol=0, atol=0)
+        dist.barrier()
+
+    on_gpus(rank)

@@ -173,7 +173,8 @@ TEST_CASE("a task that nobody waits for has a deadline too") {
         Channel channel(rank.group);
         if (rank.id() == 1) return over.wait();
         std::array<std::uint8_t, 1> flags{};
-        const EventPtr event = channel.host().allreduce_or(flags);
+        const EventPtr event =
+            channel.host().run({OpKind::allreduce_or, flags.size()}, Arrays::bitwise_or(flags));
         rank.expect_error<TimeoutError>(
             [&] {
               for (int i = 0; i < 3000 && !event->done(); ++i) std::this_thread::sleep_for(10ms);
@@ -233,7 +234,7 @@ TEST_CASE("a listener hears of a fault before it is thrown") {
   run(shm_platform(), 2, [&](Rank& rank) {
     Channel channel(rank.group);
     std::vector<std::uint8_t> flags(1 + rank.id());
-    rank.expect_error<MismatchError>([&] { channel.await(channel.host().allreduce_or(flags)); },
+    rank.expect_error<MismatchError>([&] { channel.allreduce_or<std::uint8_t>(flags); },
                                      {"out of step"});
     if (heard == 0) throw std::logic_error("no listener was told");
   });

@@ -1,15 +1,11 @@
 // Each pattern of collective between hosts, at sizes on both sides of every limit.
 #include "support/rig.h"
 #include "support/thread_network.h"
-#include "transport/hierarchical/arrays.h"
-#include "transport/hierarchical/hosts.h"
+#include "transport/channel.h"
 
 namespace brigade::test {
 namespace {
 
-using hierarchical::Arrays;
-using hierarchical::Hosts;
-using hierarchical::Pattern;
 using Numbers = std::vector<std::int16_t>;
 
 Numbers numbers(std::size_t count, int rank, int row = 0) {
@@ -26,11 +22,12 @@ Numbers sum_over(int ranks, std::size_t count, int row = 0) {
 }
 
 template <class In, class Out>
-void add(Arrays::Inputs inputs, void* output, std::size_t count) {
+void add(ReduceKernel::Inputs inputs, ReduceKernel::Outputs outputs, std::size_t count,
+         std::size_t /*ranks*/) {
   for (std::size_t i = 0; i < count; ++i) {
     int total = 0;
     for (const void* input : inputs) total += static_cast<const In*>(input)[i];
-    static_cast<Out*>(output)[i] = static_cast<Out>(total);
+    static_cast<Out*>(outputs[0])[i] = static_cast<Out>(total);
   }
 }
 
@@ -38,25 +35,25 @@ void add(Arrays::Inputs inputs, void* output, std::size_t count) {
 Arrays sum(Pattern pattern, std::size_t count, std::vector<const void*> inputs,
            std::vector<void*> outputs, bool wide) {
   using std::int16_t;
-  return {{pattern, count, 0, 2, wide ? 4U : 2U, 2, wide},
+  const auto plain = add<int16_t, int16_t>;
+  return {pattern,
+          count,
           std::move(inputs),
           std::move(outputs),
-          wide ? add<int16_t, int> : add<int16_t, int16_t>,
-          wide ? add<int, int16_t> : add<int16_t, int16_t>};
+          0,
+          wide ? ReduceKernel{plain, add<int16_t, int>, add<int, int16_t>, 2, 4}
+               : ReduceKernel{plain, plain, plain, 2, 2}};
 }
 
 struct HostsRig {
-  explicit HostsRig(Rank& rank)
-      : members(rank.group->members),
-        hosts(*rank.group, shm::connect(*rank.group, shm::Reach::many_hosts)) {}
+  explicit HostsRig(Rank& rank) : channel(rank.group) {}
 
-  void run(Arrays payload) {
-    hosts.run({OpKind::barrier, payload.shape.count}, payload, members.wait_policy, fault);
+  void run(Arrays arrays) {
+    const Header header(OpKind::barrier, arrays.count);
+    channel.run(header, std::move(arrays));
   }
 
-  Membership members;
-  Hosts hosts;
-  Fault fault;
+  Channel channel;
 };
 
 void run_on(const std::string& hosts, const std::shared_ptr<PostOffice>& post,
@@ -84,20 +81,21 @@ TEST_CASE("every collective between hosts is right, whatever the placement and t
 
       const int root = static_cast<int>(count % n);
       data = numbers(count, me);
-      rig.run(Arrays::broadcast(data.data(), 2 * count, root, me));
+      rig.run(Arrays::broadcast(data.data(), 2 * count, root));
       rank.expect(data == numbers(count, root), cat("the broadcast of ", count));
 
       std::vector<Numbers> rows(n);
       std::vector<const void*> inputs(n);
       std::vector<void*> outputs(n);
       for (int r = 0; r < n; ++r) inputs[r] = (rows[r] = numbers(count, me, r)).data();
-      outputs[me] = rows[me].data();
-      rig.run(sum(Pattern::reduce_scatter, count, inputs, outputs, !wide));
+      rig.run(sum(Pattern::reduce_scatter, count, inputs, {rows[me].data()}, !wide));
       rank.expect(rows[me] == sum_over(n, count, me), cat("the reduce-scatter of ", count));
 
       for (int r = 0; r < n; ++r) outputs[r] = rows[r].data();
-      rig.run(
-          Arrays::all_gather(wide ? outputs[me] : (data = rows[me]).data(), outputs, 2 * count));
+      rig.run({Pattern::all_gather,
+               2 * count,
+               {wide ? outputs[me] : (data = rows[me]).data()},
+               outputs});
       for (int r = 0; r < n; ++r) {
         rank.expect(rows[r] == sum_over(n, count, r), cat("the all-gather of ", count));
       }
@@ -133,9 +131,9 @@ TEST_CASE("memory that was lent to a network that cannot cancel is kept after a 
     auto data = std::make_shared<Numbers>(5000 + rank.id());
     const std::weak_ptr<Numbers> watched = data;
     const auto lend = [&] {
-      Arrays payload = Arrays::allreduce_or(data->data(), data->size());
-      payload.input_owner = payload.result_owner = std::exchange(data, nullptr);
-      rig.run(payload);
+      Arrays arrays = sum(Pattern::allreduce, data->size(), {data->data()}, {data->data()}, false);
+      arrays.owner = std::exchange(data, nullptr);
+      rig.run(std::move(arrays));
     };
     rank.expect_error<MismatchError>(lend, {"out of step"});
     rank.expect(watched.expired() == post->can_cancel, "it is freed only if that is safe");

@@ -87,7 +87,8 @@ void check_integers(Rank& rank, std::size_t length) {
     rank.device->copy(rank.stream(), values.data(), block.get(), bytes);
     rank.device->record(rank.stream())->synchronize();
     rank.expect(values == combined<T>(rank.size(), reduce, values_of),
-                cat("the ", name_of(reduce), " of ", length, " integers of ", sizeof(T), " bytes"));
+                cat("reduction ", static_cast<int>(reduce), " of ", length, " integers of ",
+                    sizeof(T), " bytes"));
   }
 }
 

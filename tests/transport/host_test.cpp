@@ -1,11 +1,10 @@
 // What the host's transports promise beyond the reducer's own behaviour.
-#include <sys/mman.h>
-
 #include <cstring>
 #include <latch>
 #include <numeric>
 #include <thread>
 
+#include "device/host.h"
 #include "support/rig.h"
 #include "transport/channel.h"
 #include "transport/shm/collectives.h"
@@ -15,16 +14,6 @@ namespace brigade::test {
 namespace {
 
 using Integers = std::vector<std::int32_t>;
-
-shm::Arithmetic addition() {
-  return {"int32, sum", 4, [](auto inputs, auto outputs, std::size_t count) {
-            for (std::size_t i = 0; i < count; ++i) {
-              std::int32_t total = 0;
-              for (const void* input : inputs) total += static_cast<const std::int32_t*>(input)[i];
-              for (void* output : outputs) static_cast<std::int32_t*>(output)[i] = total;
-            }
-          }};
-}
 
 Integers ramp(std::size_t count, int start, int slope = 1) {
   Integers numbers(count);
@@ -36,11 +25,16 @@ Integers ramp(std::size_t count, int start, int slope = 1) {
 // protocol.
 void run_on_common_memory(int ranks, const std::function<void(Rank&, shm::Pipeline&)>& body) {
   constexpr std::size_t stage_bytes = 512;
-  std::vector<std::shared_ptr<std::byte>> controls(ranks);
   const std::size_t bytes = shm::Pipeline::control_bytes(stage_bytes);
-  for (auto& control : controls) control = shm::map_segment(shm::create_segment(bytes), bytes);
+  std::vector<std::shared_ptr<shm::Helper>> helpers;
+  shm::Views controls;
+  shm::Views doorbells;
+  for (int rank = 0; rank < ranks; ++rank) {
+    controls.push_back(shm::map_segment(shm::create_segment(bytes), bytes));
+    doorbells.push_back(helpers.emplace_back(shm::Helper::of(rank))->view);
+  }
   run(shm_platform(), ranks, [&](Rank& rank) {
-    shm::Pipeline pipeline(rank.group->members, 1, controls, stage_bytes);
+    shm::Pipeline pipeline(rank.group->members, 1, controls, doorbells, stage_bytes);
     body(rank, pipeline);
   });
 }
@@ -63,11 +57,15 @@ TEST_CASE("the shm collectives are right when many are in flight") {
       inputs[r] = (parts[r] = ramp(count, r * 100 + me)).data();
     }
 
-    const std::vector tasks{
-        shm::allreduce(pipeline, summed.data(), count, addition()),
-        shm::broadcast(pipeline, sent.data(), count * 4, n - 1, "int32"), shm::barrier(),
-        shm::allgather(pipeline, own.data(), outputs, count * 4, "int32"),
-        shm::reduce_scatter(pipeline, inputs, scattered.data(), count, addition())};
+    const auto sum = reduce_kernel(Buffer::Type::int32, Operator::sum);
+    std::vector<std::shared_ptr<shm::Task>> tasks;
+    for (const Arrays& arrays :
+         {Arrays::allreduce(summed.data(), count, sum),
+          Arrays::broadcast(sent.data(), count * 4, n - 1), Arrays{},
+          Arrays{Pattern::all_gather, count * 4, {own.data()}, outputs},
+          Arrays{Pattern::reduce_scatter, count, inputs, {scattered.data()}, 0, sum}}) {
+      tasks.push_back(shm::make_task(pipeline, {OpKind::barrier, arrays.count}, arrays));
+    }
     for (const auto& task : tasks) {
       pipeline.submit(task, me % 2 == 0 ? shm::Driver::caller : shm::Driver::helper);
     }
@@ -86,7 +84,9 @@ TEST_CASE("more tasks than the header ring holds wait their turn") {
   run_on_common_memory(2, [&](Rank& rank, shm::Pipeline& pipeline) {
     if (rank.id() == 1) queued.wait();
     std::shared_ptr<shm::Task> last;
-    for (int i = 0; i < 1000; ++i) pipeline.submit(last = shm::barrier(), shm::Driver::caller);
+    for (int i = 0; i < 1000; ++i)
+      pipeline.submit(last = shm::make_task(pipeline, {OpKind::barrier, 0}, {}),
+                      shm::Driver::caller);
     if (rank.id() == 0) queued.count_down();
     last->synchronize();
     rank.expect(last->done(), "the last barrier to pass");
@@ -126,7 +126,8 @@ TEST_CASE("a wait with a deadline of its own does not last until the group's") {
       Channel channel(rank.group);
       if (rank.id() == 0) {
         std::array<std::uint8_t, 1> flags{};
-        const EventPtr event = channel.host().allreduce_or(flags);
+        const EventPtr event =
+            channel.host().run({OpKind::allreduce_or, flags.size()}, Arrays::bitwise_or(flags));
         rank.expect_error<TimeoutError>([&] { event->synchronize(std::chrono::milliseconds(200)); },
                                         {"0.2 s"});
         channel.abort(std::make_exception_ptr(Error("enough")));
@@ -136,60 +137,44 @@ TEST_CASE("a wait with a deadline of its own does not last until the group's") {
   }
 }
 
-// All that a new transport on the host has to do with its tracker.
-TEST_CASE("a tracker numbers and keeps the headers, and stops at the first failure") {
+TEST_CASE("a tracker numbers the operations, and keeps their headers for the close") {
   run(shm_platform(), 1, [](Rank& rank) {
     rank.group->watch();
-    HostDevice device(rank.group->members.wait_policy);
-    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
-    const auto stream = device.make_stream();
-    const auto submit = [&](std::function<void()> work) {
-      ops.begin(stream.get(), {OpKind::barrier, 0});
-      ops.enqueue(stream.get(), std::move(work));
-      return ops.end(stream.get());
-    };
-    std::vector<std::uint64_t> ran;
-    const auto note = [&] { ran.push_back(ops.running().sequence); };
-    submit(note);
-    submit(note)->synchronize();
-    rank.expect(ops.idle(), "nothing pending");
+    Fault fault;
+    OpTracker ops(rank.group->members, "test", HeaderCheck::at_close, fault);
+    for (const std::uint64_t number : {0, 1}) {
+      rank.expect(ops.queue({OpKind::barrier, 0}).header.sequence == number, "the next number");
+    }
     rank.expect(ops.take_unchecked().size() == 2 && ops.take_unchecked().empty(), "two headers");
-    submit([] { throw Error("the cable is cut"); });
-    rank.expect_error<Error>([&] { submit(note)->synchronize(); }, {"the cable is cut"});
-    rank.expect(ran == std::vector<std::uint64_t>{0, 1}, "only those before the failure ran");
   });
 }
 
-TEST_CASE("after a failure the memory that a network may still write to is never unmapped") {
-  run(shm_platform(), 1, [](Rank& rank) {
-    HostDevice device(rank.group->members.wait_policy);
-    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
-    auto memory = device.allocate(1);
-    std::byte* address = memory.get();
-    ops.enqueue(nullptr, [] { throw Error("the cable is cut"); });
-    memory.reset();
-    unsigned char state = 0;
-    rank.expect(mincore(address, 1, &state) == 0, "the page still mapped");
-  });
+TEST_CASE("a stream of the host stops at the first failure") {
+  HostDevice device({});
+  const auto stream = device.make_stream();
+  std::vector<int> ran;
+  device.enqueue(stream.get(), [&] { ran.push_back(0); });
+  device.enqueue(stream.get(), [] { throw Error("the cable is cut"); });
+  device.enqueue(stream.get(), [&] { ran.push_back(1); });
+  CHECK_THROWS_WITH(device.record(stream.get())->synchronize(), "the cable is cut");
+  device.halt(device.fault().error());
+  CHECK(ran == std::vector{0});
 }
 
-TEST_CASE("a tracker's abort returns only when the running work has ended") {
-  run(shm_platform(), 1, [](Rank& rank) {
-    HostDevice device(rank.group->members.wait_policy);
-    HostOpTracker ops(rank.group->members, "test", HeaderCheck::at_close, device);
-    std::latch running(1);
-    std::atomic<bool> ended{false};
-    const auto stream = device.make_stream();
-    ops.enqueue(stream.get(), [&] {
-      running.count_down();
-      while (!device.fault().is_set()) std::this_thread::yield();
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));  // it is slow to stop
-      ended = true;
-    });
-    running.wait();
-    ops.abort(std::make_exception_ptr(Error("given up")));
-    rank.expect(ended, "the work ended");
+TEST_CASE("halting the host's streams returns only when the running work has ended") {
+  HostDevice device({});
+  std::latch running(1);
+  std::atomic<bool> ended{false};
+  const auto stream = device.make_stream();
+  device.enqueue(stream.get(), [&] {
+    running.count_down();
+    while (!device.fault().is_set()) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));  // it is slow to stop
+    ended = true;
   });
+  running.wait();
+  device.halt(std::make_exception_ptr(Error("given up")));
+  CHECK(ended);
 }
 
 TEST_CASE("a peer that has closed its end is named without waiting for the timeout") {

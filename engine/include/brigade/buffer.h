@@ -16,9 +16,22 @@ enum class Reduce : std::uint8_t { sum, mean, min, max };
 //
 //   {&loss, 1}    a_vector    {weights, count, DeviceId::cuda(0)}    {halves, count, DType::bf16}
 struct Buffer {
-  // The first four are in DType's order. An element of any other C++ type counts as `bytes`, which
-  // can be moved but not reduced.
+  // An element of any other C++ type counts as `bytes`, which can be moved but not reduced.
   enum class Type : std::uint8_t { fp32, fp64, fp16, bf16, int32, int64, uint32, uint64, bytes };
+
+  static constexpr Type type_for(DType type) {
+    switch (type) {
+      case DType::fp32:
+        return Type::fp32;
+      case DType::fp64:
+        return Type::fp64;
+      case DType::fp16:
+        return Type::fp16;
+      case DType::bf16:
+        return Type::bf16;
+    }
+    return Type::bytes;
+  }
 
   template <class T>
   requires std::is_trivially_copyable_v<T> Buffer(T* data, std::size_t count, DeviceId device = {})
@@ -33,7 +46,7 @@ struct Buffer {
   Buffer(T* data, std::size_t count, DType type, DeviceId device = {})
       : data(data),
         count(count),
-        type(static_cast<Type>(type)),
+        type(type_for(type)),
         device(device),
         writable(!std::is_const_v<T>) {
     if constexpr (!std::is_void_v<T>) {

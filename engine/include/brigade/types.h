@@ -13,7 +13,16 @@ namespace brigade {
 enum class DType : std::uint8_t { fp32, fp64, fp16, bf16 };
 
 constexpr std::size_t size_of(DType type) {
-  return type == DType::fp64 ? 8 : type == DType::fp32 ? 4 : 2;
+  switch (type) {
+    case DType::fp64:
+      return 8;
+    case DType::fp32:
+      return 4;
+    case DType::fp16:
+    case DType::bf16:
+      break;
+  }
+  return 2;
 }
 
 constexpr const char* name_of(DType type) {

@@ -1,5 +1,6 @@
 """The engine's group for a torch process group."""
 
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -10,11 +11,15 @@ from brigade import _C, _nccl, _torch
 from brigade._hosts import choose_interface
 from brigade._launch import mpi_world
 
+# The engine's groups that wrappers have been given, for each of torch's.
+_given: weakref.WeakKeyDictionary[Any, weakref.WeakSet[_C.Group]] = weakref.WeakKeyDictionary()
+
 
 def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
-    """A new engine group with the ranks and timeout of a torch group, whatever its backend.
+    """The engine's group for a wrapper on a torch group. `None` is the default group.
 
-    Collective: every member calls it, in the same order. `None` is the default group.
+    On brigade's backend that is the backend's own group. On any other it is a new one, with the
+    same ranks and timeout. Collective: every member calls it, in the same order.
     """
     if not dist.is_initialized():
         raise _C.UsageError("torch.distributed is not initialised. Call brigade.init() first.")
@@ -27,33 +32,30 @@ def group_for(process_group: dist.ProcessGroup | None = None) -> _C.Group:
 
     if (backend := backend_of(process_group)) is not None:
         backend.meet()
-    group = make_group(
-        _torch.store_of(process_group),
-        name_of(process_group),
-        process_group.rank(),
-        dist.get_process_group_ranks(process_group),
-        _timeout_of(process_group),
-    )
+        group = backend.group
+        group.read_settings()  # the script may have changed them since the group was made
+    else:
+        ranks, timeout = dist.get_process_group_ranks(process_group), _timeout_of(process_group)
+        group = _C.Group(name_of(process_group), process_group.rank(), ranks, timeout)
+        meet(group, _torch.store_of(process_group))
     group.configure_nccl(*_nccl.settings_of(process_group))
     _C.share_launch_order(group, process_group)
+    _given.setdefault(process_group, weakref.WeakSet()).add(group)
     return group
 
 
-def make_group(
-    store: dist.Store,
-    name: str,
-    rank: int,
-    global_ranks: list[int],
-    timeout: timedelta | None,
-    parent: _C.Group | None = None,
-) -> _C.Group:
-    """A group that is ready to connect its hosts. Without a `parent` the members meet."""
-    group = _C.make_group(store, name, rank, global_ranks, timeout, parent)
+def groups_of(process_group: dist.ProcessGroup | None) -> list[_C.Group]:
+    """Those from `group_for` that are still held. `None` stands for all process groups."""
+    return [group for one in list(_given) if process_group in (None, one) for group in _given[one]]
+
+
+def meet(group: _C.Group, store: dist.Store, parent: _C.Group | None = None) -> None:
+    """Makes a group ready to connect its hosts. With a `parent` the members need not meet."""
+    group.meet(store, parent)
     if parent is None:
         choose_interface(group)
         if (mpi := mpi_world()) is not None:
             mpi.serve(group)
-    return group
 
 
 def name_of(process_group: dist.ProcessGroup) -> str:
@@ -79,6 +81,5 @@ def chosen(timeout: timedelta) -> timedelta | None:
 def _timeout_of(process_group: dist.ProcessGroup) -> timedelta | None:
     for backend in _torch.backends_of(process_group).values():
         if (options := getattr(backend, "options", None)) is not None:
-            timeout: timedelta = _torch.timeout_of(options)
-            return timeout if isinstance(options, _C.BackendOptions) else chosen(timeout)
+            return chosen(_torch.timeout_of(options))
     return None

@@ -4,17 +4,14 @@ These patches pass them on to brigade's backend, and to the connections of the g
 Two more time the waits in torch's own backends, so that those do not hide a straggler.
 """
 
-import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from brigade import _C, _nccl, _torch
-from brigade._group import name_of, our_backends
+from brigade._group import groups_of, our_backends
 from brigade._patches import Patch
-
-_controls: weakref.WeakKeyDictionary[Any, _C.GroupControls] = weakref.WeakKeyDictionary()
 
 
 def pass_on_while(holder: object) -> None:
@@ -29,16 +26,11 @@ def time_waits_while(holder: object) -> None:
         patch.hold(holder)
 
 
-def controls_of(group: dist.ProcessGroup) -> _C.GroupControls:
-    return _controls.setdefault(group, _C.GroupControls())
-
-
 def _aborting_ours(abort: Any) -> Any:
     def call(group: Any = None) -> None:
         everything = group is None or group is dist.group.WORLD
-        for one, controls in list(_controls.items()):
-            if everything or one is group:
-                controls.abort(name_of(one))
+        for ours in groups_of(None if everything else group):
+            ours.abort()
         if everything:
             _nccl.abort(list(our_backends()))
         abort(group)
@@ -51,7 +43,8 @@ def _setting_ours(set_timeout: Any) -> Any:
         meant: Any = group or dist.group.WORLD
         backend = our_backends().get(meant)
         backend.set_timeout(timeout) if backend else set_timeout(timeout, group)
-        controls_of(meant).set_timeout(timeout)
+        for ours in groups_of(meant):
+            ours.set_timeout(timeout)
 
     return call
 

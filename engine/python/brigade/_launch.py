@@ -81,7 +81,8 @@ def join(timeout: timedelta) -> dist.Store:
     _process.store = _open_store(launch, timeout)
 
     store = dist.PrefixStore(f"job {launch.job}", _process.store)
-    group = _C.make_group(store, "world", launch.rank, list(range(size)), timeout)
+    group = _C.Group("world", launch.rank, list(range(size)), timeout)
+    group.meet(store)
     _export_variables(launch, _process.store, group)
     # torch's own keys are the same at every start.
     return dist.PrefixStore(group.consult("", lambda _: [uuid.uuid4().hex] * size), store)

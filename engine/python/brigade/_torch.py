@@ -145,6 +145,11 @@ def set_backend_name(group: Any, name: str) -> None:
     c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(c10d.Backend(name)))
 
 
+def set_ranks(group: Any, ranks: list[int]) -> None:
+    """What `get_process_group_ranks` and `get_group_rank` answer."""
+    c10d._world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
+
+
 def backends_of(group: Any) -> dict[torch.device, Any]:
     """The group's backends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backends = {device: group._get_backend(device) for device in group._device_types}

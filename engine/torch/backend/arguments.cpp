@@ -24,10 +24,10 @@ int checked_rank(const Operation& operation, std::int64_t rank, int size) {
                        ", but the group's ranks are 0 to ", size - 1, "."));
 }
 
-void require_type(const Operation& operation, const at::Tensor& tensor, const at::Tensor& model) {
-  if (tensor.scalar_type() == model.scalar_type()) return;
+void require_type(const Operation& operation, const at::Tensor& tensor, const at::Tensor& like) {
+  if (tensor.scalar_type() == like.scalar_type()) return;
   throw UsageError(cat(operation.name(), " needs tensors of one type, but was given ",
-                       name_of(tensor.scalar_type()), " and ", name_of(model.scalar_type()), "."));
+                       name_of(tensor.scalar_type()), " and ", name_of(like.scalar_type()), "."));
 }
 
 void require_size(const Operation& operation, const at::Tensor& whole, const at::Tensor& part,

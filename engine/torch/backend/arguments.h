@@ -16,7 +16,7 @@ void require_one(const Operation& operation, std::size_t count);
 // `count` tensors where there must be `expected`, which is usually one for each rank.
 void require_count(const Operation& operation, std::size_t count, std::size_t expected);
 int checked_rank(const Operation& operation, std::int64_t rank, int size);
-void require_type(const Operation& operation, const at::Tensor& tensor, const at::Tensor& model);
+void require_type(const Operation& operation, const at::Tensor& tensor, const at::Tensor& like);
 // `whole` has the type of `part`, and `times` as many elements.
 void require_size(const Operation& operation, const at::Tensor& whole, const at::Tensor& part,
                   int times = 1);

@@ -53,14 +53,11 @@ at::Device check_tensors(const Operation& operation) {
   return device.value_or(operation.device);
 }
 
-// From here on, the members' long waits let the queue tell the ranks that are held up.
-std::shared_ptr<Queue> make_queue(const TorchStore& store, Membership& members) {
-  auto queue = std::make_shared<Queue>(
-      members, trace::job_status_store(own_connection(store), members.watch->key() + "/order"));
-  members.wait_policy = members.wait_policy.checking([weak = std::weak_ptr(queue)] {
-    if (const auto waiting = weak.lock()) waiting->still_waiting();
-  });
-  return queue;
+// A work that the script keeps holds the queue, which must not keep the watchdog too.
+std::shared_ptr<Queue> make_queue(const TorchStore& store, Membership members) {
+  const auto key = std::exchange(members.watch, nullptr)->key();
+  return std::make_shared<Queue>(members,
+                                 trace::job_status_store(own_connection(store), key + "/order"));
 }
 
 }  // namespace
@@ -70,17 +67,20 @@ Backend::Backend(const TorchStore& store, std::shared_ptr<Group> group,
     : c10d::Backend(group->members.rank, group->members.size()),
       nccl_options_(nccl_part(options)),
       group_(std::move(group)),
-      queue_(make_queue(store, group_->members)),
-      timeout_(group_->members.wait_policy.timeout.now()),
-      links_(owned_by_this_process(
-          std::make_unique<Links>(*group_, store, nccl_options_,
-                                  parent != nullptr ? parent->links_if_open().get() : nullptr))) {
+      queue_(make_queue(store, group_->past_abort(group_->members))) {
+  // A long wait lets the queue tell the ranks that are held up.
+  const auto wait_policy = group_->members.wait_policy.checking([weak = std::weak_ptr(queue_)] {
+    if (const auto waiting = weak.lock()) waiting->still_waiting();
+  });
+  links_ = owned_by_this_process(
+      std::make_unique<Links>(*group_, wait_policy, store, nccl_options_,
+                              parent != nullptr ? parent->links_if_open().get() : nullptr));
   has_nccl_ = static_cast<bool>(links_->nccl);
 }
 
 void Backend::connect() {
   const Blocked blocked;
-  links()->connect({"set-up meeting"}, timeout_);
+  links()->connect({"set-up meeting"}, timeout());
 }
 
 Backend::~Backend() {
@@ -112,7 +112,7 @@ void Backend::end(bool with_nccl) {
   try {
     queue_->close();
   } catch (const std::exception&) {  // Ctrl-C
-    abort();
+    leave(true);
     throw;
   }
   if (const auto torchs = nccl(); torchs && with_nccl) torchs->shutdown();
@@ -122,12 +122,18 @@ void Backend::end(bool with_nccl) {
 
 void Backend::abort() {
   const WithoutGil released;
+  if (!links_if_open()) return;
+  group_->abort();
+  leave(true);
+}
+
+void Backend::leave(bool failed) {
+  if (!failed) return end(false);
+  const WithoutGil released;
   const auto links = links_if_open();
   if (!links) return;
-  const auto error =
-      std::make_exception_ptr(Error(cat("group \"", links->members.name, "\" was aborted.")));
-  queue_->abort(error);
-  links->abort(error);
+  queue_->abort(group_->abort_error());
+  links->abort(group_->abort_error());
   queue_->close();
   const std::lock_guard lock(mutex_);
   links_.reset();
@@ -147,7 +153,7 @@ std::shared_ptr<Links> Backend::links() {
 }
 
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
-  auto options = c10::make_intrusive<BackendOptions>(timeout_);
+  auto options = c10::make_intrusive<BackendOptions>(timeout());
   options->nccl = nccl_options_;
   options->group_name = getGroupUid();
   const auto& ranks = group_->members.global_ranks;
@@ -158,7 +164,7 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) throw UsageError("the timeout must be positive.");
   const auto open = links();
-  timeout_ = timeout;
+  group_->generation->timeout = timeout;
   if (open->nccl) open->nccl->configure([=](c10d::Backend& nccl) { nccl.setTimeout(timeout); });
 }
 
@@ -185,8 +191,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const TorchStore& store,
   if (std::ranges::find(ranks, rank_) == ranks.end()) return {};
   const Membership part = group_->members.part(ranks);
   const WithoutGil released;
-  auto group = make_group(store, options->group_name, part.rank, part.global_ranks,
-                          options->timeout, group_.get());
+  auto group = make_group(options->group_name, part.rank, part.global_ranks, options->timeout);
+  brigade::meet(*group, store, group_.get());
   return c10::make_intrusive<Backend>(store, std::move(group), options, this);
 }
 
@@ -215,8 +221,8 @@ WorkPtr Backend::launch(Operation operation, const Delegate& delegate) {
   auto open = links();
   const auto device = check_tensors(operation);
   callers::enrol(group_->members.global_ranks[rank_]);
-  if (operation.timeout.count() <= 0) operation.timeout = timeout_;
-  operation.has_own_timeout = operation.timeout != timeout_.load();
+  if (operation.timeout.count() <= 0) operation.timeout = timeout();
+  operation.has_own_timeout = operation.timeout != timeout();
   if (!c10d::isP2POp(operation.type)) ++sequence_;
   if (operation.type != c10d::OpType::BROADCAST) {
     for (const auto& tensor : operation.inputs.empty() ? operation.outputs : operation.inputs) {

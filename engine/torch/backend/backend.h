@@ -21,8 +21,9 @@ struct BackendOptions final : c10d::Backend::Options {
   c10::intrusive_ptr<c10d::Backend::Options> nccl;
 };
 
-// Host tensors go through shared memory or a network (links.h), and CUDA tensors to torch's NCCL.
-// backend.cpp has the group's life and launch(); the files calls_*.cpp describe each call to it.
+// It serves one generation of its group. Host tensors go over a channel of that group (links.h),
+// and CUDA tensors to torch's NCCL. backend.cpp has the group's life and launch(); the files
+// calls_*.cpp describe each call to it.
 //
 // Any thread may call it. A bad argument is a UsageError from the call. Other errors come from the
 // work's wait(), and one that involves a peer breaks the group for good.
@@ -62,11 +63,13 @@ class Backend final : public c10d::Backend {
   // Waits for every member, outside the order of the collectives. The watchdog cannot see a new
   // group wait for its members, so the ranks that are about to make one meet here first.
   void meet();
-  // Both end the group. The first lets pending operations finish, and the second fails them.
+  // Ends the backend, once its pending operations have finished.
   void shutdown() override { end(true); }
+  // Fails those operations, and aborts the whole group, with its wrappers' channels.
   void abort() override;
-  // For a process that exits: shutdown(), but NCCL's part is left to the caller to abort.
-  void leave() { end(false); }
+  // For a process that exits, or a group that is made again. It ends the backend alone, and leaves
+  // NCCL's part to the caller to abort. If the program has `failed`, so do the pending operations.
+  void leave(bool failed);
   // torch's own backend, which takes the CUDA tensors. Null until one has come, and after the end.
   c10::intrusive_ptr<c10d::Backend> nccl();
   // What the user has given for that backend, or null.
@@ -120,6 +123,7 @@ class Backend final : public c10d::Backend {
   };
 
   void end(bool with_nccl);
+  std::chrono::milliseconds timeout() const { return group_->generation->timeout; }
   // Every operation passes here, whoever carries it out.
   WorkPtr launch(Operation operation, const Delegate& delegate = {});
   WorkPtr launch_in_turn(std::shared_ptr<Links> links, Operation operation);
@@ -134,7 +138,6 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<Group> group_;
   const std::shared_ptr<Queue> queue_;
   bool has_nccl_ = false;
-  std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> sequence_{0};
   std::atomic<std::int64_t> exchanged_{0};
 

@@ -45,13 +45,16 @@ void bind_backend(pybind11::module_& module) {
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 
   // Python sees a plain ProcessGroup, which batch_isend_irecv insists on.
-  module.def("make_process_group",
-             [](const TorchStore& store, Backend* backend,
-                c10d::Backend* front) -> c10::intrusive_ptr<c10d::ProcessGroup> {
-               return c10::make_intrusive<backend::ProcessGroup>(
-                   store, c10::intrusive_ptr<Backend>::reclaim_copy(backend),
-                   c10::intrusive_ptr<c10d::Backend>::reclaim_copy(front));
-             });
+  module.def(
+      "make_process_group",
+      [](const TorchStore& store, int rank, int size) -> c10::intrusive_ptr<c10d::ProcessGroup> {
+        return c10::make_intrusive<backend::ProcessGroup>(store, rank, size);
+      });
+  module.def("use_backend", [](c10d::ProcessGroup& group, Backend* backend, c10d::Backend* front) {
+    dynamic_cast<backend::ProcessGroup&>(group).use(
+        c10::intrusive_ptr<Backend>::reclaim_copy(backend),
+        c10::intrusive_ptr<c10d::Backend>::reclaim_copy(front));
+  });
 }
 
 }  // namespace brigade

@@ -32,16 +32,16 @@ Operation allgather_each(OpType type, const Tensors& outputs, const Tensors& inp
   return operation;
 }
 
-// The root's list of a tensor like `model` for each rank. The other ranks have none.
+// The root's list, with a tensor for each rank that matches `like`. Other ranks have none.
 Tensors roots_list(const Operation& operation, const std::vector<Tensors>& lists,
-                   const at::Tensor& model, bool is_root, int size) {
+                   const at::Tensor& like, bool is_root, int size) {
   if (!is_root) {
     for (const auto& list : lists) require_count(operation, list.size(), 0);
     return {};
   }
   require_one(operation, lists.size());
   require_count(operation, lists[0].size(), size);
-  for (const auto& tensor : lists[0]) require_size(operation, tensor, model);
+  for (const auto& tensor : lists[0]) require_size(operation, tensor, like);
   return lists[0];
 }
 
@@ -282,7 +282,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   const auto stream =
       has_nccl_ && operation.device.is_cpu() ? internals::cuda_stream_in_use() : std::nullopt;
   const auto queued = stream ? std::make_shared<StreamMark>(*stream) : nullptr;
-  const auto timeout = operation.timeout.count() > 0 ? operation.timeout : timeout_.load();
+  const auto timeout = operation.timeout.count() > 0 ? operation.timeout : this->timeout();
   operation.on_host = [queued, timeout, group = group_](Collectives& host, Staging&) {
     if (Fault fault; queued) {
       const Blocked for_the_gpu(false);

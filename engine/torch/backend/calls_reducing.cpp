@@ -27,7 +27,7 @@ class HostOperator {
       if (!premul_) throw UsageError("PREMUL_SUM was given no factor.");
     }
     for (const auto& tensor : tensors) {
-      if (tensor.is_cpu()) kernel(tensor);
+      if (tensor.is_cpu()) kernel_for(tensor.scalar_type(), operator_);
       if (premul_ && !tensor.is_floating_point() && !tensor.is_complex()) {
         throw UsageError(cat("PREMUL_SUM is not defined for ", name_of(tensor.scalar_type()),
                              " tensors. Convert them, or use another operator."));
@@ -35,7 +35,7 @@ class HostOperator {
     }
   }
 
-  ReduceKernel kernel(const at::Tensor& tensor) const { return {tensor.scalar_type(), operator_}; }
+  Operator kind() const { return operator_; }
 
   // What this rank contributes. With PREMUL_SUM each rank has a factor of its own.
   at::Tensor scaled(const at::Tensor& tensor) const {
@@ -61,7 +61,7 @@ Operation allreduce_each(OpType type, const Tensors& tensors,
                                                                      Staging& staged) {
     for (const auto& tensor : staged.outputs) {
       op.scale(tensor);
-      host.allreduce(tensor, op.kernel(tensor));
+      host.allreduce(tensor, op.kind());
     }
   };
   return operation;
@@ -78,8 +78,7 @@ Operation reduce_scatter_each(OpType type, const Tensors& outputs, const Tensors
   operation.on_host = [size, op = HostOperator(options.reduceOp, inputs)](Collectives& host,
                                                                           Staging& staged) {
     for (std::size_t i = 0; i < staged.inputs.size(); ++i) {
-      host.reduce_scatter(rows_of(op.scaled(staged.inputs[i]), size), staged.outputs[i],
-                          op.kernel(staged.outputs[i]));
+      host.reduce_scatter(rows_of(op.scaled(staged.inputs[i]), size), staged.outputs[i], op.kind());
     }
   };
   return operation;
@@ -135,7 +134,7 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
                           Collectives& host, Staging& staged) {
     const auto& tensor = staged.outputs[0];
     if (rank == root) op.scale(tensor);
-    host.reduce(rank == root ? tensor : op.scaled(tensor), op.kernel(tensor), root);
+    host.reduce(rank == root ? tensor : op.scaled(tensor), op.kind(), root);
   };
   return launch(std::move(operation), [&](c10d::Backend& nccl, Staging& staged) {
     return nccl.reduce(staged.outputs, options);
@@ -157,11 +156,11 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
     const auto& output = staged.outputs[0];
     for (auto& input : staged.inputs) input = op.scaled(input);
     if (equal_sizes(staged.inputs)) {
-      return host.reduce_scatter(staged.inputs, output, op.kernel(output));
+      return host.reduce_scatter(staged.inputs, output, op.kind());
     }
     staged.inputs[rank] = staged.inputs[rank].clone();
     for (int root = 0; root < std::ssize(staged.inputs); ++root) {
-      host.reduce(staged.inputs[root], op.kernel(output), root);
+      host.reduce(staged.inputs[root], op.kind(), root);
     }
     as_bytes(output).copy_(as_bytes(staged.inputs[rank]));
   };

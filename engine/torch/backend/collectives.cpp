@@ -7,8 +7,6 @@
 #include <numeric>
 #include <utility>
 
-#include "transport/shm/collectives.h"
-
 namespace brigade::backend {
 namespace {
 
@@ -70,10 +68,10 @@ std::string Collectives::rooted(int root) const {
   return ", root " + std::to_string(members_.global_ranks[root]);
 }
 
-void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& model,
+void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& like,
                          std::string_view note) {
-  const std::string detail = model.defined() ? name_of(model.scalar_type()).append(note) : "";
-  const auto count = model.defined() ? static_cast<std::uint64_t>(model.numel()) : 0;
+  const std::string detail = like.defined() ? name_of(like.scalar_type()).append(note) : "";
+  const auto count = like.defined() ? static_cast<std::uint64_t>(like.numel()) : 0;
   const auto timeout_message = [&](std::span<const int>) {
     return members_.describe_stall(name_, "not every rank did its part");
   };
@@ -83,24 +81,47 @@ void Collectives::finish(c10::intrusive_ptr<c10d::Work> work, const at::Tensor& 
   });
 }
 
-std::string Collectives::detail_of(const ReduceKernel& kernel, std::optional<int> root) const {
-  return root ? cat(kernel.name(), ", to ", members_.global_ranks[*root]) : kernel.name();
+void Collectives::run(const Header& header, Arrays arrays, const Tensors& inputs,
+                      const Tensors& outputs) {
+  arrays.count = inputs[0].nbytes() / arrays.kernel.element_bytes;
+  for (const auto& input : inputs) arrays.inputs.push_back(input.const_data_ptr());
+  for (const auto& output : outputs) arrays.outputs.push_back(output.data_ptr());
+  if (!channel_.is_on_one_host())
+    arrays.owner = std::make_shared<std::array<Tensors, 2>>(std::array{inputs, outputs});
+  channel_.run(header, std::move(arrays), timeout_);
 }
 
-void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output,
-                                 const ReduceKernel& kernel) {
-  if (is_apart(output, inputs, members_.rank)) return reduce_scatter_apart(inputs, output, kernel);
-  const auto result = at::empty_like(output);
-  reduce_scatter_apart(inputs, result, kernel);
-  as_bytes(output).copy_(as_bytes(result));
+void Collectives::allreduce(const at::Tensor& data, Operator op, std::optional<int> root) {
+  std::string detail = name_of(data.scalar_type()) + ", " + name_of(op);
+  if (root) detail += cat(", to ", members_.global_ranks[*root]);
+  const Tensors row{data};
+  run({OpKind::allreduce, static_cast<std::uint64_t>(data.numel()), detail},
+      {.kernel = kernel_for(data.scalar_type(), op)}, row, row);
+}
+
+void Collectives::reduce_scatter(const Tensors& inputs, const at::Tensor& output, Operator op) {
+  const auto result = is_apart(output, inputs, members_.rank) ? output : at::empty_like(output);
+  run({OpKind::reduce_scatter, static_cast<std::uint64_t>(output.numel()),
+       name_of(output.scalar_type()) + ", " + name_of(op)},
+      {.pattern = Pattern::reduce_scatter, .kernel = kernel_for(output.scalar_type(), op)}, inputs,
+      {result});
+  if (!result.is_same(output)) as_bytes(output).copy_(as_bytes(result));
 }
 
 void Collectives::allgather(const at::Tensor& input, const Tensors& outputs) {
-  allgather_apart(is_apart(input, outputs, members_.rank) ? input : input.clone(), outputs);
+  run({OpKind::allgather, input.nbytes(), "bytes of " + name_of(input.scalar_type())},
+      {Pattern::all_gather}, {is_apart(input, outputs, members_.rank) ? input : input.clone()},
+      outputs);
 }
 
-void Collectives::reduce(const at::Tensor& data, const ReduceKernel& kernel, int root) {
-  allreduce(members_.rank == root ? data : data.clone(), kernel, root);
+void Collectives::broadcast(const at::Tensor& data, int root) {
+  const Tensors row{data};
+  run(broadcast_header(members_, data.nbytes(), root, ", " + name_of(data.scalar_type())),
+      {.pattern = Pattern::broadcast, .root = root}, row, row);
+}
+
+void Collectives::reduce(const at::Tensor& data, Operator op, int root) {
+  allreduce(members_.rank == root ? data : data.clone(), op, root);
 }
 
 void Collectives::sparse_sum(const at::Tensor& data) {
@@ -145,12 +166,10 @@ void Collectives::all_to_all(const at::Tensor& input, const Shares& sent, const 
 
 std::vector<std::int64_t> Collectives::allgather_numbers(std::vector<std::int64_t> mine) {
   std::vector<std::int64_t> all(mine.size() * members_.size());
-  // The tensors own their memory, which a network that fails may go on writing to.
-  const auto input = at::empty({std::ssize(mine)}, at::dtype(at::kLong));
-  const auto output = at::empty({std::ssize(all)}, at::dtype(at::kLong));
-  std::ranges::copy(mine, input.mutable_data_ptr<std::int64_t>());
-  allgather_apart(input, output.split(std::ssize(mine)));
-  std::copy_n(output.const_data_ptr<std::int64_t>(), all.size(), all.begin());
+  const std::size_t bytes = mine.size() * sizeof mine[0];
+  std::ranges::copy(mine, &all[mine.size() * members_.rank]);
+  channel_.run({OpKind::allgather, bytes, "bytes of int64"},
+               Arrays::all_gather(all.data(), bytes, members_), timeout_);
   return all;
 }
 
@@ -187,39 +206,6 @@ void Collectives::compare_shares(const Shares& sent, const Shares& received) {
                               ". Each output must have the size and type of what is sent to it."));
     }
   });
-}
-
-void ShmCollectives::run(const std::shared_ptr<shm::Task>& task) {
-  pipeline_.submit(task, shm::Driver::caller);
-  const WaitPolicy& usual = pipeline_.members().wait_policy;
-  timeout_ == usual.timeout.now() ? task->synchronize() : task->synchronize(usual.within(timeout_));
-}
-
-void ShmCollectives::announce(const Header& header) { run(shm::barrier(header)); }
-
-void ShmCollectives::allreduce(const at::Tensor& data, const ReduceKernel& kernel,
-                               std::optional<int> root) {
-  const std::string name = detail_of(kernel, root);
-  run(shm::allreduce(pipeline_, data.data_ptr(), data.numel(), {name, data.itemsize(), kernel}));
-}
-
-void ShmCollectives::reduce_scatter_apart(const Tensors& inputs, const at::Tensor& output,
-                                          const ReduceKernel& kernel) {
-  std::vector<const void*> addresses(inputs.size());
-  for (std::size_t i = 0; i < inputs.size(); ++i) addresses[i] = inputs[i].const_data_ptr();
-  run(shm::reduce_scatter(pipeline_, std::move(addresses), output.data_ptr(), output.numel(),
-                          {kernel.name(), output.itemsize(), kernel}));
-}
-
-void ShmCollectives::allgather_apart(const at::Tensor& input, const Tensors& outputs) {
-  std::vector<void*> addresses(outputs.size());
-  for (std::size_t i = 0; i < outputs.size(); ++i) addresses[i] = outputs[i].data_ptr();
-  run(shm::allgather(pipeline_, input.const_data_ptr(), std::move(addresses), input.nbytes(),
-                     name_of(input.scalar_type())));
-}
-
-void ShmCollectives::broadcast(const at::Tensor& data, int root) {
-  run(shm::broadcast(pipeline_, data.data_ptr(), data.nbytes(), root, name_of(data.scalar_type())));
 }
 
 }  // namespace brigade::backend

@@ -1,4 +1,4 @@
-// The futures that Python gets. They are torch's, but a callback reserves its reservation in the
+// The futures that Python gets. They are torch's, but a callback gets a reservation in the
 // group's order as it is attached (queue.h). Nothing below Python could tell a callback that runs
 // at once from the code around it.
 #include <torch/csrc/jit/python/pybind_utils.h>

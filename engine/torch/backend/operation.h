@@ -24,7 +24,7 @@ struct Operation {
 
   // Carries out a collective on host tensors, when its turn comes.
   std::function<void(Collectives&, Staging&)> on_host{};
-  // Takes its place for one that needs nothing but Gloo, and keeps its own deadline.
+  // In place of `on_host`, for a collective that needs only Gloo and keeps its own deadline.
   std::function<void(c10d::Backend&, std::chrono::milliseconds)> on_gloo{};
 
   // Where it runs, if it has no tensor to tell.

@@ -20,8 +20,8 @@ constexpr auto interrupt_period = 50ms;
 // Most callbacks return sooner than the ranks could agree to pass them.
 constexpr auto first_hold = 250ms;
 constexpr auto later_hold = 10ms;
-// An operation tells which it is after this many looks, and again whenever they have doubled.
-constexpr std::uint64_t looks_before_telling = 8;
+// A waiting operation names itself to the peers after this many polls, and whenever they double.
+constexpr std::uint64_t polls_before_telling = 8;
 // Callbacks that are merely slow get two threads. More are for those that wait for each other.
 constexpr auto time_before_more_threads = 20ms;
 
@@ -99,7 +99,7 @@ bool Queue::wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration>
       run(lock, first, false);
     } else {
       if (!blocked) blocked.emplace(!timeout);
-      doze(lock, left);
+      wait_for_change(lock, left);
     }
   }
   return true;
@@ -107,7 +107,7 @@ bool Queue::wait(const std::shared_ptr<Job>& job, std::optional<Clock::duration>
 
 void Queue::still_waiting() {
   if (const Lock lock(mutex_); !has_turn()) return;
-  if (++looks_ >= looks_before_telling && std::has_single_bit(looks_)) {
+  if (++polls_ >= polls_before_telling && std::has_single_bit(polls_)) {
     ballot_->tell(started_, running_);
   }
 }
@@ -122,7 +122,8 @@ void Queue::close() {
   const auto self = std::this_thread::get_id();
   Lock lock(mutex_);
   const auto is_other = [&](std::thread::id runner) { return runner != self; };
-  while (jobs_ > 0 || std::ranges::any_of(runners_, is_other)) doze(lock, interrupt_period);
+  while (jobs_ > 0 || std::ranges::any_of(runners_, is_other))
+    wait_for_change(lock, interrupt_period);
   closed_ = true;
   auto workers = std::exchange(workers_, {});
   const auto ballot = std::move(ballot_);  // a work that is kept must not keep the store
@@ -164,7 +165,7 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
   runners_.push_back(job->runner);
   job->position = ++started_;
   running_ = job->origin;
-  looks_ = 0;
+  polls_ = 0;
 
   const auto nowhere = enter({});  // a callback may be running this while it waits
   if (ballot_->is_in_use(started_) && !fault_.is_set()) {
@@ -182,7 +183,7 @@ void Queue::run(Lock& lock, Line::iterator entry, bool as_worker) {
   for_waiters_.notify_all();
 }
 
-void Queue::doze(Lock& lock, Clock::duration limit) {
+void Queue::wait_for_change(Lock& lock, Clock::duration limit) {
   const auto status =
       for_waiters_.wait_for(lock, std::min<Clock::duration>(limit, interrupt_period));
   if (status == std::cv_status::no_timeout) return;
@@ -218,16 +219,16 @@ void Queue::work() {
       callers::take_role(callers::Role::caller);
     } else if (next() != line_.end()) {
       const bool crowded = workers_.size() - dependable_workers_ >= 2;
-      if (!crowded || stays_so(lock, time_before_more_threads)) run(lock, next(), true);
+      if (!crowded || stays_unchanged(lock, time_before_more_threads)) run(lock, next(), true);
     } else {
       const auto hold = ballot_->is_in_use(started_ + 1) ? later_hold : first_hold;
-      if (line_.front().passed || stays_so(lock, hold)) run(lock, agree_on_next(lock), true);
+      if (line_.front().passed || stays_unchanged(lock, hold)) run(lock, agree_on_next(lock), true);
     }
   }
 }
 
-// Whether for that long no job starts, and the next one stays held up or not as it is.
-bool Queue::stays_so(Lock& lock, Clock::duration time) {
+// Whether, for that long, no job starts and the next job is neither freed nor held up.
+bool Queue::stays_unchanged(Lock& lock, Clock::duration time) {
   const auto state = [&] { return std::tuple(started_, turn_, next() == line_.end()); };
   return !for_workers_.wait_for(lock, time, [&, before = state()] { return state() != before; });
 }

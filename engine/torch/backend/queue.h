@@ -4,14 +4,15 @@
 // itself where it can, so a synchronous operation involves no other thread. Workers run the rest.
 //
 // A future's callback runs at once on a rank where the operation has ended, and later, on a worker,
-// where it has not. So a callback reserves a reservation in the line as it is attached, and what it
-// issues goes there. The line is then the same on every rank: that of a program whose callbacks all
-// ran at once. PowerSGD depends on that, or one bucket's second allreduce would race the next one's
-// first.
+// where it has not. So a callback gets a reservation in the line as it is attached, and the
+// operations that it issues go there. The line is then the same on every rank: that of a program
+// whose callbacks all ran at once. PowerSGD depends on that order, or one bucket's second allreduce
+// would race the next bucket's first.
 //
-// What is behind a reservation is held up until its callback returns. But the callback may be
-// waiting for just that, and it then looks like a slow one. So a rank never passes a reservation on
-// its own: it runs what another rank has started, or what all ranks agree on (ballot.h).
+// The operations behind a reservation are held up until its callback returns. But the callback may
+// be waiting for one of them, and it then looks like a slow callback. So a rank never passes a
+// reservation on its own: it runs what another rank has started, or what all ranks agree on
+// (ballot.h).
 //
 // Any thread may call it. A failure that involves a peer becomes its fault, which every later
 // operation throws.
@@ -68,10 +69,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
   };
   using Reservations = std::span<const std::unique_ptr<Reservation>>;
 
-  // While the result lives, what this thread gives to the queues of these reservations goes there.
+  // While the result lives, the jobs that this thread submits go into these reservations.
   [[nodiscard]] static Scoped<Reservations> enter(Reservations reservations);
 
-  // The `status store` is the same for all members, and is used only if a wait is long.
+  // The store of `statuses` is the same for all members, and is used only if a wait is long.
   Queue(Membership members, std::unique_ptr<trace::StatusStore> statuses);
 
   // If the caller `waits` next, the operation may have run by the time this returns.
@@ -105,11 +106,11 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Line::iterator next();
   std::vector<Line::iterator> candidates();
   void run(Lock& lock, Line::iterator entry, bool as_worker);
-  void doze(Lock& lock, Clock::duration limit);
+  void wait_for_change(Lock& lock, Clock::duration limit);
   void call_worker();
   void offer_work() noexcept;
   void work();
-  bool stays_so(Lock& lock, Clock::duration time);
+  bool stays_unchanged(Lock& lock, Clock::duration time);
   Line::iterator agree_on_next(Lock& lock);
 
   const Membership members_;
@@ -129,7 +130,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::unique_ptr<Ballot> ballot_;
   Position started_ = 0;
   Origin running_ = 0;
-  std::uint64_t looks_ = 0;  // that the running operation has taken while it waited
+  std::uint64_t polls_ = 0;  // how often the running operation has called still_waiting()
 
   std::vector<std::thread> workers_;
   std::size_t dependable_workers_ = 0;  // those that are not in callbacks

@@ -23,7 +23,7 @@ class Staging {
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
 
-  // That of its stand-ins, if it has any there.
+  // The GPU that holds the contiguous copies, if there are any on a GPU.
   std::optional<c10::Device> gpu() const;
   // Keeps the memory of the stand-ins, and of the outputs that they are copied to, from being used
   // again before that stream is done with it.

@@ -10,9 +10,9 @@
 namespace brigade::backend {
 namespace {
 
-constexpr std::chrono::milliseconds time_between_looks{250};
+constexpr std::chrono::milliseconds time_between_polls{250};
 // What a peer sent before it left may still be on its way.
-constexpr int looks_after_leaving = 8;
+constexpr int polls_after_leaving = 8;
 
 class WatchedNetwork final : public Network {
  public:
@@ -42,7 +42,7 @@ class WatchedNetwork final : public Network {
 
     bool done() override {
       if (inner_->done()) return true;
-      if (Clock::now() - looked_ < time_between_looks) return false;
+      if (Clock::now() - looked_ < time_between_polls) return false;
       looked_ = Clock::now();
       for (const int peer : inner_->missing()) look_at(network_.ranks_[peer]);
       return false;
@@ -55,7 +55,7 @@ class WatchedNetwork final : public Network {
       try {
         network_.gloo_->check_connection(rank);
       } catch (const std::exception&) {
-        if (++absences_[rank] <= looks_after_leaving) return;
+        if (++absences_[rank] <= polls_after_leaving) return;
         throw PeerError(members.describe_stall(
             "a collective", cat(members.describe(rank), " has left, died or given up.",
                                 trace::explain_loss(members, rank))));

@@ -112,11 +112,8 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
   if (const auto message = std::move(message_)) {
     try {
       message->wait(gloo_, timeout);
-    } catch (const Error&) {
-      finish(std::current_exception());
-      throw;
-    } catch (const std::exception& error) {  // Ctrl-C, which Python can raise only once
-      finish(std::make_exception_ptr(Error(cat("a wait was cut short: ", error.what()))));
+    } catch (const std::exception&) {
+      finish(lasting(std::current_exception()));
       throw;
     }
     staging_.copy_back();

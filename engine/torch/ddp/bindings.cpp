@@ -56,8 +56,8 @@ using namespace ddp;
 // reducer. One of those threads runs Python, and so may be the one that drops the reducer.
 std::shared_ptr<AutogradReducer> make_reducer(const std::vector<ParameterInfo>& parameters,
                                               const Options& options, bool changed,
-                                              bool compares_late, const Owner& owner) {
-  const LateRule rule = compares_late ? LateRule::compared : LateRule::synchronized;
+                                              bool compares_unfrozen, const Owner& owner) {
+  const UnfreezeRule rule = compares_unfrozen ? UnfreezeRule::compared : UnfreezeRule::synchronized;
   return {new AutogradReducer(std::make_unique<Model>(parameters, options, changed, rule), owner),
           [process = getpid()](AutogradReducer* reducer) {
             if (getpid() != process) return;
@@ -140,6 +140,7 @@ void bind_reducer(py::module_& module) {
   py::class_<Self, std::shared_ptr<Self>> reducer(module, "Reducer");
   reducer.def(py::init(&make_reducer))
       .def("connect", &Self::connect, no_gil)
+      .def("disconnect", &Self::disconnect, no_gil)
       .def("connect_buffers", &Self::connect_buffers, no_gil)
       .def("share_buffers", &Self::share_buffers, no_gil)
       .def("leave", &Self::leave, no_gil)

@@ -33,16 +33,17 @@ class Buffers final : public Participant {
   // For a copy of the wrapper. It makes no call to a peer.
   Buffers(const Buffers& original, BufferSource::Walk walk);
 
-  // For every forward that `trains`, and any other in which stock would broadcast the buffers, so
-  // that they are `wanted`. A training forward throws a PeerError if rank 0 has died.
+  // As a forward starts, rank 0 sends its buffers and the others overwrite theirs. Call it if the
+  // forward `trains`, or if the buffers are `wanted`, which means that stock would broadcast now.
+  // A training forward throws a PeerError if rank 0 has died.
   void take(const List& buffers, bool wanted, bool trains);
   // Whether this rank has validated alone. Stock's rule then no longer agrees with rank 0's on when
   // to broadcast, so take() must see every forward. Any thread may ask.
   bool has_run_alone() const { return ran_alone_; }
-  // Collective, for Join, where the source is the highest rank that wants them. False if none does.
-  // They travel on the device of the first bucket.
+  // Collective, for Join, where the source is the highest rank that wants the buffers. False if no
+  // rank does. The buffers travel on the device of the first bucket.
   bool take_together(const Replica& replica, const List& buffers, bool wanted);
-  // As the wrapper goes. Any thread may call it.
+  // For when the wrapper is dropped. Any thread may call it.
   void leave(const List& buffers);
 
   void on_open(Replica& replica) override;
@@ -64,7 +65,7 @@ class Buffers final : public Participant {
   const std::shared_ptr<Family> family_;
   std::shared_ptr<BufferSource> source_;  // on rank 0
   ForwardId forward_;                     // the latest
-  std::string mismatch_;                  // why a forward could not take them all
+  std::string mismatch_;                  // why a forward could not take all the buffers
 
   // On rank 0: it has validated since its last training forward, and its peers may not have.
   bool has_validated_ = false;

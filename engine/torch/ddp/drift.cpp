@@ -149,7 +149,7 @@ void DriftCheck::on_flush(const Close& close) {
 void DriftCheck::on_flags(const Close& close) {
   const Flags& flags = close.flags;
   const bool comparable = flags.is_joint_step() && !flags.has(RoundFlag::model_changed) &&
-                          !flags.has(RoundFlag::late_parameters) &&
+                          !flags.has(RoundFlag::unfrozen_parameters) &&
                           !flags.has(RoundFlag::new_parameters);
   if (!comparable) sample_number_.reset();
   if (!std::exchange(has_sent_, false) || !comparable) return;

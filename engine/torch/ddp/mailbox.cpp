@@ -63,7 +63,7 @@ void Mailbox::close() {
   {
     const Lock lock(mutex_);
     closing_ = true;
-    for (const Work& work : {relayed_, heard_}) {
+    for (const Work& work : {relay_work_, listener_work_}) {
       if (work) work->abort();
     }
   }
@@ -221,7 +221,7 @@ void Mailbox::listen() {
     const auto question = std::make_shared<Message::Header>();
     try {
       auto tensors = as_tensors(question);
-      if (!finish(gloo_->recvAnysource(tensors, question_tag), heard_)) return;
+      if (!finish(gloo_->recvAnysource(tensors, question_tag), listener_work_)) return;
     } catch (const std::runtime_error&) {
       ++failures;
       continue;
@@ -255,7 +255,7 @@ bool Mailbox::fetch(Message& message) {
   const int parent = parent_of(members_.rank);
   const auto receive_into = [&](std::vector<at::Tensor> tensors) {
     try {
-      return finish(gloo_->recv(tensors, parent, message_tag), relayed_);
+      return finish(gloo_->recv(tensors, parent, message_tag), relay_work_);
     } catch (const std::runtime_error&) {
       throw PeerError(cat(members_.describe(parent), " has died, exited or dropped its wrapper."));
     }
@@ -271,7 +271,7 @@ void Mailbox::pass_on(const Message& message) {
   std::erase_if(children_, [&](int child) {
     if (header->asker != 0 && !leads_to(child, static_cast<int>(header->asker))) return false;
     const auto sends = [&](std::vector<at::Tensor> tensors) {
-      return finish(gloo_->send(tensors, child, message_tag), relayed_);
+      return finish(gloo_->send(tensors, child, message_tag), relay_work_);
     };
     try {
       return !sends(as_tensors(header)) || (header->size > 0 && !sends(as_tensors(message.body)));
@@ -280,7 +280,7 @@ void Mailbox::pass_on(const Message& message) {
     }
   });
   const Lock lock(mutex_);
-  relayed_.reset();  // which holds the body
+  relay_work_.reset();  // which holds the body
 }
 
 // False if the mailbox is closing.

@@ -22,7 +22,8 @@
 namespace brigade::ddp {
 
 // A wrapper and its copies share a mailbox. One rank may make a copy alone, or run one alone, and
-// the ranks never meet to name a copy. So the copies of one period are numbered in two ways.
+// the ranks never meet to name a copy. So the copies of one period (see ForwardId) are numbered in
+// two ways: in the order of their making, and in that of their first forwards.
 struct WrapperId {
   std::int64_t made = -1;     // the period; -1 for the original
   std::int64_t siblings = 0;  // how many copies its rank has made in that period
@@ -44,7 +45,7 @@ struct ForwardId {
   WrapperId wrapper{};
   std::int64_t period = 0;    // a round's opening and its end each start one
   std::int64_t training = 0;  // training forwards in the period, up to and with this forward
-  std::int64_t other = 0;     // other forwards since the last of those, likewise
+  std::int64_t other = 0;     // other forwards since the last training forward, this one too
 
   auto number() const { return std::tuple(period, training, other); }
   auto operator<=>(const ForwardId&) const = default;
@@ -78,8 +79,8 @@ class Mailbox {
   // Drops the unread messages of the period that ends.
   void start_period();
 
-  // On rank 0. Returns when the message has left. That waits for a script only if its rank has
-  // `most_unread_bytes` of them.
+  // On rank 0. Returns when the message has left. It waits for a peer's script only if that peer
+  // has `most_unread_bytes` of unread messages.
   void send(const Message::Header& header, std::string body, std::optional<WaitLimit> limit = {});
 
   // The calls below are for the other ranks. They return nothing once rank 0 is gone.
@@ -111,7 +112,7 @@ class Mailbox {
   Inbox::iterator erase(Inbox::iterator unread);
   void wait_for(const std::function<bool()>& condition, const std::string& timeout_message,
                 const WaitPolicy& wait_policy);
-  // The threads' own.
+  // Only the mailbox's two threads call the following.
   void relay();
   void listen();
   bool fetch(Message& message);
@@ -134,8 +135,8 @@ class Mailbox {
   std::optional<Message> reply_;
   std::optional<std::string> loss_;
   bool closing_ = false;
-  Work relayed_;  // what each thread waits for
-  Work heard_;
+  Work relay_work_;  // the Gloo call that each thread waits for
+  Work listener_work_;
   std::thread relay_;
   std::thread listener_;
 };

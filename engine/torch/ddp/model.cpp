@@ -23,23 +23,23 @@ std::string describe_names(const std::set<std::string>& names) {
 }  // namespace
 
 Model::Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed,
-             LateRule rule)
+             UnfreezeRule rule)
     : options_(std::move(options)),
-      late_rule_(rule),
+      unfreeze_rule_(rule),
       parameters_(parameters.begin(), parameters.end()) {
   std::vector<TensorEntry> entries;
   for (Parameter& parameter : parameters_) {
     by_identity_.emplace(identity_of(parameter.tensor), &parameter);
     by_name_.emplace(parameter.name, &parameter);
     entries.push_back(parameter.entry);
-    if (rule == LateRule::compared && !parameter.tensor.requires_grad())
+    if (rule == UnfreezeRule::compared && !parameter.tensor.requires_grad())
       parameter.standing = Parameter::Standing::frozen;
   }
   update_listed();
   if (changed) refit(options_, entries);
   BucketReducer::check(entries, options_);
   assign_wire_types(entries, options_);
-  for (std::size_t i = 0; i < entries.size(); ++i) parameters_[i].entry.wire = entries[i].wire;
+  for (std::size_t i = 0; i < entries.size(); ++i) parameters_[i].entry.codec = entries[i].codec;
 }
 
 void Model::update_listed() {
@@ -76,7 +76,7 @@ bool Model::is(const std::vector<NamedTensor>& tensors) const {
 }
 
 bool Model::is_outgrown_by(const std::vector<NamedTensor>& tensors) {
-  if (late_rule_ == LateRule::compared) return false;
+  if (unfreeze_rule_ == UnfreezeRule::compared) return false;
   return std::ranges::any_of(tensors, [&](const NamedTensor& now) {
     return now.tensor.requires_grad() && counterpart(now.name, now.tensor) == nullptr;
   });
@@ -88,7 +88,7 @@ void Model::inherit_from(Model& earlier) {
   for (Parameter& parameter : parameters_) {
     const Parameter* before = earlier.counterpart(parameter.name, parameter.tensor);
     const bool same = before != nullptr && before->tensor.is_same(parameter.tensor);
-    if (late_rule_ == LateRule::synchronized) {
+    if (unfreeze_rule_ == UnfreezeRule::synchronized) {
       parameter.is_new = !same || before->is_new;
     } else if (before != nullptr && (same || before->standing != averaged)) {
       parameter.standing = before->standing;
@@ -112,7 +112,7 @@ void Model::sync_new(Channel& channel, int source) {
   sync_tensors(channel, std::move(tensors), source);
 }
 
-void Model::judge_late(Channel& channel) {
+void Model::judge_unfrozen(Channel& channel) {
   std::vector<std::string> facts;  // a name and a description in turn
   for (const auto& [name, parameter] : by_name_) {
     if (!parameter->awaits_verdict()) continue;
@@ -157,7 +157,7 @@ void Model::match(const BucketReducer& reducer) {
     const auto found = indices.find(now.name);
     const TensorEntry* then = found == indices.end() ? nullptr : &planned[found->second];
     const bool same = parameter.is_listed() && then != nullptr &&
-                      then->arrangement == now.arrangement && then->wire == now.wire &&
+                      then->arrangement == now.arrangement && then->codec == now.codec &&
                       then->device == now.device;
     parameter.index = same ? found->second : Parameter::unknown;
     parameter.has_slot = same && then->planned;
@@ -169,12 +169,12 @@ void Model::set_flags(Flags& flags) const {
   if (!matched_) flags.set(RoundFlag::model_changed);
   for (const Parameter& parameter : parameters_) {
     if (parameter.is_new) flags.set(RoundFlag::new_parameters);
-    if (parameter.awaits_verdict()) flags.set(RoundFlag::late_parameters);
+    if (parameter.awaits_verdict()) flags.set(RoundFlag::unfrozen_parameters);
   }
 }
 
 bool Model::needs_verdict(const Flags& flags) {
-  return flags.has(RoundFlag::late_parameters) && flags.is_joint_step();
+  return flags.has(RoundFlag::unfrozen_parameters) && flags.is_joint_step();
 }
 
 bool Model::needs_new_plan(const Flags& flags) {

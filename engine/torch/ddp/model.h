@@ -17,23 +17,24 @@
 namespace brigade::ddp {
 
 // What happens to a parameter that becomes trainable after wrapping.
-enum class LateRule : std::uint8_t {
+enum class UnfreezeRule : std::uint8_t {
   synchronized,  // it takes rank 0's values, and is averaged
-  compared,      // for a script that was written for stock DDP: see Model::judge_late()
+  compared,      // for a script that was written for stock DDP: see Model::judge_unfrozen()
 };
 
 class Model {
  public:
   // Makes no call to a peer. Bad options are a UsageError. If the model may have `changed` since
   // the options were given, they are first fitted to the model.
-  Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed, LateRule rule);
+  Model(const std::vector<ParameterInfo>& parameters, Options options, bool changed,
+        UnfreezeRule rule);
 
   std::span<Parameter> parameters() { return parameters_; }
   // The parameters that the plan knows, in the order of their names. The list is the same on all
   // ranks.
   std::span<Parameter* const> listed() const { return listed_; }
   std::vector<NamedTensor> named() const;
-  LateRule late_rule() const { return late_rule_; }
+  UnfreezeRule unfreeze_rule() const { return unfreeze_rule_; }
   const Options& options() const { return options_; }
   // Null for a tensor that is no parameter of this model.
   Parameter* find(Identity tensor);
@@ -53,13 +54,13 @@ class Model {
   // may be a mistake, or a private expert. So the parameters that await a verdict are averaged from
   // now on if all ranks have the same ones with the same values. Otherwise they all stay each
   // rank's own. The plan no longer fits afterwards.
-  void judge_late(Channel& channel);
+  void judge_unfrozen(Channel& channel);
 
   // Finds the parameters in a plan that may have been made for another state of the model.
   void match(const BucketReducer& reducer);
   // As a round closes: tells the peers how this rank's model has changed.
   void set_flags(Flags& flags) const;
-  // From all ranks' flags: whether the close must call judge_late(), and whether it must call
+  // From all ranks' flags: whether the close must call judge_unfrozen(), and whether it must call
   // plan().
   static bool needs_verdict(const Flags& flags);
   static bool needs_new_plan(const Flags& flags);
@@ -73,12 +74,12 @@ class Model {
   void update_listed();
 
   Options options_;
-  const LateRule late_rule_;
+  const UnfreezeRule unfreeze_rule_;
   std::vector<Parameter> parameters_;
   std::unordered_map<Identity, Parameter*> by_identity_;
   std::map<std::string_view, Parameter*> by_name_;
   std::vector<Parameter*> listed_;
-  std::set<std::string> warned_about_;  // by judge_late()
+  std::set<std::string> warned_about_;  // by judge_unfrozen()
   bool matched_ = false;                // the plan fits these parameters
 };
 

@@ -36,7 +36,7 @@ class Parameter {
   bool is_averaged() const { return standing == Standing::averaged; }
   // Whether the plan knows this parameter. If not, it may be on this rank alone.
   bool is_listed() const { return standing == Standing::averaged || standing == Standing::frozen; }
-  // Whether the ranks have yet to decide if it is averaged: see Model::judge_late().
+  // Whether the ranks have yet to decide if it is averaged: see Model::judge_unfrozen().
   bool awaits_verdict() const {
     return (standing == Standing::frozen || standing == Standing::late) && tensor.requires_grad();
   }
@@ -56,7 +56,7 @@ class Parameter {
   std::size_t index = unknown;  // in the engine; unknown if it is new or has changed since the plan
   bool has_slot = false;
   bool is_new = false;  // it came after wrapping, and must yet take rank 0's values
-  // Only LateRule::compared uses any but `averaged`.
+  // Only UnfreezeRule::compared uses any but `averaged`.
   enum class Standing : std::uint8_t {
     averaged,
     frozen,  // it was not trainable at wrapping

@@ -36,6 +36,8 @@ class Participant {
 
   // The replica has a new channel and a plan. Whatever was made for earlier members must go.
   virtual void on_connect(Replica&) {}
+  // The channel is about to close, and nothing may go on holding it.
+  virtual void on_disconnect() {}
   // How many bytes the participant sends with the flags.
   virtual std::size_t extra_bytes(const Replica&) const { return 0; }
 

@@ -18,7 +18,8 @@ class Progress {
   // All members make theirs at the same point of the script.
   explicit Progress(Membership members);
 
-  // For `member`: the collectives that this rank has called, and the operations that it waits in.
+  // This rank's progress, for rank `member` to pass to is_behind(): the collectives that this rank
+  // has called, and the operations that it waits in.
   std::string report(int member) const;
   // Whether the reporting rank has entered an operation that this one takes part in, and has not
   // called. `groups` names this rank's process groups.

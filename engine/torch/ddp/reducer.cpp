@@ -48,14 +48,45 @@ void AutogradReducer::connect(std::shared_ptr<Group> group, std::vector<NamedTen
     std::erase_if(connected.reducers, [](const auto& entry) { return entry.second.expired(); });
     connected.reducers[order_ = ++connected.count] = weak_from_this();
   }
-  replica_.updater.reset();
+  const bool regrouped = group->generation->number > 0;
   replica_.channel = std::make_shared<Channel>(std::move(group));
   replica_.bucket_reducer = replica_.model->plan(replica_.channel);
+  if (regrouped) resume();
   replica_.bucket_reducer->reserve();
   sync_tensors(*replica_.channel, std::move(state), 0);
   participants_.for_each([&](Participant& participant) { participant.on_connect(replica_); });
   // A forward can attach hooks only to what is trainable then, and arms the reducer all the same.
   attach_hooks({});
+}
+
+void AutogradReducer::disconnect() {
+  const std::lock_guard lock(mutex_);
+  try {
+    close_stale_round();
+  } catch (const Error& error) {
+    replica_.channel->members().log.info("before regrouping: ", error.what());
+  }
+  if (round_) throw UsageError("a group cannot be made again during a backward.");
+  if (replica_.bucket_reducer) earlier_plan_ = replica_.bucket_reducer->planner().settled();
+  participants_.for_each([](Participant& participant) { participant.on_disconnect(); });
+  participants_.buffers.reset();
+  replica_.join.reset();
+  replica_.updater.reset();
+  replica_.bucket_reducer.reset();
+  replica_.channel.reset();
+}
+
+// A failure may have stopped the ranks in different rounds, so they settle on the furthest.
+void AutogradReducer::resume() {
+  Channel& channel = *replica_.channel;
+  const std::array counts{cat(replica_.rounds_opened), cat(replica_.rounds_completed.load())};
+  for (const std::string& text : channel.all_gather(join_fields(counts))) {
+    const auto theirs = split_fields(text);
+    replica_.rounds_opened =
+        std::max<std::uint64_t>(replica_.rounds_opened, std::stoull(theirs[0]));
+    replica_.rounds_completed = std::max<std::uint64_t>(rounds(), std::stoull(theirs[1]));
+  }
+  replica_.bucket_reducer->planner().resume(channel.broadcast(std::move(earlier_plan_), 0));
 }
 
 void AutogradReducer::connect_buffers(const TorchStore& store) {
@@ -90,7 +121,7 @@ bool AutogradReducer::tracks(const ModuleState& state) {
 
 void AutogradReducer::track(const std::vector<ParameterInfo>& parameters, const Options& options) {
   const std::lock_guard lock(mutex_);
-  auto model = std::make_unique<Model>(parameters, options, true, replica_.model->late_rule());
+  auto model = std::make_unique<Model>(parameters, options, true, replica_.model->unfreeze_rule());
   if (round_) return;  // another thread has begun a backward since tracks()
   model->inherit_from(*replica_.model);
   replica_.model = std::move(model);

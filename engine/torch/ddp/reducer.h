@@ -33,9 +33,12 @@ class AutogradReducer final : public Listener,
     return function(participants_);
   }
 
-  // Collective. Makes all that depends on the group's members, in place of what was made before:
-  // the channel, the plan and the participants' state. Overwrites `state` with rank 0's.
+  // Collective. Makes all that depends on the group's members: the channel, the plan and the
+  // participants' state. Overwrites `state` with rank 0's.
   void connect(std::shared_ptr<Group> group, std::vector<NamedTensor> state);
+  // Drops all of that, and the buffers' connection, for a group that is about to be made again.
+  // It makes no call to a peer. The next connect() goes on with the plan and the count of rounds.
+  void disconnect();
   // Collective. From now on the buffers are synchronised.
   void connect_buffers(const TorchStore& store);
   // For a copy of a wrapper: its buffers use the original's connection, with no call to a peer.
@@ -110,6 +113,7 @@ class AutogradReducer final : public Listener,
                     const std::function<void(const Buffers::List&)>& take);
   void attach_hooks(const std::vector<NamedTensor>& candidates);
   Forward describe_synchronized(const Candidates& candidates);
+  void resume();
   void follow_model();
   bool may_take_part(const Graph& graph);
   bool has_launched_all();
@@ -122,7 +126,8 @@ class AutogradReducer final : public Listener,
   std::recursive_mutex mutex_;  // the owner and a communication hook may call back
   Replica replica_;
   Participants participants_;
-  std::uint64_t order_ = 0;  // among the reducers of the process, by their first connect()
+  std::uint64_t order_ = 0;   // among the reducers of the process, by their first connect()
+  std::string earlier_plan_;  // as it was at disconnect()
 
   // What the forwards have shown.
   Arming arming_;

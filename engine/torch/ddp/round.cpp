@@ -151,7 +151,7 @@ void AutogradRound::keep_buckets_in_place() {
 void AutogradRound::set_flags(Flags& flags) {
   tell_participants(&Participant::on_flush, flags);
   replica_.model->set_flags(flags);
-  flags.set(is_step() ? RoundFlag::in_backward : RoundFlag::no_step);
+  flags.set(is_step() ? RoundFlag::training_step : RoundFlag::no_step);
   if (cause_ == Cause::no_gradient) flags.set(RoundFlag::no_gradient);
 }
 
@@ -233,7 +233,7 @@ void AutogradRound::count_step() {
 // A rank whose backward reached no trainable parameter may have skipped the layers in a training
 // step, or may have run one more backward than its peers, for an input's sake. Nothing tells which.
 void AutogradRound::require_same_cause(const Flags& flags) const {
-  if (!flags.has(RoundFlag::no_step) || !flags.has(RoundFlag::in_backward)) return;
+  if (!flags.has(RoundFlag::no_step) || !flags.has(RoundFlag::training_step)) return;
   if (flags.has(RoundFlag::no_gradient)) {
     throw MismatchError(cat(
         "on ", cause_ == Cause::no_gradient ? "this" : "another",
@@ -313,9 +313,9 @@ std::vector<int> AutogradRound::replan(const Flags& flags) {
     return parameter.index != Parameter::unknown && parameter.is_averaged() &&
            !needs_slot(parameter);
   });
-  if (Model::needs_verdict(flags)) replica_.model->judge_late(*replica_.channel);
+  if (Model::needs_verdict(flags)) replica_.model->judge_unfrozen(*replica_.channel);
   replica_.bucket_reducer = replica_.model->plan(replica_.channel, needs_slot);
-  if (!flags.has(RoundFlag::in_backward)) return {};
+  if (!flags.has(RoundFlag::training_step)) return {};
   start_bucket_round({.follow_up = true});
   submit(left, false);
   return deliver(left).failed_ranks();

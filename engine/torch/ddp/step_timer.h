@@ -14,6 +14,7 @@ class StepTimer final : public Participant {
   const monitor::Timings* timings() const { return timings_ ? &*timings_ : nullptr; }
 
   void on_connect(Replica& replica) override { timings_.emplace(replica.channel); }
+  void on_disconnect() override { timings_.reset(); }
   std::size_t extra_bytes(const Replica& replica) const override {
     return monitor::Timings::bytes_per_rank * replica.channel->members().size();
   }

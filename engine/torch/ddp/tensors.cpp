@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <set>
 #include <utility>
 
+#include "optimizer/state.h"
 #include "torch/ddp/snapshot.h"
 
 namespace brigade::ddp {
@@ -46,11 +46,10 @@ at::Tensor all_gather_rows(Channel& channel, const at::Tensor& mine, c10::IntArr
   const at::Tensor blocks = at::empty(shape, mine.options());
   blocks[rank].narrow(0, 0, sizes[rank]).copy_(mine);
   const DeviceId id = device_id(mine.device());
-  Transport& transport = channel.transport(id);
-  Stream stream = current_stream(id);
-  const EventPtr pre = transport.device().record(stream);
-  channel.await(transport.all_gather(blocks.data_ptr(), blocks[0].nbytes(), pre, OpKind::allgather),
-                stream);
+  const std::size_t bytes = blocks[0].nbytes();
+  channel.run({OpKind::allgather, bytes},
+              Arrays::all_gather(blocks.data_ptr(), bytes, channel.members()), id,
+              current_stream(id));
   std::vector<at::Tensor> rows = blocks.unbind();
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = rows[i].narrow(0, 0, sizes[i]);
   return at::cat(rows);
@@ -145,29 +144,11 @@ void overwrite(const at::Tensor& target, at::Tensor values) {
   part.copy_(values);
 }
 
-// Each step can be undone, so a change within any one word always changes the sum.
 std::uint64_t checksum_of(const at::Tensor& tensor) {
   const at::Tensor dense = tensor.detach().to_dense();
   const at::Tensor values =
       is_flat(dense) ? dense.cpu() : at::empty(dense.sizes(), dense.scalar_type()).copy_(dense);
-  const auto* bytes = static_cast<const std::byte*>(values.const_data_ptr());
-  const auto mix = [](std::uint64_t sum, std::uint64_t word) {
-    return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
-  };
-  using Words = std::array<std::uint64_t, 4>;  // four chains, which the processor runs side by side
-  Words sums{};
-  const auto add = [&](std::size_t offset, std::size_t size) {
-    Words words{};
-    std::memcpy(words.data(), bytes + offset, size);
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = mix(sums[i], words[i]);
-  };
-  const std::size_t size = values.nbytes();
-  std::size_t done = 0;
-  for (; done + sizeof(Words) <= size; done += sizeof(Words)) add(done, sizeof(Words));
-  if (done < size) add(done, size - done);
-  std::uint64_t total = size;
-  for (const std::uint64_t sum : sums) total = mix(total, sum);
-  return total;
+  return optimizer::checksum_of_bytes(values.const_data_ptr(), values.nbytes());
 }
 
 DeviceId device_id(c10::Device device) {
@@ -186,11 +167,8 @@ Stream current_stream(DeviceId device) {
 
 void broadcast_in_place(Channel& channel, const at::Tensor& flat, int root) {
   const DeviceId id = device_id(flat.device());
-  Transport& transport = channel.transport(id);
-  Stream stream = current_stream(id);
-  channel.await(
-      transport.broadcast(flat.data_ptr(), flat.nbytes(), root, transport.device().record(stream)),
-      stream);
+  channel.run(broadcast_header(channel.members(), flat.nbytes(), root),
+              Arrays::broadcast(flat.data_ptr(), flat.nbytes(), root), id, current_stream(id));
 }
 
 void sync_tensors(Channel& channel, std::vector<NamedTensor> tensors, int root) {

@@ -18,10 +18,14 @@ struct Holder {
   std::shared_ptr<State> state;
 };
 
-bool are_equal(const State& a, const State& b) {
+// A share that a failed step or a lost GPU has left unreadable equals nothing, so a load replaces
+// it.
+bool are_equal(const State& a, const State& b) try {
   return a.steps == b.steps && a.form.has == b.form.has &&
          std::ranges::all_of(optimizer::all_arrays,
                              [&](auto array) { return a.read(array) == b.read(array); });
+} catch (const Error&) {
+  return false;
 }
 
 // Each array is dense and on the host, and they are all alike. They are copied, as the script may

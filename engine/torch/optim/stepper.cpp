@@ -35,7 +35,7 @@ std::unordered_map<Identity, Source> find_sources(const std::vector<Wrapper>& wr
   for (const Wrapper& wrapper : wrappers) {
     wrapper.reducer->with_replica([&](Replica& replica) {
       if (replica.rounds_opened == 0 || replica.process != getpid()) return;
-      if (replica.channel->members().size() == 1) return;
+      if (!replica.channel || replica.channel->members().size() == 1) return;
       for (const at::Tensor& parameter : parameters) {
         const ddp::Parameter* tracked = replica.model->find(identity_of(parameter));
         if (tracked == nullptr || !tracked->is_listed()) continue;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "device/host.h"
-#include "transport/shm/collectives.h"
 #include "transport/shm/control_block.h"
 
 namespace brigade::hierarchical {
@@ -24,15 +23,9 @@ void Buffers::open(const Waits& waits, std::size_t bytes) {
     if (grows) views_ = {HostDevice({}).allocate(size)};
     return;
   }
-  // A shortage shows before the meeting, where the peers learn of it.
-  const auto segment = grows ? shm::create_segment(size) : shm::Segment();
-  const auto meeting = shm::barrier(waits.header);
   node_->pipeline->ops().number_next(waits.header.sequence);
-  node_->pipeline->submit(meeting, shm::Driver::caller);
-  meeting->synchronize(waits.policy);
-  if (!grows) return;
-  views_ = node_->fd_exchange->exchange(segment, size);
-  views_[place()] = shm::map_segment(segment, size);
+  if (!grows) return node_->meet(waits.header, waits.policy);
+  views_ = node_->share_memory(size, waits.header, waits.policy);
 }
 
 std::byte* Buffers::of(int place) const { return views_[place].get() + sizeof(Counter); }
@@ -58,8 +51,8 @@ void Buffers::start_beat(const Waits& waits, Network* network) {
       if (!behind().empty()) throw;  // or else it has left with its part done
     }
     if (network != nullptr && network->drive()) limit = std::min(limit, idle / 8);
-    mine.futex.prepare();
-    if (!behind().empty()) mine.futex.sleep(limit);
+    const auto prepared = mine.futex.prepare();
+    if (!behind().empty()) mine.futex.sleep(prepared, limit);
   };
   wait(
       {[&] { return behind().empty() ? Poll::done : Poll::idle; },

@@ -37,7 +37,7 @@ class Buffers {
   int place() const { return node_ != nullptr ? node_->pipeline->members().rank : 0; }
 
   shm::Node* node_;
-  std::vector<std::shared_ptr<std::byte>> views_{1};
+  shm::Views views_{1};
   std::size_t bytes_ = 0;
 };
 

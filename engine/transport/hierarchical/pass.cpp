@@ -58,16 +58,16 @@ void copy(std::byte* destination, const std::byte* source, std::size_t bytes) {
 
 class Pass {
  public:
-  Pass(Payload& payload, const Route& route)
-      : payload_(payload),
-        shape_(payload.shape),
+  Pass(Cells& cells, const Route& route)
+      : cells_(cells),
+        shape_(cells.shape),
         route_(route),
         topology_(route.topology),
         schedule_(route.schedule),
         rings_(shape_, schedule_, topology_),
         alone_(topology_.neighbours().size() == 1),
-        lends_inputs_(may_lend(payload.input_owner)),
-        lends_results_(may_lend(payload.result_owner)) {}
+        lends_inputs_(may_lend(cells.input_owner)),
+        lends_results_(may_lend(cells.result_owner)) {}
 
   void run() {
     const std::size_t steps = schedule_.steps();
@@ -114,7 +114,7 @@ class Pass {
           std::byte* shared =
               (shape_.reduces() ? inputs(place_, step, rail, block) : results(rail, step, block)) +
               at * shape_.input_bytes;
-          copy(shared, payload_.read(cell, shared), cell.slice.size() * shape_.input_bytes);
+          copy(shared, cells_.read(cell, shared), cell.slice.size() * shape_.input_bytes);
         });
       }
     }
@@ -163,7 +163,7 @@ class Pass {
       for (int from = 0; from < hosts_; ++from) {
         terms_.push_back(from == host_ ? flight(step).partials[block] : incoming(step, from));
       }
-      payload_.combine_hosts(terms_, destination(step, block), count(step, block));
+      cells_.combine_hosts(terms_, destination(step, block), count(step, block));
     }
     if (!schedule_.relays()) return;
     std::vector<Transfer> sends;
@@ -186,7 +186,7 @@ class Pass {
         if (shape_.pattern == Pattern::reduce_scatter && block != host_) continue;
         for_each_cell(step, rail, block, [&](Cell cell, std::size_t at) {
           const std::byte* start = alone_ ? finished(step, block) : results(rail, step, block);
-          payload_.write(cell, start + at * shape_.result_bytes);
+          cells_.write(cell, start + at * shape_.result_bytes);
         });
       }
     }
@@ -198,19 +198,19 @@ class Pass {
     if (!alone_ && !shape_.reduces()) return partials;  // they were staged there
     const bool plain = alone_ && !shape_.converts;
     if (plain && lends_inputs_ && schedule_.cells(block) == 1) {
-      return payload_.read(schedule_.cell(step, place_, block, 0), partials);
+      return cells_.read(schedule_.cell(step, place_, block, 0), partials);
     }
     for_each_cell(step, place_, block, [&](Cell cell, std::size_t at) {
       std::byte* output = partials + at * shape_.partial_bytes;
       if (plain) {
-        return copy(output, payload_.read(cell, output), cell.slice.size() * shape_.input_bytes);
+        return copy(output, cells_.read(cell, output), cell.slice.size() * shape_.input_bytes);
       }
       terms_.clear();
       for (int place = 0; place < std::ssize(topology_.neighbours()); ++place) {
         std::byte* staged = inputs(place, step, place_, block) + at * shape_.input_bytes;
-        terms_.push_back(place == place_ ? payload_.read(cell, staged) : staged);
+        terms_.push_back(place == place_ ? cells_.read(cell, staged) : staged);
       }
-      payload_.combine_ranks(terms_, output, cell.slice.size());
+      cells_.combine_ranks(terms_, output, cell.slice.size());
     });
     return partials;
   }
@@ -229,7 +229,7 @@ class Pass {
   // Where a block's results are put.
   std::byte* destination(std::size_t step, int block) {
     std::byte* place = alone_ && lends_results_ && schedule_.cells(block) == 1
-                           ? payload_.place(schedule_.cell(step, place_, block, 0))
+                           ? cells_.destination(schedule_.cell(step, place_, block, 0))
                            : nullptr;
     return place != nullptr ? place : results(place_, step, block);
   }
@@ -278,7 +278,7 @@ class Pass {
            schedule_.offset(block) * shape_.result_bytes;
   }
 
-  Payload& payload_;
+  Cells& cells_;
   const Shape& shape_;
   const Route& route_;
   const Topology& topology_;
@@ -301,6 +301,6 @@ std::size_t buffer_bytes(const Shape& shape, const Schedule& schedule, const Top
   return Rings(shape, schedule, topology).results.end();
 }
 
-void run_pass(Payload& payload, const Route& route) { Pass(payload, route).run(); }
+void run_pass(Cells& cells, const Route& route) { Pass(cells, route).run(); }
 
 }  // namespace brigade::hierarchical

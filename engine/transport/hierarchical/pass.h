@@ -3,10 +3,14 @@
 // Each step goes through these stages, the last of them on every rank:
 //
 //   stage    every rank puts its inputs where the rails' ranks of its host can read them
-//   offer    a rail's rank combines those into the host's partials, and sends them to other hosts
+//   expect   a rail's rank posts its receives for the other hosts' partials
+//   offer    it combines its host's inputs into partials, and sends them to the other hosts
+//   release  it waits until its partials have left, and posts receives for relayed results
 //   combine  it combines the partials that it received, and relays the results if need be
 //   settle   it waits for the other hosts' results
 //   take     every rank copies the results out of its host's buffers
+//
+// For a bucket, offer, combine and take call the codec's encode, combine and decode (cells.h).
 //
 // In one beat (buffers.h) the stages work on different steps, so the network always has several
 // messages under way. A rank that is alone on its host copies nothing: it sends from the payload's
@@ -34,7 +38,7 @@ struct Route {
   Waits for_hosts;
 };
 
-// Returns when the payload has taken its results.
-void run_pass(Payload& payload, const Route& route);
+// Returns when the cells have taken their results.
+void run_pass(Cells& cells, const Route& route);
 
 }  // namespace brigade::hierarchical

@@ -19,22 +19,9 @@
 #include <optional>
 #include <vector>
 
-#include "transport/hierarchical/payload.h"
+#include "transport/hierarchical/cells.h"
 
 namespace brigade::hierarchical {
-
-// Where a rank stands in the group.
-struct Topology {
-  std::vector<std::vector<int>> hosts;  // the ranks of each, ascending
-  int ranks = 0;
-  int host = 0;
-  int place = 0;  // within the host, which is also the number of its rail
-  int rails = 1;
-
-  int host_count() const { return static_cast<int>(hosts.size()); }
-  const std::vector<int>& neighbours() const { return hosts[host]; }
-  bool all_alone() const { return host_count() == ranks; }
-};
 
 // In bytes.
 struct Limits {

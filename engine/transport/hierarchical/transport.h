@@ -1,4 +1,5 @@
-// The transport for host tensors of ranks that do not all share memory. hosts.h does the work.
+// The transport for host tensors of ranks that do not all share memory. It uses shared memory
+// within each host, and a network between hosts. pass.h shows how.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,7 @@
 
 namespace brigade::hierarchical {
 
-// Collective. Without a `node` every rank counts as a host.
-std::unique_ptr<Transport> make_transport(Group& group, std::unique_ptr<shm::Node> node);
+// Collective. The `node` must outlive the transport. Without one, every rank counts as a host.
+std::unique_ptr<Transport> make_transport(Group& group, shm::Node* node);
 
 }  // namespace brigade::hierarchical

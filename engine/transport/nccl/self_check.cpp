@@ -156,10 +156,9 @@ class Check {
     const auto mine = all.begin() + static_cast<std::ptrdiff_t>(members_.rank * count);
     upload(blocks.get() + members_.rank * count * sizeof(float),
            convert({mine, mine + count}, DType::fp32));
-    transport_
-        .all_gather(blocks.get(), count * sizeof(float), device_.record(stream()),
-                    OpKind::allgather)
-        ->synchronize();
+    Arrays arrays = Arrays::all_gather(blocks.get(), count * sizeof(float), members_);
+    arrays.pre = device_.record(stream());
+    transport_.run({OpKind::allgather, arrays.count}, arrays)->synchronize();
     expect("all-gather", DType::fp32, blocks.get(), convert(all, DType::fp32));
   }
 
@@ -176,16 +175,11 @@ class Check {
       }
     }
     upload(area(0) + size_of(type), convert(mine, type));
-    transport_
-        .reduce({.memory = &bucket,
-                 .spans = {{area(0) + size_of(type), 0, mine.size()}},
-                 .type = type,
-                 .wire = type,
-                 .accumulate = Accumulate::native,
-                 .divisor = 2,
-                 .local = readings(1),
-                 .pre = {device_.record(stream())}})
-        ->synchronize();
+    reduce({.memory = &bucket,
+            .spans = {{area(0) + size_of(type), 0, mine.size()}},
+            .type = type,
+            .divisor = 2,
+            .local = readings(1)});
     expect("allreduce", type, bucket.block().get(), convert(total, type, 2));
   }
 
@@ -198,15 +192,8 @@ class Check {
       device_.copy(stream(), data + done, data, std::min(done, bytes - done));
     }
     const Readings result = readings(1);
-    transport_
-        .reduce({.memory = &bucket,
-                 .spans = {{data, 0, count}},
-                 .type = DType::fp32,
-                 .wire = DType::fp32,
-                 .accumulate = Accumulate::native,
-                 .reduced = result,
-                 .pre = {device_.record(stream())}})
-        ->synchronize();
+    reduce(
+        {.memory = &bucket, .spans = {{data, 0, count}}, .type = DType::fp32, .reduced = result});
     const double sum = 0.5 * members_.size() * (members_.size() + 1);
     const Statistics& found = *result.table;
     const double error = std::max(found.max - sum, sum - found.min);  // rounding, in a huge job
@@ -225,6 +212,12 @@ class Check {
     Values values(length);
     for (std::size_t at = 0; at < length; ++at) values[at] = value_at(at, seed);
     return values;
+  }
+
+  void reduce(Reduction job) {
+    job.accumulate = Accumulate::native;
+    job.pre = {device_.record(stream())};
+    transport_.run(job.header(), job)->synchronize();
   }
 
   template <class Call>
@@ -278,7 +271,7 @@ std::string self_check(Transport& transport, cuda::Gpu& gpu, const Group& group,
   // By 64 MiB, NCCL has come to its algorithm for the largest sizes.
   const std::size_t most =
       std::bit_ceil(std::min(largest, 4 * group.scratch_bytes)) / sizeof(float);
-  const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64, DType::fp64};
+  const BucketShape shape{std::max(short_length, most / 2), 1, DType::fp64};
   const auto buckets = transport.allocate({&shape, 1});
   Check check(transport, gpu, group.members);
   for (const DType type : types) {

@@ -74,7 +74,7 @@ std::unique_ptr<Transport> make_transport(const Group& group, DeviceId device, s
     const Library library = Library::load();
     auto made = std::make_unique<NcclWire>(group, gpu, library);
     wire = made.get();
-    transport = make_staged_transport(group, gpu, std::move(made));
+    transport = make_staged_transport(std::move(made), group.scratch_bytes);
     const cuda::Current current(device.index);
     const ncclResult_t result = members.rank == 0 ? library.get_unique_id(&id) : ncclSuccess;
     if (result != ncclSuccess) {

@@ -23,6 +23,7 @@ constexpr auto catch_up_time = 500ms;
 NcclWire::NcclWire(const Group& group, std::shared_ptr<cuda::Gpu> gpu, const Library& library)
     : GpuWire(group, "nccl", std::move(gpu)),
       name_(cat("NCCL ", library.version)),
+      generation_(group.generation),
       on_broken_gradients_(group.on_broken_gradients),
       aborted_(std::static_pointer_cast<std::uint32_t>(gpu_->allocate_mapped(4))),
       communicator_(library, gpu_,
@@ -52,49 +53,48 @@ EventPtr NcclWire::end(Stream stream) {
   return post;
 }
 
-// Not ncclAvg, which rounds 1/N to the data's type and rules out NVLink's switch.
-void NcclWire::sum(Stream stream, void* data, std::size_t count, DType type) {
-  call_allreduce(stream, data, count, static_cast<Buffer::Type>(type), ncclSum);
-}
-
-void NcclWire::allreduce(Stream stream, void* data, std::size_t count, Exact exact) {
-  const ncclRedOp_t op = exact.reduce == Reduce::min   ? ncclMin
-                         : exact.reduce == Reduce::max ? ncclMax
-                                                       : ncclSum;
-  call_allreduce(stream, data, count, exact.type, op);
-}
-
-void NcclWire::call_allreduce(Stream stream, void* data, std::size_t count, Buffer::Type type,
-                              ncclRedOp_t op) {
-  const int variant = static_cast<int>(op) * ncclNumTypes + type_of(type);
-  call({"allreduce", count, variant}, [=](const Library& nccl, ncclComm_t& to) {
-    return nccl.all_reduce(data, data, count, type_of(type), op, to, native(stream));
-  });
-  spoil_if_aborted(stream, data, count * size_of(type));
+void NcclWire::move(Stream stream, const Arrays& arrays) {
+  try {
+    queue(stream, arrays);
+  } catch (const std::exception&) {
+    abort(std::current_exception());
+    throw;
+  }
   watch_until(gpu_->record(stream));
 }
 
-void NcclWire::all_to_all(Stream stream, const void* send, void* receive, std::size_t bytes) {
-  call({"all-to-all", bytes, 0}, [=](const Library& nccl, ncclComm_t& to) {
-    return nccl.all_to_all(send, receive, bytes, ncclUint8, to, native(stream));
-  });
-  watch_until(gpu_->record(stream));
-}
-
-void NcclWire::all_gather(Stream stream, void* blocks, std::size_t bytes) {
-  const std::byte* mine = static_cast<std::byte*>(blocks) + members_.rank * bytes;
-  call({"all-gather", bytes, 0}, [=](const Library& nccl, ncclComm_t& to) {
-    return nccl.all_gather(mine, blocks, bytes, ncclUint8, to, native(stream));
-  });
-  spoil_if_aborted(stream, blocks, members_.size() * bytes);
-  watch_until(gpu_->record(stream));
-}
-
-void NcclWire::broadcast(Stream stream, void* data, std::size_t bytes, int root) {
-  call({"broadcast", bytes, root}, [=](const Library& nccl, ncclComm_t& to) {
-    return nccl.broadcast(data, data, bytes, ncclUint8, root, to, native(stream));
-  });
-  watch_until(gpu_->record(stream));
+void NcclWire::queue(Stream stream, const Arrays& arrays) {
+  const void* input = arrays.inputs.front();
+  void* output = arrays.outputs.front();
+  const std::size_t count = arrays.count;
+  const int root = arrays.root;
+  switch (arrays.pattern) {
+    case Pattern::allreduce: {
+      const ncclDataType_t type = type_of(arrays.kernel.type);
+      const ncclRedOp_t op = operator_of(arrays.kernel.op);
+      const int variant = static_cast<int>(op) * ncclNumTypes + type;
+      communicator_.call({"allreduce", count, variant}, [=](const Library& nccl, ncclComm_t& to) {
+        return nccl.all_reduce(input, output, count, type, op, to, native(stream));
+      });
+      return spoil_if_aborted(stream, output, count * arrays.kernel.element_bytes);
+    }
+    case Pattern::all_gather:
+      communicator_.call({"all-gather", count, 0}, [=](const Library& nccl, ncclComm_t& to) {
+        return nccl.all_gather(input, output, count, ncclUint8, to, native(stream));
+      });
+      return spoil_if_aborted(stream, output, members_.size() * count);
+    case Pattern::broadcast:
+      return communicator_.call(
+          {"broadcast", count, root}, [=](const Library& nccl, ncclComm_t& to) {
+            return nccl.broadcast(input, output, count, ncclUint8, root, to, native(stream));
+          });
+    case Pattern::all_to_all:
+      return communicator_.call({"all-to-all", count, 0}, [=](const Library& nccl, ncclComm_t& to) {
+        return nccl.all_to_all(input, output, count, ncclUint8, to, native(stream));
+      });
+    case Pattern::reduce_scatter:
+      throw Error("brigade's own NCCL communicators make no reduce-scatter.");
+  }
 }
 
 void NcclWire::abort(std::exception_ptr error) {
@@ -104,7 +104,7 @@ void NcclWire::abort(std::exception_ptr error) {
   const auto deadline = Clock::now() + catch_up_time;
   while (owes_results() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
   collect();
-  const bool broken = owes_results();
+  const bool broken = owes_results() && !generation_->restores_weights;
   ops_.fail(gpu_->fault().error());
   if (broken) {
     members_.log.error(message_of(gpu_->fault().error()), "\nWork on ", name_of(gpu_->id()),
@@ -118,15 +118,6 @@ void NcclWire::abort(std::exception_ptr error) {
                      "\nA thread is held inside NCCL, and cannot ",
                      "be told. The process ends here.");
   on_broken_gradients_();
-}
-
-void NcclWire::call(const Communicator::Kind& kind, const Communicator::Call& call) {
-  try {
-    communicator_.call(kind, call);
-  } catch (const std::exception&) {
-    abort(std::current_exception());
-    throw;
-  }
 }
 
 void NcclWire::spoil_if_aborted(Stream stream, void* data, std::size_t bytes) {
@@ -158,7 +149,7 @@ void NcclWire::watch(const std::stop_token& stop) {
     while (rest(stop)) inspect();
   } catch (const std::exception& error) {
     // The program may be waiting for its GPU, or may never call again, so say it here too.
-    if (!gpu_->fault().is_set() && !owes_results()) {
+    if (!gpu_->fault().is_set() && (generation_->restores_weights || !owes_results())) {
       members_.log.warning(error.what(), "\nIts gradients are now NaN.");
     }
     abort(std::current_exception());
@@ -196,10 +187,7 @@ void NcclWire::inspect() {
   collect();
   ops_.log.check_neighbours();
   if (!late) return;
-  throw TimeoutError(cat(describe_timeout(members_, header, {}), " on its GPU within ",
-                         describe_seconds(members_.wait_policy.timeout.now()),
-                         ". If that is healthy, raise the timeout (BRIGADE_TIMEOUT).",
-                         members_.wait_policy.explanation()));
+  throw members_.wait_policy.timed_out(describe_timeout(members_, header, {}) + " on its GPU");
 }
 
 }  // namespace brigade::nccl

@@ -5,7 +5,8 @@
 // behind it then runs, such as an optimizer. So that it cannot take a half-finished sum for a
 // gradient, each sum is followed by a kernel that turns it into NaN after an abort. And as the host
 // would not learn of that before it saved the weights, the process ends instead of freeing a stream
-// that something has been queued behind.
+// that something has been queued behind, unless the program restores its weights after an error
+// (Generation::restores_weights).
 #pragma once
 
 #include <condition_variable>
@@ -28,12 +29,7 @@ class NcclWire final : public GpuWire {
 
   std::string name() const override { return name_; }
   EventPtr end(Stream stream) override;
-  bool can_sum(DType /*type*/) const override { return true; }
-  void sum(Stream stream, void* data, std::size_t count, DType type) override;
-  void allreduce(Stream stream, void* data, std::size_t count, Exact exact) override;
-  void all_to_all(Stream stream, const void* send, void* receive, std::size_t bytes) override;
-  void all_gather(Stream stream, void* blocks, std::size_t bytes) override;
-  void broadcast(Stream stream, void* data, std::size_t bytes, int root) override;
+  void move(Stream stream, const Arrays& arrays) override;
   void abort(std::exception_ptr error) override;
 
  private:
@@ -42,9 +38,7 @@ class NcclWire final : public GpuWire {
     EventPtr end;
   };
 
-  void call(const Communicator::Kind& kind, const Communicator::Call& call);
-  void call_allreduce(Stream stream, void* data, std::size_t count, Buffer::Type type,
-                      ncclRedOp_t op);
+  void queue(Stream stream, const Arrays& arrays);
   void spoil_if_aborted(Stream stream, void* data, std::size_t bytes);
   void watch_until(EventPtr end);
   void watch(const std::stop_token& stop);
@@ -53,6 +47,7 @@ class NcclWire final : public GpuWire {
   bool has_unfinished();
 
   const std::string name_;
+  const std::shared_ptr<const Generation> generation_;
   const std::function<void()> on_broken_gradients_;
   const std::shared_ptr<std::uint32_t> aborted_;  // kernels read it
   std::mutex abort_mutex_;

@@ -11,19 +11,21 @@ namespace brigade::shm {
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not cross processes");
 
-void Futex::sleep(Clock::duration limit) {
+void Futex::sleep(std::uint32_t prepared, Clock::duration limit) {
   const auto nanoseconds = std::chrono::nanoseconds(limit).count();
   const timespec span{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  syscall(SYS_futex, &sleeping_, FUTEX_WAIT, 1, &span, nullptr, 0);
+  syscall(SYS_futex, &word_, FUTEX_WAIT, prepared, &span, nullptr, 0);
 }
 
+// If the exchange fails, another thread has woken the sleepers since the load.
 void Futex::wake() {
-  if (sleeping_.load() != 0 && sleeping_.exchange(0) != 0) {
-    syscall(SYS_futex, &sleeping_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  auto seen = word_.load();
+  if (seen % 2 != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
+    syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 }
 
-void ControlBlock::arrive() {
+void Presence::arrive() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -34,19 +36,18 @@ void ControlBlock::arrive() {
   status_.store(PeerStatus::present);
 }
 
-void ControlBlock::depart() {
-  auto present = PeerStatus::present;
-  status_.compare_exchange_strong(present, PeerStatus::left);
+void Presence::depart() {
+  end(PeerStatus::left);
   pthread_mutex_unlock(&lifeline_);
 }
 
-void ControlBlock::fail(PeerStatus status, const std::string& reason) {
-  if (status_.load() != PeerStatus::present) return;
+void Presence::end(PeerStatus status, const std::string& reason) {
+  if (status_.load() > PeerStatus::present) return;
   reason.copy(reason_.data(), reason_.size() - 1);
   status_.store(status);
 }
 
-PeerStatus ControlBlock::status() {
+PeerStatus Presence::status() {
   if (status_.load() == PeerStatus::present) {
     const int result = pthread_mutex_trylock(&lifeline_);
     if (result == EOWNERDEAD) {

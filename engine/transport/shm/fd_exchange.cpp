@@ -81,9 +81,8 @@ void FdExchange::meet(Membership members, std::vector<std::string> addresses) {
   }
 }
 
-std::vector<std::shared_ptr<std::byte>> FdExchange::exchange(const Segment& mine,
-                                                             std::size_t bytes) {
-  std::vector<std::shared_ptr<std::byte>> views(members_.size());
+Views FdExchange::exchange(const Segment& mine, std::size_t bytes) {
+  Views views(members_.size());
   const auto missing = [&] {
     std::vector<int> ranks;
     for (int rank = 0; rank < members_.size(); ++rank) {
@@ -107,6 +106,12 @@ std::vector<std::shared_ptr<std::byte>> FdExchange::exchange(const Segment& mine
   };
   Fault fault;
   wait_until(finished, timeout_message, members_.meeting_policy(), fault);
+  return views;
+}
+
+Views FdExchange::share(const Segment& mine, std::size_t bytes) {
+  Views views = exchange(mine, bytes);
+  views[members_.rank] = map_segment(mine, bytes);
   return views;
 }
 

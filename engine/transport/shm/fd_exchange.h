@@ -25,7 +25,9 @@ class FdExchange {
 
   // Sends `mine` to every peer, and maps the `bytes` that each of them sends. This rank's own entry
   // is null. Collective, and the ranks must meet in some other way between two exchanges.
-  std::vector<std::shared_ptr<std::byte>> exchange(const Segment& mine, std::size_t bytes);
+  Views exchange(const Segment& mine, std::size_t bytes);
+  // The same, with a view of `mine` too.
+  Views share(const Segment& mine, std::size_t bytes);
 
  private:
   bool send(int rank, const Segment& segment);

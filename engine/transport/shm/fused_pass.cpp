@@ -28,8 +28,9 @@ struct Figures {
 
 class FusedPass final : public Task {
  public:
-  FusedPass(Slicing slicing, Reduction reduction, std::span<const BucketView> views)
-      : Task(reduction.header(), slicing.steps(), Kind::parallel),
+  FusedPass(const Header& header, Slicing slicing, Reduction reduction,
+            std::span<const BucketView> views)
+      : Task(header, slicing.steps(), Kind::parallel),
         slicing_(slicing),
         job_(std::move(reduction)),
         width_(size_of(job_.type)),
@@ -69,7 +70,7 @@ class FusedPass final : public Task {
       cpu::sum({.inputs = inputs,
                 .outputs = outputs,
                 .type = job_.type,
-                .wire = job_.wire,
+                .wire = wire_type_,
                 .count = piece.count,
                 .divisor = static_cast<double>(job_.divisor),
                 .own = static_cast<std::size_t>(rank()),
@@ -129,17 +130,18 @@ class FusedPass final : public Task {
   Slicing slicing_;
   Reduction job_;
   std::size_t width_;
+  const DType wire_type_ = job_.codec->number_type().value_or(job_.type);
   std::span<const BucketView> views_;
   std::vector<Figures> figures_;
 };
 
 }  // namespace
 
-std::shared_ptr<Task> fused_pass(const Pipeline& pipeline, Reduction reduction,
-                                 std::span<const BucketView> views) {
+std::shared_ptr<Task> fused_pass(const Pipeline& pipeline, const Header& header,
+                                 Reduction reduction, std::span<const BucketView> views) {
   const Slicing slicing(reduction.count(), size_of(reduction.type), pipeline.members().size(),
                         pipeline.stage_bytes());
-  return std::make_shared<FusedPass>(slicing, std::move(reduction), views);
+  return std::make_shared<FusedPass>(header, slicing, std::move(reduction), views);
 }
 
 }  // namespace brigade::shm

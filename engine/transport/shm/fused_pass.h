@@ -16,8 +16,8 @@
 
 #include <memory>
 
+#include "transport/payload.h"
 #include "transport/shm/pipeline.h"
-#include "transport/transport.h"
 
 namespace brigade::shm {
 
@@ -28,7 +28,7 @@ struct BucketView {
 };
 
 // `views` has one entry for each rank, and must stay as it is until the task ends.
-std::shared_ptr<Task> fused_pass(const Pipeline& pipeline, Reduction reduction,
-                                 std::span<const BucketView> views);
+std::shared_ptr<Task> fused_pass(const Pipeline& pipeline, const Header& header,
+                                 Reduction reduction, std::span<const BucketView> views);
 
 }  // namespace brigade::shm

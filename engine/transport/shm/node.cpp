@@ -10,6 +10,7 @@
 #include <random>
 
 #include "core/system.h"
+#include "transport/shm/collectives.h"
 #include "transport/shm/placement.h"
 
 namespace brigade::shm {
@@ -70,30 +71,37 @@ std::string try_together(Group& group, std::string trouble, const Step& step) {
   });
 }
 
-// Gives the node its FdExchange and pipeline, or returns why some host cannot. Collective.
-std::string share_memory(Group& group, const Placement& placement, Node& node, Reach reach,
-                         int chunks, std::string trouble) {
+// Gives the node its pipeline, or returns why some host cannot have one. Collective.
+std::string open_pipeline(Group& group, const Placement& placement, Node& node,
+                          std::string trouble) {
   Membership members = group.members.part(placement.neighbours);
-  if (placement.hosts > 1 && reach == Reach::many_hosts) members.watch = nullptr;
+  // With several hosts its tasks are parts of larger operations, which are traced as a whole.
+  if (placement.hosts > 1) members.watch = nullptr;
   std::vector<std::string> addresses;
   for (const PeerInfo& one : placement.peers) addresses.push_back(one.address);
 
   // Every rank must have a cache line in each stage.
   const std::size_t stage_bytes =
-      std::max(chunks * group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
+      std::max(group.chunk_bytes / 64, static_cast<std::size_t>(members.size())) * 64;
   const std::size_t bytes = Pipeline::control_bytes(stage_bytes);
   Segment segment;
+  std::shared_ptr<Helper> helper;
+  Views doorbells;
   trouble = try_together(group, trouble, [&] {
     segment = create_segment(bytes);
+    helper = Helper::of(members.global_ranks[members.rank]);
     node.fd_exchange->meet(members, addresses);
   });
   if (!trouble.empty()) return trouble;
+  trouble = try_together(group, {}, [&] {
+    doorbells = node.fd_exchange->exchange(helper->segment, sizeof(Doorbell));
+    for (auto& view : doorbells) view = view ? helper->one_view(view) : helper->view;
+  });
+  if (!trouble.empty()) return trouble;
   return try_together(group, {}, [&] {
-    auto controls = node.fd_exchange->exchange(segment, bytes);
-    controls[members.rank] = map_segment(segment, bytes);
-    node.pipeline =
-        std::make_unique<Pipeline>(members, std::stoull(placement.peers.front().channel),
-                                   std::move(controls), stage_bytes, std::max(node.threads, 1));
+    node.pipeline = std::make_unique<Pipeline>(
+        members, std::stoull(placement.peers.front().channel),
+        node.fd_exchange->share(segment, bytes), doorbells, stage_bytes, std::max(node.threads, 1));
   });
 }
 
@@ -112,12 +120,38 @@ void report(const Group& group, const std::string& trouble) {
 
 }  // namespace
 
-std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks) {
+void Node::meet(const Header& header, const WaitPolicy& wait_policy) const {
+  const auto barrier = make_task(*pipeline, header, {});
+  pipeline->submit(barrier, Driver::caller);
+  barrier->synchronize(wait_policy);
+}
+
+// A shortage shows before the meeting, where the peers learn of it.
+Views Node::share_memory(std::size_t bytes, const Header& header,
+                         const WaitPolicy& wait_policy) const {
+  const Segment segment = create_segment(bytes);
+  meet(header, wait_policy);
+  return fd_exchange->share(segment, bytes);
+}
+
+std::unique_ptr<Node> Node::as_group(const Membership& members) const {
+  const std::size_t stage_bytes = pipeline->stage_bytes();
+  Views controls =
+      share_memory(Pipeline::control_bytes(stage_bytes), {OpKind::barrier, 0}, members.wait_policy);
+  auto node = std::make_unique<Node>(
+      Node{fd_exchange, std::make_unique<Pipeline>(members, 0, std::move(controls),
+                                                   pipeline->doorbells(), stage_bytes)});
+  // A peer that has failed to make its pipeline can say why only on this one.
+  meet({OpKind::barrier, 0}, members.wait_policy);
+  return node;
+}
+
+std::unique_ptr<Node> connect(Group& group) {
   const TransportChoice choice = group.environment.transport;
   auto node = std::make_unique<Node>();
   std::string trouble;
   try {
-    node->fd_exchange = std::make_unique<FdExchange>();
+    node->fd_exchange = std::make_shared<FdExchange>();
   } catch (const Error& error) {
     trouble = error.what();
   }
@@ -139,7 +173,7 @@ std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks) {
   node->threads = group.environment.threads.value_or(
       std::clamp(spare_cores(group, mine, placement.peers), 0, most_threads_unasked));
   const bool was_able = trouble.empty();
-  trouble = share_memory(group, placement, *node, reach, chunks, trouble);
+  trouble = open_pipeline(group, placement, *node, trouble);
   if (!trouble.empty()) {
     if (was_able) group.members.suspect_death();
     report(group, trouble);

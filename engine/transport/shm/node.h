@@ -9,31 +9,32 @@
 
 namespace brigade::shm {
 
-// The ranks of a group that have proved that they share memory with this one.
+// The ranks of a channel that have proved that they share memory with this one. Its calls are
+// collective among those ranks, and are for the channel's thread.
 struct Node {
-  std::unique_ptr<FdExchange> fd_exchange;
+  // Waits for the others, which compare their headers.
+  void meet(const Header& header, const WaitPolicy& wait_policy) const;
+  // The same, and each rank brings so many bytes of zeroed memory.
+  Views share_memory(std::size_t bytes, const Header& header, const WaitPolicy& wait_policy) const;
+  // A node with a pipeline of its own, for the same ranks as a group on one host.
+  std::unique_ptr<Node> as_group(const Membership& members) const;
+
+  std::shared_ptr<FdExchange> fd_exchange;
   std::unique_ptr<Pipeline> pipeline;
   // How many reduce beside the caller: this rank's spare cores, or what BRIGADE_THREADS says.
   int threads = 0;
   Driver driver() const { return threads > 0 ? Driver::helper : Driver::caller; }
 
-  // Its place in the group, as Placement describes it.
-  std::vector<int> neighbours;
+  // The node's place in the group, as Placement describes it.
+  std::vector<int> neighbours{};
   int hosts = 1;
   int rails = 1;
-  std::vector<int> rail;
-};
-
-// How the caller uses the node's tasks, if the group is on several hosts.
-enum class Reach : std::uint8_t {
-  many_hosts,  // as parts of operations between hosts, which are traced as a whole
-  each_host,   // as operations of their own
+  std::vector<int> rail{};
 };
 
 // Collective. Returns null, on every rank, if host tensors must all go by a network: the ranks are
-// each alone on a host, BRIGADE_TRANSPORT names a network, or sharing memory
-// failed (with a warning). If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
-// A stage of its pipeline holds so many of the group's `chunks`.
-std::unique_ptr<Node> connect(Group& group, Reach reach, int chunks = 1);
+// each alone on a host, BRIGADE_TRANSPORT names a network, or sharing memory failed (with a
+// warning). If BRIGADE_TRANSPORT demands shm and that cannot work, it is an error.
+std::unique_ptr<Node> connect(Group& group);
 
 }  // namespace brigade::shm

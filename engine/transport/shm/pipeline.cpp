@@ -3,12 +3,9 @@
 #include <brigade/error.h>
 
 #include <algorithm>
-#include <future>
 #include <utility>
 
 #include "core/caller.h"
-#include "core/thread.h"
-#include "transport/shm/control_block.h"
 
 namespace brigade::shm {
 namespace {
@@ -52,36 +49,45 @@ std::size_t Pipeline::control_bytes(std::size_t stage_bytes) {
   return sizeof(ControlBlock) + ControlBlock::stage_ring * stage_bytes;
 }
 
-Pipeline::Pipeline(Membership members, std::uint64_t channel,
-                   std::vector<std::shared_ptr<std::byte>> controls, std::size_t stage_bytes,
-                   std::size_t threads)
+Pipeline::Pipeline(Membership members, std::uint64_t channel, Views controls, Views doorbells,
+                   std::size_t stage_bytes, std::size_t threads)
     : members_(std::move(members)),
       channel_(channel),
       controls_(std::move(controls)),
+      doorbells_(std::move(doorbells)),
       stage_bytes_(stage_bytes),
-      pool_(threads, "reducing (BRIGADE_THREADS)") {
-  std::promise<void> arrival;
-  auto arrived = arrival.get_future();
-  helper_ = start_thread("shared memory", [this, arrival = std::move(arrival)]() mutable {
-    pthread_setname_np(pthread_self(), "brigade-shm");
-    ControlBlock& mine = control(members_.rank);
-    mine.arrive();
-    arrival.set_value();
-    help();
-    mine.depart();
-  });
-  arrived.wait();
+      pool_(threads, "reducing (BRIGADE_THREADS)"),
+      helper_(Helper::of(members_.global_ranks[members_.rank])) {
+  helper_->add(this);
 }
 
 Pipeline::~Pipeline() {
   abort(ops_.shut_down());
-  control(members_.rank).call_helper();
-  helper_.join();
-  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
+  helper_->remove(this);
 }
 
 ControlBlock& Pipeline::control(int rank) const {
   return *reinterpret_cast<ControlBlock*>(controls_[rank].get());
+}
+
+Doorbell& Pipeline::doorbell(int rank) const {
+  return *reinterpret_cast<Doorbell*>(doorbells_[rank].get());
+}
+
+PeerStatus Pipeline::status_of(int rank) const {
+  const bool dead = doorbell(rank).presence.status() == PeerStatus::dead;
+  const PeerStatus told = control(rank).presence.status();
+  return dead && told <= PeerStatus::present ? PeerStatus::dead : told;
+}
+
+void Pipeline::wake_ranks() const {
+  for (int rank = 0; rank < members_.size(); ++rank) doorbell(rank).progress.wake();
+}
+
+// The helper may be asleep on `progress`, if it is serving another pipeline.
+void Pipeline::hand_to_helper() const {
+  doorbell(members_.rank).call_helper();
+  doorbell(members_.rank).progress.wake();
 }
 
 void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
@@ -97,8 +103,7 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
   if (fault_.is_set()) {
     abort(fault_.error());
   } else if (driver == Driver::helper) {
-    control(members_.rank).call_helper();
-    control(members_.rank).progress.wake();
+    hand_to_helper();
   } else {
     catch_up();
   }
@@ -107,14 +112,13 @@ void Pipeline::submit(const std::shared_ptr<Task>& task, Driver driver) {
 void Pipeline::abort(std::exception_ptr error) {
   fault_.set(std::move(error));
   std::unique_lock lock(mutex_);
-  if (!ops_.is_shut_down()) {
-    const auto status =
-        is_a<MismatchError>(fault_.error()) ? PeerStatus::mismatched : PeerStatus::failed;
-    control(members_.rank).fail(status, message_of(fault_.error()));
-  }
+  const auto status = ops_.is_shut_down()                   ? PeerStatus::left
+                      : is_a<MismatchError>(fault_.error()) ? PeerStatus::mismatched
+                                                            : PeerStatus::failed;
+  control(members_.rank).presence.end(status, message_of(fault_.error()));
   while (!tasks_.empty()) end_front(fault_.error());
   publishing_ = combining_ = 0;
-  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
+  wake_ranks();
   lock.unlock();
   ops_.fail(fault_.error());
 }
@@ -206,7 +210,7 @@ bool Pipeline::all_passed(Counter counter, std::uint64_t& least, std::uint64_t s
 
 void Pipeline::move(Counter counter, std::uint64_t steps) {
   (control(members_.rank).*counter).store(steps);
-  for (int rank = 0; rank < members_.size(); ++rank) control(rank).progress.wake();
+  wake_ranks();
 }
 
 void Pipeline::end_front(const std::exception_ptr& error) {
@@ -236,14 +240,19 @@ void Pipeline::check_peers() {
   check_alive(task.op_.header, task.end());
 }
 
-// A rank whose program has ended may live on in MPI_Finalize, with its channels open. Only its
-// watchdog's last note shows that. Any other fate is for check_peers() to put in words.
-void Pipeline::check_exits() {
+// Throws if a peer is gone, and otherwise calls the peers' helpers. A rank whose program has ended
+// may live on in MPI_Finalize, with its channels open. Only its watchdog's last note shows that.
+// Any other fate is for check_peers() to put in words.
+void Pipeline::before_sleep() {
+  check_peers();
   try {
     ops_.log.check_neighbours();
   } catch (const PeerError&) {
     check_peers();
     throw;
+  }
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    if (rank != members_.rank) doorbell(rank).call_helper();
   }
 }
 
@@ -255,19 +264,19 @@ void Pipeline::check_alive(const Header& header, std::uint64_t end) const {
   int culprit = -1;
   PeerStatus worst = PeerStatus::present;
   for (int rank = 0; rank < members_.size(); ++rank) {
-    const PeerStatus status = control(rank).status();
+    const PeerStatus status = status_of(rank);
     if (status > worst && control(rank).combined.load() < end) {
       worst = status;
       culprit = rank;
     }
   }
   if (culprit < 0) return;
-  if (worst == PeerStatus::mismatched) throw MismatchError(control(culprit).reason());
+  if (worst == PeerStatus::mismatched) throw MismatchError(control(culprit).presence.reason());
   const auto exit_report =
       ops_.log.exit_report(members_.global_ranks[culprit], worst == PeerStatus::dead);
   const auto fate = worst == PeerStatus::dead   ? " has died or exited." + exit_report
                     : worst == PeerStatus::left ? " has closed it." + exit_report
-                                                : " gave up: " + control(culprit).reason();
+                                                : " gave up: " + control(culprit).presence.reason();
   throw PeerError(members_.describe_stall(describe(header), members_.describe(culprit) + fate));
 }
 
@@ -292,33 +301,22 @@ std::string Pipeline::timeout_message() {
                           missing);
 }
 
-// Does what is due until `task` ends. Without a task it is the helper's call, which goes on until
-// the queue is empty or another thread takes over.
-void Pipeline::drive(Task* task, const WaitPolicy& wait_policy) {
-  const auto poll = [this, task] {
-    if (task != nullptr ? task->done() : waiters_.load() > 0) return Poll::done;
+void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
+  const auto poll = [this, &task] {
+    if (task.done()) return Poll::done;
     const std::lock_guard lock(mutex_);
-    if (task == nullptr && tasks_.empty()) return Poll::done;
     return advance() ? Poll::progressed : Poll::idle;
   };
   const auto sleep = [this, &poll](Clock::duration /*idle*/, Clock::duration limit) {
-    check_peers();
-    check_exits();
-    for (int rank = 0; rank < members_.size(); ++rank) {
-      if (rank != members_.rank) control(rank).call_helper();
-    }
-    Futex& progress = control(members_.rank).progress;
-    progress.prepare();
-    if (poll() == Poll::idle && !fault_.is_set()) progress.sleep(limit);
+    before_sleep();
+    Futex& progress = doorbell(members_.rank).progress;
+    const auto prepared = progress.prepare();
+    if (poll() == Poll::idle && !fault_.is_set()) progress.sleep(prepared, limit);
   };
-  wait({poll, [this] { return timeout_message(); }, sleep}, wait_policy, fault_);
-}
-
-void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
   const Blocked blocked;
   ++waiters_;
   try {
-    drive(&task, wait_policy);
+    wait({poll, [this] { return timeout_message(); }, sleep}, wait_policy, fault_);
   } catch (const std::exception&) {
     --waiters_;
     abort(std::current_exception());
@@ -326,31 +324,46 @@ void Pipeline::wait_for(Task& task, const WaitPolicy& wait_policy) {
   }
   --waiters_;
   const std::lock_guard lock(mutex_);
-  if (!tasks_.empty()) control(members_.rank).call_helper();
+  if (!tasks_.empty()) hand_to_helper();
 }
 
 // Whether the front task is the same as at the last call, with no thread waiting for it.
-bool Pipeline::is_neglected(std::uint64_t& front) {
+bool Pipeline::is_neglected() {
+  if (waiters_.load() > 0) return false;
   const std::lock_guard lock(mutex_);
-  const std::uint64_t now = tasks_.empty() ? 0 : tasks_.front()->end();
-  return std::exchange(front, now) == now && now != 0 && waiters_.load() == 0;
+  const std::uint64_t front = tasks_.empty() ? 0 : tasks_.front()->end();
+  return std::exchange(front_seen_, front) == front && front != 0;
 }
 
-void Pipeline::help() {
-  ControlBlock& mine = control(members_.rank);
-  const WaitPolicy wait_policy{members_.wait_policy.timeout, nullptr, members_.wait_policy.explain};
-  std::uint64_t front = 0;
-  while (!ops_.is_shut_down()) {
-    if (!mine.helper_wanted.exchange(false) && !is_neglected(front)) {
-      mine.helper.prepare();
-      if (!mine.helper_wanted.load()) mine.helper.sleep(std::chrono::milliseconds(500));
-      continue;
+// Takes one step. Poll::done means that the helper is not needed here.
+Poll Pipeline::help() {
+  Poll state = Poll::done;
+  try {
+    if (waiters_.load() == 0) {
+      const std::lock_guard lock(mutex_);
+      if (!tasks_.empty()) state = advance() ? Poll::progressed : Poll::idle;
     }
-    try {
-      drive(nullptr, wait_policy);
-    } catch (const std::exception&) {
-      abort(std::current_exception());
+  } catch (const std::exception&) {
+    abort(std::current_exception());
+  }
+  if (state != Poll::idle) {
+    stalled_.reset();
+  } else if (!stalled_) {
+    stalled_.emplace();
+  }
+  return state;
+}
+
+void Pipeline::look_for_trouble() {
+  if (!stalled_) return;
+  try {
+    before_sleep();
+    const WaitPolicy& wait_policy = members_.wait_policy;
+    if (stalled_->elapsed() >= wait_policy.timeout.now()) {
+      throw wait_policy.timed_out(timeout_message());
     }
+  } catch (const std::exception&) {
+    abort(std::current_exception());
   }
 }
 

@@ -16,10 +16,8 @@
 // moved a counter then looks at those marks. All four accesses are sequentially consistent, so at
 // least one of the two sees the other.
 //
-// Whoever submits or waits does the work. Each rank also has a helper thread, which a waiting peer
-// calls before it sleeps. That guarantees progress whatever this rank's own thread is blocked in,
-// and costs nothing while the ranks keep pace. It also takes up a task that nobody has waited for
-// in a while, so that every pending task has a deadline.
+// Whoever submits or waits does the work. If no thread of a rank does, a waiting peer calls that
+// rank's helper thread before it sleeps: see helper.h.
 //
 // A rank that fails writes the reason into its control block. Its peers find that, or its death,
 // before they sleep, and throw it. The pipeline cannot be used again.
@@ -30,18 +28,16 @@
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <optional>
 #include <vector>
 
 #include "core/membership.h"
 #include "core/thread_pool.h"
 #include "device/device.h"
 #include "transport/op_tracker.h"
+#include "transport/shm/helper.h"
 
 namespace brigade::shm {
-
-class Pipeline;
-struct ControlBlock;
 
 class Task : public Event {
  public:
@@ -95,10 +91,11 @@ class Pipeline {
   // How much zeroed shared memory each rank brings.
   static std::size_t control_bytes(std::size_t stage_bytes);
 
-  // `control blocks` holds that memory, for every rank. Up to `threads` work on a parallel task.
-  Pipeline(Membership members, std::uint64_t channel,
-           std::vector<std::shared_ptr<std::byte>> controls, std::size_t stage_bytes,
-           std::size_t threads = 1);
+  // `controls` has a view of that memory, and `doorbells` one of the Doorbell, for every rank. The
+  // `channel` is a number that all ranks put into their headers. Up to `threads` work on a parallel
+  // task.
+  Pipeline(Membership members, std::uint64_t channel, Views controls, Views doorbells,
+           std::size_t stage_bytes, std::size_t threads = 1);
   // Pending tasks fail. No thread may be waiting for one.
   ~Pipeline();
 
@@ -115,12 +112,18 @@ class Pipeline {
   const Membership& members() const { return members_; }
   OpTracker& ops() { return ops_; }
   std::size_t stage_bytes() const { return stage_bytes_; }
+  const Views& doorbells() const { return doorbells_; }
 
  private:
+  friend class Helper;
   friend class Task;
   using Counter = std::atomic<std::uint64_t> ControlBlock::*;
 
   ControlBlock& control(int rank) const;
+  Doorbell& doorbell(int rank) const;
+  PeerStatus status_of(int rank) const;
+  void wake_ranks() const;
+  void hand_to_helper() const;
   bool advance();
   bool publish_step();
   bool combine_step();
@@ -132,17 +135,20 @@ class Pipeline {
   void end_front(const std::exception_ptr& error);
   void check_headers_of(const Task& task) const;
   void check_peers();
-  void check_exits();
+  void before_sleep();
   void check_alive(const Header& header, std::uint64_t end) const;
   std::string timeout_message();
-  void drive(Task* task, const WaitPolicy& wait_policy);
   void wait_for(Task& task, const WaitPolicy& wait_policy);
-  bool is_neglected(std::uint64_t& front);
-  void help();
+
+  // The Helper calls these three. None throws: an error aborts the pipeline.
+  bool is_neglected();
+  Poll help();
+  void look_for_trouble();
 
   const Membership members_;
   const std::uint64_t channel_;
-  const std::vector<std::shared_ptr<std::byte>> controls_;
+  const Views controls_;
+  const Views doorbells_;
   const std::size_t stage_bytes_;
   Fault fault_;
   OpTracker ops_{members_, "shm", HeaderCheck::at_once, fault_};
@@ -159,7 +165,10 @@ class Pipeline {
   ThreadPool pool_;
 
   std::atomic<int> waiters_{0};  // while there are any, the helper stands back
-  std::thread helper_;
+  const std::shared_ptr<Helper> helper_;
+  // For the helper's thread.
+  std::uint64_t front_seen_ = 0;        // the end of the front task, at its last look
+  std::optional<WaitingTime> stalled_;  // since it found that it could do nothing here
 };
 
 }  // namespace brigade::shm

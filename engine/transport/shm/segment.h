@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "transport/transport.h"
+#include "transport/payload.h"
 
 namespace brigade::shm {
 
@@ -46,6 +46,9 @@ struct Segment {
 // Zeroed memory, reserved now and by this thread: a shortage is an error here rather than a SIGBUS
 // later, and the pages are local to this rank's NUMA node.
 Segment create_segment(std::size_t bytes);
+
+// A view of each rank's memory, by rank.
+using Views = std::vector<std::shared_ptr<std::byte>>;
 
 // A view for the engine's own use.
 std::shared_ptr<std::byte> map_segment(const Segment& segment, std::size_t bytes);

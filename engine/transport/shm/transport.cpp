@@ -1,6 +1,5 @@
 #include "transport/shm/transport.h"
 
-#include <cstring>
 #include <utility>
 
 #include "device/host.h"
@@ -13,7 +12,7 @@ namespace {
 // One segment for each rank holds all the buckets of a plan.
 struct Segments {
   std::shared_ptr<Segment> own;
-  std::vector<std::shared_ptr<std::byte>> peers;  // null at this rank
+  Views peers;  // null at this rank
 };
 
 // A bucket's pages: its elements, and then its partial statistics.
@@ -68,19 +67,17 @@ class SharedBucket final : public BucketMemory {
 
 class ShmTransport final : public Transport {
  public:
-  explicit ShmTransport(std::unique_ptr<Node> node)
-      : node_(std::move(node)),
-        pipeline_(*node_->pipeline),
-        device_(pipeline_.members().wait_policy) {}
+  explicit ShmTransport(Node& node)
+      : node_(node), pipeline_(*node.pipeline), device_(pipeline_.members().wait_policy) {}
 
   std::string name() const override {
-    if (node_->threads == 0) return "shm, reducing inline";
-    return cat("shm, reducing on ", node_->threads, node_->threads == 1 ? " thread" : " threads");
+    if (node_.threads == 0) return "shm, reducing inline";
+    return cat("shm, reducing on ", node_.threads, node_.threads == 1 ? " thread" : " threads");
   }
 
   Device& device() override { return device_; }
   OpTracker& ops() override { return pipeline_.ops(); }
-  bool overlaps() const override { return node_->driver() == Driver::helper; }
+  bool overlaps() const override { return node_.driver() == Driver::helper; }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
@@ -97,8 +94,8 @@ class ShmTransport final : public Transport {
       segments->own = std::make_shared<Segment>(create_segment(bytes));
       // The FdExchange needs the ranks to meet between exchanges, and a dead or failed peer shows
       // here.
-      run(shm::barrier(), Driver::caller)->synchronize();
-      segments->peers = node_->fd_exchange->exchange(*segments->own, bytes);
+      node_.meet({OpKind::barrier, 0}, pipeline_.members().wait_policy);
+      segments->peers = node_.fd_exchange->exchange(*segments->own, bytes);
       std::vector<std::unique_ptr<BucketMemory>> buckets;
       buckets.reserve(extents.size());
       for (const Extent& extent : extents) {
@@ -112,50 +109,22 @@ class ShmTransport final : public Transport {
     }
   }
 
-  EventPtr reduce(Reduction reduction) override {
-    for (const EventPtr& event : reduction.pre) event->synchronize();
+  EventPtr run(const Header& header, Payload payload) override {
+    if (auto* arrays = std::get_if<Arrays>(&payload)) {
+      return submit(make_task(pipeline_, header, std::move(*arrays)), Driver::caller);
+    }
+    auto& reduction = std::get<Reduction>(payload);
     const auto& bucket = static_cast<const SharedBucket&>(*reduction.memory);
     // Waking the helper costs more than a small bucket does.
     const bool small = reduction.count() * size_of(reduction.type) <= pipeline_.stage_bytes();
-    const Driver driver = small && quiet() ? Driver::caller : node_->driver();
-    const auto task = fused_pass(pipeline_, std::move(reduction), bucket.views());
+    const Driver driver = small && quiet() ? Driver::caller : node_.driver();
+    const auto task = fused_pass(pipeline_, header, std::move(reduction), bucket.views());
     bucket.share_for(task);
-    return run(task, driver);
+    return submit(task, driver);
   }
 
   void progress() override {
-    if (node_->driver() == Driver::caller) pipeline_.catch_up();
-  }
-
-  EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
-    pre->synchronize();
-    return run(shm::broadcast(pipeline_, data, bytes, root, "state"), Driver::caller);
-  }
-
-  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
-                      OpKind purpose) override {
-    pre->synchronize();
-    const auto ranks = first_ranks(pipeline_.members().size());
-    return run(allgather_blocks(pipeline_, blocks, block_bytes, ranks, purpose), Driver::caller);
-  }
-
-  EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) override {
-    pre->synchronize();
-    const std::string name = exact.name();
-    const std::size_t width = size_of(exact.type);
-    const auto combine = [=](auto inputs, auto outputs, std::size_t some) {
-      exact(inputs, outputs[0], some);
-      for (void* output : outputs.subspan(1)) std::memcpy(output, outputs[0], some * width);
-    };
-    return run(shm::allreduce(pipeline_, data, count, {name, width, combine}), Driver::caller);
-  }
-
-  EventPtr barrier(const Header& header) override {
-    return run(shm::barrier(header), Driver::caller);
-  }
-
-  EventPtr allreduce_or(std::span<std::uint8_t> flags) override {
-    return run(shm::allreduce_or(pipeline_, flags), Driver::caller);
+    if (node_.driver() == Driver::caller) pipeline_.catch_up();
   }
 
   void abort(std::exception_ptr error) override { pipeline_.abort(std::move(error)); }
@@ -163,12 +132,12 @@ class ShmTransport final : public Transport {
  private:
   bool quiet() const { return !last_ || last_->done(); }
 
-  EventPtr run(const std::shared_ptr<Task>& task, Driver driver) {
+  EventPtr submit(const std::shared_ptr<Task>& task, Driver driver) {
     pipeline_.submit(task, driver);
     return last_ = task;
   }
 
-  std::unique_ptr<Node> node_;
+  Node& node_;
   Pipeline& pipeline_;
   HostDevice device_;
   EventPtr last_;
@@ -176,8 +145,8 @@ class ShmTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_transport(std::unique_ptr<Node> node) {
-  return std::make_unique<ShmTransport>(std::move(node));
+std::unique_ptr<Transport> make_transport(Node& node) {
+  return std::make_unique<ShmTransport>(node);
 }
 
 }  // namespace brigade::shm

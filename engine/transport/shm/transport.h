@@ -1,4 +1,5 @@
-// The transport for one host.
+// The transport for host tensors of ranks on one host. Buckets live in shared memory: see
+// fused_pass.h.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,7 @@
 
 namespace brigade::shm {
 
-// For host tensors of ranks on one host. Buckets live in shared memory: see fused_pass.h.
-std::unique_ptr<Transport> make_transport(std::unique_ptr<Node> node);
+// The `node` must outlive the transport.
+std::unique_ptr<Transport> make_transport(Node& node);
 
 }  // namespace brigade::shm

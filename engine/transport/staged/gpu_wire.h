@@ -1,7 +1,9 @@
-// What every wire for GPUs has in common. The host does not wait for their operations, so it learns
-// from timed events when each ran, and the ranks compare their headers only as the round ends.
+// A wire is the library under the staged transport, which moves bytes on a GPU's stream. This is
+// what all wires have in common. The host does not wait for their operations, so it learns from
+// timed events when each ran, and the ranks compare their headers only as the round ends.
 //
-// One thread queues operations, and any may call collect() and owes_results().
+// One thread queues operations. Any may call abort(), collect() and owes_results(). Work that fails
+// sets the GPU's fault, which its events then throw.
 #pragma once
 
 #include <atomic>
@@ -12,16 +14,28 @@
 
 #include "device/cuda/device.h"
 #include "transport/group.h"
-#include "transport/staged/wire.h"
+#include "transport/op_tracker.h"
+#include "transport/payload.h"
 
 namespace brigade {
 
-class GpuWire : public Wire {
+class GpuWire {
  public:
-  OpTracker& ops() final { return ops_; }
-  // Throws the GPU's fault, if that is set.
-  void begin(Stream stream, const Header& header) final;
-  EventPtr end(Stream stream) override;
+  virtual ~GpuWire() = default;
+  virtual std::string name() const = 0;
+  // Queues the collective on the stream.
+  virtual void move(Stream stream, const Arrays& arrays) = 0;
+  // Frees a stream that is stuck in this wire.
+  virtual void abort(std::exception_ptr error) = 0;
+
+  // These stand around each operation, which may move() several times. begin() throws the GPU's
+  // fault, if that is set, and end() returns the post event.
+  void begin(Stream stream, const Header& header);
+  virtual EventPtr end(Stream stream);
+
+  const Membership& members() const { return members_; }
+  cuda::Gpu& gpu() const { return *gpu_; }
+  OpTracker& ops() { return ops_; }
 
  protected:
   GpuWire(const Group& group, const std::string& carrier, std::shared_ptr<cuda::Gpu> gpu);

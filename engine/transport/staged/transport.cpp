@@ -1,9 +1,7 @@
 #include "transport/staged/transport.h"
 
-#include <brigade/error.h>
-
 #include <algorithm>
-#include <bit>
+#include <numeric>
 #include <utility>
 
 namespace brigade {
@@ -11,156 +9,117 @@ namespace {
 
 class StagedTransport final : public Transport {
  public:
-  StagedTransport(const Group& group, std::shared_ptr<Device> device, std::unique_ptr<Wire> wire)
-      : members_(group.members),
-        device_(std::move(device)),
-        wire_(std::move(wire)),
-        stripe_bytes_(device_->alignment() * members_.size()),
-        scratch_limit_(std::max<std::size_t>(group.scratch_bytes / stripe_bytes_, 1) *
-                       stripe_bytes_),
-        stream_(device_->make_stream()) {}
-
-  ~StagedTransport() override { wire_->close(); }
+  StagedTransport(std::unique_ptr<GpuWire> wire, std::size_t scratch_bytes)
+      : wire_(std::move(wire)), scratch_bytes_(scratch_bytes) {}
 
   std::string name() const override { return wire_->name(); }
-  Device& device() override { return *device_; }
+  Device& device() override { return gpu_; }
   OpTracker& ops() override { return wire_->ops(); }
 
   std::vector<std::unique_ptr<BucketMemory>> allocate(
       std::span<const BucketShape> shapes) override {
-    std::size_t converted = 0;
-    for (const BucketShape& shape : shapes) {
-      if (shape.wire != shape.type) {
-        converted = std::max(converted, shape.count * size_of(shape.wire));
-      }
+    std::size_t most = 0;
+    for (const auto& [count, slots, type, codec] : shapes) {
+      if (!codec->leaves_alone(type)) most = std::max(most, codec->bytes(count));
     }
-    if (converted > converted_bytes_) {
-      device_->record(stream())->synchronize();
-      converted_ = device_->allocate(converted);
-      converted_bytes_ = converted;
-    }
-    return private_buckets(*device_, shapes);
+    reserve(encoded_, most);
+    return Transport::allocate(shapes);
   }
 
-  EventPtr reduce(Reduction job) override {
-    const Header header = job.header();
-    const std::size_t begin = job.begin();
-    const std::size_t count = job.count();
-    for (Span& span : job.spans) span.offset -= begin;
-    std::byte* result = job.memory->block().get() + begin * size_of(job.type);
-    std::byte* buffer = job.wire == job.type ? result : converted_.get();
-
-    // The wire's own fp16 sum could overflow, unless the values are scaled down first. A power of
-    // two does that without rounding.
-    const bool native = uses_native_sum(job);
-    const double prescale =
-        native && job.wire == DType::fp16 ? std::bit_ceil(static_cast<unsigned>(job.divisor)) : 1;
-
-    for (const EventPtr& event : job.pre) event->block(stream());
-    device_->pack(stream(), {job.spans, job.type, buffer, job.wire, count, prescale, job.local});
+  EventPtr run(const Header& header, Payload payload) override {
+    if (auto* job = std::get_if<Reduction>(&payload)) return reduce(header, *job);
+    const auto& arrays = std::get<Arrays>(payload);
+    arrays.pre->block(stream());
     wire_->begin(stream(), header);
-    if (native) {
-      wire_->sum(stream(), buffer, count, job.wire);
-    } else {
-      ordered_mean(buffer, count, job.wire, job.divisor);
-    }
-    const double divisor = native ? job.divisor / prescale : 1;
-    if (divisor != 1 || buffer != result || job.reduced.table) {
-      device_->mean(stream(), {std::move(job.spans), buffer, job.wire, result, job.type, divisor,
-                               job.reduced});
-    }
+    wire_->move(stream(), arrays);
     return wire_->end(stream());
-  }
-
-  EventPtr broadcast(void* data, std::size_t bytes, int root, EventPtr pre) override {
-    pre->block(stream());
-    wire_->begin(stream(),
-                 {OpKind::broadcast, bytes, cat("bytes from ", members_.global_ranks.at(root))});
-    wire_->broadcast(stream(), data, bytes, root);
-    return wire_->end(stream());
-  }
-
-  EventPtr all_gather(void* blocks, std::size_t block_bytes, EventPtr pre,
-                      OpKind purpose) override {
-    pre->block(stream());
-    wire_->begin(stream(), {purpose, block_bytes});
-    wire_->all_gather(stream(), blocks, block_bytes);
-    return wire_->end(stream());
-  }
-
-  EventPtr allreduce(void* data, std::size_t count, Exact exact, EventPtr pre) override {
-    pre->block(stream());
-    wire_->begin(stream(), {OpKind::allreduce, count, exact.name()});
-    wire_->allreduce(stream(), data, count, exact);
-    return wire_->end(stream());
-  }
-
-  EventPtr barrier(const Header& /*header*/) override { throw Error(name() + " has no barrier"); }
-
-  EventPtr allreduce_or(std::span<std::uint8_t> /*flags*/) override {
-    throw Error(name() + " carries no flags");
   }
 
   void abort(std::exception_ptr error) override { wire_->abort(std::move(error)); }
-  void hold_back(Stream other) override { device_->record(stream())->block(other); }
+  void hold_back(Stream other) override { gpu_.record(stream())->block(other); }
 
  private:
+  struct Scratch {
+    std::shared_ptr<std::byte> memory;
+    std::size_t bytes = 0;
+  };
+
   Stream stream() const { return stream_.get(); }
 
-  bool uses_native_sum(const Reduction& job) const {
-    if (!wire_->can_sum(job.wire)) return false;
-    return job.accumulate != Accumulate::fp32 || size_of(job.wire) > 2;
+  void reserve(Scratch& scratch, std::size_t bytes) {
+    if (bytes <= scratch.bytes) return;
+    if (scratch.memory) gpu_.record(stream())->synchronize();
+    scratch = {gpu_.allocate(bytes), bytes};
+  }
+
+  EventPtr reduce(const Header& header, Reduction& job) {
+    const Codec& codec = *job.codec;
+    const std::size_t begin = job.begin();
+    for (Span& span : job.spans) span.offset -= begin;
+    std::byte* slots = job.memory->block().get() + begin * size_of(job.type);
+    std::byte* buffer = codec.leaves_alone(job.type) ? slots : encoded_.memory.get();
+
+    for (const EventPtr& event : job.pre) event->block(stream());
+    codec.encode(job, gpu_, stream(), buffer);
+    wire_->begin(stream(), header);
+    if (codec.is_summed_by_wire(job)) {
+      const auto sum = reduce_kernel(Buffer::type_for(*codec.number_type()), Operator::sum);
+      wire_->move(stream(), Arrays::allreduce(buffer, job.count(), sum));
+    } else {
+      combine_in_order(job, buffer);
+    }
+    codec.decode(job, gpu_, stream(), buffer, slots);
+    return wire_->end(stream());
   }
 
   // Takes the buffer through the scratch memory a chunk at a time. The wire needs equal slices, and
   // there is no room for padding in the buffer. So a chunk is whole stripes, each of one aligned
-  // line for every rank, and what is left at the end travels in a padded copy.
-  void ordered_mean(std::byte* buffer, std::size_t count, DType type, int divisor) {
-    if (!scratch_) scratch_ = device_->allocate(scratch_limit_ + stripe_bytes_);
-    const std::size_t bytes = count * size_of(type);
-    const std::size_t whole = bytes / stripe_bytes_ * stripe_bytes_;
-    for (std::size_t done = 0; done < whole; done += scratch_limit_) {
-      ordered_mean_of_chunk(buffer + done, std::min(scratch_limit_, whole - done), type, divisor);
+  // run of blocks for every rank, and what is left at the end travels in a padded copy.
+  void combine_in_order(const Reduction& job, std::byte* buffer) {
+    const std::size_t stripe = std::lcm(gpu_.alignment(), job.codec->block_bytes()) * ranks_;
+    const std::size_t chunk = std::max<std::size_t>(scratch_bytes_ / stripe, 1) * stripe;
+    reserve(received_, chunk + stripe);
+    const std::size_t bytes = job.codec->bytes(job.count());
+    const std::size_t whole = bytes / stripe * stripe;
+    for (std::size_t done = 0; done < whole; done += chunk) {
+      combine_chunk(job, buffer + done, std::min(chunk, whole - done) / ranks_);
     }
     if (whole == bytes) return;
-    std::byte* tail = scratch_.get() + scratch_limit_;
-    device_->copy(stream(), tail, buffer + whole, bytes - whole);
-    ordered_mean_of_chunk(tail, stripe_bytes_, type, divisor);
-    device_->copy(stream(), buffer + whole, tail, bytes - whole);
+    std::byte* tail = received_.memory.get() + chunk;
+    gpu_.copy(stream(), tail, buffer + whole, bytes - whole);
+    combine_chunk(job, tail, stripe / ranks_);
+    gpu_.copy(stream(), buffer + whole, tail, bytes - whole);
   }
 
-  void ordered_mean_of_chunk(std::byte* chunk, std::size_t bytes, DType type, int divisor) {
-    const Slicing slicing = Slicing::one_chunk(bytes, members_.size());
-    SumJob job{{},
-               chunk + slicing.start(0, members_.rank),
-               type,
-               slicing.width() / size_of(type),
-               1.0 * divisor};
-    for (int rank = 0; rank < members_.size(); ++rank) {
-      job.inputs.push_back(scratch_.get() + slicing.start(0, rank));
-    }
-    wire_->all_to_all(stream(), chunk, scratch_.get(), slicing.width());
-    device_->sum(stream(), std::move(job));
-    wire_->all_gather(stream(), chunk, slicing.width());
+  // Each rank gets all ranks' values of its slice, combines them, and gives all the result.
+  void combine_chunk(const Reduction& job, std::byte* chunk, std::size_t slice_bytes) {
+    const Codec& codec = *job.codec;
+    std::byte* received = received_.memory.get();
+    std::vector<const void*> partials(ranks_);
+    for (std::size_t rank = 0; rank < ranks_; ++rank)
+      partials[rank] = received + rank * slice_bytes;
+    wire_->move(stream(), {Pattern::all_to_all, slice_bytes, {chunk}, {received}});
+    codec.combine(job, gpu_, stream(), partials, chunk + wire_->members().rank * slice_bytes,
+                  slice_bytes / codec.block_bytes() * codec.block_values());
+    wire_->move(stream(), Arrays::all_gather(chunk, slice_bytes, wire_->members()));
   }
 
-  Membership members_;
-  std::shared_ptr<Device> device_;
-  std::unique_ptr<Wire> wire_;
-  std::size_t stripe_bytes_;
-  std::size_t scratch_limit_;
-  std::shared_ptr<std::byte> scratch_;
-  // A bucket in its wire type, where that is not its own. The stream handles one at a time.
-  std::shared_ptr<std::byte> converted_;
-  std::size_t converted_bytes_ = 0;
-  std::shared_ptr<void> stream_;  // last, so that it drains before the rest is destroyed
+  const std::unique_ptr<GpuWire> wire_;
+  const std::size_t scratch_bytes_;
+  const std::size_t ranks_ = wire_->members().size();
+  Device& gpu_ = wire_->gpu();
+  Scratch received_;
+  Scratch encoded_;  // a bucket as it travels, if that differs. The stream handles one at a time.
+  // Last, so that it drains before the rest is destroyed. A GPU may be steps behind the host, and
+  // the peers need that work done.
+  const std::shared_ptr<void> stream_ = gpu_.make_stream();
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_staged_transport(const Group& group, std::shared_ptr<Device> device,
-                                                 std::unique_ptr<Wire> wire) {
-  return std::make_unique<StagedTransport>(group, std::move(device), std::move(wire));
+std::unique_ptr<Transport> make_staged_transport(std::unique_ptr<GpuWire> wire,
+                                                 std::size_t scratch_bytes) {
+  return std::make_unique<StagedTransport>(std::move(wire), scratch_bytes);
 }
 
 }  // namespace brigade

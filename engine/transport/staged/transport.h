@@ -1,16 +1,16 @@
-// The transport for GPUs. Its work runs in stages, on a wire.
+// The transport for GPUs. It encodes a bucket, has a wire move it, and decodes the result, all on a
+// stream of its own.
 #pragma once
 
 #include <memory>
 
-#include "transport/group.h"
-#include "transport/staged/wire.h"
+#include "transport/staged/gpu_wire.h"
 #include "transport/transport.h"
 
 namespace brigade {
 
-// Packs a bucket, calls the wire, and finishes with the mean kernel, all on a stream of its own.
-std::unique_ptr<Transport> make_staged_transport(const Group& group, std::shared_ptr<Device> device,
-                                                 std::unique_ptr<Wire> wire);
+// `scratch_bytes` is the most that it holds of one step of a collective.
+std::unique_ptr<Transport> make_staged_transport(std::unique_ptr<GpuWire> wire,
+                                                 std::size_t scratch_bytes);
 
 }  // namespace brigade

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from brigade._patches import Listeners, Patch, weakly
 
 _trackers: "weakref.WeakSet[ModuleTracker]" = weakref.WeakSet()  # of all wrappers
 _connections = itertools.count(1)
+_numbers: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class ModuleTracker:
@@ -32,12 +33,12 @@ class ModuleTracker:
     """
 
     def __init__(
-        self, wrapper: TorchDDP, options: Options, changed: bool, compares_late: bool
+        self, wrapper: TorchDDP, options: Options, changed: bool, compares_unfrozen: bool
     ) -> None:
         """Checks the options, and makes no call to a peer.
 
         The model may have `changed` since the options were given, unless it is being wrapped.
-        For `compares_late`, see LateRule in engine/torch/ddp/model.h.
+        For `compares_unfrozen`, see UnfreezeRule in engine/torch/ddp/model.h.
         """
         # The number of the connection that carries the buffers, or 0. A wrapper that was loaded
         # from a pickle only borrows a connection.
@@ -47,6 +48,7 @@ class ModuleTracker:
         self._wrapper = weakref.ref(wrapper)
         self.module: nn.Module = wrapper.module
         self.group: dist.ProcessGroup = wrapper.process_group
+        self.number = 0  # among the wrappers that have connected in that group
         self.options = options
         self.averages = True
         self._ignored = set(wrapper.parameters_to_ignore)
@@ -61,7 +63,8 @@ class ModuleTracker:
         connect = functools.partial(_connect_copy, weakref.ref(self), self.group)
         owner = _C.Owner(follow_model, connect, buffers, static_graph, _group_names, _nccl.abort)
         described = self._describe(self.walk().parameters, changed)
-        self.native = _C.Reducer(*described, changed, compares_late, owner)
+        # An AutogradReducer: see engine/torch/ddp/reducer.h.
+        self.native = _C.Reducer(*described, changed, compares_unfrozen, owner)
         self.native.check_replicas_every(options.rounds_between_checks())
         weakref.finalize(self, self.native.disarm).atexit = False
         _trackers.add(self)
@@ -91,16 +94,22 @@ class ModuleTracker:
     def connect(self, state: Named | None = None) -> None:
         """Collective, the first time. Overwrites the tensors of `state` with rank 0's."""
         if not self.is_connected:
-            group = group_for(self.group)
-            group.follow(_group_calls.controls_of(self.group))
+            self._engine_group = group_for(self.group)  # held, so that an abort finds it
+            self.number = self.number or next(_numbers.setdefault(self.group, itertools.count(1)))
             _group_calls.pass_on_while(self)
             _group_calls.time_waits_while(self)
-            self.native.connect(group, state or [])
+            self.native.connect(self._engine_group, state or [])
             self.is_connected = True
         if not self._buffers_connected and self.syncs_buffers:
             self.native.connect_buffers(_torch.store_of(self.group))
             self._buffers_connected = True
             self._note_buffers(next(_connections))
+
+    def disconnect(self) -> None:
+        """For a group that is about to be made again."""
+        self.native.disconnect()
+        self.is_connected = self._buffers_connected = False
+        self._buffer_connection = 0
 
     def share_buffers(self, original: "ModuleTracker") -> None:
         """For a copy: it takes rank 0's buffers over the original's connection."""
@@ -226,6 +235,14 @@ class ModuleTracker:
 def connected() -> list[ModuleTracker]:
     """The trackers of all wrappers that have met their peers."""
     return [tracker for tracker in _trackers if tracker.is_connected]
+
+
+def disconnect_all() -> list[ModuleTracker]:
+    """Returns the trackers of all wrappers."""
+    trackers = list(_trackers)
+    for tracker in trackers:
+        tracker.disconnect()
+    return trackers
 
 
 def _connect_copy(

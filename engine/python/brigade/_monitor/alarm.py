@@ -9,12 +9,11 @@ from brigade._monitor import alerts
 from brigade._monitor.forward import Forward
 from brigade._monitor.gradients import Reading
 from brigade._monitor.guard import MOST_SKIPS, Fault
-from brigade._monitor.joins import Relay
 from brigade._monitor.options import Options
-from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert
+from brigade._monitor.sink import Sink
 
 log = logging.getLogger("brigade.monitor")
 
@@ -25,12 +24,12 @@ class Alarm:
         options: Options,
         parameters: ParameterTable,
         averaging: Peers,
-        output: Output | Relay | None,
+        sink: Sink,
         on_alert: Callable[[Alert], object] | None,
     ) -> None:
         self._on_nonfinite = options.on_nonfinite
         self._parameters = parameters
-        self._output = output
+        self._sink = sink
         self._on_alert = on_alert
         self._spikes = None
         if options.spike is not None:
@@ -92,8 +91,8 @@ class Alarm:
         # The wrapper has logged a straggler, as it does without a monitor.
         if is_news and alert.kind != "straggler" and self._parameters.peers.speaks:
             log.warning("%s", alert)
-        if is_news and self._output is not None:
-            self._output.add_alert(alert)
+        if is_news:
+            self._sink.add_alert(alert)
         if self._on_alert is not None:
             self._on_alert(alert)
 

@@ -28,7 +28,7 @@ class MonitorOwner:
         self.monitor._recorder.steps.of_framework = steps_taken
 
     def _log(self, **scalars: Any) -> None:
-        if self.monitor is not None and self.monitor._recorder.undo:  # it is open
+        if self.monitor is not None and self.monitor._recorder.is_open:
             self.monitor.log(**scalars)
 
     def _log_learning_rate(self, optimizer: Any) -> None:
@@ -40,7 +40,7 @@ class MonitorOwner:
 
     def _headlines(self) -> dict[str, float]:
         """The latest figures for the framework's logger. It never waits for a GPU."""
-        if (monitor := self.monitor) is None or not monitor._recorder.undo:
+        if (monitor := self.monitor) is None or not monitor._recorder.is_open:
             return {}
         recorder = monitor._recorder
         blocks = (block for block in recorder.publisher.blocks if block.kind in _HEADLINES)

@@ -1,7 +1,8 @@
 """Finds the figures of the gradients, as backward left them, and where a NaN came from.
 
-brigade's wrapper takes them in its fused pass. For any other model hooks measure each rank's own
-gradients as they arrive, and the averaged ones are measured when they are final.
+Under brigade's wrapper the transport takes them as it reduces each bucket, in the **fused pass**,
+and leaves them in a RoundLog. For any other model hooks measure each rank's own gradients as they
+arrive, and the averaged ones are measured when they are final.
 """
 
 import dataclasses
@@ -178,6 +179,11 @@ class Gradients:
         if self._log is not None:
             self._log.detach()
 
+    def agree_on_rows(self) -> None:
+        """Collective."""
+        self._parameters.agree()
+        self._name_rows()
+
     def _follow_model(self) -> list[Held]:
         """Updates the parameter table, and returns the parameters that are new in this step."""
         self._rescan()
@@ -186,8 +192,8 @@ class Gradients:
         if self.reducer is None or self._ignored:
             self._peers.reduce([outdated], dist.ReduceOp.MAX)
         if outdated[0]:
-            self._parameters.agree()
-        if outdated[0] or self._rehooked:
+            self.agree_on_rows()
+        elif self._rehooked:
             self._name_rows()
         new, self._new = self._new, set()
         return [held for held in self._parameters.held if held in new] if new else []

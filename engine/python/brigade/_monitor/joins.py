@@ -4,47 +4,19 @@ The first rank that still trains sends its records. The writer takes them as it 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from brigade import _torch
-from brigade._monitor.output import Output
 from brigade._monitor.peers import Peers
-from brigade._monitor.records import Alert, Block, Scalar
+from brigade._monitor.sink import Sink
 from brigade._monitor.steps import Steps
 from brigade._monitor.times import Times
 from brigade._patches import Listeners, Patch
 
 _listeners: "Listeners[Joins]" = Listeners()
-
-
-class Relay:
-    """Stands in for the output on the ranks that do not write."""
-
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
-
-    def add_records(self, blocks: Sequence[Block], scalars: Sequence[Scalar]) -> None:
-        if (covered := self._covered()) is not None:
-            numbers = [Scalar(s, name, float(value)) for s, name, value in scalars if s > covered]
-            self._peers.board.send(([b for b in blocks if b.step > covered], numbers, []))
-
-    def add_alert(self, alert: Alert) -> None:
-        if (covered := self._covered()) is not None and alert.step > covered:
-            self._peers.board.send(([], [], [alert]))
-
-    def _covered(self) -> int | None:
-        """The last step that the ranks before this one took. None while any of those trains."""
-        peers, covered = self._peers, 0
-        if peers.parted or not peers.joined:
-            return None
-        for rank in peers.ranks[: peers.ranks.index(peers.rank)]:
-            if (last := peers.board.last_step_of(rank)) is None:
-                return None
-            covered = max(covered, last)
-        return None if peers.board.is_closed(peers.ranks[0]) else covered
 
 
 class Joins(JoinHook):
@@ -55,7 +27,7 @@ class Joins(JoinHook):
         peers: Peers,
         steps: Steps,
         times: Times | None,
-        output: Output | None,
+        sink: Sink,
         end_step: Callable[[], None],
         catch_up: Callable[[], None],
     ) -> None:
@@ -63,7 +35,7 @@ class Joins(JoinHook):
         self._peers = peers
         self._steps = steps
         self._times = times
-        self._output = output
+        self._sink = sink
         self._end_step = end_step
         self._catch_up = catch_up
         self._join: Join | None = None  # in which this rank's data has run out
@@ -85,12 +57,12 @@ class Joins(JoinHook):
             _torch.join_hooks(join).append(self)
 
     def main_hook(self) -> None:
-        if self._output is None:
+        if self._sink.output is None:
             return
         for blocks, scalars, alerts in self._peers.board.received():
-            self._output.add_records(blocks, scalars)
+            self._sink.add_records(blocks, scalars)
             for alert in alerts:
-                self._output.add_alert(alert)
+                self._sink.add_alert(alert)
             if blocks and self._times is not None:
                 self._times.write(blocks[0].step)
 

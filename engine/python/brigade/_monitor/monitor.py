@@ -15,11 +15,11 @@ from brigade._ddp import wrapper as ddp
 from brigade._monitor.adapters import unknown_wrapper
 from brigade._monitor.optimizers import Optimizers, listed
 from brigade._monitor.options import Options, check_others
-from brigade._monitor.output import open_output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.peers import Peers
 from brigade._monitor.recorder import Recorder
 from brigade._monitor.records import Alert, Record
+from brigade._monitor.sink import Sink
 from brigade._monitor.wrappers import find_wrappers
 
 log = logging.getLogger("brigade.monitor")
@@ -81,31 +81,31 @@ class Monitor:
         _logging.adopt(log)
         module, wrapper, engine = find_wrappers(model)
         optimizer = engine.optimizer if optimizer is None and engine is not None else optimizer
-        fused = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
+        brigade_wrapper = wrapper if isinstance(wrapper, ddp.DistributedDataParallel) else None
         given: list[Any] = []
         if isinstance(optimizer, Optimizers):  # from `brigade run`
             optimizers = optimizer
         else:
             optimizers, given = Optimizers(optimizer), listed(optimizer)
-        options.require(optimizers, fused is not None, unknown_wrapper(given))
+        options.require(optimizers, brigade_wrapper is not None, unknown_wrapper(given))
         peers = Peers(process_group or getattr(wrapper, "process_group", None), wrapper)
         options.require_equal(peers)
         parameters = ParameterTable(
             module, optimizers, peers, options.targets, getattr(wrapper, "parameters_to_ignore", ())
         )
         options.require_tensors(parameters)
-        output = open_output(out, tensorboard, peers)
+        sink = Sink(out, tensorboard, peers)
         for each, adapter in zip(given, optimizers.adapters, strict=False) if peers.leads else ():
             log.info("%s is read by %s", type(each).__name__, type(adapter).__name__)
-        self._recorder = Recorder(options, parameters, fused, output, on_alert, on_records)
-        self._recorder.watch(model, fused, given, scaler)
+        self._recorder = Recorder(options, parameters, brigade_wrapper, sink, on_alert, on_records)
+        self._recorder.watch(model, brigade_wrapper, given, scaler)
 
     def log(self, /, **scalars: Any) -> None:
         """Stores numbers, such as `loss=loss`, with the step whose forward ran last.
 
         No peer takes part. The files get those of the group's first rank.
         """
-        if not self._recorder.undo:
+        if not self._recorder.is_open:
             raise UsageError("the monitor has been closed, so it logs no more.")
         self._recorder.scalars.add(scalars)
 

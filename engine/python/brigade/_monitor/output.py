@@ -123,19 +123,6 @@ class Output:
             log.warning("%s", os.fsdecode(warning))
 
 
-def open_output(path: Any, tensorboard: bool, peers: Peers) -> Output | None:
-    """Collective. One rank writes. If it cannot, all raise."""
-    output = error = None
-    if peers.leads and path is not None:
-        try:
-            output = Output(path, tensorboard, peers)
-        except UsageError as refusal:
-            error = refusal
-    if error := next(iter(peers.gather(error).values())):
-        raise error
-    return output
-
-
 def _stats_rows(block: Block) -> str:
     return _stats_form(block.labels, block.kind, block.rank).fill(block.step, block.figures)
 

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +51,14 @@ class Peers:
             group: Any = self._group or dist.group.WORLD
             self.board = Board(_torch.store_of(group), self.name, self.rank)
         self.independent, self._started = independent, True
+
+    @contextlib.contextmanager
+    def meeting_again(self) -> Iterator[None]:
+        """For new members. Meanwhile the ranks are together, and then they get a new board."""
+        independent, self.name = self.independent, ""
+        self.independent = self._joined = self._started = False
+        yield
+        self.start(independent)
 
     def follow(self, wrapper: Any) -> None:
         self._wrapper = None if wrapper is None else weakref.ref(wrapper)

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 
 from brigade._monitor.omissions import Omissions
-from brigade._monitor.output import Output
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import Block, Record, Scalar
+from brigade._monitor.sink import Sink
 
 
 class Publisher:
     def __init__(
         self,
-        output: Output | None,
+        sink: Sink,
         omissions: Omissions,
         on_records: Callable[[list[Record]], object] | None,
         peers: Peers,
     ) -> None:
-        self._output = output
+        self._sink = sink
         self._omissions = omissions
         self._on_records = on_records
         self._peers = peers
@@ -29,8 +29,8 @@ class Publisher:
         """The blocks are of one step. If they are `written`, the files get them in another way."""
         if not blocks and not scalars:
             return
-        if self._output is not None and not written:
-            self._output.add_records(blocks, scalars)
+        if not written:
+            self._sink.add_records(blocks, scalars)
         if blocks:
             step, kinds = blocks[0].step, {block.kind for block in blocks}
             self.blocks = [

@@ -20,28 +20,30 @@ from brigade._monitor.delta import Delta
 from brigade._monitor.forward import Forward
 from brigade._monitor.gradients import Gradients, Reading
 from brigade._monitor.guard import Fault, Guard
-from brigade._monitor.joins import Joins, Relay
+from brigade._monitor.joins import Joins
 from brigade._monitor.noise import NoiseScale
 from brigade._monitor.omissions import Omissions
 from brigade._monitor.optimizers import StepEvents
 from brigade._monitor.options import Options
-from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
 from brigade._monitor.progress import Progress, parts_of
 from brigade._monitor.publisher import Publisher
 from brigade._monitor.records import WHOLE_MODEL, Alert, Block, NonFiniteError, Record
 from brigade._monitor.scalars import Scalars
 from brigade._monitor.scaling import Scale, Scaling
+from brigade._monitor.sink import Sink
 from brigade._monitor.state import State
 from brigade._monitor.steps import Steps
 from brigade._monitor.times import Times
 from brigade._monitor.weak import Anchor, at_exit, in_finalizer
-from brigade._patches import weakly
+from brigade._patches import Listeners, weakly
 
 _EDITED = (
     "step %d: the script averages the gradients itself, and has changed them since. So grad comes "
     "after that change in each step that has a record of grad_edited."
 )
+
+recorders: "Listeners[Recorder]" = Listeners()  # of the open monitors
 
 
 @dataclasses.dataclass
@@ -69,35 +71,40 @@ class Recorder:
         self,
         options: Options,
         parameters: ParameterTable,
-        fused: Any,
-        output: Output | None,
+        brigade_wrapper: Any,
+        sink: Sink,
         on_alert: Callable[[Alert], object] | None,
         on_records: Callable[[list[Record]], object] | None,
     ) -> None:
-        """Collective. `fused` is the model's wrapper, if that is brigade's."""
-        self.undo: list[Callable[[], object]] = []  # empty unless the monitor is open
+        """Collective. `brigade_wrapper` is None if the model has another wrapper, or none."""
+        self.undo: list[Callable[[], object]] = []  # what closing must call
         self._pid = os.getpid()
         self._options = options
         self._parameters = parameters
         self._optimizers = parameters.optimizers
         self.peers = peers = parameters.peers
-        self._output = output
-        self.steps = Steps(options, parameters, self._output)
+        self._sink = sink
+        self.steps = Steps(options, parameters, sink)
         self._due: list[Block] | None = None  # the records so far of the step that is under way
         self._queued: _Step | None = None
         # The ranks confer about a NaN, so all must look for one at the same point.
         asks = on_alert is not None or options.on_nonfinite != "warn"
-        behind = fused is not None and any(map(later.runs_behind, parameters.module.parameters()))
+        behind = brigade_wrapper is not None and any(
+            map(later.runs_behind, parameters.module.parameters())
+        )
         self._runs_ahead = all(peers.gather(behind and not asks).values())
         self._omissions = Omissions(parameters)
-        writes = peers.gather(self._output is not None)[peers.ranks[0]]
-        sink: Any = Relay(peers) if writes and not peers.leads else self._output
         self.publisher = Publisher(sink, self._omissions, on_records, peers)
-        self._alarm = Alarm(options, parameters, peers.of_wrapper(fused), sink, on_alert)
-        self._times = fused and Times(fused.reducer, peers, self._output)
+        self._averaging = peers.of_wrapper(brigade_wrapper)
+        self._alarm = Alarm(options, parameters, self._averaging, sink, on_alert)
+        self._times = brigade_wrapper and Times(brigade_wrapper.reducer, peers, sink)
         peers.start(self._optimizers.independent)
 
-    def watch(self, model: Any, fused: Any, given: Sequence[Any], scaler: Any) -> None:
+    @property
+    def is_open(self) -> bool:
+        return bool(self.undo)
+
+    def watch(self, model: Any, brigade_wrapper: Any, given: Sequence[Any], scaler: Any) -> None:
         """Puts the hooks on. `model` and the `given` optimizers are as the script passed them.
 
         The parts refer to the recorder weakly, and so form no cycle.
@@ -109,7 +116,7 @@ class Recorder:
         self._scaling = scaling = Scaling(optimizers, given, scaler, on_scale, on_skip)
         on_backward = None if has_optimizer else weakly(self._step_without_optimizer)
         self._gradients = gradients = Gradients(
-            fused, parameters, scaling, options.eps, on_backward
+            brigade_wrapper, parameters, scaling, options.eps, on_backward
         )
         self._state = State(options.watch, parameters, options.eps)
         self._delta = Delta(parameters, options.eps) if "delta" in options.watch else None
@@ -121,11 +128,12 @@ class Recorder:
         self._progress = progress = Progress(model, parameters, gradients)
         self.scalars = Scalars(progress, functools.partial(self.publisher.publish, []))
         self.undo += [scaling.close, gradients.close, self._activations.close, progress.close]
+        recorders.add(self)
         if self._runs_ahead or peers.independent:
             self.undo.append(at_exit(self._exit, priority=0))
         if peers.name:
             in_join = weakly(self._run_out), weakly(self._catch_up)
-            self.undo.append(Joins(peers, self.steps, self._times, self._output, *in_join).close)
+            self.undo.append(Joins(peers, self.steps, self._times, self._sink, *in_join).close)
         if not optimizers.independent:  # `brigade run` keeps its own monitors alive
             module = parameters.module
             is_container = not given and isinstance(module, nn.ModuleList | nn.ModuleDict)
@@ -146,40 +154,58 @@ class Recorder:
             self._guard = Guard(parameters, gradients.backwards, *calls)
             self.undo.append(self._guard.close)
 
+    def regroup(self) -> None:
+        """Collective, once the groups have new members. The step that was under way is dropped."""
+        self._queued = self._due = None
+        self._gradients.forget()
+        self._activations.forget()
+        self._activations.take_forward()
+        self._scaling.reset()
+        self._averaging.read_members()
+        self.peers.read_members()
+        wrote = self._sink.output is not None
+        with self.peers.meeting_again():
+            self._gradients.agree_on_rows()
+            self._sink.open()
+            self.steps.regroup(has_new_writer=not wrote)
+            if self._times:
+                self._times.meet(self.peers)
+
     def latest(self) -> list[Record]:
         self._publish_queued()
         return self.publisher.latest()
 
     def flush(self) -> None:
         self._publish_queued()
-        if self._output is not None:
-            self._output.flush()
+        if self._sink.output is not None:
+            self._sink.output.flush()
 
     def close(self, raised: bool = True) -> None:
         """If an exception is being handled, `raised` says that it is the cause."""
-        if not self.undo:
+        if not self.is_open:
             return self.flush()
         try:
             self._finish(raised)
         finally:
-            if self._output is not None:
-                self._output.close()
+            if self._sink.output is not None:
+                self._sink.output.close()
 
     def __del__(self) -> None:
         self.let_go()
 
     def let_go(self) -> None:
         """Closes the monitor, as the script has dropped the model. A forked child does nothing."""
-        if self.undo and not sys.is_finalizing() and os.getpid() == self._pid:
+        if self.is_open and not sys.is_finalizing() and os.getpid() == self._pid:
             with in_finalizer(), contextlib.suppress(Error):  # which is why the model was dropped
                 self.close(raised=False)
 
     def _finish(self, raised: bool = True) -> None:
+        recorders.discard(self)
         while self.undo:
             self.undo.pop()()
         self.peers.parted = True
-        if self._output is not None:
-            self._output.stop_deferring()
+        if self._sink.output is not None:
+            self._sink.output.stop_deferring()
         self._optimizers.end_step()
         self._check_queued()
         if self.scalars:
@@ -249,9 +275,9 @@ class Recorder:
         if self._queued is not None:
             self._queued.updated = updated
             self.steps.after_update(self._queued.step, updated)
-            if self._queued.unpublished and self._output is not None:
+            if self._queued.unpublished and self._sink.output is not None:
                 self._queued.written = True
-                self._output.add_later(functools.partial(self._blocks_of, self._queued))
+                self._sink.output.add_later(functools.partial(self._blocks_of, self._queued))
             return self._end_step(self._queued.step, [])
         if not updated:
             return self._end_without_update(self.steps.next())

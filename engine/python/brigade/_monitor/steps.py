@@ -15,6 +15,7 @@ from brigade._monitor.later import Later
 from brigade._monitor.options import Options
 from brigade._monitor.output import Output
 from brigade._monitor.parameter_table import ParameterTable
+from brigade._monitor.sink import Sink
 from brigade._monitor.weak import at_exit
 
 log = logging.getLogger("brigade.monitor")
@@ -23,10 +24,10 @@ log = logging.getLogger("brigade.monitor")
 class Steps:
     """The count starts with the first step, by when the script has loaded its checkpoint."""
 
-    def __init__(self, options: Options, parameters: ParameterTable, output: Output | None) -> None:
+    def __init__(self, options: Options, parameters: ParameterTable, sink: Sink) -> None:
         self._options = options
         self._parameters = parameters
-        self._output = output
+        self._sink = sink
         self.of_framework: int | None = None  # a count to go by if the optimizer has none
         self.taken: int | None = None
         self.first = 1
@@ -45,9 +46,17 @@ class Steps:
             taken = self._options.steps_taken
             self.taken = self._find_start() if taken is None else taken
             self.first = self.taken + 1
-            if self._output is not None:
-                self._output.begin(self.taken)
+            if self._sink.output is not None:
+                self._sink.output.begin(self.taken)
         return self.taken + 1
+
+    def regroup(self, has_new_writer: bool) -> None:
+        """Collective. If a failure has stopped the ranks at different steps, the latest counts."""
+        own = self.taken is not None, self.taken, self.first
+        _, self.taken, self.first = max(self._parameters.peers.gather(own).values())
+        self._updated = None
+        if has_new_writer and self._sink.output is not None and self.taken is not None:
+            self._sink.output.begin(self.taken)
 
     def may_record(self) -> bool:
         """Whether the coming step is one to record, or may turn out to be."""
@@ -55,38 +64,40 @@ class Steps:
 
     def before_update(self) -> None:
         """The script may have changed the weights since the last update, and then saved them."""
-        self._record(self.next() - 1)
+        self._write_checksums(self.next() - 1)
 
     def after_update(self, step: int, updated: bool | Later) -> None:
         """For a step that is reached later, once a GPU has told whether it `updated`."""
         self._updated = step
         if self._parameters.optimizers.present:  # or else the update is yet to come
-            self._record(step, at_update=True, updated=updated)
+            self._write_checksums(step, at_update=True, updated=updated)
 
     def reach(self, step: int) -> None:
         if self._updated != step:
             self.after_update(step, True)
         self.taken, self._updated = step, None
-        if self._output is not None:
-            self._output.folder.reach(step)
+        if self._sink.output is not None:
+            self._sink.output.folder.reach(step)
 
     def close(self, raised: bool = True) -> None:
         """The run ends. If an exception is being handled, `raised` says that it is the cause."""
         self._cancel_at_exit()
-        if self._output is None:
+        if self._sink.output is None:
             return
         if raised:
-            self._output.add_error()
+            self._sink.output.add_error()
         try:
             if self.taken is not None:
-                self._record(self.taken)
+                self._write_checksums(self.taken)
         except RuntimeError as error:  # a GPU that has failed must not hide why the script ends
             log.debug("the last weights have no checksums: %s", error)
-        self._output.flush()
-        self._output.folder.finish()
+        self._sink.output.flush()
+        self._sink.output.folder.finish()
 
-    def _record(self, step: int, at_update: bool = False, updated: bool | Later = True) -> None:
-        if (output := self._output) is None:
+    def _write_checksums(
+        self, step: int, at_update: bool = False, updated: bool | Later = True
+    ) -> None:
+        if (output := self._sink.output) is None:
             return
         trained = [held for held in self._parameters.held if held.parameter.requires_grad]
         chosen = dict.fromkeys(trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:])
@@ -112,10 +123,10 @@ class Steps:
         own = max(part.steps_taken() for part in parts), any(part._is_unused() for part in parts)
         counts, unused = zip(*peers.gather(own).values(), strict=True)
         start = max(counts) or self.of_framework or 0
-        if self._output is not None:
-            last, optimizer_steps, has_checksums = self._output.folder.stored()
+        if self._sink.output is not None:
+            last, optimizer_steps, has_checksums = self._sink.output.folder.stored()
             if has_checksums:
-                start = self._find_checkpoint(self._output, start)
+                start = self._find_checkpoint(self._sink.output, start)
             # The rest is a migration, for folders of formats 1 and 2.
             elif optimizer_steps and max(counts):  # each of several counted only its own steps
                 start = round(start * last / optimizer_steps)

@@ -8,21 +8,26 @@ import numpy as np
 import torch.distributed as dist
 
 from brigade._monitor import files
-from brigade._monitor.output import Output
 from brigade._monitor.peers import Peers
 from brigade._monitor.records import Alert
+from brigade._monitor.sink import Sink
 
 _LEAST_SECONDS = 1  # between two rows of one rank
 _MOST_ROWS_A_SECOND = 8
 
 
 class Times:
-    """Making one is collective, and nothing else is: each rank's wrapper has all ranks' times."""
+    """Only meeting the peers is collective: each rank's wrapper has all ranks' times."""
 
-    def __init__(self, reducer: Any, peers: Peers, output: Output | None) -> None:
-        self._output = output
+    def __init__(self, reducer: Any, peers: Peers, sink: Sink) -> None:
+        self._sink = sink
+        self._reducer = reducer
+        self.meet(peers)
+
+    def meet(self, peers: Peers) -> None:
+        """Collective. Starts afresh, with the present ranks."""
         self._hosts = peers.gather(socket.gethostname())
-        self._follow(reducer)
+        self._follow(self._reducer)
 
     def alerts(self, step: int, reducer: Any) -> list[Alert]:
         """The alerts for stragglers that have been found since the last call."""
@@ -34,7 +39,7 @@ class Times:
 
     def write(self, step: int, at_once: bool = False) -> None:
         """Each rank's means since the last rows, if it is time for more."""
-        if self._output is None or (not at_once and time.monotonic() < self._due):
+        if self._sink.output is None or (not at_once and time.monotonic() < self._due):
             return
         steps, totals = self._reducer.native.total_times()
         if steps == self._steps:
@@ -45,7 +50,7 @@ class Times:
             f"{step},{rank},{files.cell(self._hosts.get(rank, ''))}{',%.4g' * len(row) % (*row,)}\n"
             for rank, row in zip(self._ranks, means, strict=True)
         )
-        self._output.add_rows("timings", "".join(lines))
+        self._sink.output.add_rows("timings", "".join(lines))
 
     def _follow(self, reducer: Any) -> None:
         self._reducer = reducer

@@ -1,8 +1,11 @@
-// The data of one collective between hosts, and its arithmetic. pass.h moves it.
+// A payload as the pass between hosts sees it (pass.h): cells to read and write, and their
+// arithmetic.
 //
 // The data is rows of `count` elements: one row, or in a reduce-scatter and an all-gather one for
 // each rank. A rank's **inputs** are combined within its host into **partials**, and the hosts'
 // partials into **results**. Each of the three may have a type of its own.
+//
+// An element of a bucket is one block of its codec. (In schedule.h, a block is one message.)
 //
 // Only the thread that runs the collective calls it, and no call throws.
 #pragma once
@@ -12,11 +15,9 @@
 #include <memory>
 #include <span>
 
-#include "transport/slicing.h"
+#include "transport/payload.h"
 
 namespace brigade::hierarchical {
-
-enum class Pattern : std::uint8_t { allreduce, reduce_scatter, all_gather, broadcast };
 
 // The same on all ranks.
 struct Shape {
@@ -44,20 +45,20 @@ struct Cell {
   Slice slice;
 };
 
-class Payload {
+class Cells {
  public:
   using Inputs = std::span<const void* const>;
 
-  virtual ~Payload() = default;
+  virtual ~Cells() = default;
 
   // This rank's inputs: where they lie, or else in `scratch`. No cell is asked for twice.
   virtual const std::byte* read(Cell cell, std::byte* scratch) = 0;
-  // These two take their inputs in the order of the ranks, and of the hosts. The output may be one
-  // of them, if it has their type.
+  // The inputs are in the order of the ranks, or of the hosts. The output may be one of the inputs,
+  // if it has their type.
   virtual void combine_ranks(Inputs inputs, void* partials, std::size_t count) = 0;
   virtual void combine_hosts(Inputs partials, void* results, std::size_t count) = 0;
   // Where the results may be put directly, or null.
-  virtual std::byte* place(Cell cell) = 0;
+  virtual std::byte* destination(Cell cell) = 0;
   // Takes the results, which may be in their place already. The cells come in the same order on
   // every rank.
   virtual void write(Cell cell, const std::byte* results) = 0;
@@ -68,5 +69,8 @@ class Payload {
   std::shared_ptr<const void> input_owner;
   std::shared_ptr<const void> result_owner;
 };
+
+// The payload and the topology must outlive the result.
+std::unique_ptr<Cells> cells_of(const Payload& payload, const Topology& topology);
 
 }  // namespace brigade::hierarchical
