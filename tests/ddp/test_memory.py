@@ -121,6 +121,12 @@ def mebibytes():
         return sum(int(line.split()[1]) for line in lines if line.startswith(kinds)) / 1024
 
 
+def mebibytes_in_use():
+    """How much freed memory malloc keeps varies from run to run."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return mebibytes()
+
+
 @both_transports
 def test_a_kept_gradient_holds_its_own_pages_and_not_its_bucket(transport):
     def check():
@@ -130,12 +136,12 @@ def test_a_kept_gradient_holds_its_own_pages_and_not_its_bucket(transport):
         model, kept = brigade.DistributedDataParallel(net), []
         for number in range(-3, 12):
             if number == 0:
-                before = mebibytes()
+                before = mebibytes_in_use()
             model.zero_grad()
             model(data(0), lambda net, _: net.large.sum() + sum(net.small).sum()).backward()
             if number >= 0:
                 kept.append(net.small[number].grad)
-        assert mebibytes() - before < 6 * 16
+        assert mebibytes_in_use() - before < 2 * 16
         assert all(gradient.tolist() == [1, 1] for gradient in kept)
 
     run(check, transport)
