@@ -106,7 +106,9 @@ def show_state(script):
 
 
 def _edit(script, held):
-    if not script.uneven and script.one_in(8):
+    # A layer that is not averaged has a state only on the ranks that have used it.
+    may_lack_state = script.graphs_differed and script.layers({"ignored", "expert"})
+    if not script.uneven and not may_lack_state and script.one_in(8):
         return script.write(_COLLECTIVE.format(held.name))
     with script.on(all_or_some(script)):
         script.write(script.choose(_EDITS).format(held.name))
