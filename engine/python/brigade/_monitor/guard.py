@@ -60,9 +60,8 @@ class Guard:
         self._stop = stop
         self._meter = Meter(0, 0.0)
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers of the model
-        self._in_a_row: dict[
-            int | None, int
-        ] = {}  # by the id of an optimizer, or None for `check_step`
+        # By the id of an optimizer, or None for `check_step`.
+        self._in_a_row: dict[int | None, int] = {}
         self._skipped: set[int | None] = set()  # the same keys, since the last backward
         self._last_backward = backwards()
         self._checked = False  # whether `check_step` has seen the update that is about to begin
